@@ -1,0 +1,3 @@
+from gridfleet.cli.main import main
+
+main(prog_name="gridfleet")

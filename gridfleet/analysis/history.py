@@ -1,0 +1,122 @@
+"""Entities and their transitions, as users see them."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.states import MACHINES, STATES, Machine
+from gridfleet.common.units import NEVER, SECOND
+
+_OWN_NAME = "x.name", ""
+_NAMES = {
+    "input_file": ("job.name || '/in' || x.number", "JOIN job ON job.id = x.job"),
+    "output_file": ("job.name || '/out' || x.number", "JOIN job ON job.id = x.job"),
+    "report": ("job.name", "JOIN job ON job.id = x.id"),
+    "publication": ("transfer.name", "JOIN transfer ON transfer.id = x.id"),
+}
+
+
+class Transition(NamedTuple):
+    """A row of the `history` view. `time` is in simulated seconds."""
+
+    time: float
+    entity: str
+    id: str
+    attempt: int
+    from_state: str | None
+    to_state: str
+    actor: str
+    reason: str | None
+
+
+class Entity(NamedTuple):
+    """An entity as it stands. Times are in simulated seconds."""
+
+    entity: str
+    id: str
+    state: str
+    attempt: int
+    since: float
+    due: float | None
+    """When its daemon next has to look at it, if that depends on time alone."""
+    reason: str | None
+    error: str | None
+    """Why it was set aside."""
+
+
+def machine_of(entity: str) -> Machine:
+    key = entity.strip().lower().replace("-", "_")
+    if machine := MACHINES.get(key) or MACHINES.get(key.removesuffix("s")):
+        return machine
+    raise BadInput(f"unknown entity {entity!r}; {suggest(entity, MACHINES)}")
+
+
+def named(machine: Machine) -> str:
+    """A query for an entity's rows, each with its public id as `public_id`. Add a WHERE on `x`."""
+    name, join = _NAMES.get(machine.entity, _OWN_NAME)
+    return f"SELECT x.*, {name} AS public_id FROM {machine.entity} x {join}"
+
+
+def find(db: sqlite3.Connection, machine: Machine, id_: str) -> sqlite3.Row:
+    """By its id. A job, and so its report, may also be given by its number."""
+    row: sqlite3.Row | None = db.execute(f"{named(machine)} WHERE public_id = ?", [id_]).fetchone()
+    if row is None and machine.entity in ("job", "report") and id_.isdecimal() and len(id_) < 18:
+        row = db.execute(f"{named(machine)} WHERE x.id = ?", [int(id_)]).fetchone()
+    if row is None:
+        known = [each["public_id"] for each in db.execute(f"{named(machine)} LIMIT 2000")]
+        raise BadInput(f"no {machine.entity} {id_!r}; {suggest(id_, known)}")
+    return row
+
+
+def describe(row: sqlite3.Row) -> Entity:
+    state, due = STATES[row["state"]], row["due"]
+    return Entity(
+        state.machine.entity,
+        row["public_id"],
+        state.label,
+        row["attempt"],
+        row["since"] / SECOND,
+        None if due is None or due >= NEVER else due / SECOND,
+        row["reason"],
+        row["error"],
+    )
+
+
+def transitions(
+    db: sqlite3.Connection, entity: str | None = None, id_: str | None = None, *, after: int = 0
+) -> Iterator[Transition]:
+    """History in order: all of it, an entity's, or one row's. `after` counts rows to leave out."""
+    conditions, parameters = ["seq > ?"], [after]
+    if entity:
+        machine = machine_of(entity)
+        conditions.append("code BETWEEN ? AND ?")
+        parameters += [min(machine.states), max(machine.states)]
+        if id_ is not None:
+            conditions.append("subject = ?")
+            parameters.append(find(db, machine, id_)["id"])
+    query = f"""SELECT {", ".join(Transition._fields)} FROM numbered_history
+                WHERE {" AND ".join(conditions)} ORDER BY seq"""
+    return map(Transition._make, db.execute(query, parameters))
+
+
+def length(db: sqlite3.Connection) -> int:
+    return int(db.execute("SELECT coalesce(max(id), 0) FROM event").fetchone()[0])
+
+
+def digest(db: sqlite3.Connection) -> str:
+    """A hash of the history that does not depend on row ids, or on the order within an instant."""
+    cursor = db.cursor()
+    cursor.row_factory = None
+    cursor.execute("""
+        SELECT time, printf('%s|%s|%d|%s|%s|%s|%s',
+                            entity, id, attempt, from_state, to_state, actor, reason)
+        FROM history
+    """)
+    sha = hashlib.sha256()
+    for time, rows in groupby(cursor, key=itemgetter(0)):
+        sha.update("\n".join([f"\n@{time}", *sorted(map(itemgetter(1), rows))]).encode())
+    return sha.hexdigest()[:32]

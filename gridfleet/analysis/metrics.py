@@ -1,0 +1,262 @@
+"""Metrics: `ENTITY[filter].what`, such as `transfer[destination=T2_US_MIT].latency.p95`.
+
+Times are in seconds and shares run from 0 to 1. A statistic of nothing is None.
+"""
+
+import re
+import sqlite3
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from gridfleet.analysis.history import machine_of
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.states import (
+    JOB,
+    MACHINES,
+    NODE,
+    STATES,
+    TRANSFER,
+    Job,
+    Machine,
+    Node,
+    State,
+    among,
+)
+from gridfleet.common.units import HOUR, SECOND
+
+Filters = tuple[tuple[str, str], ...]
+
+_OF_TASK = {"task": "task.name", "request": "request.name", "user": "task.user"}
+_OF_JOB = {**_OF_TASK, "site": "job.site", "queue": "job.queue"}
+_OF_TRANSFER = {**_OF_TASK, "source": "transfer.source", "destination": "transfer.destination"}
+_TO_TASK = "JOIN task ON task.id = {}.task LEFT JOIN request ON request.id = task.request"
+_TO_JOB = "JOIN job ON job.id = x.{} " + _TO_TASK.format("job")
+_TO_TRANSFER = "JOIN transfer ON transfer.id = x.id " + _TO_TASK.format("transfer")
+FILTERS: dict[str, tuple[dict[str, str], str]] = {
+    "request": ({"request": "x.name", "team": "x.team"}, ""),
+    "element": ({"request": "request.name"}, "JOIN request ON request.id = x.request"),
+    "node": (_OF_TASK, _TO_TASK.format("x")),
+    "job": (_OF_JOB, _TO_JOB.format("id")),
+    "input_file": (_OF_JOB, _TO_JOB.format("job")),
+    "output_file": (_OF_JOB, _TO_JOB.format("job")),
+    "report": (_OF_JOB, _TO_JOB.format("id")),
+    "transfer": (_OF_TRANSFER, _TO_TRANSFER),
+    "publication": (_OF_TRANSFER, _TO_TRANSFER),
+}
+"""By entity: the column that each filter compares, and the joins that reach those columns."""
+
+_NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
+_STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
+
+# A run is wasted once it is known that its output is not the one accepted.
+_BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
+_BAD_NODE = among((Node.COOLOFF, Node.FAILED, Node.KILLED))
+_CORE_HOURS = f"""
+    SELECT total(time), total(time * wasted) FROM (
+        SELECT (min(r.ends, :now) - r.started) * json_extract(c.ad, '$.payload.cores') AS time,
+               r.attempt < j.attempt OR j.state IN {_BAD_JOB}
+                   OR coalesce(n.job != j.id OR n.state IN {_BAD_NODE}, 0) AS wasted
+        FROM condor_run r
+        JOIN condor_cluster c ON c.id = r.cluster
+        JOIN job j ON j.id = r.job
+        LEFT JOIN node n ON n.id = j.node
+        WHERE r.started IS NOT NULL AND j.id IN ({{selected}}))
+"""
+
+
+class Dimension(Enum):
+    NUMBER = auto()
+    SHARE = auto()
+    TIME = auto()
+
+
+@dataclass(frozen=True)
+class Metric:
+    entity: str
+    filters: Filters
+    what: str
+    """A state's label, or a word such as "latency"."""
+    how: str = ""
+    """"share", a statistic, or nothing."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _NAME.fullmatch(text)
+        if not match:
+            raise BadInput(
+                f"{text.strip()!r} is not a metric; write one like transfer.FAILED.share"
+            )
+        subject, tail = match[1].lower(), match[3]
+        what, _, how = tail.lower().partition(".")
+        if f"{subject}.{tail.lower()}" in ("daemon.restarts", "run.duration") and match[2] is None:
+            return cls(subject, (), what)
+        if subject in ("daemon", "run"):
+            raise BadInput(
+                f"unknown metric {text.strip()!r}; there are daemon.restarts and run.duration"
+            )
+        machine = machine_of(subject)
+        filters = _filters(machine, match[2])
+        if (state := machine.find(what)) and how in ("", "share"):
+            return cls(machine.entity, filters, state.label, how)
+        if what in _samples(machine) and _STATISTIC.fullmatch(how):
+            return cls(machine.entity, filters, what, how)
+        if tail.lower() in _plain(machine):
+            return cls(machine.entity, filters, what, how)
+        known = [state.label + end for state in machine.states for end in ("", ".share")]
+        known += [f"{name}.{how}" for name in _samples(machine) for how in ("p95", "max", "mean")]
+        raise BadInput(f"unknown metric {text.strip()!r}; {suggest(tail, known + _plain(machine))}")
+
+    @property
+    def dimension(self) -> Dimension:
+        if self.how == "share":
+            return Dimension.SHARE
+        timed = self.what in ("latency", "cooloff", "duration")
+        return Dimension.TIME if timed else Dimension.NUMBER
+
+
+def _samples(machine: Machine) -> list[str]:
+    return ["latency", "attempts", *(["cooloff"] if machine.cooloff else [])]
+
+
+def _plain(machine: Machine) -> list[str]:
+    extra = {JOB: ["core_hours", "wasted_core_hours"], TRANSFER: ["bytes"]}.get(machine, [])
+    return ["count", "unsuccessful", "unsuccessful.share", *extra]
+
+
+def _filters(machine: Machine, text: str | None) -> Filters:
+    columns, filters = FILTERS[machine.entity][0], []
+    for term in text.split(",") if text is not None else ():
+        key, _, value = (part.strip() for part in term.partition("="))
+        if key.lower() not in columns or not value:
+            hint = suggest(key, columns)
+            raise BadInput(f"{term.strip()!r} is no KEY=VALUE filter of a {machine.entity}; {hint}")
+        filters.append((key.lower(), value.strip("\"'")))
+    return tuple(filters)
+
+
+def statistic(name: str, ordered: Sequence[float]) -> float | None:
+    """Percentiles interpolate linearly between the two nearest ranks."""
+    if not ordered:
+        return None
+    if name in ("mean", "total"):
+        return statistics.fmean(ordered) if name == "mean" else sum(ordered)
+    percent = {"min": 0, "median": 50, "max": 100}.get(name)
+    rank = (len(ordered) - 1) * (float(name[1:]) if percent is None else percent) / 100
+    below, above = ordered[int(rank)], ordered[min(int(rank) + 1, len(ordered) - 1)]
+    return below + (above - below) * (rank - int(rank))
+
+
+class Cooloff(NamedTuple):
+    waited: float
+    attempt: int
+    reason: str
+
+
+class Population:
+    """The rows of one entity that pass some filters."""
+
+    def __init__(
+        self, db: sqlite3.Connection, machine: Machine, filters: Filters, now: int
+    ) -> None:
+        self._db = db
+        self.machine = machine
+        columns, joins = FILTERS[machine.entity]
+        # A name also selects what is numbered or named below it.
+        conditions = [
+            f"({columns[key]} = :f{i} OR instr({columns[key]}, :f{i} || '/') = 1)"
+            for i, (key, _) in enumerate(filters)
+        ]
+        self._rows = f"FROM {machine.entity} x {joins if filters else ''} WHERE "
+        self._rows += " AND ".join(conditions) or "TRUE"
+        self._parameters = {f"f{i}": value for i, (_, value) in enumerate(filters)} | {"now": now}
+
+    def value(self, what: str, how: str) -> float | None:
+        total = self.states.total()
+        if what in ("latency", "attempts", "cooloff"):
+            return statistic(how, getattr(self, what))
+        if what in ("core_hours", "wasted_core_hours"):
+            return self._core_hours[what != "core_hours"]
+        if what == "bytes":
+            done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
+            return float(self._query(done)[0][0])
+        if what == "count":
+            return total
+        if what == "unsuccessful":
+            count = total - self.states[self.machine.success]
+        else:
+            count = self.states[self.machine.states.labelled(what)]
+        return count if not how else count / total if total else None
+
+    @cached_property
+    def states(self) -> Counter[State]:
+        rows = self._query(f"SELECT x.state, count(*) {self._rows} GROUP BY 1 ORDER BY 1")
+        return Counter({STATES[state]: count for state, count in rows})
+
+    @cached_property
+    def latency(self) -> list[float]:
+        query = f"SELECT x.since - x.created {self._rows} AND x.state = {self.machine.success}"
+        return sorted(time / SECOND for (time,) in self._query(query))
+
+    @cached_property
+    def attempts(self) -> list[int]:
+        return sorted(attempt for (attempt,) in self._query(f"SELECT x.attempt {self._rows}"))
+
+    @cached_property
+    def cooloff(self) -> list[float]:
+        return sorted(each.waited for each in self.cooloffs)
+
+    @cached_property
+    def cooloffs(self) -> list[Cooloff]:
+        """Each wait that was followed by another attempt."""
+        state = self.machine.cooloff
+        if state is None or not self.states or self.attempts[-1] == 1:
+            return []
+        events = self._query(f"""
+            SELECT subject, iif(source IS NULL, (
+                       SELECT created FROM {self.machine.entity} WHERE id = subject), time),
+                   attempt, target, reason
+            FROM event WHERE {state} IN (source, target)
+              AND +subject IN (SELECT x.id {self._rows} AND x.attempt > 1) ORDER BY id
+        """)
+        entered, waits = {}, []
+        for subject, time, attempt, target, reason in events:
+            if target == state:
+                entered[subject] = time, attempt, reason or ""
+            elif attempt > entered[subject][1]:
+                since, failed_attempt, cause = entered[subject]
+                cause = cause.removeprefix("exit 1: ") if self.machine is NODE else cause
+                waits.append(Cooloff((time - since) / SECOND, failed_attempt, cause))
+        return waits
+
+    @cached_property
+    def _core_hours(self) -> tuple[float, float]:
+        used, wasted = self._query(_CORE_HOURS.format(selected=f"SELECT x.id {self._rows}"))[0]
+        return used / HOUR, wasted / HOUR
+
+    def _query(self, query: str) -> list[sqlite3.Row]:
+        return self._db.execute(query, self._parameters).fetchall()
+
+
+class Metrics:
+    def __init__(self, db: sqlite3.Connection, now: int) -> None:
+        self._db = db
+        self._now = now
+        self._populations: dict[tuple[str, Filters], Population] = {}
+
+    def of(self, entity: str, filters: Filters = ()) -> Population:
+        if (entity, filters) not in self._populations:
+            population = Population(self._db, MACHINES[entity], filters, self._now)
+            self._populations[entity, filters] = population
+        return self._populations[entity, filters]
+
+    def value(self, metric: Metric) -> float | None:
+        if metric.entity == "run":
+            return self._now / SECOND
+        if metric.entity == "daemon":
+            return int(self._db.execute("SELECT total(restarts) FROM member").fetchone()[0])
+        return self.of(metric.entity, metric.filters).value(metric.what, metric.how)

@@ -1,0 +1,133 @@
+"""The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any
+
+from gridfleet.analysis import history
+from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.leftovers import finished, leftovers
+from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
+from gridfleet.analysis.record import Record
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.states import MACHINES
+from gridfleet.common.units import SECOND
+from gridfleet.daemons.scenario import Unfinished
+
+TIMED = ("request", "node", "job", "transfer", "publication")
+RETRIED = ("node", "transfer", "publication")
+PERCENTILES = ("p50", "p95", "p99", "max")
+SPREAD = ("min", "median", "max")
+
+_STANDARD = [
+    *(f"{entity}.{end}" for entity in TIMED for end in ("count", "unsuccessful.share")),
+    *(f"{entity}.latency.{how}" for entity in TIMED for how in PERCENTILES),
+    *(f"{entity}.attempts.{how}" for entity in RETRIED for how in ("mean", "max")),
+    *(f"{entity}.cooloff.{how}" for entity in RETRIED for how in SPREAD),
+    *(f"{entity}.FAILED.share" for entity in RETRIED),
+    *("job.core_hours", "job.wasted_core_hours", "transfer.bytes"),
+    *("daemon.restarts", "run.duration"),
+]
+
+
+class End(StrEnum):
+    FINISHED = "finished"
+    STUCK = "stuck"
+    LIMIT = "limit"
+    """`until`, `--wall-limit` or the ten-year horizon."""
+    STOPPED = "stopped"
+    RUNNING = "running"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Its fields are the keys of `--json`, and can also be read as `summary["digest"]`."""
+
+    db: str | None
+    scenario: str
+    seed: int
+    finished: bool
+    end: str
+    simulated_seconds: float
+    transitions: int
+    digest: str
+    states: dict[str, dict[str, int]]
+    metrics: dict[str, float | None]
+    attempts: dict[str, dict[str, int]]
+    """By entity: how many rows are on each attempt."""
+    cooloffs: dict[str, dict[str, Any]]
+    """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
+    left: list[dict[str, Any]]
+    violations: list[dict[str, Any]]
+    expectations: list[dict[str, Any]]
+    notices: list[str]
+    exit_status: int
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def summarise(record: Record, end: End, notices: tuple[str, ...] = ()) -> Summary:
+    """`end` is why the run ended, unless it turns out to have finished."""
+    db, scenario = record.db, record.scenario
+    db.execute("BEGIN")  # one snapshot, though a live fleet writes on
+    try:
+        now, done = record.dial.now(), finished(db)
+        metrics = Metrics(db, now)
+        values = {name: metrics.value(Metric.parse(name)) for name in _STANDARD}
+        expectations = []
+        for text in scenario.expect:
+            expectation = Expectation.parse(text)
+            value = values[expectation.name] = metrics.value(expectation.metric)
+            expectations.append({"expect": text, "value": value, "ok": expectation.met_by(value)})
+        violations: list[dict[str, Any]] = []
+        if violations or not all(each["ok"] for each in expectations):
+            status = 3
+        else:
+            status = 0 if done or scenario.unfinished is Unfinished.OK else 4
+        return Summary(
+            db=record.path,
+            scenario=record.meta("name"),
+            seed=scenario.seed,
+            finished=done,
+            end=(End.FINISHED if done else end).value,
+            simulated_seconds=now / SECOND,
+            transitions=history.length(db),
+            digest=history.digest(db),
+            states={
+                entity: {state.label: n for state, n in metrics.of(entity).states.items()}
+                for entity in MACHINES
+            },
+            metrics=values,
+            attempts={
+                entity: {str(k): n for k, n in Counter(metrics.of(entity).attempts).items()}
+                for entity in RETRIED
+            },
+            cooloffs={
+                entity: _cooloffs(metrics.of(entity), getattr(scenario.retry, entity))
+                for entity in RETRIED
+            },
+            left=[{"what": what, "count": n, "example": id_} for what, n, id_ in leftovers(db)],
+            violations=violations,
+            expectations=expectations,
+            notices=[*record.notices, *notices],
+            exit_status=status,
+        )
+    finally:
+        db.rollback()
+
+
+def _cooloffs(population: Population, policy: RetryPolicy) -> dict[str, Any]:
+    configured = sorted(
+        policy.for_error(each.reason).nominal_wait(each.attempt) / SECOND
+        for each in population.cooloffs
+    )
+    return {
+        "count": len(configured),
+        "waited": {how: statistic(how, population.cooloff) for how in SPREAD},
+        "configured": {how: statistic(how, configured) for how in SPREAD},
+    }

@@ -1,0 +1,88 @@
+"""`gridfleet init` and `gridfleet daemon`."""
+
+from pathlib import Path
+
+import click
+
+from gridfleet.analysis.summary import End, summarise
+from gridfleet.cli import options
+from gridfleet.cli.options import NewRun
+from gridfleet.cli.output import print_json, show, states_table, transition_line
+from gridfleet.common.errors import BadInput
+from gridfleet.common.logs import Logging, show_time
+from gridfleet.common.mqtt import Broker
+from gridfleet.common.units import SECOND
+from gridfleet.daemons.registry import DAEMONS, SERVICES
+from gridfleet.run import members, step
+from gridfleet.run.database import open_record
+from gridfleet.run.lone import run_daemon
+
+
+@click.command()
+@options.new_run
+@options.json_output
+@options.asynchronous
+async def init(run: NewRun, as_json: bool) -> None:
+    """Make a test database: SCENARIO's work loaded, the clock stopped, nothing run.
+
+    Work may start in any state; see `state`, `attempt` and `age` in the scenario reference.
+    """
+    with open_record(await run.create(run.load())) as record:
+        summary = summarise(record, End.STOPPED)
+    if as_json:
+        print_json(summary.as_dict())
+    else:
+        notices = (f"Note: {notice}" for notice in summary.notices)
+        show(f"Made {summary.db}", states_table(summary.states), *notices)
+
+
+@click.command(epilog=f"The daemons: {', '.join(DAEMONS)}.")
+@click.argument("name")
+@options.db_to_change
+@click.option("--once", is_flag=True, help="Do one cycle now, and print what it changed.")
+@click.option("--advance", type=options.duration, help="First move the stopped clock, such as 2h.")
+@options.broker
+@options.speed
+@options.json_output
+@options.logging("info")
+@options.asynchronous
+async def daemon(
+    name: str,
+    db: Path,
+    once: bool,
+    advance: int | None,
+    broker: str | None,
+    speed: float | None,
+    as_json: bool,
+    logs: Logging,
+) -> None:
+    """Run one daemon against a database.
+
+    Without --once it loops until Ctrl-C: as the missing member of `up --without NAME`, or else
+    alone, running the clock and the grid itself.
+    """
+    name = members.known_name(name, [*DAEMONS, *SERVICES] if once else DAEMONS)
+    if once and (broker or speed):
+        raise BadInput("--broker and --speed are for a daemon that loops; leave out --once")
+    if as_json and not once:
+        raise BadInput("--json needs --once; a daemon that loops takes --log-format json")
+    address = Broker.parse(broker) if broker is not None else None
+    with open_record(db) as record:
+        if address:
+            await address.check()
+        async with step.attach(record) as runtime:
+            if advance is not None:
+                await step.advance(runtime.connection, advance)
+            changes = await step.cycle_once(record, runtime, name) if once else []
+        if not once:
+            await run_daemon(record, name, address, speed)
+            return
+    now = runtime.clock.now
+    if as_json:
+        rows = [change._asdict() for change in changes]
+        print_json({"daemon": name, "simulated_seconds": now / SECOND, "changes": rows})
+    else:
+        for change in changes:
+            click.echo(transition_line(change))
+        count = f"{len(changes) or 'no'} transition{'s' * (len(changes) != 1)}"
+        click.echo(f"{name} cycled at {show_time(now)}: {count}")

@@ -1,0 +1,126 @@
+"""The progress of a live fleet: a display on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+import structlog
+from rich.columns import Columns
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from gridfleet.analysis import health
+from gridfleet.cli.output import console, states_table
+from gridfleet.common.logs import show_time
+from gridfleet.common.units import MINUTE, show_duration
+from gridfleet.daemons.registry import SERVICES
+from gridfleet.run.process import GRID
+from gridfleet.run.supervisor import Supervisor
+
+_ENTITIES = ("request", "element", "node", "job", "transfer", "publication")
+_LINE_EVERY = 5.0
+_IDLE_REDRAW = 2.0
+_COUNTING_SHARE = 0.1
+"""Of wall time that may be spent counting rows, however many there are."""
+
+
+@contextmanager
+def watching(supervisor: Supervisor) -> Iterator[Callable[[], None]]:
+    """Yields the function to call whenever there may be something new to show."""
+    board, out = _Board(supervisor), console(stderr=True)
+    if supervisor.launch.logging.json or not out.is_terminal:
+        yield board.print_line
+        return
+    with Live(console=out, auto_refresh=False, transient=True) as live:
+        yield lambda: board.draw(live)
+
+
+class _Board:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._record = supervisor.record
+        self._counts: dict[str, dict[str, int]] = {}
+        self._changes = -1
+        self._next_count = 0.0
+        self._shown = 0.0
+        self._announced = False
+
+    def draw(self, live: Live) -> None:
+        if not self._recount() and self._announced and time.time() - self._shown < _IDLE_REDRAW:
+            return
+        self._shown, self._announced = time.time(), self._supervisor.started is not None
+        now = show_time(self._record.dial.now()) if self._announced else "starting"
+        title = Text.assemble((self._record.meta("name"), "bold"), "  ", (now, "bold cyan"))
+        cooling = Text.assemble(("cooling off  ", "bold"), "; ".join(self._cooling()) or "nothing")
+        daemons = Columns(list(self._daemons()), padding=(0, 2), equal=True, column_first=True)
+        parts = title, Text(self._where(), "dim"), "", states_table(self._counts), "", cooling
+        live.update(Group(*parts, "", daemons), refresh=True)
+
+    def print_line(self) -> None:
+        if self._supervisor.started is None:
+            return
+        if not self._announced:
+            self._announced = True
+            self._say(f"fleet is up: {len(self._supervisor.daemons)} daemons, {self._where()}")
+        if time.time() - self._shown >= _LINE_EVERY and self._recount():
+            self._shown = time.time()
+            parts = [
+                f"{entity}: {', '.join(f'{count} {state}' for state, count in counts.items())}"
+                for entity, counts in self._counts.items()
+                if counts
+            ]
+            self._say(" | ".join(parts + [f"cooling off: {each}" for each in self._cooling()]))
+
+    def _say(self, line: str) -> None:
+        if self._supervisor.launch.logging.json:
+            log = structlog.wrap_logger(
+                None, wrapper_class=structlog.make_filtering_bound_logger(0)
+            )
+            log.info(line)
+        elif line:
+            click.echo(f"{show_time(self._record.dial.now())} {line}", err=True)
+
+    def _where(self) -> str:
+        supervisor = self._supervisor
+        bus = f"broker {supervisor.broker}" if supervisor.broker else "no broker"
+        return f"speed {supervisor.launch.speed:g}, database {self._record.path}, {bus}"
+
+    def _recount(self) -> bool:
+        changes, began = self._record.dial.changes, time.time()
+        if changes == self._changes or began < self._next_count:
+            return False
+        self._changes = changes
+        for entity in _ENTITIES:
+            counts = health.state_counts(self._record.db, entity)
+            self._counts[entity] = {state.label: count for state, count in counts.items()}
+        self._next_count = began + (time.time() - began) / _COUNTING_SHARE
+        return True
+
+    def _cooling(self) -> list[str]:
+        now = self._record.dial.now()
+        return [
+            f"{count} {state.machine.entity}{'s' * (count > 1)}, the next "
+            + (f"in {show_duration(max(MINUTE, due - now))}" if due > now else "is due")
+            for state, count, due in health.cooling(self._record.db)
+        ]
+
+    def _daemons(self) -> Iterator[Text]:
+        supervisor, known = self._supervisor, health.members(self._record.db)
+        for name in (*supervisor.children, *supervisor.outside):
+            child = supervisor.children.get(name)
+            member = known.get(next(iter(SERVICES)) if name == GRID else name)
+            beating = name == "broker" or (member is not None and member.beating)
+            if child is None:
+                mark, style, note = (
+                    ("●", "green", "outside") if beating else ("○", "yellow", "awaited")
+                )
+            elif not child.alive:
+                mark, style, note = "✗", "red", "restarting"
+            elif not beating:
+                mark, style, note = "○", "yellow", "silent" if supervisor.started else ""
+            else:
+                restarts = known[name].restarts if name in known else 0
+                mark, style, note = "●", "green", f"restarted {restarts}x" if restarts else ""
+            yield Text.assemble((mark, style), f" {name} ", (note, "dim"))

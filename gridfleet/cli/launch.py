@@ -1,0 +1,81 @@
+"""`gridfleet up`."""
+
+import click
+
+from gridfleet.analysis.summary import summarise
+from gridfleet.cli import options
+from gridfleet.cli.dashboard import watching
+from gridfleet.cli.options import NewRun
+from gridfleet.cli.summary import conclude
+from gridfleet.common.errors import BadInput
+from gridfleet.common.logs import Logging
+from gridfleet.common.mqtt import Broker
+from gridfleet.common.units import SECOND
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.run import members
+from gridfleet.run.database import open_record
+from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.supervisor import Launch, Supervisor
+
+
+@click.command()
+@options.new_run
+@options.speed
+@options.broker
+@options.without
+@click.option("--keep-running", is_flag=True, help="Stay up when the work is done.")
+@click.option("--wall-limit", type=options.duration, help="Stop after this much wall time.")
+@options.resume
+@options.json_output
+@options.logging("warning")
+@options.asynchronous
+async def up(
+    run: NewRun,
+    speed: float | None,
+    broker: str | None,
+    without: tuple[str, ...],
+    keep_running: bool,
+    wall_limit: int | None,
+    resume: bool,
+    as_json: bool,
+    logs: Logging,
+) -> None:
+    """Launch the whole fleet: one process per daemon, and an MQTT broker unless one is named.
+
+    SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description
+    file; demo by default. Ctrl-C stops the fleet, and --resume carries on from there.
+    """
+    address = Broker.parse(broker) if broker is not None else None
+    if resume:
+        path = run.to_resume()
+        with open_record(path) as record:
+            await _check(record.scenario, address, without)
+    else:
+        loaded = run.load()
+        await _check(loaded.scenario, address, without)
+        path = await run.create(loaded)
+    with open_record(path) as record:
+        launch = Launch(
+            speed=speed or record.scenario.speed,
+            broker=address,
+            without=without,
+            keep_running=keep_running,
+            until=run.until,
+            wall_limit=None if wall_limit is None else wall_limit / SECOND,
+            logging=logs,
+        )
+        supervisor = Supervisor(record, launch)
+        with stop_on_signal(supervisor.stop):
+            with watching(supervisor) as glance:
+                end = await supervisor.run(glance)
+            summary = summarise(record, end, tuple(supervisor.notices))
+    conclude(summary, as_json)
+
+
+async def _check(scenario: Scenario, broker: Broker | None, without: tuple[str, ...]) -> None:
+    """Refuse what cannot work before any database is made."""
+    members.enabled(scenario, without)
+    if broker and not scenario.bus.enabled:
+        raise BadInput("--broker has no use when the scenario says bus.enabled = false")
+    if broker:
+        await broker.check()

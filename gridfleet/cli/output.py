@@ -1,0 +1,81 @@
+"""Printing. Users' text is never read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gridfleet.analysis.history import Transition
+from gridfleet.common.logs import show_time
+from gridfleet.common.states import MACHINES
+from gridfleet.common.units import SECOND, show_duration
+
+_TROUBLE = ("FAILED", "ERROR", "KILLED", "REJECTED", "ABORTED", "CANCEL", "NOT_FOUND", "HELD")
+_WAITING = ("RETRY", "COOLOFF", "RESCHEDULED", "STALLED", "DEFERRED", "MISS", "UNKNOWN")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A pipe gets whole lines, however long."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 10_000
+    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))
+
+
+def table(*headers: str, right: Iterable[int] = ()) -> Table:
+    """`right` numbers the columns that hold figures."""
+    result = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
+    figures = set(right)
+    for number, header in enumerate(headers):
+        result.add_column(header, justify="right" if number in figures else "left", overflow="fold")
+    return result
+
+
+def show(*parts: Table | Text | str) -> None:
+    """Print without the padding that tables leave at the ends of lines."""
+    out = console()
+    with out.capture() as captured:
+        for part in parts:
+            out.print(part)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def seconds(value: float | None) -> str:
+    return "-" if value is None else show_duration(value * SECOND)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share * 100:.3g}%"
+
+
+def state_style(entity: str, label: str) -> str:
+    if label == MACHINES[entity].success.label:
+        return "green"
+    if label.upper().startswith(_TROUBLE):
+        return "red"
+    return "yellow" if label.upper() in _WAITING else "cyan"
+
+
+def states_table(states: Mapping[str, Mapping[str, int]]) -> Table:
+    result = table("", "", "", right=[1])
+    for entity, counts in states.items():
+        if counts:
+            parts = (Text(f"{s} {n:,}", state_style(entity, s)) for s, n in counts.items())
+            result.add_row(entity, f"{sum(counts.values()):,}", Text("  ").join(parts))
+    return result
+
+
+def transition_line(row: Transition) -> str:
+    move = f"{row.from_state} -> {row.to_state}" if row.from_state else f"created {row.to_state}"
+    reason = f": {row.reason}" if row.reason else ""
+    return (
+        f"{show_time(row.time * SECOND):>12}  {row.entity:<11} {row.id}  #{row.attempt}  "
+        f"{move}  ({row.actor}{reason})"
+    )

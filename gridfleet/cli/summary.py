@@ -1,0 +1,131 @@
+"""A run's summary, for people."""
+
+import sys
+from collections.abc import Iterator
+from typing import NoReturn
+
+from rich.table import Table
+from rich.text import Text
+
+from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.metrics import Dimension
+from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, End, Summary
+from gridfleet.cli.output import percent, print_json, seconds, show, states_table, table
+from gridfleet.common.states import MACHINES
+
+_VERDICTS = {
+    End.FINISHED: ("Finished", "bold green"),
+    End.STUCK: ("Unfinished: nothing more can happen", "bold red"),
+    End.LIMIT: ("Unfinished: cut off by its limit", "bold yellow"),
+    End.STOPPED: ("Unfinished: stopped", "bold yellow"),
+    End.RUNNING: ("Running", "bold cyan"),
+}
+_ATTEMPTS_SHOWN = 8
+
+Parts = Iterator[Table | Text | str]
+
+
+def conclude(summary: Summary, as_json: bool) -> NoReturn:
+    print_summary(summary, as_json)
+    sys.exit(summary.exit_status)
+
+
+def print_summary(summary: Summary, as_json: bool) -> None:
+    if as_json:
+        print_json(summary.as_dict())
+    else:
+        show(*_parts(summary))
+
+
+def _parts(summary: Summary) -> Parts:
+    verdict, style = _VERDICTS[End(summary.end)]
+    yield Text.assemble(
+        (verdict, style),
+        f". {summary.scenario}, seed {summary.seed}: {seconds(summary.simulated_seconds)} "
+        f"simulated, {summary.transitions:,} transitions",
+    )
+    sections = {
+        "Outcomes": states_table(summary.states),
+        "Attempts": _attempts(summary),
+        "Cooloff": _cooloffs(summary),
+        "Latency, from creation to success": _latencies(summary),
+        "Cost": _cost(summary),
+        "Left": _left(summary),
+        "Expectations": _expectations(summary),
+    }
+    for title, body in sections.items():
+        if body.row_count:
+            yield from ("", Text(title, "bold underline"), body)
+    if summary.notices:
+        yield ""
+    for notice in summary.notices:
+        yield Text.assemble(("Note: ", "yellow"), notice)
+    yield ""
+    yield Text(f"database {summary.db}, digest {summary.digest}", "dim")
+
+
+def _attempts(summary: Summary) -> Table:
+    result = table("", "mean", "max", "how many took each number", right=[1, 2])
+    for entity in RETRIED:
+        if counts := list(summary.attempts[entity].items()):
+            shown = [f"{attempt}: {count:,}" for attempt, count in counts[:_ATTEMPTS_SHOWN]]
+            if rest := sum(count for _, count in counts[_ATTEMPTS_SHOWN:]):
+                shown.append(f"more: {rest:,}")
+            mean = summary.metrics[f"{entity}.attempts.mean"]
+            result.add_row(entity, f"{mean:.3f}", counts[-1][0], "   ".join(shown))
+    return result
+
+
+def _cooloffs(summary: Summary) -> Table:
+    result = table("", "", "waits", *SPREAD, right=range(2, 6))
+    for entity, cooloff in summary.cooloffs.items():
+        if count := cooloff["count"]:
+            result.add_row(
+                entity, "waited", f"{count:,}", *map(seconds, cooloff["waited"].values())
+            )
+            result.add_row("", "configured", "", *map(seconds, cooloff["configured"].values()))
+    return result
+
+
+def _latencies(summary: Summary) -> Table:
+    result = table("", "to", *PERCENTILES, "did not succeed", right=range(2, 7))
+    for entity in TIMED:
+        if summary.states[entity]:
+            times = (seconds(summary.metrics[f"{entity}.latency.{how}"]) for how in PERCENTILES)
+            failed = percent(summary.metrics[f"{entity}.unsuccessful.share"])
+            result.add_row(entity, MACHINES[entity].success.label, *times, failed)
+    return result
+
+
+def _cost(summary: Summary) -> Table:
+    result, metrics = table("", ""), summary.metrics
+    if used := metrics["job.core_hours"]:
+        wasted = metrics["job.wasted_core_hours"] or 0
+        share = percent(wasted / used)
+        result.add_row("core-hours", f"{used:,.1f} used, {wasted:,.1f} wasted ({share})")
+    if restarts := metrics["daemon.restarts"]:
+        result.add_row("restarts", f"{restarts:g} of daemons that died")
+    return result
+
+
+def _left(summary: Summary) -> Table:
+    result = table("", "", "", right=[0])
+    for left in summary.left:
+        example = f"such as {left['example']}" if left["count"] > 1 else left["example"]
+        result.add_row(f"{left['count']:,}", left["what"], example if left["example"] else "")
+    return result
+
+
+def _expectations(summary: Summary) -> Table:
+    result = table("", "", "")
+    for each in summary.expectations:
+        value, dimension = each["value"], Expectation.parse(each["expect"]).metric.dimension
+        if value is None:
+            shown = "nothing to measure"
+        elif dimension is Dimension.NUMBER:
+            shown = f"{value:,.10g}"
+        else:
+            shown = seconds(value) if dimension is Dimension.TIME else percent(value)
+        mark = Text("✓", "green") if each["ok"] else Text("✗", "bold red")
+        result.add_row(mark, each["expect"], shown)
+    return result

@@ -1,0 +1,1 @@
+"""What every daemon stands on: states, store, bus, clock, chance, settings and the loop."""

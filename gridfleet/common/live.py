@@ -1,0 +1,123 @@
+"""How a member sleeps on the live clock, and the heartbeat that shows it is well."""
+
+import asyncio
+import os
+import sqlite3
+import time
+from contextlib import suppress
+
+from gridfleet.common.clock import StoredClock
+from gridfleet.common.store.connection import Connection, is_busy
+from gridfleet.common.units import MINUTE, NEVER, next_multiple
+
+HEARTBEAT = 5.0
+"""Wall seconds between an idle member's heartbeats. Each is also its safety poll."""
+
+_BUSY_HEARTBEAT = 1.0
+_CLOCK_POLL = 0.1
+_FASTEST_POLL = 0.05
+
+_BEAT = """
+    INSERT INTO member (name, pid, beat, due, seen, cycles, late, lag)
+    VALUES (:name, :pid, :beat, :due, :seen, :cycles, :late, :lag)
+    ON CONFLICT (name) DO UPDATE
+    SET pid = :pid, beat = :beat, due = :due, seen = :seen,
+        cycles = cycles + :cycles, late = late + :late, lag = :lag
+"""
+
+
+class LiveAlarm:
+    def __init__(
+        self, name: str, interval: int, connection: Connection, *, polling: bool, until: int
+    ) -> None:
+        self._name = name
+        self._interval = interval
+        self._connection = connection
+        self._polling = polling
+        self._until = until
+        self._clock = StoredClock()
+        self._stirred = asyncio.Event()
+        self._stopping = False
+        self._woken = NEVER
+        self._slot: int | None = None
+        """The slot of the latest cycle."""
+        self._began = -1
+        self._seen = -1
+        self._beaten = 0.0
+        self._cycles = self._late = self._lag = 0
+
+    def wake(self) -> None:
+        if self._woken == NEVER:
+            self._woken = self._clock.dial.now()
+            self._stirred.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._stirred.set()
+
+    def survives(self, error: Exception) -> bool:
+        return is_busy(error)
+
+    async def wait(self, due: int) -> bool:
+        self._measure_cycle()
+        if self._polling:
+            self.wake()
+        if time.time() - self._beaten > _BUSY_HEARTBEAT:
+            await self._beat(due)
+        while not self._stopping:
+            await self._read_clock()
+            dial = self._clock.dial
+            slot = self._next_slot(due)
+            if not dial.running:
+                pause = _CLOCK_POLL
+            elif slot > self._until:
+                pause = HEARTBEAT
+            elif (pause := dial.seconds_until(slot + 1)) <= 0:
+                self._slot, self._began = slot, self._clock.now
+                self._woken, self._seen = NEVER, dial.changes
+                if self._polling and not self._interval:
+                    await asyncio.sleep(_FASTEST_POLL)
+                return True
+            await self._sleep(min(pause, self._beaten + HEARTBEAT - time.time()))
+            if time.time() >= self._beaten + HEARTBEAT:
+                await self._beat(due)
+                self.wake()
+        await self._beat(due)
+        return False
+
+    def _next_slot(self, due: int) -> int:
+        if self._slot is None:
+            return self._clock.now  # a member that has just started looks around at once
+        earliest = max(min(due, self._woken), self._began + bool(self._interval))
+        return next_multiple(earliest, self._interval)
+
+    def _measure_cycle(self) -> None:
+        """A cycle is late if it ends more than an interval, and a minute, after its slot."""
+        if self._slot is not None:
+            lag = self._clock.dial.now() - self._slot
+            self._cycles += 1
+            self._late += lag > max(self._interval, MINUTE)
+            self._lag = max(self._lag, lag)
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._stirred.wait()
+        self._stirred.clear()
+
+    async def _read_clock(self) -> None:
+        async with self._connection.exclusive():
+            await self._clock.read(self._connection)
+
+    async def _beat(self, due: int) -> None:
+        self._beaten = time.time()
+        beat = {"name": self._name, "pid": os.getpid(), "beat": self._beaten, "due": due}
+        work = {"seen": self._seen, "cycles": self._cycles, "late": self._late, "lag": self._lag}
+        try:
+            async with self._connection.transaction():
+                await self._connection.execute(_BEAT, beat | work)
+        except sqlite3.OperationalError as error:
+            if not is_busy(error):
+                raise
+        else:
+            self._cycles = self._late = self._lag = 0

@@ -1,0 +1,119 @@
+"""The retry policy of nodes, transfers and publications: a value, with no clock or database."""
+
+from collections.abc import Iterable
+from typing import Annotated, Self
+
+from gridfleet.common.chance import Luck
+from gridfleet.common.settings import (
+    Choice,
+    Duration,
+    Limit,
+    Listed,
+    Name,
+    Settings,
+    Share,
+    Timeout,
+    Unit,
+    setting,
+)
+from gridfleet.common.units import SECOND, YEAR
+
+LONGEST_WAIT = 10_000 * YEAR
+"""Steep curves stop growing here, far beyond the end of any run."""
+
+Waits = Annotated[tuple[Duration, ...], Listed, Unit("list of durations")]
+
+
+class Backoff(Choice):
+    FIXED = "fixed"
+    LINEAR = "linear"
+    SQUARED = "squared"
+    EXPONENTIAL = "exponential"
+    WMAGENT_LINEAR = "wmagent-linear"
+    WMAGENT_SQUARED = "wmagent-squared"
+    WMAGENT_EXPONENTIAL = "wmagent-exponential"
+
+    def wait(self, cooloff: int, k: int) -> float:
+        """The k-th wait, from 1. WMAgent's curves count from n = 0 instead."""
+        n = k - 1
+        match self:
+            case Backoff.FIXED:
+                return cooloff
+            case Backoff.LINEAR:
+                return cooloff * k
+            case Backoff.SQUARED:
+                return cooloff * k * k
+            case Backoff.EXPONENTIAL:
+                return cooloff << min(n, 64)
+            case Backoff.WMAGENT_LINEAR:
+                return cooloff * n
+            case Backoff.WMAGENT_SQUARED:
+                return cooloff * n * n
+            case Backoff.WMAGENT_EXPONENTIAL:
+                try:
+                    return (cooloff / SECOND) ** n * SECOND
+                except OverflowError:
+                    return LONGEST_WAIT
+
+
+class Override(Settings):
+    """Other timings for one kind of error. Keys left out keep the policy's value."""
+
+    error: Name = setting(
+        ..., "Text that the reason contains, in any letter case. A number is a job's exit code."
+    )
+    cooloff: Duration | None = setting(None, "As in the policy; replaces its `waits` too.")
+    backoff: Backoff | None = setting(None, "As in the policy; replaces its `waits` too.")
+    waits: Waits | None = setting(None, "As in the policy.")
+    cap: Timeout | None = setting(None, "As in the policy.")
+    jitter: Share | None = setting(None, "As in the policy.")
+    max_attempts: Limit | None = setting(None, "As in the policy; 1 means no retry.")
+
+    def matches(self, reason: str) -> bool:
+        if self.error.isdigit():
+            return self.error in reason.replace(":", " ").split()
+        return mentions(reason, [self.error])
+
+
+class RetryPolicy(Settings):
+    cooloff: Duration = setting("2h", "The first wait, and the base of the backoff.")
+    backoff: Backoff = setting("fixed", "How the wait grows from one failure to the next.")
+    waits: Waits = setting([], "The waits in order, in place of the curve. The last one repeats.")
+    cap: Timeout = setting("never", "No wait is longer, jitter included.")
+    jitter: Share = setting(0, "Each wait is lengthened by a keyed draw of up to this share of it.")
+    max_attempts: Limit = setting(3, "The first attempt counts.")
+    overrides: tuple[Override, ...] = setting([], "Per error; the first that matches applies.")
+
+    def for_error(self, reason: str) -> Self:
+        for override in self.overrides:
+            if override.matches(reason):
+                changes = {key: value for key, value in override if value is not None}
+                del changes["error"]
+                if changes.keys() & {"cooloff", "backoff"}:
+                    changes.setdefault("waits", ())
+                return self.replace(overrides=(), **changes)
+        return self
+
+    def nominal_wait(self, attempt: int) -> int:
+        """The wait after the failure of `attempt`, before jitter."""
+        if self.waits:
+            wait: float = self.waits[min(attempt, len(self.waits)) - 1]
+        else:
+            wait = self.backoff.wait(self.cooloff, attempt)
+        return round(min(wait, self.cap, LONGEST_WAIT))
+
+    def wait(self, luck: Luck, reason: str) -> int | None:
+        """How long to cool off after this attempt failed, or None if it was the last."""
+        policy = self.for_error(reason)
+        if luck.attempt >= policy.max_attempts:
+            return None
+        wait = policy.nominal_wait(luck.attempt)
+        if policy.jitter:
+            wait += round(wait * policy.jitter * luck.uniform("jitter"))
+        return min(wait, policy.cap)
+
+
+def mentions(reason: str, phrases: Iterable[str]) -> bool:
+    """Whether an error's text contains one of the phrases, in any letter case."""
+    text = reason.lower()
+    return any(phrase.lower() in text for phrase in phrases)

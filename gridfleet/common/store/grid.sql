@@ -1,0 +1,152 @@
+-- The services' tables: the record of what really happened. No daemon reads them.
+--
+-- LANE stands for the columns of an item that queues for one of a lane's slots:
+--   phase                  0 queued, 1 active, 2 ended, 3 ended and acknowledged
+--   queued, started, ends  `ends` and `failure` are fixed at the start; before, they are its expiry
+
+CREATE TABLE rucio_rule (
+    name     TEXT PRIMARY KEY,
+    request  TEXT NOT NULL,
+    dataset  TEXT,            -- null for the rule that holds a request's transient output
+    created  INTEGER NOT NULL,
+    released INTEGER
+) WITHOUT ROWID;
+CREATE INDEX rucio_rule_request ON rucio_rule (request);
+CREATE INDEX rucio_rule_dataset ON rucio_rule (dataset) WHERE released IS NULL;
+
+CREATE TABLE rucio_lock (
+    rule  TEXT NOT NULL REFERENCES rucio_rule,
+    block INTEGER NOT NULL,
+    site  TEXT NOT NULL,
+    PRIMARY KEY (rule, block, site)
+) WITHOUT ROWID;
+
+-- One file at one site, which is its lane.
+CREATE TABLE rucio_replica (
+    {LANE},
+    dataset TEXT NOT NULL,
+    block   INTEGER NOT NULL,
+    key     INTEGER NOT NULL,
+    source  TEXT,             -- null for an original, which is never deleted
+    deleted INTEGER
+);
+CREATE INDEX rucio_replica_block ON rucio_replica (dataset, block, lane) WHERE deleted IS NULL;
+
+-- One reading of a file from tape into the cache.
+CREATE TABLE hpss_recall (
+    {LANE},
+    key     INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,  -- of this file
+    size    INTEGER NOT NULL,
+    evicted INTEGER
+);
+CREATE INDEX hpss_recall_key ON hpss_recall (key);
+CREATE INDEX hpss_recall_cached ON hpss_recall (ends)
+    WHERE phase = 2 AND failure IS NULL AND evicted IS NULL;
+
+CREATE TABLE hpss_cache (used INTEGER NOT NULL);
+INSERT INTO hpss_cache VALUES (0);
+
+CREATE TABLE hpss_request (
+    file    INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    recall  INTEGER REFERENCES hpss_recall,  -- null if the request was lost
+    unread  INTEGER NOT NULL,
+    PRIMARY KEY (file, attempt)
+) WITHOUT ROWID;
+CREATE INDEX hpss_request_recall ON hpss_request (recall);
+CREATE INDEX hpss_request_unread ON hpss_request (file) WHERE unread = 1;
+
+-- Jobs that are alike, as JSON: grid.timeline.Ad.
+CREATE TABLE condor_cluster (
+    id   INTEGER PRIMARY KEY,
+    ad   TEXT NOT NULL UNIQUE,
+    idle INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX condor_cluster_idle ON condor_cluster (id) WHERE idle > 0;
+
+CREATE TABLE condor_site (
+    name    TEXT PRIMARY KEY,
+    busy    INTEGER NOT NULL,
+    reopens INTEGER            -- the end of an outage that keeps it from idle jobs
+) WITHOUT ROWID;
+
+-- One run of a job. The columns from `site` to `silent_until` are fixed at the match.
+CREATE TABLE condor_run (
+    id           INTEGER PRIMARY KEY,
+    job          INTEGER NOT NULL,
+    attempt      INTEGER NOT NULL,
+    phase        INTEGER NOT NULL,            -- 0 idle, 1 holds a slot, 2 over
+    cluster      INTEGER REFERENCES condor_cluster,
+    key          INTEGER,
+    events       INTEGER,
+    staged       TEXT,                        -- JSON: the HPSS requests whose files it reads
+    queued       INTEGER NOT NULL,
+    site         TEXT,
+    started      INTEGER,
+    imported     INTEGER,
+    executed     INTEGER,
+    ends         INTEGER,
+    ending       TEXT,                        -- grid.timeline.Ending
+    detail       TEXT,                        -- the watchdog's words, or the missed files
+    exit_code    INTEGER,
+    failover     TEXT,                        -- grid.timeline.Failover
+    cut          TEXT,                        -- grid.timeline.Cut
+    silent_from  INTEGER,
+    silent_until INTEGER,
+    relayed      INTEGER NOT NULL DEFAULT 0,  -- the last milestone that the wrapper acknowledged
+    news         INTEGER,                     -- when the next one is reached
+    lost         INTEGER,                     -- when it was cut short, until submitd acknowledges
+    UNIQUE (job, attempt)
+);
+CREATE INDEX condor_run_idle ON condor_run (cluster, id) WHERE phase = 0;
+CREATE INDEX condor_run_ends ON condor_run (ends) WHERE phase = 1;
+CREATE INDEX condor_run_news ON condor_run (news) WHERE news IS NOT NULL;
+CREATE INDEX condor_run_lost ON condor_run (lost) WHERE lost IS NOT NULL;
+
+-- One attempt to copy a file. Its lane is its link.
+CREATE TABLE fts_file (
+    {LANE},
+    job         TEXT,
+    transfer    INTEGER,
+    key         INTEGER,
+    attempt     INTEGER,
+    file        INTEGER,
+    source      TEXT,
+    destination TEXT,
+    size        INTEGER
+);
+CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = 2;
+
+CREATE TABLE dbs_file (
+    id       INTEGER PRIMARY KEY,
+    file     INTEGER NOT NULL UNIQUE,
+    transfer INTEGER NOT NULL,
+    block    TEXT NOT NULL,
+    at       INTEGER NOT NULL
+);
+
+-- A job's status in DIRAC; it has the job's id, and `reason` is the minor status. While the job
+-- runs, `due` is the last time that it was heard from.
+CREATE TABLE report (
+    {ENTITY},
+    step        INTEGER NOT NULL,  -- of the latest report of this run that was not late
+    application TEXT
+);
+
+CREATE TABLE diracx_log (
+    job         INTEGER NOT NULL,
+    attempt     INTEGER NOT NULL,
+    at          INTEGER NOT NULL,
+    step        INTEGER NOT NULL,
+    status      INTEGER NOT NULL,
+    minor       TEXT NOT NULL,
+    application TEXT,
+    source      TEXT NOT NULL,
+    ignored     TEXT,              -- 'late' or 'illegal'
+    PRIMARY KEY (job, attempt, at, step, status)
+) WITHOUT ROWID;
+
+-- Reports that are on their way.
+CREATE TABLE diracx_inbox (id INTEGER PRIMARY KEY, due INTEGER NOT NULL, line TEXT NOT NULL);
+CREATE INDEX diracx_inbox_due ON diracx_inbox (due);

@@ -1,0 +1,101 @@
+"""The database's format, and how a file is recognised and opened."""
+
+import sqlite3
+from importlib.resources import files
+from pathlib import Path
+
+from gridfleet.common.errors import BadInput
+from gridfleet.common.states import MACHINES, STATES, Job
+from gridfleet.common.store.connection import BUSY_TIMEOUT, PRAGMAS, is_busy
+from gridfleet.common.units import NEVER
+
+APPLICATION_ID = int.from_bytes(b"GrFl")
+FORMAT = 1
+"""A released format is never edited: a change adds one to this, and comes with a migration."""
+
+_ENTITY_COLUMNS = """id INTEGER PRIMARY KEY,
+    state INTEGER NOT NULL, attempt INTEGER NOT NULL DEFAULT 1,
+    created INTEGER NOT NULL, since INTEGER NOT NULL, due INTEGER,
+    actor INTEGER NOT NULL, reason TEXT, error TEXT"""
+
+_ENTITY_EXTRAS = """
+    CREATE INDEX {0}_due ON {0} (state, due) WHERE due IS NOT NULL;
+    CREATE INDEX {0}_set_aside ON {0} (id) WHERE error IS NOT NULL;
+    CREATE TRIGGER {0}_created AFTER INSERT ON {0} BEGIN
+        INSERT INTO event (time, subject, attempt, source, target, actor, reason)
+        VALUES (new.since, new.id, new.attempt, NULL, new.state, new.actor, new.reason);
+    END;
+    CREATE TRIGGER {0}_moved AFTER UPDATE OF state ON {0} BEGIN
+        INSERT INTO event (time, subject, attempt, source, target, actor, reason)
+        VALUES (new.since, new.id, new.attempt, old.state, new.state, new.actor, new.reason);
+    END;
+"""
+
+_LANE_COLUMNS = """id INTEGER PRIMARY KEY,
+    lane TEXT NOT NULL, phase INTEGER NOT NULL,
+    queued INTEGER NOT NULL, started INTEGER, ends INTEGER, failure TEXT"""
+
+_LANE_EXTRAS = """
+    CREATE INDEX {0}_lane ON {0} (lane, phase, id) WHERE phase < 2;
+    CREATE INDEX {0}_ends ON {0} (ends) WHERE phase < 2;
+"""
+
+
+def connect(path: Path | None, *, mode: str = "rw") -> sqlite3.Connection:
+    """A plain connection; without a path, to a database in memory."""
+    uri = f"{path.absolute().as_uri()}?mode={mode}" if path else ":memory:"
+    db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=BUSY_TIMEOUT)
+    db.row_factory = sqlite3.Row
+    try:
+        db.executescript(PRAGMAS)
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def create_tables(db: sqlite3.Connection) -> None:
+    script = [
+        (files(__package__) / name)
+        .read_text(encoding="utf-8")
+        .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, NEVER=NEVER)
+        for name in ("fleet.sql", "grid.sql")
+    ]
+    script += map(_ENTITY_EXTRAS.format, MACHINES)
+    script += map(_LANE_EXTRAS.format, ("rucio_replica", "hpss_recall", "fts_file"))
+    db.executescript(f"""
+        PRAGMA journal_mode = WAL;
+        BEGIN;
+        PRAGMA application_id = {APPLICATION_ID};
+        PRAGMA user_version = {FORMAT};
+        {"".join(script)}
+    """)
+    db.executemany(
+        "INSERT INTO state VALUES (?, ?, ?)",
+        [(code, state.machine.entity, state.label) for code, state in STATES.items()],
+    )
+    db.commit()
+
+
+def open_database(path: Path) -> sqlite3.Connection:
+    """Connect to an existing gridfleet database, or say why the file is not one."""
+    if not path.is_file():
+        raise BadInput(f"{path}: no such database; `gridfleet init`, `soak` or `up` makes one")
+    try:
+        db = connect(path)
+    except sqlite3.Error as error:
+        if is_busy(error):
+            raise
+        raise BadInput(f"{path}: not a gridfleet database ({error})") from None
+    application, version = db.execute(
+        "SELECT * FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application == APPLICATION_ID and version == FORMAT:
+        return db
+    db.close()
+    if application == APPLICATION_ID and version > FORMAT:
+        raise BadInput(
+            f"{path}: written by a newer gridfleet (format {version}; this one reads {FORMAT}); "
+            "upgrade gridfleet to open it"
+        )
+    raise BadInput(f"{path}: not a gridfleet database")

@@ -1,0 +1,188 @@
+"""The changes a transaction can make. Every change of state goes through here."""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import cache
+from sqlite3 import Row
+from typing import Any
+
+import structlog
+
+from gridfleet.common.bus import Event
+from gridfleet.common.states import Machine, State, among
+from gridfleet.common.store.connection import Connection, Parameters
+
+IDS = "(SELECT value FROM json_each(:ids))"
+"""The list parameter `ids`, as the right-hand side of IN."""
+
+Sources = State | tuple[State, ...]
+Columns = Mapping[str, Any]
+Handler = Callable[["Transaction", list[Row]], Awaitable[None]]
+
+
+class IllegalTransition(Exception):
+    """A daemon asked for a move that is not in the entity's table."""
+
+
+def ids(rows: Iterable[Row], column: str = "id") -> list[int]:
+    return [row[column] for row in rows]
+
+
+def change(row: Row, **columns: Any) -> dict[str, Any]:
+    """New column values for `move_each`, valid only while the row is on the attempt read."""
+    return {"id": row["id"], "expected": row["attempt"], **columns}
+
+
+def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
+    """Every statement may use :now, and a list is passed as JSON."""
+    for name, value in parameters.items():
+        if isinstance(value, list):
+            parameters[name] = json.dumps(value)
+    parameters["now"] = now
+    return parameters
+
+
+@cache
+def _move_statement(sources: Sources, target: State, columns: tuple[str, ...], where: str) -> str:
+    sources = sources if isinstance(sources, tuple) else (sources,)
+    for source in sources:
+        if target not in source.machine.targets(source):
+            raise IllegalTransition(f"{source.topic} -> {target.label}")
+    return f"""
+        UPDATE {target.machine.entity} SET state = {target}, {", ".join(columns)}
+        WHERE {where} AND +state IN {among(sources)} AND error IS NULL
+    """
+
+
+class Transaction:
+    def __init__(self, connection: Connection, now: int, actor: int, *, strict: bool) -> None:
+        self._connection = connection
+        self._strict = strict
+        self.now = now
+        self.actor = actor
+        self.changed = False
+        self.topics: Counter[str] = Counter()
+
+    async def rows(self, query: str, **parameters: Any) -> list[Row]:
+        return await self._connection.fetch(query, bind(parameters, self.now))
+
+    async def value(self, query: str, **parameters: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = await self.rows(query, **parameters)
+        return rows[0][0] if rows else None
+
+    async def execute(self, statement: str, **parameters: Any) -> int:
+        count = await self._connection.execute(statement, bind(parameters, self.now))
+        self.changed |= count > 0
+        return count
+
+    async def execute_many(self, statement: str, rows: Sequence[Parameters]) -> int:
+        count = await self._connection.execute_many(statement, rows) if rows else 0
+        self.changed |= count > 0
+        return count
+
+    def announce(self, event: Event, count: int = 1) -> None:
+        """Wake the event's listeners once this transaction has committed."""
+        if count:
+            self.topics[event.topic] += count
+
+    async def insert(self, table: str, rows: Sequence[Columns], *, if_new: bool = False) -> int:
+        """Insert rows that all have the same columns; `if_new` skips those whose key exists."""
+        if not rows:
+            return 0
+        names = list(rows[0])
+        return await self.execute_many(
+            f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
+            + (" ON CONFLICT DO NOTHING" if if_new else ""),
+            rows,
+        )
+
+    async def create(self, state: State, rows: Sequence[Columns]) -> list[int]:
+        """Bring entities into being, and return their ids."""
+        if not rows:
+            return []
+        table = state.machine.entity
+        first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
+        entry = self._entry(state) | {"state": state.value, "created": self.now}
+        complete = [{"id": id_, **entry, **row} for id_, row in enumerate(rows, start=first)]
+        self.announce(state, await self.insert(table, complete))
+        return [row["id"] for row in complete]
+
+    async def move(
+        self,
+        sources: Sources,
+        target: State,
+        ids: list[int],
+        *,
+        by: str = "id",
+        where: str = "TRUE",
+        next_attempt: bool = False,
+        **columns: Any,
+    ) -> int:
+        """With one statement, move the rows in a source state whose `by` is in `ids`."""
+        if not ids:
+            return 0
+        values = self._entry(target) | columns
+        assignments = [f"{name} = :{name}" for name in values]
+        if next_attempt:
+            assignments.append("attempt = attempt + 1")
+        statement = _move_statement(sources, target, (*assignments,), f"{by} IN {IDS} AND {where}")
+        count = await self.execute(statement, ids=ids, **values)
+        self.announce(target, count)
+        return count
+
+    async def move_each(self, sources: Sources, target: State, changes: Sequence[Columns]) -> int:
+        """Move rows with values of their own, made by `change`."""
+        if not changes:
+            return 0
+        entry = self._entry(target)
+        rows = [{**entry, **each} for each in changes]
+        assignments = (f"{name} = :{name}" for name in rows[0] if name not in ("id", "expected"))
+        where = "id = :id AND attempt = :expected"
+        count = await self.execute_many(
+            _move_statement(sources, target, (*assignments,), where), rows
+        )
+        self.announce(target, count)
+        return count
+
+    async def set_due(self, machine: Machine, ids: list[int], due: int | None) -> None:
+        if ids:
+            statement = f"UPDATE {machine.entity} SET due = :due WHERE id IN {IDS}"
+            await self.execute(statement, ids=ids, due=due)
+
+    async def batch(self, machine: Machine, rows: list[Row], handle: Handler) -> None:
+        """Handle rows together. If that fails, handle each alone and set the bad ones aside."""
+        if not rows or await self._try(handle, rows) is None:
+            return
+        for row in rows:
+            if error := await self._try(handle, [row]):
+                message = f"{type(error).__name__}: {error}"
+                await self.execute(
+                    f"UPDATE {machine.entity} SET error = :error, due = NULL WHERE id = :id",
+                    error=message,
+                    id=row["id"],
+                )
+                log = structlog.get_logger()
+                log.error("row set aside", entity=machine.entity, row=row["id"], error=message)
+
+    async def _try(self, handle: Handler, rows: list[Row]) -> Exception | None:
+        topics = self.topics.copy()
+        await self._connection.execute("SAVEPOINT batch")
+        failure = None
+        try:
+            await handle(self, rows)
+        except (sqlite3.OperationalError, sqlite3.ProgrammingError, IllegalTransition, MemoryError):
+            raise  # the fault is in the machine or the program, not in a row
+        except Exception as error:
+            if self._strict:
+                raise
+            await self._connection.execute("ROLLBACK TO batch")
+            self.topics, failure = topics, error
+        await self._connection.execute("RELEASE batch")
+        return failure
+
+    def _entry(self, state: State) -> dict[str, Any]:
+        due = state.machine.due(state, self.now)
+        return {"since": self.now, "actor": self.actor, "reason": None, "due": due}

@@ -1,0 +1,87 @@
+"""Lets the scenario's work in when its time comes. It is part of the grid, not of the fleet."""
+
+import math
+from collections.abc import Iterator
+from sqlite3 import Row
+
+from gridfleet.common.chance import key_of
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER, parse_rate
+from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.grid.services import Grid
+from gridfleet.daemons.model.admission import Admission
+from gridfleet.daemons.model.plans import Plan
+from gridfleet.daemons.model.work import JobSpec, Spacing, TaskSpec, TransferSpec, Work
+
+Entry = Plan | TaskSpec | JobSpec | TransferSpec
+
+_KINDS: dict[str, type[Entry]] = {
+    "request": Plan,
+    "task": TaskSpec,
+    "job": JobSpec,
+    "transfer": TransferSpec,
+}
+_CHUNK = 10_000
+
+
+class Arrivals(Service):
+    name = "arrivals"
+    NEXT_EVENT = "SELECT min(due) FROM stream WHERE due IS NOT NULL"
+
+    async def expect(self, tx: Transaction, entry: Entry) -> None:
+        """Note work that is to come, counting its `at` from now."""
+        work = _work(entry)
+        kind = next(kind for kind, model in _KINDS.items() if isinstance(entry, model))
+        first = next(self._times(work, 0, tx.now + work.at), None)
+        row = {"kind": kind, "name": work.name, "spec": entry.model_dump_json(), "due": first}
+        await tx.insert("stream", [row])
+
+    async def advance(self, tx: Transaction) -> None:
+        for stream in await tx.rows("SELECT * FROM stream WHERE due <= :now ORDER BY due, id"):
+            await self._admit(tx, stream)
+
+    async def _admit(self, tx: Transaction, stream: Row) -> None:
+        entry = _KINDS[stream["kind"]].model_validate_json(stream["spec"])
+        made, due = stream["made"] + 1, None
+        for time in self._times(_work(entry), made, stream["due"]):
+            if time > tx.now:
+                due = time
+                break
+            made += 1
+        admission = Admission(tx, self.world, Grid(self.session, self.world))
+        for first in range(stream["made"] + 1, made + 1, _CHUNK):
+            numbers = range(first, min(first + _CHUNK, made + 1))
+            match entry:
+                case Plan():
+                    await admission.add_requests(entry, numbers)
+                case TaskSpec():
+                    await admission.add_tasks(entry, numbers)
+                case JobSpec():
+                    await admission.add_jobs(entry, numbers)
+                case TransferSpec():
+                    await admission.add_transfers(entry, numbers)
+        update = "UPDATE stream SET made = :made, due = :due WHERE id = :id"
+        await tx.execute(update, made=made, due=due, id=stream["id"])
+
+    def _times(self, work: Work, made: int, last: int) -> Iterator[int]:
+        """When the items arrive that follow the first `made`, the last of which came at `last`."""
+        if work.rate is None:
+            yield from (last for _ in range(made, 1 if work.count is None else work.count))
+            return
+        period = 1 / parse_rate(work.rate)
+        closes = self.world.until or NEVER if work.count is None else NEVER
+        if work.lasts is not None:
+            closes = work.at + work.lasts
+        for number in range(made, NEVER if work.count is None else work.count):
+            if work.arrivals is Spacing.EVEN:
+                last = work.at + int(number * period)
+            else:
+                luck = self.world.luck(key_of(f"stream {work.name}"), number)
+                last += round(-period * math.log(luck.uniform("gap")))
+            if last >= closes:
+                return
+            yield last
+
+
+def _work(entry: Entry) -> Work:
+    return entry.spec if isinstance(entry, Plan) else entry

@@ -1,0 +1,1 @@
+"""Stage-out and publication, after ASO (https://github.com/dmwm/AsyncStageout)."""

@@ -1,0 +1,137 @@
+"""DBSPublisher: publishes each task's files in blocks."""
+
+from collections import defaultdict
+from functools import partial
+from sqlite3 import Row
+
+from gridfleet.common.settings import Duration, Positive, setting
+from gridfleet.common.states import (
+    NODE,
+    PUBLICATION,
+    TRANSFER,
+    Publication,
+    Request,
+    among,
+)
+from gridfleet.common.store.transaction import IDS, Transaction, change, ids
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.base import Daemon, DaemonSettings, every
+from gridfleet.daemons.grid.dbs import Unavailable
+from gridfleet.daemons.model.requests import UNFINISHED
+from gridfleet.daemons.model.tasks import Kind
+
+_COOLED_OFF = f"SELECT id FROM publication WHERE state = {Publication.RETRY} AND due <= :now"
+_READY = f"state = {Publication.NEW} AND due IS NOT NULL"
+_DATASETS = f"""
+    SELECT p.task, count(*) AS ready, coalesce(task.published, min(p.created)) AS since
+    FROM (SELECT task, created FROM publication INDEXED BY publication_due WHERE {_READY}) p
+    CROSS JOIN task ON task.id = p.task
+    GROUP BY p.task
+"""
+_OLDEST = (
+    f"SELECT id, attempt FROM publication WHERE task = :task AND {_READY} ORDER BY id LIMIT :count"
+)
+_HAS_ENDED = f"""
+    SELECT CASE kind
+        WHEN '{Kind.CRAB}' THEN NOT EXISTS (
+            SELECT 1 FROM node WHERE task = task.id AND state IN {among(NODE.live)})
+        WHEN '{Kind.TRANSFERS}' THEN NOT EXISTS (
+            SELECT 1 FROM stream WHERE due IS NOT NULL AND kind = 'transfer' AND name = task.name
+        ) AND NOT EXISTS (
+            SELECT 1 FROM transfer
+            WHERE state IN {among(TRANSFER.live)} AND due IS NOT NULL AND task = task.id)
+        ELSE (SELECT state NOT IN {among(UNFINISHED)} FROM request WHERE id = task.request)
+    END FROM task WHERE id = :task
+"""
+_ACQUIRED = f"""
+    SELECT p.id, p.attempt, p.task, p.block, t.key, t.file
+    FROM publication p CROSS JOIN transfer t ON t.id = p.id
+    WHERE p.state = {Publication.ACQUIRED} AND p.due <= :now
+"""
+
+
+class PublisherSettings(DaemonSettings):
+    interval: Duration = every("10m")
+    files_per_block: Positive = setting(100, "A dataset with this many ready files publishes them.")
+    max_wait: Duration = setting(
+        "6h", "So does one whose last publication, or else first ready file, is this old."
+    )
+    flush_when_task_ends: bool = setting(False, "So does one whose task has ended.")
+
+
+class DbsPublisher(Daemon[PublisherSettings]):
+    """Publishes blocks, by size or by age."""
+
+    name = "dbs_publisher"
+    listens = (
+        *(Publication.NEW, Publication.ACQUIRED, Publication.RETRY),
+        *(*NODE.settled, *TRANSFER.settled),
+        *(Request.COMPLETED, Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED),
+    )
+
+    async def cycle(self) -> int:
+        session = self.session
+        await session.batch("release", PUBLICATION, _COOLED_OFF, _release)
+        async with session.transaction("acquire") as tx:
+            for dataset in await tx.rows(_DATASETS):
+                await tx.batch(PUBLICATION, await self._ripe(tx, dataset), self._acquire)
+        due = await self._publish()
+        ages = [
+            dataset["since"] + self.settings.max_wait for dataset in await session.read(_DATASETS)
+        ]
+        return min(due, *ages, await session.next_due(Publication.RETRY))
+
+    async def _ripe(self, tx: Transaction, dataset: Row) -> list[Row]:
+        settings, task, count = self.settings, dataset["task"], dataset["ready"]
+        old = dataset["since"] + settings.max_wait <= tx.now
+        if not old and not (
+            settings.flush_when_task_ends and await tx.value(_HAS_ENDED, task=task)
+        ):
+            count -= count % settings.files_per_block
+        return await tx.rows(_OLDEST, task=task, count=count) if count else []
+
+    async def _acquire(self, tx: Transaction, files: list[Row]) -> None:
+        size = self.settings.files_per_block
+        changes = [
+            change(file, block=f"{first['id']}.{first['attempt']}")
+            for number, file in enumerate(files)
+            for first in [files[number - number % size]]
+        ]
+        await tx.move_each(Publication.NEW, Publication.ACQUIRED, changes)
+
+    async def _publish(self) -> int:
+        """Insert the acquired blocks. Returns when to try again, should DBS hang."""
+        blocks = defaultdict(list)
+        for file in await self.session.read(_ACQUIRED):
+            blocks[file["block"]].append(file)
+        if blocks:
+            try:
+                failures = await self.grid.dbs.insert(blocks)
+            except Unavailable as dbs:
+                return dbs.until
+            await self.session.batch(
+                "record", PUBLICATION, _ACQUIRED, partial(self._record, failures)
+            )
+        return NEVER
+
+    async def _record(
+        self, failures: dict[str, str | None], tx: Transaction, files: list[Row]
+    ) -> None:
+        published, retries, failed = [], [], []
+        for file in (file for file in files if file["block"] in failures):
+            luck = self.world.luck(file["key"], file["attempt"])
+            if (failure := failures[file["block"]]) is None:
+                published.append(file)
+            elif (wait := self.world.retry.publication.wait(luck, failure)) is None:
+                failed.append(change(file, reason=failure))
+            else:
+                retries.append(change(file, reason=failure, due=tx.now + wait))
+        await tx.move(Publication.ACQUIRED, Publication.PUBLISHED, ids(published))
+        await tx.move_each(Publication.ACQUIRED, Publication.RETRY, retries)
+        await tx.move_each(Publication.ACQUIRED, Publication.FAILED, failed)
+        statement = f"UPDATE task SET published = :now WHERE id IN {IDS}"
+        await tx.execute(statement, ids=list(set(ids(published, "task"))))
+
+
+async def _release(tx: Transaction, cooled_off: list[Row]) -> None:
+    await tx.move(Publication.RETRY, Publication.NEW, ids(cooled_off), next_attempt=True)

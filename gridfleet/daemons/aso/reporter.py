@@ -1,0 +1,62 @@
+"""Reporter: turns the results in the output dropbox into the transfers' states."""
+
+from sqlite3 import Row
+
+from gridfleet.common.retry import mentions
+from gridfleet.common.settings import Names, setting
+from gridfleet.common.states import TRANSFER, Transfer
+from gridfleet.common.store.transaction import Transaction, change
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.grid.fts import EXPIRED
+from gridfleet.daemons.model import transfers
+
+# A result for an earlier attempt, or for a transfer that was killed, changes nothing.
+_RESULTS = f"""
+    SELECT t.id, t.attempt, t.key, t.job, o.failure
+    FROM dropbox_output o CROSS JOIN transfer t ON t.id = o.transfer AND t.attempt = o.attempt
+    WHERE t.state = {Transfer.ACQUIRED} AND t.error IS NULL
+"""
+
+
+class ReporterSettings(DaemonSettings):
+    permanent_errors: Names = setting(
+        [EXPIRED, *transfers.PERMANENT_ERRORS], "An error with one of these phrases is not retried."
+    )
+    retry_timeouts: bool = setting(False, "Retry after `file_timeout`, as the real Reporter does.")
+
+    def recoverable(self, failure: str) -> bool:
+        if failure == transfers.FILE_TIMEOUT:
+            return self.retry_timeouts
+        return not mentions(failure, self.permanent_errors)
+
+
+class Reporter(Daemon[ReporterSettings]):
+    """Dropbox results to `DONE`, `RETRY` or `FAILED`."""
+
+    name = "reporter"
+    listens = (transfers.RESULTS,)
+
+    async def cycle(self) -> int:
+        async with self.session.transaction("report") as tx:
+            await tx.batch(TRANSFER, await tx.rows(_RESULTS), self._report)
+            await tx.execute("DELETE FROM dropbox_output WHERE transfer > 0")
+        return NEVER
+
+    async def _report(self, tx: Transaction, results: list[Row]) -> None:
+        done, retries, failed = [], [], []
+        for result in results:
+            failure = result["failure"]
+            if failure is None:
+                done.append(result)
+                continue
+            wait = self.world.retry.transfer.wait(
+                self.world.luck(result["key"], result["attempt"]), failure
+            )
+            if wait is None or not self.settings.recoverable(failure):
+                failed.append((result, failure))
+            else:
+                retries.append(change(result, reason=failure, due=tx.now + wait))
+        await transfers.succeed(tx, done)
+        await tx.move_each(Transfer.ACQUIRED, Transfer.RETRY, retries)
+        await transfers.fail(tx, failed)

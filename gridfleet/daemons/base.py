@@ -1,0 +1,37 @@
+"""What a fleet daemon is given."""
+
+from typing import Any, ClassVar, Generic, TypeVar, get_args
+
+from gridfleet.common.loop import Member
+from gridfleet.common.session import Session
+from gridfleet.common.settings import Duration, Settings, setting
+from gridfleet.daemons.grid.services import Grid
+from gridfleet.daemons.world.settings import World
+
+
+def every(default: str) -> Any:
+    """Declare a daemon's interval."""
+    return setting(default, 'It cycles at multiples of this; `"0s"` is at once.')
+
+
+class DaemonSettings(Settings):
+    interval: Duration = every("1m")
+    enabled: bool = setting(True, "A disabled daemon is not started.")
+
+
+S = TypeVar("S", bound=DaemonSettings)
+
+
+class Daemon(Member, Generic[S]):
+    """Subclass `Daemon[ItsSettings]`, and give `name`, `listens` and `cycle`."""
+
+    settings_type: ClassVar[type[DaemonSettings]]
+
+    def __init_subclass__(cls) -> None:
+        (cls.settings_type,) = get_args(cls.__dict__["__orig_bases__"][0])
+
+    def __init__(self, session: Session, world: World, settings: S) -> None:
+        self.session = session
+        self.world = world
+        self.settings = settings
+        self.grid = Grid(session, world)

@@ -1,0 +1,69 @@
+"""DAGMan and PreJob: start each attempt of a node, and kill the nodes that are not wanted."""
+
+from sqlite3 import Row
+
+from gridfleet.common.settings import Duration, setting
+from gridfleet.common.states import NODE, Element, Node, among
+from gridfleet.common.store.transaction import Transaction, change
+from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.model import jobs, nodes
+from gridfleet.daemons.model.elements import CLEANUP
+from gridfleet.daemons.model.tasks import TASK_KILLED
+
+_CHUNK = 10_000
+
+_LIVE = f"n.state IN {among(NODE.live)} AND n.error IS NULL"
+_UNWANTED = f"""
+    SELECT n.*, 'its request was cancelled' AS why
+    FROM element e CROSS JOIN node n ON n.element = e.id
+    WHERE e.state = {Element.CANCEL_REQUESTED} AND e.due IS NOT NULL AND e.stage != {CLEANUP}
+      AND {_LIVE}
+    UNION ALL
+    SELECT n.*, task.killed FROM task CROSS JOIN node n ON n.task = task.id
+    WHERE task.killed IS NOT NULL AND {_LIVE}
+"""
+_READY = f"""
+    SELECT * FROM node WHERE state = {Node.COOLOFF} AND due <= :now
+    UNION ALL
+    SELECT * FROM node WHERE state = {Node.UNSUBMITTED} AND due <= :now - :delay
+    LIMIT {_CHUNK}
+"""
+
+
+class DagmanSettings(DaemonSettings):
+    prejob_delay: Duration = setting(
+        "0s", "PreJob's wait before a node's first job. `retry.node` sets the later ones."
+    )
+
+
+class Dagman(Daemon[DagmanSettings]):
+    """PreJob: starts each node's next attempt as a job."""
+
+    name = "dagman"
+    listens = (Node.UNSUBMITTED, Node.COOLOFF, Element.CANCEL_REQUESTED, TASK_KILLED)
+
+    async def cycle(self) -> int:
+        session, delay = self.session, self.settings.prejob_delay
+        await session.batch("kill", NODE, _UNWANTED, _kill)
+        while await session.batch("start", NODE, _READY, _start, delay=delay) == _CHUNK:
+            pass  # in chunks, so that a large task does not keep the lock from everyone else
+        first = await session.next_due(Node.UNSUBMITTED) + delay
+        return min(first, await session.next_due(Node.COOLOFF))
+
+
+async def _kill(tx: Transaction, unwanted: list[Row]) -> None:
+    for why in dict.fromkeys(node["why"] for node in unwanted):
+        await nodes.kill(tx, [node for node in unwanted if node["why"] == why], why)
+
+
+async def _start(tx: Transaction, ready: list[Row]) -> None:
+    attempts, drafts = zip(*await nodes.draft_jobs(tx, ready), strict=True)
+    made = await jobs.create(tx, drafts)
+    await tx.move_each(
+        (Node.UNSUBMITTED, Node.COOLOFF),
+        Node.RUNNING,
+        [
+            change(node, attempt=attempt, job=job, deadline=None, deferrals=0)
+            for node, attempt, job in zip(ready, attempts, made, strict=True)
+        ],
+    )

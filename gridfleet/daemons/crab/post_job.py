@@ -1,0 +1,231 @@
+"""PostJob: decides what becomes of a node when its job has ended.
+
+Its exits are CRAB's: 0 done, 1 run the node again, 2 failed, 3 abort the task, 4 look again later.
+"""
+
+from collections import defaultdict
+from sqlite3 import Row
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from gridfleet.common.retry import mentions
+from gridfleet.common.settings import (
+    Duration,
+    Listed,
+    Names,
+    Positive,
+    Share,
+    Timeout,
+    Unit,
+    setting,
+)
+from gridfleet.common.states import NODE, TRANSFER, Job, Node, Transfer
+from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
+from gridfleet.common.units import NEVER, next_multiple
+from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.model import jobs, tasks, transfers
+from gridfleet.daemons.model.tasks import Task
+
+TIMED_OUT = "Cancelled ASO transfer after timeout"
+
+_AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
+_DUE = """
+    SELECT n.*, job.state AS job_state, job.since AS job_since, job.reason AS job_reason,
+           job.exit_code, (SELECT min(created) FROM transfer WHERE job = n.job) AS injected
+    FROM node n LEFT JOIN job ON job.id = n.job
+    WHERE n.state = :state AND n.due <= :now
+"""
+_ENDED_NODES = f"""
+    SELECT (SELECT count(*) FROM node WHERE task = :task AND state = {Node.DONE}),
+           (SELECT count(*) FROM node WHERE task = :task AND state = {Node.FAILED}),
+           (SELECT name FROM task WHERE id = :task AND killed IS NULL)
+"""
+
+ExitCodeList = Annotated[tuple[Positive, ...], Listed, Unit("list of exit codes")]
+
+
+class PostJobSettings(DaemonSettings):
+    timeout: Timeout = setting("24h", "From injection until it kills the transfers and exits 2.")
+    defer: Annotated[Duration, Field(gt=0)] = setting("30m", "How long exit 4 puts it off.")
+    defer_while_waiting: bool = setting(
+        False, "Look at a node's transfers only every `defer`, as the real PostJob does."
+    )
+    held_limit: Timeout = setting("7m", "A job held for longer is killed, and its node retried.")
+    injection_failure_rate: Share = setting(0, "Its own injections that fail: exit 4.")
+    metadata_failure_rate: Share = setting(0, "Metadata uploads that fail: the node is retried.")
+    recoverable_exit_codes: ExitCodeList = setting(
+        [1, 137, 8020, 8021, 8028, 10034, 50115, 50513, 60307, 60311, 60403],
+        "These and their low 8 bits retry the node, as does a job with no exit code.",
+    )
+    fatal_exit_codes: ExitCodeList = setting(
+        [50660, 50662, 50664, 50665], "These never do; nor does any code that is not listed."
+    )
+    retry_on_transfer_failure: bool = setting(True, "If false, any failed transfer is exit 2.")
+    permanent_errors: Names = setting(
+        [
+            *transfers.PERMANENT_ERRORS,
+            "530-login incorrect",
+            "all pools are full",
+            "could not open connection to",
+            "connection refused",
+        ],
+        "A transfer that failed with one of these phrases is exit 2.",
+    )
+
+    def recoverable(self, exit_code: int | None) -> bool:
+        if not exit_code:
+            return True
+        listed = any(exit_code in (code, code & 255) for code in self.recoverable_exit_codes)
+        return listed and exit_code not in self.fatal_exit_codes
+
+
+class Failure(NamedTuple):
+    node: Row
+    cause: str
+    recoverable: bool = True
+
+
+class PostJob(Daemon[PostJobSettings]):
+    """Classifies the job, injects and awaits its transfers, and uploads their metadata."""
+
+    name = "post_job"
+    listens = (
+        *(Job.DONE, Job.ERROR, Job.KILLED, Job.HELD, Node.DEFERRED, Node.TRANSFERRING),
+        *(Transfer.DONE, Transfer.FAILED),
+    )
+
+    async def cycle(self) -> int:
+        steps = (self._classify, self._inject, self._await_transfers)
+        for state, step in zip(_AT_WORK, steps, strict=True):
+            await self.session.batch(state.label.lower(), NODE, _DUE, step, state=state)
+        return await self.session.next_due(*_AT_WORK)
+
+    async def _classify(self, tx: Transaction, nodes: list[Row]) -> None:
+        task_of = await tasks.of(tx, nodes)
+        good, failures, held, looks = [], [], [], []
+        for node in nodes:
+            state, code = node["job_state"], node["exit_code"]
+            patience = min(node["job_since"] + self.settings.held_limit, NEVER)
+            if state == Job.DONE:
+                good.append(node)
+            elif state in (Job.ERROR, Job.KILLED):
+                cause = f"exit code {code}" if code else node["job_reason"] or "no job report"
+                failures.append(Failure(node, cause, self.settings.recoverable(code)))
+            elif state == Job.HELD and patience <= tx.now:
+                held.append(node["job"])
+                failures.append(Failure(node, "its job was held"))
+            else:
+                looks.append((node, patience if state == Job.HELD else NEVER))
+        await _look_again(tx, looks)
+        if held:
+            rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS}", ids=held)
+            await jobs.abandon(tx, Job.KILLED, [(job, "held for too long") for job in rows])
+        silent = [node["id"] for node in good if not task_of[node["task"]].profile.outputs]
+        await tx.move(Node.RUNNING, Node.DONE, silent, reason="exit 0")
+        await self._inject(tx, [node for node in good if task_of[node["task"]].profile.outputs])
+        await self._fail(tx, failures)
+
+    async def _inject(self, tx: Transaction, nodes: list[Row]) -> None:
+        """See that the transfers exist. The worker node has usually injected them."""
+        settings = self.settings
+        waiting, deferred, ours, failures = [], [], [], []
+        for node in nodes:
+            luck = self.world.luck(node["key"], node["attempt"])
+            purpose = f"injection {node['deferrals']}"
+            deadline = self._deadline(node, tx.now)
+            if node["injected"] is not None:
+                waiting.append(change(node, deadline=deadline, due=tx.now))
+            elif deadline <= tx.now:
+                failures.append(Failure(node, "injection timed out", recoverable=False))
+            elif luck.happens(purpose, settings.injection_failure_rate):
+                again = {"due": tx.now + settings.defer, "deferrals": node["deferrals"] + 1}
+                reason = "exit 4: injection failed"
+                deferred.append(change(node, deadline=deadline, reason=reason, **again))
+            else:
+                ours.append(node["job"])
+                deadline = min(tx.now + settings.timeout, NEVER)
+                waiting.append(change(node, deadline=deadline, due=tx.now))
+        await transfers.inject(tx, ours)
+        await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.TRANSFERRING, waiting)
+        await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.DEFERRED, deferred)
+        await self._fail(tx, failures)
+
+    async def _await_transfers(self, tx: Transaction, nodes: list[Row]) -> None:
+        settings = self.settings
+        files = defaultdict(list)
+        query = f"SELECT job, state, reason FROM transfer WHERE job IN {IDS}"
+        for file in await tx.rows(query, ids=ids(nodes, "job")):
+            files[file["job"]].append(file)
+        good, failures, late, looks = [], [], [], []
+        for node in nodes:
+            period = settings.defer if settings.defer_while_waiting else 0
+            look = node["since"] + next_multiple(node["due"] - node["since"], period)
+            deadline = self._deadline(node, tx.now)
+            pending = any(file["state"] in TRANSFER.live for file in files[node["job"]])
+            if look > tx.now:
+                looks.append((node, look))
+            elif pending and deadline > tx.now:
+                looks.append((node, deadline))
+            elif pending:
+                late.append(node["job"])
+                failures.append(Failure(node, TIMED_OUT, recoverable=False))
+            elif failure := self._judge(node, files[node["job"]]):
+                failures.append(failure)
+            else:
+                good.append(node)
+        await _look_again(tx, looks)
+        await transfers.kill(tx, late, TIMED_OUT)
+        await tx.move(Node.TRANSFERRING, Node.DONE, ids(good), reason="exit 0")
+        await transfers.offer_for_publication(tx, ids(good, "job"), by="job")
+        await self._fail(tx, failures)
+
+    def _deadline(self, node: Row, now: int) -> int:
+        if node["deadline"] is not None:
+            return int(node["deadline"])
+        start: int = now if node["injected"] is None else node["injected"]
+        return min(start + self.settings.timeout, NEVER)
+
+    def _judge(self, node: Row, files: list[Row]) -> Failure | None:
+        """Metadata goes up last, so that only the output of a good attempt is ever published."""
+        settings = self.settings
+        errors = [file["reason"] or "no reason" for file in files if file["state"] != Transfer.DONE]
+        if errors:
+            permanent = [error for error in errors if mentions(error, settings.permanent_errors)]
+            recoverable = settings.retry_on_transfer_failure and not permanent
+            return Failure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
+        luck = self.world.luck(node["key"], node["attempt"])
+        if luck.happens("metadata", settings.metadata_failure_rate):
+            return Failure(node, "metadata upload failed")
+        return None
+
+    async def _fail(self, tx: Transaction, failures: list[Failure]) -> None:
+        if not failures:
+            return
+        task_of = await tasks.of(tx, [failure.node for failure in failures])
+        retries: list[Columns] = []
+        for node, cause, recoverable in failures:
+            luck = self.world.luck(node["key"], node["attempt"])
+            wait = self.world.retry.node.wait(luck, cause) if recoverable else None
+            if wait is not None:
+                retries.append(change(node, due=tx.now + wait, reason=f"exit 1: {cause}"))
+            else:
+                status = 3 if await _aborts(tx, task_of[node["task"]]) else 2
+                await tx.move(_AT_WORK, Node.FAILED, [node["id"]], reason=f"exit {status}: {cause}")
+        await tx.move_each((Node.RUNNING, Node.TRANSFERRING), Node.COOLOFF, retries)
+
+
+async def _aborts(tx: Transaction, task: Task) -> bool:
+    """Kill the task if one more failed node takes it past its failure limit."""
+    if task.profile.failure_limit is None:
+        return False
+    ((done, failed, name),) = await tx.rows(_ENDED_NODES, task=task.id)
+    if name is None or done + failed + 1 <= task.profile.failure_limit or failed + 1 <= done:
+        return False
+    await tasks.kill(tx, name, "its task passed its failure limit")
+    return True
+
+
+async def _look_again(tx: Transaction, looks: list[tuple[Row, int]]) -> None:
+    statement = "UPDATE node SET due = ? WHERE id = ?"
+    await tx.execute_many(statement, [(due, node["id"]) for node, due in looks])

@@ -1,0 +1,1 @@
+"""Jobs and their files, after BNL's CRS batch system."""

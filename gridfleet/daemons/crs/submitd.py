@@ -1,0 +1,196 @@
+"""submitd: takes jobs from their queues to Condor, and keeps CRS in step with what Condor does."""
+
+import json
+from collections import Counter, defaultdict
+from functools import partial
+from sqlite3 import Row
+from typing import Annotated
+
+from pydantic import Field
+
+from gridfleet.common.settings import Positive, Weight, setting
+from gridfleet.common.states import JOB, InputFile, Job, Report
+from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.crs import staging
+from gridfleet.daemons.crs.shares import allot, queue_target
+from gridfleet.daemons.grid import condor, hpss
+from gridfleet.daemons.grid.condor import Run, Submission
+from gridfleet.daemons.grid.diracx import VERDICT, Line
+from gridfleet.daemons.grid.timeline import Cut
+from gridfleet.daemons.model import jobs, tasks
+
+_QUEUED, _RUNNING = 1, 3
+"""Stages in `job_tally`. The one between is idle or staging."""
+
+_DUE = "SELECT * FROM job WHERE state = :state AND due <= :now"
+_TO_QUEUE = f"""
+    SELECT id, state FROM job WHERE state IN ({Job.CREATED}, {Job.RETRY}) AND due <= :now
+"""
+_TALLY = "SELECT * FROM job_tally WHERE jobs > 0"
+_HEAD_OF_QUEUE = f"""
+    SELECT id FROM job INDEXED BY job_queued
+    WHERE state = {Job.QUEUED} AND due = {NEVER} AND pool = :pool AND queue = :queue
+    ORDER BY priority DESC, id LIMIT :count
+"""
+_WITHDRAWALS = """
+    SELECT w.*, json_extract(task.profile, '$.local') AS local
+    FROM withdrawal w CROSS JOIN job ON job.id = w.job CROSS JOIN task ON task.id = job.task
+"""
+_LOSSES = {
+    Cut.HELD: (Job.HELD, "held by Condor"),
+    Cut.VANISHED: (Job.ERROR, "Condor (10): the job vanished"),
+    Cut.OUTAGE: (Job.ERROR, "Condor (10): outage at {site}"),
+}
+
+Percentage = Annotated[Weight, Field(gt=0, le=100)]
+
+
+class SubmitdSettings(DaemonSettings):
+    q_empty: Percentage = setting(80, "Idle and staging jobs on an empty farm, in % of its slots.")
+    q_full: Percentage = setting(4, "The same on a full farm.")
+    max_stage_requests: Positive = setting(3, "A file whose requests are all lost is an `ERROR`.")
+
+
+class Submitd(Daemon[SubmitdSettings]):
+    """Queue shares, queue scaling, tape staging and submission; reconciles CRS with Condor."""
+
+    name = "submitd"
+    listens = (
+        *(state for state in Job if state not in (Job.RUNNING, Job.EXPORTING)),
+        *(InputFile.UNKNOWN, Report.FAILED, hpss.PROGRESS, condor.LOST),
+    )
+
+    async def cycle(self) -> int:
+        await self._reconcile()
+        await staging.follow(self.session, self.grid.hpss, self.settings.max_stage_requests)
+        await self._withdraw()
+        await self.session.batch("queue", JOB, _TO_QUEUE, _queue)
+        await self._hand_over(Job.QUEUED)
+        async with self.session.transaction("admit") as tx:
+            await tx.batch(JOB, await self._admissible(tx), _admit)
+            await _remove_finished(tx)
+        await staging.request(self.session, self.grid.hpss)
+        await self._hand_over(Job.SUBMITTED)
+        return await self.session.next_due(Job.RETRY)
+
+    async def _reconcile(self) -> None:
+        """End the jobs whose runs Condor has lost, or DIRAC has given up on."""
+        lost, silent = await self.grid.condor.losses(), await self.grid.diracx.given_up()
+        fates = {_run(job): (Job.ERROR, job["reason"]) for job in silent}
+        for run in lost:
+            state, reason = _LOSSES[run["cut"]]
+            fates[_run(run)] = state, reason.format(site=run["site"])
+        if fates:
+            query = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL"
+            which = [job for job, _ in fates]
+            await self.session.batch("reconcile", JOB, query, partial(_end, fates), ids=which)
+            await self.grid.condor.acknowledge_losses(list(map(_run, lost)))
+            await self.grid.diracx.acknowledge(silent)
+
+    async def _withdraw(self) -> None:
+        """End in Condor and in DIRAC the runs that CRS has ended."""
+        if withdrawals := await self.session.read(_WITHDRAWALS):
+            runs = list(map(_run, withdrawals))
+            await self.grid.condor.remove(runs)
+            await self.grid.diracx.report(
+                [
+                    Line(
+                        *_run(w),
+                        w["at"],
+                        VERDICT,
+                        Report(w["status"]),
+                        w["reason"],
+                        None,
+                        self.name,
+                    )
+                    for w in withdrawals
+                    if not w["local"]
+                ]
+            )
+            async with self.session.transaction("withdrawn") as tx:
+                await tx.execute_many("DELETE FROM withdrawal WHERE job = ? AND attempt = ?", runs)
+
+    async def _hand_over(self, state: Job) -> None:
+        """Tell DIRAC of the jobs that have entered a state, and give Condor the SUBMITTED ones."""
+        runs: list[Run] = []
+        lines: list[Line] = []
+        submissions: list[Submission] = []
+
+        async def prepare(tx: Transaction, due: list[Row]) -> None:
+            task_of = await tasks.of(tx, due)
+            told = [job for job in due if not task_of[job["task"]].profile.local]
+            submissions.extend(await jobs.submissions(tx, due) if state is Job.SUBMITTED else [])
+            lines.extend(jobs.first_report(job, state) for job in told)
+            runs.extend((job["id"], job["attempt"]) for job in due)
+
+        step = state.label.lower()
+        if not await self.session.batch(f"read {step}", JOB, _DUE, prepare, state=state):
+            return
+        await self.grid.diracx.report(lines)
+        if submissions:
+            await self.grid.condor.submit(submissions)
+        async with self.session.transaction(f"record {step}") as tx:
+            await tx.execute_many(
+                f"""UPDATE job SET due = {NEVER}
+                    WHERE id = ? AND attempt = ? AND state = {state} AND error IS NULL""",
+                runs,
+            )
+
+    async def _admissible(self, tx: Transaction) -> list[Row]:
+        """The queued jobs that may go on.
+
+        Jobs that may run at the same sites form a pool, and each pool is scaled as a farm of its
+        own. Else those that wait for one full site would keep all others in the queue.
+        """
+        backlog: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        waiting: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        running: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for stage, pool, queue, site, count in await tx.rows(_TALLY):
+            if stage == _RUNNING:
+                running[site][queue] += count
+            else:
+                (backlog if stage == _QUEUED else waiting)[pool][queue] += count
+        priorities = {queue.name: queue.priority for queue in self.world.queues}
+        admitted = []
+        for pool, queued in backlog.items():
+            sites = json.loads(await tx.value("SELECT sites FROM pool WHERE id = :id", id=pool))
+            busy = sum((running[site] for site in sites), Counter[str]())
+            slots = sum(self.world.farm[site] for site in sites)
+            target = queue_target(slots, busy.total(), self.settings.q_empty, self.settings.q_full)
+            places = allot(target - waiting[pool].total(), queued, busy + waiting[pool], priorities)
+            for queue, count in places.items():
+                admitted += await tx.rows(_HEAD_OF_QUEUE, pool=pool, queue=queue, count=count)
+        return admitted
+
+
+def _run(row: Row) -> Run:
+    return row["job"], row["attempt"]
+
+
+async def _queue(tx: Transaction, due: list[Row]) -> None:
+    again = [job["id"] for job in due if job["state"] == Job.RETRY]
+    await tx.move(Job.CREATED, Job.QUEUED, ids(due))
+    await tx.move(Job.RETRY, Job.QUEUED, again, next_attempt=True, site=None, exit_code=None)
+    await jobs.rewind_files(tx, again)
+
+
+async def _admit(tx: Transaction, admitted: list[Row]) -> None:
+    await staging.begin(tx, ids(admitted))
+
+
+async def _remove_finished(tx: Transaction) -> None:
+    """The wrapper leaves a due time on a finished job that is to be removed."""
+    await tx.execute(
+        f"UPDATE job SET removed = 1, due = NULL WHERE state = {Job.DONE} AND due <= :now"
+    )
+
+
+async def _end(fates: dict[Run, tuple[Job, str]], tx: Transaction, rows: list[Row]) -> None:
+    ended = defaultdict(list)
+    for job in rows:
+        if job["state"] in jobs.IN_CONDOR and (fate := fates.get((job["id"], job["attempt"]))):
+            ended[fate[0]].append((job, fate[1]))
+    for state, jobs_and_reasons in ended.items():
+        await jobs.abandon(tx, state, jobs_and_reasons)

@@ -1,0 +1,1 @@
+"""Running jobs and their reports, after DIRAC (https://github.com/DIRACGrid/DIRAC)."""

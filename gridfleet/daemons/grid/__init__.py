@@ -1,0 +1,1 @@
+"""The simulated services. Each is a library over its own tables."""

@@ -1,0 +1,207 @@
+"""Condor: owns the slots, and what runs in them."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from sqlite3 import Row
+from typing import NamedTuple
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.errors import BadInput
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.grid.hpss import Hpss
+from gridfleet.daemons.grid.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
+from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.grid.timeline import Cut, Milestone, Worker, read_ad
+from gridfleet.daemons.world.sites import Facet, Outages
+
+PROGRESS = Signal("condor/progress")
+LOST = Signal("condor/lost")
+
+Run = tuple[int, int]
+"""A job and its attempt: the key by which Condor knows a run."""
+
+_RUN = "job = ?1 AND attempt = ?2"
+_NEWS = "news <= :now"
+_LOST = "lost <= :now AND +news IS NULL"  # after the wrapper has told what came before
+_RUNS = """
+    json_each(:runs) wanted CROSS JOIN condor_run r
+    ON r.job = json_extract(wanted.value, '$[0]') AND r.attempt = json_extract(wanted.value, '$[1]')
+"""
+_NEXT_MILESTONE = f"""
+    CASE WHEN ?3 < {Milestone.IMPORTED} AND imported IS NOT NULL THEN imported
+         WHEN ?3 < {Milestone.EXECUTED} AND executed IS NOT NULL THEN executed
+         WHEN ?3 < {Milestone.ENDS} THEN ends END
+"""
+
+
+class Submission(NamedTuple):
+    job: int
+    attempt: int
+    ad: str
+    key: int
+    events: int
+    staged: str | None
+    """JSON: [file, attempt] of each HPSS request whose file must still be in the cache."""
+
+
+class Condor(Service):
+    name = "condor"
+    listens = (Signal("condor/scheduled"),)
+    NEXT_EVENT = f"""
+        SELECT min(ends) FROM condor_run WHERE phase = {BUSY}
+        UNION ALL SELECT min(news) FROM condor_run WHERE news > :now
+        UNION ALL SELECT min(reopens) FROM condor_site
+    """
+
+    async def cycle(self) -> int:
+        async with self.call("advance") as tx:
+            await self._announce(tx)  # milestones pass with time alone, and change no row
+            return await self.next_event(tx)
+
+    async def advance(self, tx: Transaction) -> None:
+        ended = await tx.rows(
+            f"SELECT site, ends FROM condor_run WHERE phase = {BUSY} AND ends <= :now"
+        )
+        if ended or await tx.value("SELECT 1 FROM condor_site WHERE reopens <= :now"):
+            await self._negotiate(tx, ended, newcomers=False)
+
+    async def submit(self, submissions: Sequence[Submission]) -> None:
+        async with self.call("submit") as tx:
+            await self.enqueue(tx, submissions)
+
+    async def enqueue(self, tx: Transaction, submissions: Sequence[Submission]) -> None:
+        await self._insert(tx, submissions)
+        await self._negotiate(tx, [], newcomers=True)
+
+    async def adopt(self, tx: Transaction, job: Submission, reached: Milestone, age: int) -> str:
+        """Put a job in a slot as if it had passed a milestone `age` ago, and return its site."""
+        ad = read_ad(job.ad)
+        busy = dict(map(tuple, await tx.rows("SELECT name, busy FROM condor_site")))
+        site = max(ad.sites, key=lambda s: self.world.farm[s] - busy.get(s, 0), default=None)
+        if site is None or busy.get(site, 0) >= self.world.farm[site]:
+            raise BadInput("more jobs start in a slot than their sites have slots")
+        timeline = self._workers[site].resume(
+            ad, job.events, self.world.luck(job.key, job.attempt), tx.now, reached, age
+        )
+        await self._insert(tx, [job], idle=False)
+        await start_runs(tx, [(await tx.value("SELECT max(id) FROM condor_run"), site, timeline)])
+        await self._mark_relayed(tx, [(job.job, job.attempt, reached)])
+        await tx.execute(
+            """INSERT INTO condor_site VALUES (:site, 1, NULL)
+               ON CONFLICT DO UPDATE SET busy = busy + 1""",
+            site=site,
+        )
+        return site
+
+    async def remove(self, runs: Sequence[Run]) -> None:
+        """End runs now. One that has not arrived yet is ended too, so that it never starts."""
+        async with self.call("remove") as tx:
+            await tx.execute_many(
+                f"""UPDATE condor_cluster SET idle = idle - 1
+                    WHERE id = (SELECT cluster FROM condor_run WHERE {_RUN} AND phase = {IDLE})""",
+                runs,
+            )
+            await tx.execute_many(
+                f"""INSERT INTO condor_run (job, attempt, phase, queued, ends, cut)
+                    VALUES (?1, ?2, {OVER}, ?3, ?3, '{Cut.REMOVED}')
+                    ON CONFLICT DO UPDATE
+                    SET phase = iif(phase = {IDLE}, {OVER}, phase), ends = ?3, cut = excluded.cut,
+                        imported = iif(imported <= ?3, imported, NULL),
+                        executed = iif(executed <= ?3, executed, NULL),
+                        exit_code = NULL, news = NULL, lost = NULL
+                    WHERE phase != {OVER}""",
+                [(*run, tx.now) for run in runs],
+            )
+            await self.advance(tx)
+
+    async def progress(self) -> tuple[list[Row], int]:
+        """The runs that have passed a milestone since the last one acknowledged, and the time."""
+        async with self.call("progress") as tx:
+            query = f"SELECT * FROM condor_run WHERE {_NEWS} ORDER BY news, id"
+            return await tx.rows(query), tx.now
+
+    async def acknowledge_progress(self, reached: Sequence[tuple[int, int, Milestone]]) -> None:
+        async with self.call("acknowledge_progress") as tx:
+            await self._mark_relayed(tx, reached)
+
+    async def losses(self) -> list[Row]:
+        """The runs that were held, vanished or died in an outage, until they are acknowledged."""
+        async with self.call("losses") as tx:
+            query = f"SELECT job, attempt, cut, site FROM condor_run WHERE {_LOST}"
+            return await tx.rows(query)
+
+    async def acknowledge_losses(self, runs: Sequence[Run]) -> None:
+        async with self.call("acknowledge_losses") as tx:
+            await tx.execute_many(f"UPDATE condor_run SET lost = NULL WHERE {_RUN}", runs)
+
+    async def heartbeats(self, runs: Sequence[Run]) -> dict[Run, int]:
+        """When each run last sent a heartbeat; NEVER for one that is over, and so owes none.
+
+        Heartbeats are regular, so they are worked out when asked for instead of being stored.
+        """
+        period = self.world.grid.wrapper.heartbeat
+        beats = {}
+        async with self.call("heartbeats") as tx:
+            for run in await tx.rows(f"SELECT r.* FROM {_RUNS}", runs=json.dumps(runs)):
+                origin, alive = run["started"], tx.now
+                if run["silent_from"] is not None and run["silent_until"] <= tx.now:
+                    origin = run["silent_until"]
+                elif run["silent_from"] is not None:
+                    alive = min(alive, run["silent_from"])
+                beat = NEVER if run["phase"] != BUSY else alive - (alive - origin) % period
+                beats[run["job"], run["attempt"]] = beat
+        return beats
+
+    async def _mark_relayed(
+        self, tx: Transaction, reached: Sequence[tuple[int, int, Milestone]]
+    ) -> None:
+        await tx.execute_many(
+            f"""UPDATE condor_run SET relayed = ?3, news = {_NEXT_MILESTONE}
+                WHERE {_RUN} AND relayed < ?3 AND news IS NOT NULL""",
+            reached,
+        )
+        self.reschedule(tx)
+
+    async def _insert(
+        self, tx: Transaction, submissions: Sequence[Submission], *, idle: bool = True
+    ) -> None:
+        clusters = {}
+        for ad in dict.fromkeys(job.ad for job in submissions):
+            await tx.insert("condor_cluster", [{"ad": ad}], if_new=True)
+            clusters[ad] = await tx.value("SELECT id FROM condor_cluster WHERE ad = :ad", ad=ad)
+        newest = await tx.value("SELECT coalesce(max(id), 0) FROM condor_run")
+        await tx.execute_many(
+            f"""INSERT OR IGNORE INTO condor_run
+                    (job, attempt, cluster, key, events, staged, queued, phase)
+                VALUES (?, ?, ?, ?, ?, ?, ?, {IDLE})""",
+            [(*job[:2], clusters[job.ad], *job[3:], tx.now) for job in submissions],
+        )
+        if idle:
+            added = "SELECT count(*), cluster FROM condor_run WHERE id > :id GROUP BY +cluster"
+            await tx.execute_many(
+                "UPDATE condor_cluster SET idle = idle + ? WHERE id = ?",
+                [tuple(row) for row in await tx.rows(added, id=newest)],
+            )
+
+    async def _negotiate(self, tx: Transaction, ended: list[Row], *, newcomers: bool) -> None:
+        hpss = Hpss(self.session, self.world)
+        await hpss.advance(tx)  # a match must see the cache as it was at that moment
+        await Negotiation(tx, self.world, self._workers, hpss).run(ended, newcomers=newcomers)
+        await self._announce(tx)
+        self.reschedule(tx)
+
+    async def _announce(self, tx: Transaction) -> None:
+        for condition, signal in ((_NEWS, PROGRESS), (_LOST, LOST)):
+            query = f"SELECT EXISTS (SELECT 1 FROM condor_run WHERE {condition})"
+            tx.announce(signal, await tx.value(query))
+
+    @cached_property
+    def _workers(self) -> dict[str, Worker]:
+        grid, workers = self.world.grid, {}
+        for site in self.world.sites:
+            faults = [f for f in self.world.faults if f.hits_site(site.name, Facet.COMPUTE)]
+            rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
+            workers[site.name] = Worker(grid, rate, Outages(faults + self.own_faults()))
+        return workers

@@ -1,0 +1,50 @@
+"""DBS: the catalogue in which output is published, block by block."""
+
+from collections.abc import Mapping, Sequence
+from sqlite3 import Row
+
+from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.world.sites import Outages
+
+
+class Unavailable(Exception):
+    """The service hangs: the call has not happened, and can be made again at `until`."""
+
+    def __init__(self, until: int) -> None:
+        self.until = until
+
+
+class Dbs(Service):
+    name = "dbs"
+
+    async def insert(self, blocks: Mapping[str, Sequence[Row]]) -> dict[str, str | None]:
+        """Insert blocks of files (`id`, `key`, `attempt`, `file`); say why each failed, if it did.
+
+        A file that is already in DBS counts as published.
+        """
+        settings, outages = self.world.grid.dbs, Outages(self.own_faults())
+        failures: dict[str, str | None] = {}
+        async with self.call("insert") as tx:
+            resumes, outage = outages.passage(tx.now, 0)
+            if resumes > tx.now:
+                raise Unavailable(resumes)
+            for block, files in blocks.items():
+                present = await tx.value(
+                    f"SELECT count(*) FROM dbs_file WHERE file IN {IDS}", ids=ids(files, "file")
+                )
+                first = min(files, key=lambda file: file["key"])
+                luck = self.world.luck(first["key"], first["attempt"])
+                failure = outage
+                if not failure and luck.happens("dbs failure", settings.failure_rate):
+                    failure = luck.pick("dbs error", settings.errors)
+                failures[block] = None if present == len(files) else failure
+                if not failure:
+                    await self.record(tx, block, files)
+        return failures
+
+    async def record(self, tx: Transaction, block: str, files: Sequence[Row]) -> None:
+        rows = [
+            {"file": f["file"], "transfer": f["id"], "block": block, "at": tx.now} for f in files
+        ]
+        await tx.insert("dbs_file", rows, if_new=True)

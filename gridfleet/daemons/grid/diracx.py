@@ -1,0 +1,199 @@
+"""The DiracX status service: each job's status, and the log of reports behind it."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from sqlite3 import Row
+from typing import NamedTuple
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.states import REPORT, Report, among
+from gridfleet.common.store.transaction import IDS, Transaction
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.world.sites import Outages
+
+HEARD = (Report.RUNNING, Report.COMPLETING, Report.STALLED)
+"""The statuses in which a job is expected to send heartbeats."""
+
+VERDICT = 1000
+"""The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
+
+# ?1 to ?8 are the fields of a Line; then come the due time, now and the actor.
+_INSERT = """
+    INSERT INTO report (id, attempt, step, state, reason, application, due, created, since, actor)
+    VALUES (?1, ?2, ?4, ?5, ?6, ?7, ?9, ?10, ?10, ?11)
+"""
+_UPDATE = """
+    UPDATE report
+    SET attempt = ?2, step = ?4, state = ?5, reason = ?6, application = coalesce(?7, application),
+        due = ?9, since = ?10, actor = ?11
+    WHERE id = ?1
+"""
+_RECORD_IGNORED = """
+    INSERT INTO event (time, subject, attempt, source, target, actor, reason)
+    VALUES (:now, :job, :attempt, :state, :state, :actor, :minor)
+"""
+_LOG = "INSERT OR IGNORE INTO diracx_log VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+class Line(NamedTuple):
+    """One report. Its first five fields identify it, so a resent one changes nothing."""
+
+    job: int
+    attempt: int
+    at: int
+    step: int
+    """Orders the reports of one run."""
+    status: Report
+    minor: str
+    application: str | None
+    source: str
+
+
+class _Status(NamedTuple):
+    state: Report
+    attempt: int
+    step: int
+
+
+class Diracx(Service):
+    name = "diracx"
+    listens = (Signal("diracx/scheduled"),)
+    NEXT_EVENT = "SELECT min(due) FROM diracx_inbox"
+
+    async def report(self, lines: Sequence[Line]) -> None:
+        """Take reports. One dated in the future, or sent in an outage, arrives later."""
+        if lines:
+            async with self.call("report") as tx:
+                await self.receive(tx, lines)
+
+    async def receive(self, tx: Transaction, lines: Sequence[Line]) -> None:
+        outages = self._outages()
+        reachable = outages.finish(tx.now, 0) == tx.now
+        arrived, later = [], []
+        for line in lines:
+            if reachable and line.at <= tx.now:
+                arrived.append(line)
+            else:
+                due = outages.finish(max(line.at, tx.now), 0)
+                later.append({"due": due, "line": json.dumps(line)})
+        if await tx.insert("diracx_inbox", later):
+            self.reschedule(tx)
+        await self._apply(tx, arrived)
+
+    async def advance(self, tx: Transaction) -> None:
+        due = await tx.rows("SELECT line FROM diracx_inbox WHERE due <= :now ORDER BY due, id")
+        if due:
+            await tx.execute("DELETE FROM diracx_inbox WHERE due <= :now")
+            lines = [Line(*json.loads(text)) for (text,) in due]
+            await self._apply(tx, [line._replace(status=Report(line.status)) for line in lines])
+
+    async def silent(self, duration: int) -> list[Row]:
+        """The jobs not heard from for `duration`. In an outage, nobody can tell."""
+        async with self.call("silent") as tx:
+            if self._outages().finish(tx.now, 0) > tx.now:
+                return []
+            return await tx.rows(
+                f"""SELECT id, attempt, state, step, reason AS minor, due AS heard FROM report
+                    WHERE state IN {among(HEARD)} AND due <= :now - :duration""",
+                duration=duration,
+            )
+
+    async def next_silence(self, duration: int) -> int:
+        """The first time at which `silent` can have anything to say."""
+        earliest = await self.session.next_due(*HEARD) + duration
+        return self._outages().finish(max(earliest, self.session.now), 0)
+
+    async def judge(self, lines: Sequence[Line], heard: dict[tuple[int, int], int]) -> None:
+        """Take the stalled job agent's reports, and the time each (job, run) was last heard."""
+        async with self.call("judge") as tx:
+            await self._apply(tx, lines)
+            await tx.execute_many(
+                f"""UPDATE report SET due = ?1
+                    WHERE id = ?2 AND attempt = ?3 AND state IN {among(HEARD)} AND due != ?1""",
+                [(time, *run) for run, time in heard.items()],
+            )
+            await tx.execute_many(  # a due time marks a failure that submitd has yet to hear of
+                f"""UPDATE report SET due = ?
+                    WHERE id = ? AND attempt = ? AND state = {Report.FAILED}""",
+                [
+                    (tx.now, line.job, line.attempt)
+                    for line in lines
+                    if line.status is Report.FAILED
+                ],
+            )
+
+    async def given_up(self) -> list[Row]:
+        """The jobs that were failed for their silence, until they are acknowledged."""
+        async with self.call("given_up") as tx:
+            return await tx.rows(
+                f"""SELECT id AS job, attempt, reason FROM report
+                    WHERE state = {Report.FAILED} AND due IS NOT NULL"""
+            )
+
+    async def acknowledge(self, jobs: Sequence[Row]) -> None:
+        async with self.call("acknowledge") as tx:
+            await tx.execute_many(
+                f"""UPDATE report SET due = NULL
+                    WHERE id = ? AND attempt = ? AND state = {Report.FAILED}""",
+                [(job["job"], job["attempt"]) for job in jobs],
+            )
+
+    async def log(self, job: int) -> list[Row]:
+        async with self.call("log") as tx:
+            return await tx.rows("SELECT * FROM diracx_log WHERE job = :job", job=job)
+
+    def _outages(self) -> Outages:
+        """Senders keep what they cannot deliver, so any outage only delays."""
+        return Outages(self.own_faults(), all_hang=True)
+
+    async def _apply(self, tx: Transaction, lines: Sequence[Line]) -> None:
+        if not lines:
+            return
+        rows = await tx.rows(
+            f"SELECT id, state, attempt, step FROM report WHERE id IN {IDS}",
+            ids=list({line.job for line in lines}),
+        )
+        known = {job: _Status(Report(state), attempt, step) for job, state, attempt, step in rows}
+        first: list[Line] = []
+        fresh: list[Line] = []
+        for line in lines:
+            status = known.get(line.job)
+            if status and line.step == VERDICT and status[1:] == (line.attempt, VERDICT):
+                continue  # a run is ended from outside only once
+            ignored = status and _objection(status, line)
+            if status and (ignored or (line.attempt, line.step) == status[1:]):
+                # Only these can be resends, and only the log knows.
+                await self._write(tx, first, fresh)
+                if not await tx.execute_many(_LOG, [(*line, ignored)]):
+                    continue
+            if status and ignored:
+                about = {"job": line.job, "attempt": line.attempt, "minor": line.minor}
+                await tx.execute(_RECORD_IGNORED, state=status.state, actor=tx.actor, **about)
+            else:
+                (fresh if status else first).append(line)
+                known[line.job] = _Status(line.status, line.attempt, line.step)
+        await self._write(tx, first, fresh)
+
+    async def _write(self, tx: Transaction, first: list[Line], fresh: list[Line]) -> None:
+        """Store the accepted lines, and empty the lists. A job's first line makes its record."""
+        for statement, lines in ((_INSERT, first), (_UPDATE, fresh)):
+            await tx.execute_many(statement, [(*x, _due(x), tx.now, tx.actor) for x in lines])
+            await tx.execute_many(_LOG, [(*line, None) for line in lines])
+            for status, count in Counter(line.status for line in lines).items():
+                tx.announce(status, count)
+            lines.clear()
+
+
+def _objection(status: _Status, line: Line) -> str | None:
+    if (line.attempt, line.step) < (status.attempt, status.step):
+        return "late"
+    legal = line.status in (status.state, *REPORT.targets(status.state))
+    return None if legal or line.attempt > status.attempt else "illegal"
+
+
+def _due(line: Line) -> int | None:
+    if line.status in HEARD:
+        return line.at
+    return None if line.status in REPORT.settled else NEVER

@@ -1,0 +1,94 @@
+"""First come, first served, on a fixed number of slots: a link, a site's inflow, tape drives."""
+
+import heapq
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from sqlite3 import Row
+from typing import ClassVar
+
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.world.sites import Passage
+
+QUEUED, ACTIVE, ENDED, ACKNOWLEDGED = range(4)
+OPEN = f"phase < {ENDED}"
+"""Spelled exactly so wherever the partial indexes are to be used."""
+
+
+class Lanes(Service):
+    table: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.NEXT_EVENT = f"SELECT min(ends) FROM {cls.table} WHERE {OPEN}"
+
+    @abstractmethod
+    def slots(self, lane: str) -> int: ...
+
+    @abstractmethod
+    def serve(self, item: Row, start: int) -> Passage:
+        """When and how an item ends that gets its slot at `start`."""
+
+    async def started(self, tx: Transaction, items: list[int]) -> None:
+        """These items have been given a slot."""
+
+    @abstractmethod
+    async def ended(self, tx: Transaction, items: list[Row]) -> None:
+        """These items have ended, in this order."""
+
+    async def advance(self, tx: Transaction) -> None:
+        over = f"FROM {self.table} INDEXED BY {self.table}_ends WHERE {OPEN} AND ends <= :now"
+        items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
+        if not items:
+            return
+        freed = defaultdict(list)
+        for item in items:
+            if item["phase"] == ACTIVE:
+                freed[item["lane"]].append(item["ends"])
+        if sum([await self._fill(tx, lane, times) for lane, times in freed.items()]):
+            items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
+        await tx.execute(f"UPDATE {self.table} SET phase = {ENDED} WHERE id IN (SELECT id {over})")
+        await self.ended(tx, items)
+
+    async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:
+        """Start newly queued items on the slots that are free."""
+        for lane in sorted(set(lanes)):
+            active = await tx.value(
+                f"SELECT count(*) FROM {self.table} "
+                f"WHERE {OPEN} AND lane = :lane AND phase = {ACTIVE}",
+                lane=lane,
+            )
+            free = self.slots(lane) - active
+            await self._fill(tx, lane, [tx.now] * len(await self._queue(tx, lane, free)))
+        await self.advance(tx)
+        self.reschedule(tx)
+
+    async def _queue(self, tx: Transaction, lane: str, count: int) -> list[Row]:
+        return await tx.rows(
+            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND phase = {QUEUED} "
+            "ORDER BY id LIMIT :count",
+            lane=lane,
+            count=max(count, 0),
+        )
+
+    async def _fill(self, tx: Transaction, lane: str, free: list[int]) -> int:
+        """Give out slots that came free at the sorted times `free`, again and again until now."""
+        taken = 0
+        while free and (queue := await self._queue(tx, lane, len(free))):
+            starts, expired = [], []
+            for item in queue:
+                if item["ends"] is not None and item["ends"] <= free[0]:
+                    expired.append((None, item["ends"], item["failure"], item["id"]))
+                    continue
+                start = heapq.heappop(free)
+                end, failure = self.serve(item, start)
+                starts.append((start, end, failure, item["id"]))
+                if end <= tx.now:
+                    heapq.heappush(free, end)
+            taken += await tx.execute_many(
+                f"UPDATE {self.table} SET phase = {ACTIVE}, started = ?, ends = ?, failure = ? "
+                "WHERE id = ?",
+                starts + expired,
+            )
+            await self.started(tx, [start[-1] for start in starts])
+        return taken

@@ -1,0 +1,161 @@
+"""Condor's matchmaking: slots go to idle jobs, at the exact times that they come free."""
+
+import heapq
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from sqlite3 import Row
+
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.daemons.grid.hpss import Hpss
+from gridfleet.daemons.grid.timeline import Ad, Timeline, Worker, read_ad
+from gridfleet.daemons.world.settings import World
+
+IDLE, BUSY, OVER = range(3)
+
+_PAGE = 64
+_IDLE_JOBS = f"""
+    SELECT id, attempt, key, events, staged FROM condor_run
+    WHERE phase = {IDLE} AND cluster = :cluster AND id > :after ORDER BY id LIMIT {_PAGE}
+"""
+_START = f"""
+    UPDATE condor_run
+    SET phase = {BUSY}, site = ?, started = ?, news = ?, imported = ?, executed = ?, ends = ?,
+        ending = ?, detail = ?, exit_code = ?, failover = ?, cut = ?, lost = ?,
+        silent_from = ?, silent_until = ?
+    WHERE id = ?
+"""
+
+
+async def start_runs(tx: Transaction, runs: list[tuple[int, str, Timeline]]) -> None:
+    await tx.execute_many(
+        _START,
+        [
+            (
+                *(site, t.started, t.started, t.imported, t.executed, t.ends),
+                *(t.ending, t.detail, t.exit_code, t.failover, t.cut, t.ends if t.cut else None),
+                *(t.silent_from, t.silent_until, run),
+            )
+            for run, site, t in runs
+        ],
+    )
+
+
+@dataclass
+class _Cluster:
+    id: int
+    ad: Ad
+    idle: int
+    page: deque[Row] = field(default_factory=deque)
+
+    async def turn_page(self, tx: Transaction, after: int) -> None:
+        if self.idle and not self.page:
+            self.page.extend(await tx.rows(_IDLE_JOBS, cluster=self.id, after=after))
+
+
+class Negotiation:
+    """One pass, from the state in the tables up to now. Higher priority first, then the oldest."""
+
+    def __init__(
+        self, tx: Transaction, world: World, workers: Mapping[str, Worker], hpss: Hpss
+    ) -> None:
+        self._tx = tx
+        self._world = world
+        self._workers = workers
+        self._hpss = hpss
+        self._events: list[tuple[int, str, int]] = []
+        """(time, site, slots freed)"""
+        self._free = dict(world.farm)
+        self._reopens: dict[str, int] = {}
+        self._clusters: list[_Cluster] = []
+        self._started: list[tuple[int, str, Timeline]] = []
+
+    async def run(self, ended: list[Row], *, newcomers: bool) -> None:
+        """Free the slots of the `ended` runs; with `newcomers`, offer all free slots now."""
+        tx = self._tx
+        before = {}
+        for site, busy, reopens in await tx.rows("SELECT * FROM condor_site"):
+            before[site] = (busy, reopens)
+            self._free[site] -= busy
+            if reopens is not None and reopens <= tx.now:
+                self._events.append((reopens, site, 0))
+            elif reopens is not None:
+                self._reopens[site] = reopens
+        self._events += [(run["ends"], run["site"], 1) for run in ended]
+        if newcomers:
+            self._events += [(tx.now, site, 0) for site, free in self._free.items() if free]
+        heapq.heapify(self._events)
+        for id_, ad, idle in await tx.rows("SELECT * FROM condor_cluster WHERE idle > 0"):
+            self._clusters.append(_Cluster(id_, read_ad(ad), idle))
+
+        while self._events:
+            time, sites = self._events[0][0], set()
+            while self._events and self._events[0][0] == time:
+                _, site, slots = heapq.heappop(self._events)
+                self._free[site] += slots
+                sites.add(site)
+            await self._match(time, {site for site in sites if self._is_open(site, time)})
+        await self._save(before)
+
+    def _is_open(self, site: str, time: int) -> bool:
+        """A site that hangs takes no job until it reopens."""
+        reopens = self._workers[site].outages.finish(time, 0)
+        if reopens > self._tx.now:
+            self._reopens[site] = reopens
+        elif reopens > time:
+            heapq.heappush(self._events, (reopens, site, 0))
+        return reopens == time and self._free[site] > 0
+
+    async def _match(self, time: int, sites: set[str]) -> None:
+        queue = []
+        for cluster in self._clusters:
+            if cluster.idle and not sites.isdisjoint(cluster.ad.sites):
+                await cluster.turn_page(self._tx, 0)
+                queue.append((-cluster.ad.priority, cluster.page[0]["id"], cluster))
+        heapq.heapify(queue)
+        while queue and sites:
+            priority, _, cluster = heapq.heappop(queue)
+            room = {site: self._free[site] for site in sorted(sites) if site in cluster.ad.sites}
+            if not room:
+                continue
+            job = cluster.page.popleft()
+            cluster.idle -= 1
+            await cluster.turn_page(self._tx, job["id"])
+            if cluster.idle:
+                heapq.heappush(queue, (priority, cluster.page[0]["id"], cluster))
+            site = await self._start(job, cluster.ad, room, time)
+            if not self._free[site]:
+                sites.remove(site)
+
+    async def _start(self, job: Row, ad: Ad, room: dict[str, int], time: int) -> str:
+        luck = self._world.luck(job["key"], job["attempt"])
+        site = luck.pick("site", room) if len(room) > 1 else next(iter(room))
+        missed = await self._hpss.missing(self._tx, job["staged"], time) if job["staged"] else []
+        timeline = self._workers[site].run(ad, job["events"], luck, time, missed)
+        self._started.append((job["id"], site, timeline))
+        self._free[site] -= 1
+        if timeline.ends <= self._tx.now:
+            heapq.heappush(self._events, (timeline.ends, site, 1))
+        return site
+
+    async def _save(self, before: dict[str, tuple[int, int | None]]) -> None:
+        tx = self._tx
+        await start_runs(tx, self._started)
+        await tx.execute(
+            f"UPDATE condor_run SET phase = {OVER} WHERE phase = {BUSY} AND ends <= :now"
+        )
+        if not any(cluster.idle for cluster in self._clusters):
+            self._reopens.clear()
+        sites = {
+            site: (slots - self._free[site], self._reopens.get(site))
+            for site, slots in self._world.farm.items()
+        }
+        await tx.execute_many(
+            "INSERT OR REPLACE INTO condor_site VALUES (?, ?, ?)",
+            [(site, *now) for site, now in sites.items() if now != before.get(site, (0, None))],
+        )
+        if self._started:
+            await tx.execute_many(
+                "UPDATE condor_cluster SET idle = ? WHERE id = ?",
+                [(cluster.idle, cluster.id) for cluster in self._clusters],
+            )

@@ -1,0 +1,218 @@
+"""What will become of one run of a job. It is drawn once, at the match."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum, auto
+from functools import lru_cache
+
+from gridfleet.common.chance import Luck
+from gridfleet.common.distributions import Distribution
+from gridfleet.common.settings import Settings
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.world.services import ExitCodes, GridSettings
+from gridfleet.daemons.world.sites import Outages
+
+RESCHEDULE_CODES = (222, 1502)
+"""DIRAC's EWMSRESC, as an exit code and in full."""
+
+_WALL_CLOCK = "Job has exceeded maximum wall clock time"
+
+
+class Milestone(IntEnum):
+    """Named after the columns that hold their times."""
+
+    STARTED = 1
+    IMPORTED = 2
+    EXECUTED = 3
+    ENDS = 4
+
+
+class Ending(StrEnum):
+    """How the wrapper's script ends. Most are named after the setting that makes a step fail."""
+
+    DIRECTORY_EXISTS = auto()
+    DIRECTORY = auto()
+    INITIALIZATION = auto()
+    INPUT_SANDBOX = auto()
+    INPUT_SANDBOX_LFN = auto()
+    INPUT_DATA = auto()
+    CACHE_MISS = auto()
+    MISSING_EXECUTABLE = auto()
+    THREAD_INCOMPLETE = auto()
+    THREAD_ERROR = auto()
+    WATCHDOG = auto()
+    PAYLOAD_ERROR = auto()
+    RESCHEDULE_ASKED = auto()
+    MISSING_OUTPUT = auto()
+    OUTPUT_SANDBOX = auto()
+    OUTPUT_DATA = auto()
+    SUCCESS = auto()
+
+
+_BEFORE_PAYLOAD = (
+    *(Ending.DIRECTORY_EXISTS, Ending.DIRECTORY, Ending.INITIALIZATION),
+    *(Ending.INPUT_SANDBOX, Ending.INPUT_SANDBOX_LFN, Ending.INPUT_DATA),
+)
+_IN_PAYLOAD = (Ending.THREAD_INCOMPLETE, Ending.THREAD_ERROR, Ending.WATCHDOG)
+_IN_UPLOAD = (Ending.OUTPUT_SANDBOX, Ending.OUTPUT_DATA)
+
+
+class Failover(StrEnum):
+    PENDING = auto()
+    UNSENT = auto()
+
+
+class Cut(StrEnum):
+    """How a run is ended from outside its script."""
+
+    HELD = auto()
+    VANISHED = auto()
+    OUTAGE = auto()
+    REMOVED = auto()
+
+
+class Payload(Settings):
+    runtime: Distribution
+    """Per event."""
+    cores: int = 1
+    failure_rate: float | None = None
+    exit_codes: ExitCodes | None = None
+
+
+class Ad(Settings):
+    """What Condor knows of a cluster of like jobs."""
+
+    payload: Payload
+    sites: tuple[str, ...]
+    priority: int
+    has_output: bool
+
+
+@lru_cache(maxsize=4096)
+def read_ad(text: str) -> Ad:
+    return Ad.model_validate_json(text)
+
+
+@dataclass(slots=True)
+class Timeline:
+    started: int
+    ends: int = 0
+    ending: Ending = Ending.SUCCESS
+    imported: int | None = None
+    executed: int | None = None
+    detail: str | None = None
+    exit_code: int | None = None
+    failover: Failover | None = None
+    cut: Cut | None = None
+    silent_from: int | None = None
+    silent_until: int | None = None
+
+    def cut_short(self, cut: Cut, at: int) -> None:
+        self.cut, self.ends, self.exit_code = cut, at, None
+        if self.imported is not None and self.imported > at:
+            self.imported = None
+        if self.executed is not None and self.executed > at:
+            self.executed = None
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    """A slot at one site."""
+
+    grid: GridSettings
+    failure_rate: float
+    outages: Outages
+
+    def run(self, ad: Ad, events: int, luck: Luck, start: int, missed: list[int]) -> Timeline:
+        line = Timeline(start)
+        self._script(line, ad, events, luck, missed)
+        if outage := self.outages.failure(start, line.ends):
+            line.cut_short(Cut.OUTAGE, outage.end)
+        return line
+
+    def resume(
+        self, ad: Ad, events: int, luck: Luck, now: int, reached: Milestone, age: int
+    ) -> Timeline:
+        """A run that has gone well up to a milestone, which it passed `age` ago."""
+        line = Timeline(now - age)
+        if reached is Milestone.STARTED:
+            self._script(line, ad, events, luck, [])
+        elif reached is Milestone.IMPORTED:
+            line.imported = line.ends = line.started
+            self._execute(line, ad, events, luck)
+            self._upload(line, ad, luck)
+        else:
+            line.imported = line.ends = line.started
+            line.exit_code = 0
+            self._upload(line, ad, luck)
+        line.ends = max(line.ends, now)
+        return line
+
+    def _script(self, line: Timeline, ad: Ad, events: int, luck: Luck, missed: list[int]) -> None:
+        wrapper = self.grid.wrapper
+        line.ends = self.outages.finish(line.started, wrapper.import_time.draw(luck, "import time"))
+        if failed := self._first_failure(luck, _BEFORE_PAYLOAD):
+            line.ending = failed
+            return
+        if missed:
+            line.ending, line.detail = Ending.CACHE_MISS, str(missed)
+            return
+        if luck.happens("sending requests", wrapper.failures.sending_requests):
+            line.failover = Failover.UNSENT
+        elif luck.happens("pending requests", wrapper.pending_requests_rate):
+            line.failover = Failover.PENDING
+        if self._first_failure(luck, (Ending.MISSING_EXECUTABLE,)):
+            line.ending, line.exit_code = Ending.MISSING_EXECUTABLE, 127
+            return
+        line.imported = line.ends
+        self._execute(line, ad, events, luck)
+        self._upload(line, ad, luck)
+
+    def _upload(self, line: Timeline, ad: Ad, luck: Luck) -> None:
+        if line.ending is not Ending.SUCCESS or line.cut:
+            return
+        line.executed = line.ends
+        export_time = self.grid.wrapper.export_time.draw(luck, "export time")
+        line.ends = self.outages.finish(line.ends, export_time)
+        if ad.has_output and luck.happens("missing output", self.grid.condor.missing_output_rate):
+            line.ending, line.exit_code = Ending.MISSING_OUTPUT, 60302
+        elif failed := self._first_failure(luck, _IN_UPLOAD):
+            line.ending, line.exit_code = failed, None
+
+    def _execute(self, line: Timeline, ad: Ad, events: int, luck: Luck) -> None:
+        condor, wrapper, payload = self.grid.condor, self.grid.wrapper, ad.payload
+        begins = line.ends
+        runtime = min(payload.runtime.draw(luck, "runtime") * events, NEVER)
+
+        if failed := self._first_failure(luck, _IN_PAYLOAD):
+            line.ending, runtime = failed, round(runtime * luck.uniform("failure time"))
+            if failed is Ending.WATCHDOG:
+                line.detail = luck.pick("watchdog error", wrapper.watchdog_errors)
+        if runtime > wrapper.wall_limit:
+            line.ending, line.detail, line.exit_code = Ending.WATCHDOG, _WALL_CLOCK, 50664
+            runtime = wrapper.wall_limit
+        line.ends = self.outages.finish(begins, runtime)
+
+        def partway(purpose: str) -> int:
+            return self.outages.finish(begins, round(runtime * luck.uniform(purpose)))
+
+        rate = self.failure_rate if payload.failure_rate is None else payload.failure_rate
+        if line.ending is Ending.SUCCESS:
+            line.exit_code = 0
+            if luck.happens("payload failure", rate):
+                line.exit_code = luck.pick("exit code", payload.exit_codes or condor.exit_codes)
+                asked = line.exit_code in RESCHEDULE_CODES
+                line.ending = Ending.RESCHEDULE_ASKED if asked else Ending.PAYLOAD_ERROR
+        if luck.happens("hold", condor.hold_rate):
+            line.cut_short(Cut.HELD, partway("hold time"))
+        elif luck.happens("vanish", condor.vanish_rate):
+            line.cut_short(Cut.VANISHED, partway("vanish time"))
+        elif luck.happens("stall", condor.stall_rate):
+            line.silent_from = partway("stall time")
+            line.silent_until = min(line.silent_from + condor.stall_duration, NEVER)
+            line.ends = self.outages.finish(begins, runtime + condor.stall_duration)
+
+    def _first_failure(self, luck: Luck, steps: tuple[Ending, ...]) -> Ending | None:
+        for step in steps:
+            if luck.happens(step, getattr(self.grid.wrapper.failures, step)):
+                return step
+        return None

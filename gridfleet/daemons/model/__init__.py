@@ -1,0 +1,1 @@
+"""Per entity, the operations and rules that daemons and commands share."""

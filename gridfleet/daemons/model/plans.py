@@ -1,0 +1,119 @@
+"""All that the daemons need to know about one request, and the rules that follow from it."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from gridfleet.common.settings import Settings
+from gridfleet.common.units import HOUR
+from gridfleet.daemons.grid.rucio import Rule
+from gridfleet.daemons.model.splitting import File, Slice, generate, split
+from gridfleet.daemons.model.work import Algorithm, Processing, RequestSpec
+from gridfleet.daemons.world.datasets import Dataset
+from gridfleet.daemons.world.settings import World
+from gridfleet.daemons.world.sites import host_of
+
+ALL_BLOCKS = -1
+DEFAULT_EVENTS = 100_000
+LONGEST_LUMI = 48 * HOUR
+
+
+class PlannedStep(NamedTuple):
+    name: str
+    parent: int | None
+    processing: Processing
+
+
+class Portion(NamedTuple):
+    """The work of one element."""
+
+    step: int
+    block: int | None
+    slices: list[Slice]
+
+
+class Plan(Settings):
+    spec: RequestSpec
+    dataset: Dataset | None = None
+    partial_copy: float = 1
+
+    @cached_property
+    def steps(self) -> list[PlannedStep]:
+        steps = [PlannedStep(self.spec.task, None, self.spec)]
+        for step in self.spec.chain:
+            names = [earlier.name for earlier in steps]
+            parent = names.index(step.input) if step.input else len(steps) - 1
+            steps.append(PlannedStep(step.name, parent, step))
+        return steps
+
+    def below(self, root: int, depth: int) -> list[int]:
+        """The steps that are `depth` levels below `root`."""
+        level = [root]
+        for _ in range(depth):
+            level = [i for i, step in enumerate(self.steps) if step.parent in level]
+        return level
+
+    def portions(self) -> Iterator[Portion]:
+        """The elements that the first task makes."""
+        spec, dataset = self.spec, self.dataset
+        if dataset is None:
+            jobs = generate(spec, DEFAULT_EVENTS if spec.events is None else spec.events)
+            while slices := list(islice(jobs, spec.jobs_per_element)):
+                yield Portion(0, None, slices)
+            return
+        file = File(dataset.events_per_file, dataset.lumis_per_file)
+        if self._whole and dataset.files:
+            yield Portion(0, ALL_BLOCKS, list(split(spec, [file] * dataset.files)))
+            return
+        for block in range(dataset.blocks):
+            files = dataset.block(block)
+            yield Portion(0, block, list(split(spec, [file] * len(files), files.start)))
+
+    @property
+    def flaw(self) -> str | None:
+        """Why an agent cannot make this request's jobs."""
+        data, spec = self.dataset, self.spec
+        by_events = spec.splitting is Algorithm.EVENT_AWARE_LUMI_BASED
+        if data and by_events and data.lumis_per_file == 1:
+            too_long = data.events_per_file * spec.time_per_event.median > LONGEST_LUMI
+            return "a file's one luminosity section takes over 48 hours" if too_long else None
+        return None
+
+    @property
+    def input(self) -> Dataset | None:
+        """The data to be placed. A Resubmission places none."""
+        return None if self.spec.resubmits else self.dataset
+
+    def storage(self, world: World) -> list[str]:
+        """Where its input may be placed: its sites and `_Disk` endpoints, but no Tier-3."""
+        listed = self.spec.site_whitelist or tuple(site.name for site in world.sites)
+        allowed = {host_of(site) for site in listed if site not in self.spec.site_blacklist}
+        return sorted(site for site in allowed if not site.startswith("T3_"))
+
+    def rule(self, world: World, request: str, attempt: int) -> Rule | None:
+        if self.input is None:
+            return None
+        together = self.spec.keep_together or self._whole
+        name = f"{request} input {attempt}"
+        return Rule(name, request, self.input, self.storage(world), self.spec.copies, together)
+
+    def sites(
+        self, world: World, block: int | None, locations: Mapping[tuple[str, int], set[str]]
+    ) -> list[str]:
+        """Where an element may run: at an allowed site that holds its input."""
+        sites = world.eligible(self.spec.site_whitelist, self.spec.site_blacklist)
+        if block is None or self.input is None or self.spec.trust_sitelists:
+            return sites
+        blocks = range(self.input.blocks) if block == ALL_BLOCKS else [block]
+        holders = [locations.get((self.input.name, each), set()) for each in blocks]
+        return [site for site in sites if all(site in holder for holder in holders)]
+
+    @property
+    def _whole(self) -> bool:
+        return self.spec.whole_dataset or self.spec.splitting is Algorithm.HARVEST
+
+
+@lru_cache(maxsize=1024)
+def read_plan(text: str) -> Plan:
+    return Plan.model_validate_json(text)

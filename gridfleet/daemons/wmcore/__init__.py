@@ -1,0 +1,1 @@
+"""Requests and their elements, after WMCore (https://github.com/dmwm/WMCore)."""

@@ -1,0 +1,78 @@
+"""GlobalWorkQueue: splits requests into elements, and cancels those that are no longer wanted."""
+
+from collections import defaultdict
+from sqlite3 import Row
+
+from gridfleet.common.settings import Duration
+from gridfleet.common.states import ELEMENT, REQUEST, Element, Node, Request, among
+from gridfleet.common.store.transaction import Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.base import Daemon, DaemonSettings, every
+from gridfleet.daemons.model import elements, requests
+from gridfleet.daemons.model.plans import Plan, Portion, read_plan
+from gridfleet.daemons.model.splitting import Slice
+from gridfleet.daemons.model.tasks import Kind
+
+_CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
+_ACTIVE = (Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.RUNNING)
+
+_STAGED = f"""
+    SELECT * FROM request WHERE state = {Request.STAGED} AND due <= :now
+    ORDER BY team, priority DESC, id
+"""
+_UNWANTED = f"""
+    SELECT e.id, e.state FROM element e CROSS JOIN request r ON r.id = e.request
+    WHERE e.state IN {among(_ACTIVE)} AND e.due IS NOT NULL AND NOT ({elements.WANTED})
+"""
+_FAILED_NODES = f"""
+    SELECT task.step, n.element, n.events, n.lumis, n.first_file, n.files
+    FROM task CROSS JOIN node n ON n.task = task.id
+    WHERE task.request = :request AND +task.kind = '{Kind.PRODUCTION}' AND n.state = {Node.FAILED}
+    ORDER BY task.step, n.id
+"""
+
+
+class WorkQueueSettings(DaemonSettings):
+    interval: Duration = every("5m")
+
+
+class GlobalWorkQueue(Daemon[WorkQueueSettings]):
+    """Splits `staged` requests into elements, fails those that yield none, and cancels."""
+
+    name = "global_workqueue"
+    listens = (Request.STAGED, Request.COMPLETED, *_CANCELLING)
+
+    async def cycle(self) -> int:
+        await self.session.batch("split", REQUEST, _STAGED, self._split)
+        await self.session.batch("cancel", ELEMENT, _UNWANTED, self._cancel)
+        return NEVER
+
+    async def _split(self, tx: Transaction, staged: list[Row]) -> None:
+        for request in staged:
+            plan = read_plan(request["plan"])
+            if plan.spec.resubmits:
+                original = await requests.find(tx, plan.spec.resubmits)
+                if original["state"] in requests.UNFINISHED:
+                    continue
+                portions = await _failed_work(tx, original, plan)
+            else:
+                portions = list(plan.portions())
+            if await elements.create(tx, request, portions):
+                await tx.set_due(REQUEST, [request["id"]], NEVER)
+            else:
+                why = "splitting gave no element"
+                await tx.move(Request.STAGED, Request.FAILED, [request["id"]], reason=why)
+
+    async def _cancel(self, tx: Transaction, unwanted: list[Row]) -> None:
+        await tx.move(_ACTIVE, Element.CANCEL_REQUESTED, ids(unwanted))
+        unclaimed = [element["id"] for element in unwanted if element["state"] == Element.AVAILABLE]
+        await tx.move(Element.CANCEL_REQUESTED, Element.CANCELED, unclaimed)
+
+
+async def _failed_work(tx: Transaction, original: Row, plan: Plan) -> list[Portion]:
+    """The input of the original's failed nodes: an element for each of its elements and tasks."""
+    groups = defaultdict(list)
+    for step, element, *inputs in await tx.rows(_FAILED_NODES, request=original["id"]):
+        if plan.spec.initial_task in (None, plan.steps[step].name):
+            groups[step, element].append(Slice(*inputs))
+    return [Portion(step, None, slices) for (step, _), slices in groups.items()]

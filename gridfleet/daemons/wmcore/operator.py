@@ -1,0 +1,109 @@
+"""The people who drive requests: McM, CompOps and Unified, and the scenario's timed actions."""
+
+from functools import partial
+from sqlite3 import Row
+
+import structlog
+
+from gridfleet.common.errors import BadInput
+from gridfleet.common.settings import Duration, Share, setting
+from gridfleet.common.states import REQUEST, Node, Publication, Request
+from gridfleet.common.store.transaction import Handler, Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.base import Daemon, DaemonSettings, every
+from gridfleet.daemons.model import actions, requests
+from gridfleet.daemons.model.plans import read_plan
+from gridfleet.daemons.model.tasks import Kind
+from gridfleet.daemons.model.work import Action
+
+_WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay"
+_NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :now - :delay"
+_PLANNED = """
+    SELECT step, sum(jobs) FROM element WHERE request = :id AND attempt = :attempt GROUP BY step
+"""
+_MADE = f"""
+    SELECT task.step, count(*), sum(n.state = {Node.DONE})
+    FROM element e CROSS JOIN node n ON n.element = e.id CROSS JOIN task ON task.id = n.task
+    WHERE e.request = :id AND e.attempt = :attempt AND task.kind = '{Kind.PRODUCTION}'
+    GROUP BY task.step
+"""
+
+
+class OperatorSettings(DaemonSettings):
+    interval: Duration = every("10m")
+    assign: bool = setting(True, "Approve and assign new requests. If false, a person does.")
+    review: bool = setting(True, "Close out or reject, and announce. If false, a person does.")
+    success_threshold: Share = setting(0.9, "A request with less of its output is rejected.")
+    delay: Duration = setting("0s", "How long each of those steps takes.")
+
+
+class Operator(Daemon[OperatorSettings]):
+    """Plays the people: approves, assigns, reviews, announces, and does the timed actions."""
+
+    name = "operator"
+    listens = (
+        *(Request.NEW, Request.ASSIGNMENT_APPROVED, Request.COMPLETED, Request.CLOSED_OUT),
+        *(Publication.PUBLISHED, Publication.FAILED),
+    )
+
+    async def cycle(self) -> int:
+        session, delay = self.session, self.settings.delay
+        async with session.transaction("actions") as tx:
+            await _act(tx)
+        dues = await session.read("SELECT min(due) FROM action WHERE due IS NOT NULL")
+        for status, handle in self._duties().items():
+            await session.batch(status.label, REQUEST, _WAITING, handle, status=status, delay=delay)
+            dues += await session.read(_NEXT, status=status, delay=delay)
+        return min((due for (due,) in dues if due is not None), default=NEVER)
+
+    def _duties(self) -> dict[Request, Handler]:
+        duties: dict[Request, Handler] = {}
+        if self.settings.assign:
+            duties[Request.NEW] = partial(_pass_on, Request.ASSIGNMENT_APPROVED)
+            duties[Request.ASSIGNMENT_APPROVED] = partial(_pass_on, Request.ASSIGNED)
+        if self.settings.review:
+            duties[Request.COMPLETED] = self._review
+            duties[Request.CLOSED_OUT] = partial(_pass_on, Request.ANNOUNCED)
+        return duties
+
+    async def _review(self, tx: Transaction, completed: list[Row]) -> None:
+        for request in completed:
+            made = await _output(tx, request)
+            if made < self.settings.success_threshold:
+                verdict = Request.REJECTED
+            elif not await requests.unpublished(tx, request):
+                verdict = Request.CLOSED_OUT
+            else:
+                continue
+            reason = f"{made:.1%} of its output was made"
+            await tx.move(Request.COMPLETED, verdict, [request["id"]], reason=reason)
+
+
+async def _pass_on(target: Request, tx: Transaction, waiting: list[Row]) -> None:
+    await tx.move(Request(waiting[0]["state"]), target, ids(waiting))
+
+
+async def _act(tx: Transaction) -> None:
+    for row in await tx.rows("SELECT * FROM action WHERE due <= :now ORDER BY due, id"):
+        refusal = None
+        try:
+            await actions.perform(tx, Action.model_validate_json(row["spec"]))
+        except BadInput as error:
+            refusal = str(error)
+            structlog.get_logger().warning("action refused", reason=refusal)
+        done = "UPDATE action SET due = NULL, refusal = :refusal WHERE id = :id"
+        await tx.execute(done, refusal=refusal, id=row["id"])
+
+
+async def _output(tx: Transaction, request: Row) -> float:
+    """The share of its planned output that a request made. Losses multiply along a chain."""
+    which = {"id": request["id"], "attempt": request["attempt"]}
+    planned = dict(map(tuple, await tx.rows(_PLANNED, **which)))
+    made = {step: (nodes, done) for step, nodes, done in await tx.rows(_MADE, **which)}
+    shares: dict[int | None, float] = {}
+    for number, step in enumerate(read_plan(request["plan"]).steps):
+        if number in planned or step.parent in shares:
+            nodes, done = made.get(number, (0, 0))
+            expected = max(nodes, planned.get(number, 0), 1)
+            shares[number] = done / expected * shares.get(step.parent, 1)
+    return min(shares.values(), default=0)

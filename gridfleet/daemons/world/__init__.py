@@ -1,0 +1,1 @@
+"""The settings that all daemons and services share."""

@@ -1,0 +1,138 @@
+"""How the simulated services behave: the `[grid.*]` tables and `[[links]]`."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gridfleet.common.distributions import Distribution
+from gridfleet.common.settings import (
+    Duration,
+    Mix,
+    Name,
+    Positive,
+    Settings,
+    Share,
+    SizeLimit,
+    Timeout,
+    Unit,
+    Weight,
+    setting,
+)
+
+Errors = Annotated[dict[Name, Weight], Mix, Unit("table of text = weight")]
+ExitCodes = Annotated[dict[Positive, Weight], Mix, Unit("table of exit code = weight")]
+
+
+class RucioSettings(Settings):
+    """Input placement. Rucio retries by itself, so under any outage its copies wait."""
+
+    duration: Distribution = setting("10m", "To copy one file.")
+    slots_per_site: Positive = setting(200, "Copies into one site at once.")
+
+
+class HpssSettings(Settings):
+    """The tape system."""
+
+    drives: Positive = setting(20, "Files that can be recalled at once.")
+    mount: Distribution = setting("3m", "Per recall: mount, seek and dismount.")
+    read_rate: SizeLimit = setting("250MB", "Per second and drive.")
+    cache: SizeLimit = setting("1PB", "When it is full, the files recalled first are evicted.")
+    failure_rate: Share = setting(0, "Recalls that fail: the file and its job go to `ERROR`.")
+    loss_rate: Share = setting(0, "Stage requests that are dropped: the file goes to `UNKNOWN`.")
+
+
+class CondorSettings(Settings):
+    """The batch system and its payloads. Rates are per run of a job."""
+
+    failure_rate: Share = setting(0, "Payloads that run their full time and exit non-zero.")
+    exit_codes: ExitCodes = setting(
+        {"8021": 4, "8028": 3, "50115": 2, "60307": 1},
+        "The mix that they exit with. These are all recoverable; 222 asks for a reschedule.",
+    )
+    missing_output_rate: Share = setting(0, "Payloads that exit 0 with no output: `NOT_FOUND`.")
+    hold_rate: Share = setting(0, "Runs that Condor holds partway: `HELD`.")
+    vanish_rate: Share = setting(0, "Runs that vanish from Condor partway: `ERROR`.")
+    stall_rate: Share = setting(0, "Runs that freeze partway, silent and holding their slot.")
+    stall_duration: Timeout = setting("never", "When a frozen run carries on.")
+
+
+class WrapperFailures(Settings):
+    """The share of runs in which each step of the job wrapper fails."""
+
+    directory_exists: Share = setting(0, "Rescheduled: `Working Directory already exists`.")
+    directory: Share = setting(0, "Rescheduled: `Could Not Create Working Directory`.")
+    initialization: Share = setting(0, "Rescheduled: `Job Wrapper Initialization`.")
+    input_sandbox: Share = setting(0, "`Failed Downloading InputSandbox`, then rescheduled.")
+    input_sandbox_lfn: Share = setting(
+        0, "`Failed Downloading InputSandbox LFN(s)`, then rescheduled."
+    )
+    input_data: Share = setting(0, "Rescheduled: `Input Data Resolution`.")
+    missing_executable: Share = setting(0, "Failed: `Application not found`.")
+    thread_incomplete: Share = setting(0, "Failed: `Application thread did not complete`.")
+    thread_error: Share = setting(0, "Failed: `Application thread failed`.")
+    watchdog: Share = setting(0, "Failed, with one of `watchdog_errors`.")
+    output_sandbox: Share = setting(0, "Rescheduled: `Uploading Outputs`.")
+    output_data: Share = setting(0, "Failed: `Uploading Output Data`, then rescheduled.")
+    sending_requests: Share = setting(0, "Failed: `Failed sending requests`.")
+
+
+class WrapperSettings(Settings):
+    """What happens around the payload on the worker node."""
+
+    import_time: Distribution = setting("1m", "From the match to the payload's start.")
+    export_time: Distribution = setting("1m", "From the payload's end to the slot's release.")
+    heartbeat: Annotated[Duration, Field(gt=0)] = setting("30m", "Between heartbeats.")
+    wall_limit: Timeout = setting("never", "The watchdog kills a payload that runs longer.")
+    watchdog_errors: Errors = setting(
+        {"Watchdog identified this job as stalled": 1}, "The mix of the watchdog's verdicts."
+    )
+    sandbox_lfns: bool = setting(False, "Input sandboxes name LFNs, which adds a report.")
+    pending_requests_rate: Share = setting(0, "Runs that end with failover requests pending.")
+    failover_time: Distribution = setting("30m", "Until those are done: `Completed` to `Done`.")
+    failures: WrapperFailures = setting({}, "")
+
+
+class FtsSettings(Settings):
+    """The File Transfer Service. Its own retries are off."""
+
+    duration: Distribution = setting("10m", "Of one attempt, good or bad, once it has a slot.")
+    throughput: SizeLimit = setting(
+        "unlimited", "Per second and file: adds size / throughput to the duration."
+    )
+    failure_rate: Share = setting(0, "Attempts that fail.")
+    errors: Errors = setting(
+        {"HTTP 500 from the destination": 2, "connection reset by peer": 3},
+        "The mix that they fail with. These are recoverable: see `daemons.reporter`.",
+    )
+    slots_per_link: Positive = setting(130, "Files in flight on one link.")
+    queue_timeout: Timeout = setting("never", "A file that waits longer for a slot is cancelled.")
+
+
+class Link(Settings):
+    """Overrides `[grid.fts]` between two sites. Where several match, the later wins, key by key."""
+
+    name: Name | None = setting(None, "Names it in `extends` and in `--set`.")
+    source: Name = setting("*", "A site, or `*` for any.")
+    destination: Name = setting("*", "A site, or `*` for any.")
+    duration: Distribution | None = setting(None, "As in `grid.fts`.")
+    throughput: SizeLimit | None = setting(None, "As in `grid.fts`.")
+    failure_rate: Share | None = setting(None, "As in `grid.fts`.")
+    errors: Errors | None = setting(None, "As in `grid.fts`.")
+    slots_per_link: Positive | None = setting(None, "As in `grid.fts`.")
+    queue_timeout: Timeout | None = setting(None, "As in `grid.fts`.")
+
+
+class DbsSettings(Settings):
+    """The dataset catalogue."""
+
+    failure_rate: Share = setting(0, "Attempts to insert a block that fail.")
+    errors: Errors = setting({"DBS is unavailable": 1}, "The mix that they fail with.")
+
+
+class GridSettings(Settings):
+    rucio: RucioSettings = setting({}, "")
+    hpss: HpssSettings = setting({}, "")
+    condor: CondorSettings = setting({}, "")
+    wrapper: WrapperSettings = setting({}, "")
+    fts: FtsSettings = setting({}, "")
+    dbs: DbsSettings = setting({}, "")

@@ -1,0 +1,1 @@
+"""Ways to run the fleet: on virtual time, as processes, or one daemon at a time."""

@@ -1,0 +1,115 @@
+"""Making a run's database, and finding it again."""
+
+import json
+import sqlite3
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+
+from gridfleet.analysis.record import Record
+from gridfleet.common.bus import Bus
+from gridfleet.common.errors import BadInput
+from gridfleet.common.session import Runtime
+from gridfleet.common.store import schema
+from gridfleet.common.store.connection import InlineConnection
+from gridfleet.common.virtual import VirtualClock
+from gridfleet.daemons.arrivals import Arrivals, Entry
+from gridfleet.scenario.loader import Loaded
+
+RUNS = Path("runs")
+
+
+@contextmanager
+def open_record(path: Path) -> Iterator[Record]:
+    with closing(schema.open_database(path)) as db:
+        yield Record(db, str(path))
+
+
+def latest() -> Path:
+    found = sorted(RUNS.glob("*.db"), key=lambda path: path.stat().st_mtime_ns)
+    if not found:
+        raise BadInput(f"there is no database under {RUNS}/; name one with --db")
+    return found[-1]
+
+
+async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> Path:
+    """Make a database whole or not at all. Without a path, it is a new file under runs/."""
+    if path and path.exists():
+        _require_replaceable(path, force)
+    folder = path.parent if path else RUNS
+    draft = folder / f".gridfleet-{uuid.uuid4().hex}.tmp"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        with closing(schema.connect(draft)) as db:
+            await fill(db, loaded)
+        path = path or _reserve(loaded.name)
+        for companion in _with_companions(path)[1:]:
+            companion.unlink(missing_ok=True)
+        draft.replace(path)
+    except OSError as error:
+        raise BadInput(f"{path or folder}: cannot be written: {error.strerror}") from None
+    finally:
+        for file in _with_companions(draft):
+            with suppress(OSError):
+                file.unlink()
+    return path
+
+
+async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
+    """Write the tables, the scenario, and the work that is there at time 0."""
+    name, scenario, notices = loaded
+    schema.create_tables(db)
+    connection = InlineConnection(db)
+    session = await Runtime(connection, VirtualClock(0), Bus()).session(Arrivals.name)
+    arrivals = Arrivals(session, scenario)
+    meta = {
+        "name": name,
+        "scenario": scenario.model_dump_json(),
+        "seed": scenario.seed,
+        "version": version("gridfleet"),
+        "identity": uuid.uuid4().hex,
+        "notices": json.dumps(notices),
+    }
+    entries: list[Entry] = [*map(scenario.plan, scenario.requests)]
+    entries += [*scenario.tasks, *scenario.jobs, *scenario.transfers]
+    async with session.transaction("load") as tx:
+        await tx.insert("meta", [{"name": key, "value": value} for key, value in meta.items()])
+        actions = [{"spec": each.model_dump_json(), "due": each.at} for each in scenario.actions]
+        await tx.insert("action", actions)
+        for entry in entries:
+            await arrivals.expect(tx, entry)
+        await arrivals.advance(tx)
+    connection.flush()
+
+
+def _require_replaceable(path: Path, force: bool) -> None:
+    if not path.is_file():
+        raise BadInput(f"{path}: is not a file")
+    if not force:
+        raise BadInput(f"{path}: exists; add --force to replace it, or name another file")
+    try:
+        db = schema.open_database(path)
+    except BadInput:
+        return
+    with closing(db):
+        Record(db, None).dial.require_stopped(f"replace {path}")
+
+
+def _reserve(name: str) -> Path:
+    """A name under runs/ that no other run has, even one that starts in the same second."""
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in count(1):
+        path = RUNS / f"{stem}{f'-{number}' if number > 1 else ''}.db"
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+    return path
+
+
+def _with_companions(path: Path) -> list[Path]:
+    return [Path(f"{path}{suffix}") for suffix in ("", "-wal", "-shm")]

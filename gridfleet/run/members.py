@@ -1,0 +1,48 @@
+"""Making a run's members: its services and its daemons."""
+
+import math
+from collections.abc import Collection
+
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.loop import Member
+from gridfleet.common.session import Runtime
+from gridfleet.common.units import HORIZON, MINUTE
+from gridfleet.daemons.registry import DAEMONS, SERVICES
+from gridfleet.daemons.scenario import Scenario
+
+
+def known_name(name: str, known: Collection[str]) -> str:
+    key = name.strip().lower().replace("-", "_")
+    if key not in known:
+        raise BadInput(f"unknown daemon {name!r}; {suggest(key, known)}")
+    return key
+
+
+def enabled(scenario: Scenario, without: Collection[str] = ()) -> list[str]:
+    """The daemons to start."""
+    left_out = {known_name(name, DAEMONS) for name in without}
+    return [n for n in DAEMONS if scenario.settings_of(n).enabled and n not in left_out]
+
+
+def interval(scenario: Scenario, name: str) -> int:
+    """A service's interval divides every daemon's, so that its news is never what they wait for."""
+    if name in DAEMONS:
+        return scenario.settings_of(name).interval
+    intervals = [scenario.settings_of(daemon).interval for daemon in DAEMONS]
+    return math.gcd(MINUTE, *intervals) if all(intervals) else 0
+
+
+def time_limit(scenario: Scenario, until: int | None, now: int) -> int:
+    """Where a run stops. One that is resumed at its scenario's `until` goes on to the end."""
+    if until is not None:
+        return until
+    if scenario.until is None or 0 < scenario.until <= now:
+        return HORIZON
+    return scenario.until
+
+
+async def make(runtime: Runtime, scenario: Scenario, name: str) -> Member:
+    session = await runtime.session(name)
+    if name in SERVICES:
+        return SERVICES[name](session, scenario)
+    return DAEMONS[name](session, scenario, scenario.settings_of(name))

@@ -1,0 +1,104 @@
+"""Runs the whole fleet in one process, on virtual time."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+
+from gridfleet.analysis.leftovers import finished
+from gridfleet.analysis.record import Record
+from gridfleet.analysis.summary import End
+from gridfleet.common.bus import Bus
+from gridfleet.common.clock import Mode, StoredClock
+from gridfleet.common.loop import serve
+from gridfleet.common.session import Hook, Runtime
+from gridfleet.common.store.connection import InlineConnection
+from gridfleet.common.virtual import Schedule, VirtualClock
+from gridfleet.daemons.registry import SERVICES
+from gridfleet.run import members
+
+_GLANCE = 0.2
+_COMMIT_EVERY = 1.0
+
+
+class Soak:
+    def __init__(
+        self,
+        record: Record,
+        *,
+        until: int | None = None,
+        without: Collection[str] = (),
+        hook: Hook | None = None,
+    ) -> None:
+        self._record = record
+        self._names = [*SERVICES, *members.enabled(record.scenario, without)]
+        self._connection = InlineConnection(record.db)
+        self._stored = StoredClock()
+        self.clock = VirtualClock(record.dial.now())
+        self.until = members.time_limit(record.scenario, until, self.clock.now)
+        self._runtime = Runtime(self._connection, self.clock, Bus(), hook)
+        self._schedule = Schedule(self.clock, self.until, polling=not record.scenario.bus.enabled)
+        self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._schedule.stop()
+
+    async def run(self, glance: Callable[[], None] = lambda: None) -> End:
+        """`glance` is called a few times a wall second, between two cycles."""
+        self._record.dial.require_stopped("soak this database")
+        async with self._connection.transaction():
+            await self._stored.read(self._connection)
+            await self._stored.claim(self._connection, Mode.SOAK)
+        tasks = await self._start()
+        try:
+            await self._watch(tasks, glance)
+            end = self._settle_clock()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await self._commit(release=True)
+        return end
+
+    async def _start(self) -> list[asyncio.Task[None]]:
+        scenario, loops = self._record.scenario, []
+        for name in self._names:
+            member = await members.make(self._runtime, scenario, name)
+            alarm = self._schedule.alarm(members.interval(scenario, name))
+            if scenario.bus.enabled:
+                self._runtime.bus.subscribe(member.listens, alarm.wake)
+            loops.append((member, alarm))
+        return [asyncio.create_task(serve(*loop), name=loop[0].name) for loop in loops]
+
+    async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:
+        committed, pending = 0.0, set(tasks)
+        while pending:
+            if time.monotonic() - committed > _COMMIT_EVERY:
+                await self._commit()
+                committed = time.monotonic()
+            done, pending = await asyncio.wait(
+                pending, timeout=_GLANCE, return_when=asyncio.FIRST_EXCEPTION
+            )
+            for task in done:
+                task.result()
+            glance()
+
+    def _settle_clock(self) -> End:
+        """Idle cycles after the last change are not part of the run."""
+        if self._schedule.exhausted or finished(self._record.db):
+            self.clock.now = self.clock.last_change
+            return End.STUCK
+        if self._stopped:
+            return End.STOPPED
+        self.clock.now = max(self.clock.now, self.until)
+        return End.LIMIT
+
+    async def _commit(self, *, release: bool = False) -> None:
+        """The stored clock moves only with what is committed, so a killed soak can be resumed."""
+        connection, stored = self._connection, self._stored
+        async with connection.transaction():
+            await stored.read(connection)
+            stored.now = self.clock.now if release else self.clock.last_change
+            await stored.renew(connection, speed=0)
+            if release:
+                await stored.release(connection)
+        connection.flush()

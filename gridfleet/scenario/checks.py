@@ -1,0 +1,295 @@
+"""What a scenario's keys must satisfy together. A key that could have no effect is refused."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from gridfleet.analysis.expectations import Expectation
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
+from gridfleet.common.units import parse_rate
+from gridfleet.daemons.model import requests
+from gridfleet.daemons.model.admission import IN_A_SLOT
+from gridfleet.daemons.model.plans import DEFAULT_EVENTS
+from gridfleet.daemons.model.splitting import File, count_jobs, generator_shape
+from gridfleet.daemons.model.work import (
+    KINDS,
+    Action,
+    AnyWork,
+    Command,
+    Computing,
+    JobSpec,
+    RequestSpec,
+    Spacing,
+    Storage,
+    TaskSpec,
+    TransferSpec,
+    Work,
+)
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.scenario.tables import BadKey, label
+
+MAX_WORK = 20_000_000
+"""Jobs, transfers and files in one scenario: about ten days of CMS."""
+
+
+def check(scenario: Scenario) -> None:
+    work = [(f"{kind}.{entry.name}", entry) for kind in KINDS for entry in getattr(scenario, kind)]
+    _check_names(scenario)
+    total = 0
+    for where, entry in work:
+        check_work(scenario, entry, where)
+        total += _arrivals(scenario, entry) * _size(scenario, entry)
+        if total > MAX_WORK:
+            raise BadKey(
+                where, f"brings the scenario past the limit of {MAX_WORK:,} jobs and files"
+            )
+    for request in scenario.requests:
+        _check_original(scenario, request)
+    for i, action in enumerate(scenario.actions):
+        _check_action(scenario, action, f"actions.{label(dict(action), i)}")
+    for text in scenario.expect:
+        _check_expectation(scenario, text)
+
+
+def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:
+    """The checks of one entry, which also hold for work that is submitted to a running fleet."""
+    for key, problem in _problems(scenario, entry):
+        raise BadKey(f"{where}.{key}", problem)
+
+
+Problems = Iterator[tuple[str, str]]
+
+
+def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
+    if entry.rate is None and entry.lasts is not None:
+        yield "for", "needs a rate"
+    if entry.rate is None and entry.arrivals is not Spacing.EVEN:
+        yield "arrivals", "needs a rate"
+    if entry.rate and entry.lasts is None and entry.count is None and scenario.until is None:
+        yield "rate", "this stream never ends; give it for or count, or give the scenario until"
+    if isinstance(entry, Computing):
+        if both := set(entry.site_whitelist).intersection(entry.site_blacklist):
+            yield "site_blacklist", f"{min(both)} is in the whitelist too"
+        queues = [queue.name for queue in scenario.queues]
+        if queues and entry.queue != "default":
+            yield from _unknown("queue", entry.queue, queues)
+    match entry:
+        case TransferSpec():
+            yield from _transfer_problems(scenario, entry)
+        case JobSpec():
+            if not entry.submit and entry.state != Job.CREATED.label:
+                yield "submit", "is only for jobs that start CREATED"
+            yield from _job_problems(entry, "state", Job.labelled(entry.state))
+        case TaskSpec():
+            yield from _task_problems(scenario, entry)
+        case RequestSpec():
+            yield from _request_problems(scenario, entry)
+
+
+def _unknown(key: str, name: str, known: Collection[str], kind: str = "") -> Problems:
+    if name not in known:
+        yield key, f"unknown {kind or key} {name!r}; {suggest(name, known)}"
+
+
+def _attempt_problems(attempt: int, state: State, policy: RetryPolicy) -> Problems:
+    needed = attempt + (state is state.machine.cooloff)
+    if needed > policy.max_attempts:
+        limit = f"retry.{state.machine.entity}.max_attempts is {policy.max_attempts}"
+        yield "attempt", f"{state.label} on attempt {attempt} needs {needed} attempts, but {limit}"
+
+
+def _transfer_problems(scenario: Scenario, spec: TransferSpec) -> Problems:
+    state = Transfer.labelled(spec.state)
+    if not spec.publication:
+        yield from _attempt_problems(spec.attempt, state, scenario.retry.transfer)
+    elif state is not Transfer.DONE or not spec.publish:
+        yield "publication", 'needs state = "DONE" and publish = true'
+    else:
+        publication = Publication.labelled(spec.publication)
+        yield from _attempt_problems(spec.attempt, publication, scenario.retry.publication)
+
+
+def _job_problems(spec: JobSpec | TaskSpec, key: str, state: Job) -> Problems:
+    if state is Job.STAGING and all(file.type is not Storage.HPSS for file in spec.inputs):
+        yield key, 'a STAGING job needs an input on tape: inputs = [{ type = "HPSS" }]'
+    if state in IN_A_SLOT and (spec.at or spec.rate):
+        yield key, f"a job can start {state.label} only at time 0, when a slot is sure to be free"
+
+
+def _task_problems(scenario: Scenario, spec: TaskSpec) -> Problems:
+    state = Node.labelled(spec.state)
+    yield from _attempt_problems(spec.attempt, state, scenario.retry.node)
+    if spec.job_state and state is not Node.RUNNING:
+        yield "job_state", 'needs state = "RUNNING"'
+    if spec.job_state:
+        yield from _job_problems(spec, "job_state", Job.labelled(spec.job_state))
+    if spec.transfer_state and state is not Node.TRANSFERRING:
+        yield "transfer_state", 'needs state = "TRANSFERRING"'
+    if spec.transfer_state:
+        yield from _attempt_problems(
+            1, Transfer.labelled(spec.transfer_state), scenario.retry.transfer
+        )
+    if state in (Node.DEFERRED, Node.TRANSFERRING) and not spec.outputs_per_job:
+        yield "state", f"a {state.label} node needs an output"
+
+
+def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
+    if spec.resubmits:
+        for key in sorted(requests.INHERITED & spec.model_fields_set):
+            yield key, "a Resubmission takes this from its original"
+        if Request.labelled(spec.state) > Request.STAGED:
+            yield "state", "a Resubmission can start no later than staged"
+    elif spec.initial_task:
+        yield "initial_task", "needs resubmits"
+    if spec.input_dataset:
+        if spec.events is not None:
+            yield "events", "give either events or input_dataset"
+        names = [dataset.name for dataset in scenario.datasets]
+        yield from _unknown("input_dataset", spec.input_dataset, names, "dataset")
+    if spec.campaign:
+        yield from _unknown("campaign", spec.campaign, [each.name for each in scenario.campaigns])
+    steps = [spec.task]
+    for step in spec.chain:
+        if step.input:
+            yield from _unknown(f"chain.{step.name}.input", step.input, steps, "earlier task")
+        if step.name in steps:
+            yield f"chain.{step.name}", "two tasks have this name"
+        steps.append(step.name)
+
+
+def _check_original(scenario: Scenario, spec: RequestSpec) -> None:
+    if not spec.resubmits:
+        return
+    where = f"requests.{spec.name}.resubmits"
+    earlier = scenario.requests[: scenario.requests.index(spec)]
+    original = _entry_of(spec.resubmits, earlier)
+    if original is None:
+        hint = suggest(spec.resubmits, [request.name for request in earlier])
+        raise BadKey(where, f"its original {spec.resubmits!r} is not declared before it; {hint}")
+    if original.rate or original.at > spec.at:
+        raise BadKey(where, f"its original {spec.resubmits!r} must have arrived before it")
+    try:
+        if not original.resubmits:
+            requests.resubmission(scenario.plan(spec), scenario.plan(original))
+    except BadInput as error:
+        raise BadKey(f"requests.{spec.name}.initial_task", str(error)) from None
+
+
+def _entry_of(id_: str, entries: Sequence[RequestSpec]) -> RequestSpec | None:
+    return next((entry for entry in entries if _makes(entry, id_)), None)
+
+
+def _makes(entry: Work, id_: str) -> bool:
+    number = id_.rpartition("/")[2]
+    n = int(number) if number.isdecimal() and len(number) < 18 else 1
+    last = math.inf if entry.count is None else entry.count
+    return entry.id_of(n) == id_ and (id_ == entry.name or 1 <= n <= last)
+
+
+def _check_names(scenario: Scenario) -> None:
+    """Ids are made by adding to names, so no name may begin another's ids."""
+    kinds = {entry.name: kind for kind in KINDS for entry in getattr(scenario, kind)}
+    for kind in KINDS:
+        for entry in getattr(scenario, kind):
+            stems = (entry.name[:i] for i, letter in enumerate(entry.name) if letter == "/")
+            if clash := next((stem for stem in stems if stem in kinds), None):
+                raise BadKey(f"{kind}.{entry.name}", f"this name could be an id of {clash!r}")
+    request_names = {request.name for request in scenario.requests}
+    for task in scenario.tasks:
+        if task.name in request_names:
+            raise BadKey(f"tasks.{task.name}", "a request has this name too")
+
+
+def _arrivals(scenario: Scenario, entry: Work) -> int:
+    if entry.rate is None:
+        return 1 if entry.count is None else entry.count
+    span = entry.lasts
+    if span is None and entry.count is None:
+        span = max(0, (scenario.until or 0) - entry.at)
+    by_time = None if span is None else math.ceil(span * parse_rate(entry.rate))
+    return min(count for count in (entry.count, by_time) if count is not None)
+
+
+def _size(scenario: Scenario, entry: AnyWork) -> int:
+    """The jobs and files that one arrival makes, without retries."""
+    match entry:
+        case TransferSpec():
+            return 1
+        case JobSpec():
+            return max(1, len(entry.inputs), entry.outputs)
+        case TaskSpec():
+            return max(1, entry.jobs * max(1, len(entry.inputs), entry.outputs_per_job))
+    plan = scenario.plan(entry)
+    made: list[tuple[int, File]] = []
+    for _, parent, step in plan.steps:
+        if parent is not None:
+            files, file = made[parent]
+        elif data := plan.dataset:
+            files, file = data.files, File(data.events_per_file, data.lumis_per_file)
+        else:
+            events = DEFAULT_EVENTS if entry.events is None else entry.events
+            total, per_job, per_lumi = generator_shape(step, events)
+            kept = round(per_job * step.filter_efficiency)
+            made.append((-(-total // per_job), File(kept, -(-per_job // per_lumi))))
+            continue
+        jobs = max(1, count_jobs(step, file, files))
+        each = File(
+            round(files * file.events * step.filter_efficiency / jobs),
+            max(1, files * file.lumis // jobs),
+        )
+        made.append((jobs, each))
+    return max(1, sum(jobs for jobs, _ in made), plan.dataset.files if plan.dataset else 0)
+
+
+def _check_action(scenario: Scenario, action: Action, where: str) -> None:
+    for key, problem in _action_problems(scenario, action):
+        raise BadKey(f"{where}.{key}" if key else where, problem)
+
+
+def _action_problems(scenario: Scenario, action: Action) -> Problems:
+    if sum(map(bool, (action.request, action.task, action.job))) != 1:
+        yield "", "name one request, task or job"
+    if action.request:
+        if action.command or not (action.status or action.edits):
+            yield "", "for a request, give a status, a priority or site lists"
+        if action.status and Request.labelled(action.status) not in requests.BY_A_PERSON:
+            choices = ", ".join(status.label for status in requests.BY_A_PERSON)
+            yield "status", f"a person can only set {choices}"
+    elif action.status or action.edits or not action.command:
+        yield "", "for a task or a job, give a command and nothing else"
+    elif action.task and action.command is not Command.KILL:
+        yield "command", "a task can only be killed"
+    for key, entries in (("request", scenario.requests), ("task", scenario.tasks)):
+        id_ = getattr(action, key)
+        if id_ and not any(_makes(entry, id_) for entry in entries):
+            yield from _unknown(key, id_, [entry.id_of(1) for entry in entries])
+    if action.job and not any(_makes(entry, action.job) for entry in scenario.jobs):
+        parents = (*scenario.requests, *scenario.tasks)
+        if not any(action.job.startswith(f"{entry.name}/") for entry in parents):
+            yield from _unknown("job", action.job, [entry.id_of(1) for entry in scenario.jobs])
+
+
+def _check_expectation(scenario: Scenario, text: str) -> None:
+    """A misspelt filter would select nothing, and `== 0` would pass for the wrong reason."""
+    try:
+        metric = Expectation.parse(text).metric
+    except BadInput as error:
+        raise BadKey("expect", str(error)) from None
+    work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
+    sites = {site.name for site in scenario.sites}
+    sites |= {
+        getattr(entry, end, None) or "" for entry in work for end in ("source", "destination")
+    }
+    for key, value in metric.filters:
+        if key in ("task", "request"):
+            entries = work if key == "task" else scenario.requests
+            known = {entry.name for entry in entries}
+            if any(value.startswith(f"{name}/") for name in known):
+                continue
+        elif key in ("user", "team", "queue"):
+            known = {getattr(entry, key) for entry in work if hasattr(entry, key)}
+        else:
+            known = sites - {""}
+        for _, problem in _unknown(key, value, sorted(known)):
+            raise BadKey("expect", f"{text!r}: {problem}")

@@ -1,0 +1,44 @@
+"""Finding and reading users' files, and the scenarios that ship with gridfleet."""
+
+from pathlib import Path
+
+from gridfleet.common.errors import BadInput, suggest
+
+MAX_BYTES = 16_000_000
+
+_BUNDLED = Path(__file__).parent.parent / "config"
+
+
+def bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_BUNDLED.rglob("*.toml"))}
+
+
+def locate(name: str, folder: Path, *, unless: Path | None = None) -> Path:
+    """A file in `folder`, or else a bundled scenario. `unless` is a file that cannot be meant."""
+    path = folder / Path(name).expanduser()
+    try:
+        if path.is_file() and path.resolve() != unless:
+            return path
+        if known := bundled().get(name.lower().removesuffix(".toml")):
+            return known
+        if path.exists():
+            return path
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{name[:200]!r}: {error}") from None
+    hint = (
+        "" if Path(name).suffix or "/" in name else f", and not bundled; {suggest(name, bundled())}"
+    )
+    raise BadInput(f"{path}: no such file{hint}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    if len(text) > MAX_BYTES:
+        raise BadInput(f"{path}: is larger than the limit of {MAX_BYTES // 10**6} MB")
+    return text

@@ -1,0 +1,111 @@
+"""Settles which sites a scenario has, and that every mention of one means one of them."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from gridfleet.common.errors import suggest
+from gridfleet.common.settings import Settings
+from gridfleet.daemons.grid.services import SERVICES
+from gridfleet.daemons.model.work import Delivering, TransferSpec
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.sites import DEFAULT_SLOTS, DISK, Fault, Site, host_of
+from gridfleet.scenario.tables import BadKey, label
+
+DEFAULT_SITE = "T2_XX_Default"
+
+S = TypeVar("S", bound=Settings)
+
+_SERVICES = [service.name for service in SERVICES]
+_LISTS = ("datasets", "requests", "tasks", "jobs", "transfers", "actions", "links", "faults")
+_SITE_KEYS = ("sites", "site_whitelist", "site_blacklist", "source", "destination")
+
+
+class Sites:
+    """The known sites. Without any declared, each one that is mentioned comes to exist."""
+
+    def __init__(self, declared: Iterable[Site]) -> None:
+        self.all: dict[str, Site] = {}
+        for site in declared:
+            self._add(site, f"sites.{site.name}")
+        self._closed = bool(self.all)
+
+    def name(self, written: str, where: str) -> str:
+        """The site or `_Disk` endpoint meant, as it is declared."""
+        key = written.lower()
+        if key in self.all:
+            return self.all[key].name
+        if key.endswith(DISK.lower()):
+            host = written[: -len(DISK)]
+            return self.name(host, where) + DISK
+        if self._closed:
+            known = [site.name for site in self.all.values()]
+            raise BadKey(where, f"unknown site {written!r}; {suggest(written, known)}")
+        self._add(Site(name=written), where)
+        return written
+
+    def settle(self, entry: S, where: str) -> S:
+        """The entry with each of its sites spelled as declared."""
+        changes: dict[str, object] = {}
+        for key, value in entry:
+            at = f"{where}.{key}"
+            if key in _SITE_KEYS and isinstance(value, tuple):
+                changes[key] = tuple(dict.fromkeys(self.name(site, at) for site in value))
+            elif key in _SITE_KEYS and value and (value != "*" or isinstance(entry, Delivering)):
+                changes[key] = self.name(value, at)
+        if isinstance(entry, Fault):
+            changes["target"] = self._target(entry, where)
+        return entry.replace(**changes)
+
+    def route(self, entry: S, where: str) -> S:
+        """The entry with the ends that it leaves out filled in."""
+        if not isinstance(entry, Delivering):
+            return entry
+        ends = {"destination": entry.destination}
+        if isinstance(entry, TransferSpec):
+            ends["source"] = entry.source
+        for key, site in ends.items():
+            names = [each.name for each in self.all.values()] if self._closed else [DEFAULT_SITE]
+            others = [name for name in names if name not in ends.values()]
+            ends[key] = site or self.name((others or names)[0], where)
+        return entry.replace(**ends)
+
+    def _target(self, fault: Fault, where: str) -> str:
+        at = f"{where}.target"
+        is_service = fault.target.lower() in _SERVICES
+        if fault.affects is not None and (is_service or fault.link):
+            raise BadKey(f"{where}.affects", "is only for the outage of a site")
+        if fault.affects == ():
+            raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
+        if fault.link:
+            return "->".join(end if end == "*" else self.name(end, at) for end in fault.link)
+        return fault.target.lower() if is_service else self.name(fault.target, at)
+
+    def _add(self, site: Site, where: str) -> None:
+        name = site.name
+        if name in ("", "*") or "->" in name or name.lower() in _SERVICES:
+            raise BadKey(where, f"{name!r} cannot be the name of a site")
+        if name.lower() in self.all:
+            raise BadKey(where, "two sites have this name")
+        storage_only = host_of(name) != name
+        if storage_only and site.slots:
+            raise BadKey(f"{where}.slots", f"a {DISK} endpoint runs no jobs")
+        slots = (0 if storage_only else DEFAULT_SLOTS) if site.slots is None else site.slots
+        self.all[name.lower()] = site.replace(slots=slots)
+
+
+def settle_sites(scenario: Scenario, notices: list[str]) -> Scenario:
+    sites = Sites(scenario.sites)
+    lists = {}
+    for key in _LISTS:
+        places = [
+            (entry, f"{key}.{label(dict(entry), i)}")
+            for i, entry in enumerate(getattr(scenario, key))
+        ]
+        lists[key] = tuple(sites.route(sites.settle(entry, at), at) for entry, at in places)
+    if not sites.all:
+        sites.name(DEFAULT_SITE, "sites")
+    if not scenario.sites and (named := [s.name for s in sites.all.values()]) != [DEFAULT_SITE]:
+        notices.append(
+            f"No site is declared, so these exist with default capacity: {', '.join(named)}."
+        )
+    return scenario.replace(sites=tuple(sites.all.values()), **lists)

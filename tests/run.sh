@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up an environment and runs the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+ensure_environment test
+cd "$ROOT"
+exec "$VENV/bin/pytest" --numprocesses 2 --dist loadgroup "$@"
