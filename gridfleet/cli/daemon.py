@@ -36,7 +36,9 @@ async def init(run: NewRun, as_json: bool) -> None:
         show(f"Made {summary.db}", states_table(summary.states), *notices)
 
 
-@click.command(epilog=f"The daemons: {', '.join(DAEMONS)}.")
+@click.command(
+    epilog=f"The daemons: {', '.join(DAEMONS)}.\n\nWith --once, also: {', '.join(SERVICES)}."
+)
 @click.argument("name")
 @options.db_to_change
 @click.option("--once", is_flag=True, help="Do one cycle now, and print what it changed.")

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from shlex import quote
 
 import click
 import structlog
 from rich.columns import Columns
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
@@ -17,9 +18,10 @@ from gridfleet.common.logs import show_time
 from gridfleet.common.units import MINUTE, show_duration
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run.process import GRID
-from gridfleet.run.supervisor import Supervisor
+from gridfleet.run.supervisor import BROKER, Supervisor
 
 _ENTITIES = ("request", "element", "node", "job", "transfer", "publication")
+_WELL, _QUIET, _DEAD = ("●", "green"), ("○", "yellow"), ("✗", "red")
 _LINE_EVERY = 5.0
 _IDLE_REDRAW = 2.0
 _COUNTING_SHARE = 0.1
@@ -30,7 +32,7 @@ _COUNTING_SHARE = 0.1
 def watching(supervisor: Supervisor) -> Iterator[Callable[[], None]]:
     """Yields the function to call whenever there may be something new to show."""
     board, out = _Board(supervisor), console(stderr=True)
-    if supervisor.launch.logging.json or not out.is_terminal:
+    if supervisor.launch.logging.json or not out.is_interactive:
         yield board.print_line
         return
     with Live(console=out, auto_refresh=False, transient=True) as live:
@@ -45,25 +47,40 @@ class _Board:
         self._changes = -1
         self._next_count = 0.0
         self._shown = 0.0
-        self._announced = False
+        self._greeted = self._announced = False
 
     def draw(self, live: Live) -> None:
         if not self._recount() and self._announced and time.time() - self._shown < _IDLE_REDRAW:
             return
         self._shown, self._announced = time.time(), self._supervisor.started is not None
-        now = show_time(self._record.dial.now()) if self._announced else "starting"
-        title = Text.assemble((self._record.meta("name"), "bold"), "  ", (now, "bold cyan"))
+        supervisor, now = self._supervisor, show_time(self._record.dial.now())
+        title = Text.assemble(
+            (self._record.meta("name"), "bold"),
+            "  ",
+            (now if self._announced else "starting", "bold cyan"),
+            (f"  speed {supervisor.launch.speed:.10g}, Ctrl-C stops", "dim"),
+        )
         cooling = Text.assemble(("cooling off  ", "bold"), "; ".join(self._cooling()) or "nothing")
-        daemons = Columns(list(self._daemons()), padding=(0, 2), equal=True, column_first=True)
-        parts = title, Text(self._where(), "dim"), "", states_table(self._counts), "", cooling
-        live.update(Group(*parts, "", daemons), refresh=True)
+        marks = list(self._marks())
+        names = [Text.assemble(mark, " ", name) for name, mark, _ in marks]
+        notes = "; ".join(f"{name} {note}" for name, _, note in marks if note)
+        parts: list[RenderableType] = [title, Text(self._where(), "dim"), ""]
+        parts += [states_table(self._counts), cooling, ""]
+        parts += [Columns(names, padding=(0, 2), column_first=True), Text(notes, "yellow")]
+        live.update(Group(*parts), refresh=True)
 
     def print_line(self) -> None:
-        if self._supervisor.started is None:
+        supervisor = self._supervisor
+        if not self._greeted:
+            self._greeted = True
+            self._say(f"starting {len(supervisor.daemons)} daemons: {self._where()}")
+        if supervisor.started is None:
             return
         if not self._announced:
             self._announced = True
-            self._say(f"fleet is up: {len(self._supervisor.daemons)} daemons, {self._where()}")
+            self._say(f"fleet is up, at speed {supervisor.launch.speed:.10g}")
+            for name in supervisor.outside:
+                self._say(f"awaiting: gridfleet daemon {name} --db {quote(str(self._record.path))}")
         if time.time() - self._shown >= _LINE_EVERY and self._recount():
             self._shown = time.time()
             parts = [
@@ -74,7 +91,7 @@ class _Board:
             self._say(" | ".join(parts + [f"cooling off: {each}" for each in self._cooling()]))
 
     def _say(self, line: str) -> None:
-        if self._supervisor.launch.logging.json:
+        if line and self._supervisor.launch.logging.json:
             log = structlog.wrap_logger(
                 None, wrapper_class=structlog.make_filtering_bound_logger(0)
             )
@@ -85,7 +102,7 @@ class _Board:
     def _where(self) -> str:
         supervisor = self._supervisor
         bus = f"broker {supervisor.broker}" if supervisor.broker else "no broker"
-        return f"speed {supervisor.launch.speed:g}, database {self._record.path}, {bus}"
+        return f"database {self._record.path}, {bus}"
 
     def _recount(self) -> bool:
         changes, began = self._record.dial.changes, time.time()
@@ -106,21 +123,21 @@ class _Board:
             for state, count, due in health.cooling(self._record.db)
         ]
 
-    def _daemons(self) -> Iterator[Text]:
+    def _marks(self) -> Iterator[tuple[str, tuple[str, str], str]]:
+        """Each process's name, its mark and the mark's style, and anything to say about it."""
         supervisor, known = self._supervisor, health.members(self._record.db)
         for name in (*supervisor.children, *supervisor.outside):
             child = supervisor.children.get(name)
             member = known.get(next(iter(SERVICES)) if name == GRID else name)
-            beating = name == "broker" or (member is not None and member.beating)
+            beating = member is not None and member.beating
             if child is None:
-                mark, style, note = (
-                    ("●", "green", "outside") if beating else ("○", "yellow", "awaited")
-                )
+                yield (name, _WELL, "runs outside") if beating else (name, _QUIET, "is awaited")
             elif not child.alive:
-                mark, style, note = "✗", "red", "restarting"
-            elif not beating:
-                mark, style, note = "○", "yellow", "silent" if supervisor.started else ""
+                yield name, _DEAD, "died"
+            elif name != BROKER and not supervisor.heard(name, known):
+                yield name, _QUIET, "is restarting" if supervisor.started else ""
+            elif name != BROKER and not beating:
+                yield name, _QUIET, "is silent"
             else:
                 restarts = known[name].restarts if name in known else 0
-                mark, style, note = "●", "green", f"restarted {restarts}x" if restarts else ""
-            yield Text.assemble((mark, style), f" {name} ", (note, "dim"))
+                yield name, _WELL, f"restarted {restarts}x" if restarts else ""

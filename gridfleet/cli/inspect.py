@@ -60,7 +60,7 @@ def history(entity: str | None, id_: str | None, db: Path, as_csv: bool, as_json
 
 def _as_text(cell: object) -> object:
     """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 @click.command()

@@ -68,7 +68,7 @@ async def up(
         with stop_on_signal(supervisor.stop):
             with watching(supervisor) as glance:
                 end = await supervisor.run(glance)
-            summary = summarise(record, end, tuple(supervisor.notices))
+            summary = summarise(record, end)
     conclude(summary, as_json)
 
 

@@ -13,6 +13,7 @@ from typing import Protocol, Self
 
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.store.connection import Connection
+from gridfleet.common.units import NEVER
 
 LEASE = 10.0
 """Wall seconds."""
@@ -100,24 +101,26 @@ def _alive(pid: int) -> bool:
 class StoredClock:
     """Methods that write are called inside a transaction, which has just read the dial."""
 
-    def __init__(self) -> None:
+    def __init__(self, until: int = NEVER) -> None:
+        """It is never read as running past `until`, however late the reader is."""
+        self._until = until
         self.dial = Dial()
         self.now = 0
 
     async def read(self, connection: Connection) -> int:
         self.dial = Dial.of((await connection.fetch(Dial.QUERY))[0])
-        self.now = self.dial.now()
+        self.now = max(self.dial.seen, min(self.dial.now(), self._until))
         return self.now
 
     async def note_change(self, connection: Connection) -> None:
         await connection.execute("UPDATE clock SET seen = ?, changes = changes + 1", [self.now])
 
-    async def claim(self, connection: Connection, mode: Mode, broker: str | None = None) -> None:
+    async def claim(self, connection: Connection, mode: Mode) -> None:
         """Become the owner, with the clock still at rest."""
         self.dial.require_stopped(f"run `gridfleet {mode}` on this database")
         await connection.execute(
-            "UPDATE clock SET pid = ?, mode = ?, broker = ?, speed = 0, lease = ?",
-            [os.getpid(), mode, broker, time.time() + LEASE],
+            "UPDATE clock SET pid = ?, mode = ?, broker = NULL, speed = 0, lease = ?",
+            [os.getpid(), mode, time.time() + LEASE],
         )
 
     async def renew(self, connection: Connection, speed: float, *, head_start: float = 0) -> None:
@@ -133,10 +136,9 @@ class StoredClock:
             "UPDATE clock SET seen = ?, lease = ?", [self.now, time.time() + LEASE]
         )
 
-    async def halt(self, connection: Connection, at_most: int) -> None:
+    async def halt(self, connection: Connection) -> None:
         await connection.execute(
-            "UPDATE clock SET seen = max(seen, ?), speed = 0 WHERE pid = ?",
-            [min(self.now, at_most), os.getpid()],
+            "UPDATE clock SET seen = ?, speed = 0 WHERE pid = ?", [self.now, os.getpid()]
         )
 
     async def release(self, connection: Connection) -> None:

@@ -6,9 +6,11 @@ import sqlite3
 import time
 from contextlib import suppress
 
+import structlog
+
 from gridfleet.common.clock import StoredClock
 from gridfleet.common.store.connection import Connection, is_busy
-from gridfleet.common.units import MINUTE, NEVER, next_multiple
+from gridfleet.common.units import MINUTE, NEVER, SECOND, next_multiple
 
 HEARTBEAT = 5.0
 """Wall seconds between an idle member's heartbeats. Each is also its safety poll."""
@@ -43,13 +45,31 @@ class LiveAlarm:
         """The slot of the latest cycle."""
         self._began = -1
         self._seen = -1
-        self._beaten = 0.0
+        self._reported: int | None = None
+        """`_seen`, as the heartbeat that began a safety poll gave it."""
+        self._beaten = -HEARTBEAT
+        self._excused = 0
+        """How long the latest cycle was paused on purpose."""
         self._cycles = self._late = self._lag = 0
 
     def wake(self) -> None:
-        if self._woken == NEVER:
-            self._woken = self._clock.dial.now()
+        self.wake_in(0)
+
+    def wake_in(self, delay: int) -> None:
+        if (moment := self._clock.dial.now() + delay) < self._woken:
+            self._woken = moment
             self._stirred.set()
+
+    async def pause(self, duration: int) -> bool:
+        """Stand still within a cycle, for a simulated time. False means stop."""
+        await self._read_clock()
+        end = self._clock.now + duration
+        while not self._stopping and self._clock.now < end:
+            dial = self._clock.dial
+            await self._sleep(min(dial.seconds_until(end), 1) if dial.running else _CLOCK_POLL)
+            await self._read_clock()
+        self._excused += duration
+        return not self._stopping
 
     def stop(self) -> None:
         self._stopping = True
@@ -62,7 +82,10 @@ class LiveAlarm:
         self._measure_cycle()
         if self._polling:
             self.wake()
-        if time.time() - self._beaten > _BUSY_HEARTBEAT:
+        # What a safety poll found is reported at once, because a stuck run ends on that word.
+        news = self._reported not in (None, self._seen)
+        self._reported = None
+        if news or time.monotonic() - self._beaten > _BUSY_HEARTBEAT:
             await self._beat(due)
         while not self._stopping:
             await self._read_clock()
@@ -74,13 +97,15 @@ class LiveAlarm:
                 pause = HEARTBEAT
             elif (pause := dial.seconds_until(slot + 1)) <= 0:
                 self._slot, self._began = slot, self._clock.now
-                self._woken, self._seen = NEVER, dial.changes
+                self._woken, self._seen, self._excused = NEVER, dial.changes, 0
+                structlog.get_logger().debug("cycle begins", slot=slot / SECOND)
                 if self._polling and not self._interval:
                     await asyncio.sleep(_FASTEST_POLL)
                 return True
-            await self._sleep(min(pause, self._beaten + HEARTBEAT - time.time()))
-            if time.time() >= self._beaten + HEARTBEAT:
+            await self._sleep(min(pause, self._beaten + HEARTBEAT - time.monotonic()))
+            if time.monotonic() >= self._beaten + HEARTBEAT:
                 await self._beat(due)
+                self._reported = self._seen
                 self.wake()
         await self._beat(due)
         return False
@@ -94,7 +119,7 @@ class LiveAlarm:
     def _measure_cycle(self) -> None:
         """A cycle is late if it ends more than an interval, and a minute, after its slot."""
         if self._slot is not None:
-            lag = self._clock.dial.now() - self._slot
+            lag = self._clock.dial.now() - self._slot - self._excused
             self._cycles += 1
             self._late += lag > max(self._interval, MINUTE)
             self._lag = max(self._lag, lag)
@@ -110,8 +135,8 @@ class LiveAlarm:
             await self._clock.read(self._connection)
 
     async def _beat(self, due: int) -> None:
-        self._beaten = time.time()
-        beat = {"name": self._name, "pid": os.getpid(), "beat": self._beaten, "due": due}
+        self._beaten = time.monotonic()
+        beat = {"name": self._name, "pid": os.getpid(), "beat": time.time(), "due": due}
         work = {"seen": self._seen, "cycles": self._cycles, "late": self._late, "lag": self._lag}
         try:
             async with self._connection.transaction():

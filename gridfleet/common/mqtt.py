@@ -7,7 +7,7 @@ import socket
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import aiomqtt
@@ -60,7 +60,16 @@ class Broker(NamedTuple):
             async with self.client():
                 pass
         except (aiomqtt.MqttError, UnicodeError) as error:
-            raise BadInput(f"cannot reach the MQTT broker at {self}: {error}") from None
+            raise BadInput(
+                f"cannot reach the MQTT broker at {self}: {error}; start it, or leave --broker out"
+            ) from None
+
+
+def _log_stray_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """When a broker dies, the client library leaves callbacks on the closed socket behind."""
+    error, log = context.get("exception"), structlog.get_logger()
+    expected = isinstance(error, OSError | aiomqtt.MqttError) or "writer" in context["message"]
+    (log.debug if expected else log.error)(context["message"], exc_info=error)
 
 
 class MqttBus(Bus):
@@ -84,6 +93,7 @@ class MqttBus(Bus):
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Keep a connection up in the background. Subscribe before entering."""
+        asyncio.get_running_loop().set_exception_handler(_log_stray_error)
         keeper = asyncio.create_task(self._keep_connected())
         try:
             with suppress(TimeoutError):
@@ -96,6 +106,8 @@ class MqttBus(Bus):
             if not self._connected.is_set():
                 keeper.cancel()
             await asyncio.wait([keeper], timeout=_TIMEOUT)
+            if keeper.done() and not keeper.cancelled():
+                keeper.result()
 
     async def _keep_connected(self) -> None:
         log = structlog.get_logger(broker=str(self._broker))

@@ -1,6 +1,6 @@
 """The embedded MQTT broker, as a child of `up`: `python -m gridfleet.run.broker PORT`.
 
-It listens on loopback only, and prints its port once it does.
+It listens on loopback only, and prints its port once it does, or else why it cannot.
 """
 
 import asyncio
@@ -8,6 +8,7 @@ import logging
 import sys
 
 from amqtt.broker import Broker
+from amqtt.errors import BrokerError
 
 from gridfleet.run.orphan import leave_with_parent
 from gridfleet.run.signals import stop_on_signal
@@ -30,4 +31,8 @@ async def main(port: int) -> None:
 
 if __name__ == "__main__":
     leave_with_parent()
-    asyncio.run(main(int(sys.argv[1])))
+    try:
+        asyncio.run(main(int(sys.argv[1])))
+    except BrokerError as error:
+        print(error.__cause__ or error)
+        sys.exit(1)

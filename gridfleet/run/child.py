@@ -1,10 +1,13 @@
-"""A child process that is restarted, with backoff, whenever it dies."""
+"""A child process that is restarted, with backoff, whenever it dies.
+
+Its stderr is its log. If it dies of an error, the last line on its stdout says which.
+"""
 
 import asyncio
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -13,26 +16,21 @@ from gridfleet.common.errors import RunFailed
 
 FIRST_BACKOFF = 0.25
 LONGEST_BACKOFF = 8.0
-STABLE_AFTER = 10.0
+STABLE_AFTER = 60.0
 """Wall seconds of life after which earlier deaths are forgotten."""
 MAX_CRASHES = 5
 """In a row and by its own errors. Being killed from outside does not count."""
 GRACE = 5.0
+HOPELESS = 75
+"""The exit status of a child that a restart would not help, as when the disk is full."""
 
 
 class Child:
-    def __init__(
-        self,
-        name: str,
-        module: str,
-        arguments: list[str],
-        on_restart: Callable[[str], Awaitable[None]],
-    ) -> None:
+    def __init__(self, name: str, module: str, arguments: list[str]) -> None:
         self.name = name
         self.module = module
         self.arguments = arguments
         self.process: Process | None = None
-        self._on_restart = on_restart
         self._stopping = asyncio.Event()
 
     @property
@@ -51,26 +49,34 @@ class Child:
         )
         return self.process
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, on_restart: Callable[[str], None]) -> None:
         deaths = crashes = 0
         process = self.process or await self.spawn()
         while True:
-            born, last_words = time.monotonic(), await _relay_log(process)
+            born = time.monotonic()
+            _, last_words = await asyncio.gather(_relay_log(process), _last_words(process))
             status = await process.wait()
             if self._stopping.is_set():
                 return
+            if status == HOPELESS:
+                raise RunFailed(last_words)
             if time.monotonic() - born > STABLE_AFTER:
                 deaths = crashes = 0
             deaths, crashes = deaths + 1, crashes + (status > 0)
             if crashes >= MAX_CRASHES:
-                raise RunFailed(f"{self.name} crashed {crashes} times in a row: {last_words}")
-            pause = min(FIRST_BACKOFF * 2 ** (deaths - 1), LONGEST_BACKOFF)
+                raise RunFailed(
+                    f"{self.name} crashed {crashes} times in a row: {last_words or 'see its log'}. "
+                    "Once that is mended, --resume carries the run on"
+                )
+            pause = min(FIRST_BACKOFF * 2 ** min(deaths - 1, 10), LONGEST_BACKOFF)
             structlog.get_logger().warning(f"{self.name} died", status=status, restart_in=pause)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pause)
                 return
             process = await self.spawn()
-            await self._on_restart(self.name)
+            on_restart(self.name)
+            if self._stopping.is_set():  # `stop` came during the spawn, and saw the old process
+                await self.stop()
 
     async def stop(self) -> None:
         self._stopping.set()
@@ -84,12 +90,14 @@ class Child:
                     await process.wait()
 
 
-async def _relay_log(process: Process) -> str:
-    """Pass a child's log on, whole line by whole line, until it ends. Returns the last line."""
-    line = ""
+async def _relay_log(process: Process) -> None:
+    """Pass a child's log on, whole line by whole line, until it ends."""
     if process.stderr:
         async for raw in process.stderr:
-            line = raw.decode(errors="replace")
-            sys.stderr.write(line)
+            sys.stderr.write(raw.decode(errors="replace"))
             sys.stderr.flush()
-    return line.strip()
+
+
+async def _last_words(process: Process) -> str:
+    said = await process.stdout.read() if process.stdout else b""
+    return said.decode(errors="replace").strip().rpartition("\n")[2]

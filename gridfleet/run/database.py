@@ -10,9 +10,11 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from gridfleet.analysis.record import Record
 from gridfleet.common.bus import Bus
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.session import Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
@@ -25,8 +27,17 @@ RUNS = Path("runs")
 
 @contextmanager
 def open_record(path: Path) -> Iterator[Record]:
-    with closing(schema.open_database(path)) as db:
-        yield Record(db, str(path))
+    with schema.explaining(path), closing(schema.open_database(path)) as db:
+        record = Record(db, str(path))
+        try:
+            _ = record.scenario
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise BadInput(
+                f"{path}: written by gridfleet {record.meta('version')}, and this one cannot read "
+                f"{key} in its scenario; open it with that version"
+            ) from None
+        yield record
 
 
 def latest() -> Path:
@@ -38,21 +49,27 @@ def latest() -> Path:
 
 async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> Path:
     """Make a database whole or not at all. Without a path, it is a new file under runs/."""
-    if path and path.exists():
-        _require_replaceable(path, force)
     folder = path.parent if path else RUNS
     draft = folder / f".gridfleet-{uuid.uuid4().hex}.tmp"
     try:
+        if path and path.exists():
+            _require_replaceable(path, force)
         folder.mkdir(parents=True, exist_ok=True)
         draft.touch()
         with closing(schema.connect(draft)) as db:
             await fill(db, loaded)
+        if path and not force:
+            path.touch(exist_ok=False)  # another run may have taken the name meanwhile
         path = path or _reserve(loaded.name)
         for companion in _with_companions(path)[1:]:
             companion.unlink(missing_ok=True)
         draft.replace(path)
     except OSError as error:
         raise BadInput(f"{path or folder}: cannot be written: {error.strerror}") from None
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            raise
+        raise RunFailed(f"{path or folder}: no database was made: {error}") from None
     finally:
         for file in _with_companions(draft):
             with suppress(OSError):

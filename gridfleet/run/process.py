@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sqlite3
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
@@ -13,16 +12,19 @@ import structlog
 from gridfleet.analysis.record import Record
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import StoredClock
+from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.live import LiveAlarm
 from gridfleet.common.logs import Logging, speak_as
 from gridfleet.common.loop import serve
 from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import ThreadedConnection
-from gridfleet.common.store.schema import open_database
+from gridfleet.common.store.schema import explaining, open_database
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import members
+from gridfleet.run.child import HOPELESS
 from gridfleet.run.orphan import leave_with_parent
+from gridfleet.run.saboteur import LivePacer
 from gridfleet.run.signals import stop_on_signal
 
 GRID = "grid"
@@ -33,18 +35,17 @@ async def run_members(
     record: Record, names: Sequence[str], broker: Broker | None, until: int, stop: asyncio.Event
 ) -> None:
     """Loop until `stop` is set. Without a broker, members poll at their intervals."""
-    scenario, clock = record.scenario, StoredClock()
+    scenario, clock = record.scenario, StoredClock(until)
     bus = MqttBus(broker, record.run_id) if broker else Bus()
-    speak_as(names[-1] if len(names) < len(SERVICES) else GRID, lambda: clock.dial.now())
     async with AsyncExitStack() as stack:
         connection = await stack.enter_async_context(ThreadedConnection.open(Path(record.file)))
         runtime, loops = Runtime(connection, clock, bus), []
-        for name in names:
-            member = await members.make(runtime, scenario, name)
-            interval = members.interval(scenario, name)
-            alarm = LiveAlarm(name, interval, connection, polling=broker is None, until=until)
-            bus.subscribe(member.listens, alarm.wake)
-            loops.append((member, alarm))
+        copies = [(name, False) for name in names]
+        for name, twin in copies + [(name, True) for name in members.twins(scenario, names)]:
+            interval, label = members.interval(scenario, name), f"{name} twin" if twin else name
+            alarm = LiveAlarm(label, interval, connection, polling=broker is None, until=until)
+            pacer = LivePacer(alarm.wake, clock, stop)
+            loops.append((await members.enlist(runtime, scenario, name, pacer, twin=twin), alarm))
         if isinstance(bus, MqttBus):
             await stack.enter_async_context(bus.connected())
         tasks = [asyncio.create_task(serve(*loop)) for loop in loops]
@@ -58,22 +59,31 @@ async def run_members(
             task.result()
 
 
-async def _supervised(name: str, path: str, until: int) -> None:
+async def _supervised(name: str, path: str, until: int) -> int:
     stop = asyncio.Event()
     with stop_on_signal(stop.set), closing(open_database(Path(path))) as db:
         record = Record(db, path)
+        speak_as(name, lambda: record.dial.now())
         broker = Broker.parse(url) if (url := record.dial.broker) else None
-        await run_members(record, list(SERVICES) if name == GRID else [name], broker, until, stop)
+        names = list(SERVICES) if name == GRID else [name]
+        try:
+            with explaining(Path(path)):
+                await run_members(record, names, broker, until, stop)
+        except (BadInput, RunFailed):
+            raise
+        except Exception as failure:
+            structlog.get_logger().critical("crashed", exc_info=True)
+            print(f"{type(failure).__name__}: {failure}")
+            return 1
+    return 0
 
 
 if __name__ == "__main__":
     leave_with_parent()
     _, member_name, db_path, limit, log_options = sys.argv
     Logging(**json.loads(log_options)).install()
-    speak_as(member_name, lambda: 0)
     try:
-        asyncio.run(_supervised(member_name, db_path, int(limit)))
-    except Exception as failure:
-        trace = not isinstance(failure, sqlite3.OperationalError)
-        structlog.get_logger().critical(f"died: {failure}", exc_info=trace)
-        sys.exit(1)
+        sys.exit(asyncio.run(_supervised(member_name, db_path, int(limit))))
+    except (BadInput, RunFailed) as failure:
+        print(failure)
+        sys.exit(HOPELESS)

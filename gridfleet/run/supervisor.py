@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import sqlite3
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,20 +20,18 @@ from gridfleet.common.errors import RunFailed
 from gridfleet.common.logs import Logging, speak_as
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.states import Request, among
-from gridfleet.common.store.connection import Connection, ThreadedConnection
-from gridfleet.common.units import show_duration
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import members
 from gridfleet.run.child import Child
 from gridfleet.run.keeper import RENEW_EVERY, Keeper
+from gridfleet.run.pace import Pace
 from gridfleet.run.process import GRID
+
+BROKER = "broker"
 
 _TICK = 0.5
 _HEAD_START = 0.3
 _STARTUP_LIMIT = 300.0
-_PACE_WINDOW = 5.0
-_LATE_SHARE = 0.25
-"""Of the cycles in a window, above which the fleet is not keeping up."""
 
 _FOR_A_PERSON = {
     "assign": (Request.NEW, Request.ASSIGNMENT_APPROVED),
@@ -61,14 +58,12 @@ class Supervisor:
         self.broker = launch.broker
         self.children: dict[str, Child] = {}
         self.started: float | None = None
-        self.notices: list[str] = []
         self.daemons = members.enabled(record.scenario, launch.without)
         self.outside = [n for n in members.enabled(record.scenario) if n not in self.daemons]
         self._until = members.time_limit(record.scenario, launch.until, record.dial.now())
         self._stop = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._pace = (0.0, 0, 0)
-        """When the present window began, and the cycles and late cycles until then."""
+        self._pace: Pace | None = None
 
     def stop(self) -> None:
         self._stop.set()
@@ -77,74 +72,74 @@ class Supervisor:
         """`glance` is called about twice a wall second."""
         speak_as("supervisor", lambda: self.record.dial.now())
         self.record.dial.require_stopped("run `gridfleet up` on this database")
-        async with ThreadedConnection.open(Path(self.record.file)) as connection:
-            keeper = Keeper(connection, self._until)
+        async with Keeper.open(Path(self.record.file), self._until) as keeper:
+            await keeper.claim(Mode.UP)
+            end = End.STOPPED
             try:
-                await self._start_broker(connection)
-                await keeper.claim(Mode.UP, self.broker)
-                await self._start_daemons(connection, keeper, glance)
-                return await self._watch(keeper, glance)
+                await self._start_broker(keeper)
+                await self._start_daemons(keeper, glance)
+                end = await self._watch(keeper, glance)
             finally:
                 try:
                     await keeper.halt()
                 finally:
                     await self._stop_children()
-                await keeper.release()
+                self._check_pace(keeper, last=True)
+                await keeper.release(at_last_change=end in (End.FINISHED, End.STUCK))
+        return end
 
-    def _adopt(self, connection: Connection, name: str, module: str, arguments: list[str]) -> Child:
-        async def count_restart(name: str) -> None:
-            with suppress(sqlite3.OperationalError):  # only a statistic; the run matters more
-                async with connection.transaction():
-                    await connection.execute(
-                        """INSERT INTO member (name, restarts) VALUES (?, 1)
-                           ON CONFLICT DO UPDATE SET restarts = restarts + 1""",
-                        [name],
-                    )
+    def heard(self, name: str, known: Mapping[str, Health]) -> bool:
+        """Whether this child's present process has sent a heartbeat."""
+        process = self.children[name].process
+        return process is not None and all(
+            member in known and known[member].pid == process.pid
+            for member in (SERVICES if name == GRID else [name])
+        )
 
-        self.children[name] = Child(name, module, arguments, count_restart)
-        return self.children[name]
+    async def _start_broker(self, keeper: Keeper) -> None:
+        if not self.broker and self.record.scenario.bus.enabled:
+            child = self.children[BROKER] = Child(BROKER, "gridfleet.run.broker", ["0"])
+            process = await child.spawn()
+            port = (await process.stdout.readline()).decode().strip() if process.stdout else ""
+            self._tasks.append(asyncio.create_task(child.keep_alive(keeper.note_restart)))
+            if not port.isdecimal():
+                why = port or "see its log"
+                raise RunFailed(f"the embedded broker did not start ({why}); --broker uses another")
+            child.arguments = [port]  # should it die, the daemons look for it there
+            self.broker = Broker("127.0.0.1", int(port))
+        if self.broker:
+            await keeper.announce(self.broker)
 
-    async def _start_broker(self, connection: Connection) -> None:
-        if self.broker or not self.record.scenario.bus.enabled:
-            return
-        child = self._adopt(connection, "broker", "gridfleet.run.broker", ["0"])
-        process = await child.spawn()
-        port = (await process.stdout.readline()).strip() if process.stdout else b""
-        self._tasks.append(asyncio.create_task(child.keep_alive()))
-        if not port:
-            raise RunFailed("the embedded broker did not start; --broker uses another")
-        child.arguments = [port.decode()]  # should it die, the daemons look for it there
-        self.broker = Broker("127.0.0.1", int(port))
-
-    async def _start_daemons(
-        self, connection: Connection, keeper: Keeper, glance: Callable[[], None]
-    ) -> None:
+    async def _start_daemons(self, keeper: Keeper, glance: Callable[[], None]) -> None:
         """The clock starts when every member has sent its first heartbeat."""
-        began = time.time()
+        began, names = time.monotonic(), (GRID, *self.daemons)
         shared = [self.record.file, str(self._until), json.dumps(asdict(self.launch.logging))]
-        for name in (GRID, *self.daemons):
-            child = self._adopt(connection, name, "gridfleet.run.process", [name, *shared])
+        for name in names:
+            child = self.children[name] = Child(name, "gridfleet.run.process", [name, *shared])
             await child.spawn()
-            self._tasks.append(asyncio.create_task(child.keep_alive()))
-        while not all((member.beat or 0) > began for member in self._members()):
-            if time.time() - began > _STARTUP_LIMIT:
-                raise RunFailed(f"the daemons were not ready after {_STARTUP_LIMIT:.0f} s")
+            self._tasks.append(asyncio.create_task(child.keep_alive(keeper.note_restart)))
+        while True:
+            known = health.members(self.record.db)
+            if not (awaited := [name for name in names if not self.heard(name, known)]):
+                break
+            if time.monotonic() - began > _STARTUP_LIMIT:
+                raise RunFailed(f"not ready after {_STARTUP_LIMIT:.0f} s: {', '.join(awaited)}")
             await keeper.renew(0)
             glance()
             if await self._pause(_TICK / 2):
                 return
         await keeper.renew(self.launch.speed, head_start=_HEAD_START)
         self.started = time.time() + _HEAD_START
-        self._pace = (self.started, *self._cycles())
+        self._pace = Pace(self.launch.speed, self._members(), time.monotonic())
+        glance()
 
     async def _watch(self, keeper: Keeper, glance: Callable[[], None]) -> End:
-        renewed = time.time()
+        renewed = time.monotonic()
         while not await self._pause(self._tick()):
-            if time.time() - renewed >= RENEW_EVERY:
+            if time.monotonic() - renewed >= RENEW_EVERY:
                 await keeper.renew(self.launch.speed)
-                renewed = time.time()
-            if time.time() - self._pace[0] >= _PACE_WINDOW:
-                self._check_pace()
+                renewed = time.monotonic()
+            self._check_pace(keeper)
             glance()
             if end := self._end():
                 return end
@@ -185,23 +180,11 @@ class Supervisor:
         unheard = Health("", None, None, None, None, 0, 0, 0, 0)
         return [known.get(name, unheard) for name in (*SERVICES, *self.daemons)]
 
-    def _cycles(self) -> tuple[int, int]:
-        everyone = self._members()
-        return sum(each.cycles for each in everyone), sum(each.late for each in everyone)
-
-    def _check_pace(self) -> None:
-        _, cycles_before, late_before = self._pace
-        cycles, late = self._cycles()
-        self._pace = (time.time(), cycles, late)
-        behind = late - late_before > max(_LATE_SHARE * (cycles - cycles_before), 5)
-        if behind and not self.notices:
-            worst = max(self._members(), key=lambda member: member.lag)
-            self.notices.append(
-                f"The fleet cannot keep up with --speed {self.launch.speed:g}: {worst.name} ran "
-                f"{show_duration(worst.lag)} of simulated time late, so waits and latencies come "
-                "out too long. Lower the speed, or use `gridfleet soak`."
-            )
-            structlog.get_logger().warning(self.notices[0])
+    def _check_pace(self, keeper: Keeper, *, last: bool = False) -> None:
+        notice = self._pace and self._pace.check(self._members(), time.monotonic(), last=last)
+        if notice:
+            keeper.note(notice)
+            structlog.get_logger().warning(notice)
 
     async def _pause(self, seconds: float) -> bool:
         """Wait a little, and say whether to stop. A child that keeps crashing ends the run."""
@@ -213,10 +196,8 @@ class Supervisor:
         return self._stop.is_set()
 
     async def _stop_children(self) -> None:
-        daemons = [child for name, child in self.children.items() if name != "broker"]
+        daemons = [child for name, child in self.children.items() if name != BROKER]
         await asyncio.gather(*(child.stop() for child in daemons))
-        if broker := self.children.get("broker"):
+        if broker := self.children.get(BROKER):
             await broker.stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self.started is not None:
-            self._check_pace()

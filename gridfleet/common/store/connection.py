@@ -1,6 +1,7 @@
 """One async interface to SQLite: through aiosqlite for live daemons, inline for a soak."""
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -9,15 +10,33 @@ from typing import Any, Protocol
 
 import aiosqlite
 
+from gridfleet.common.errors import BadInput
+from gridfleet.common.units import parse_size
+
 Parameters = Mapping[str, Any] | Sequence[Any]
 
 BUSY_TIMEOUT = 15.0
-PRAGMAS = """
+PAGE_SIZE = 4096
+SIZE_LIMIT = "GRIDFLEET_MAX_DB_SIZE"
+"""The environment variable that caps a database, such as "2GB". Beyond it the disk seems full."""
+
+_PRAGMAS = """
     PRAGMA synchronous = NORMAL;
     PRAGMA temp_store = MEMORY;
     PRAGMA secure_delete = OFF;
     PRAGMA journal_size_limit = 16000000;
 """
+
+
+def pragmas() -> str:
+    """What every connection starts with. SQLite keeps none of it in the file."""
+    if not (limit := os.environ.get(SIZE_LIMIT)):
+        return _PRAGMAS
+    try:
+        pages = parse_size(limit) // PAGE_SIZE
+    except ValueError as error:
+        raise BadInput(f"{SIZE_LIMIT}: {error}") from None
+    return f"{_PRAGMAS} PRAGMA max_page_count = {min(max(pages, 1), 2**30)};"
 
 
 def is_busy(error: Exception) -> bool:
@@ -47,14 +66,14 @@ class ThreadedConnection(Connection):
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, path: Path) -> AsyncIterator["ThreadedConnection"]:
+    async def open(
+        cls, path: Path, patience: float = BUSY_TIMEOUT
+    ) -> AsyncIterator["ThreadedConnection"]:
         """Only as a context: an aiosqlite connection that is left open hangs the exit."""
         uri = f"{path.absolute().as_uri()}?mode=rw"
-        async with aiosqlite.connect(
-            uri, uri=True, isolation_level=None, timeout=BUSY_TIMEOUT
-        ) as db:
+        async with aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=patience) as db:
             db.row_factory = sqlite3.Row
-            await db.executescript(PRAGMAS)
+            await db.executescript(pragmas())
             yield cls(db)
 
     @asynccontextmanager
@@ -87,23 +106,36 @@ class InlineConnection(Connection):
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
+        self._loss: BaseException | None = None
+        """The error, such as a full disk, at which SQLite dropped all since the last flush.
+
+        The caller's clock is then ahead of the data, so nothing more may be written.
+        """
 
     def transaction(self) -> AbstractAsyncContextManager[None]:
         return self
 
     async def __aenter__(self) -> None:
+        if self._loss:
+            raise self._loss
         if not self.db.in_transaction:
             self.db.execute("BEGIN IMMEDIATE")
         self.db.execute("SAVEPOINT tx")
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self.db.in_transaction:  # SQLite rolls back by itself when the disk is full
-            if kind:
-                self.db.execute("ROLLBACK TO tx")
-            self.db.execute("RELEASE tx")
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if not self.db.in_transaction:
+            self._loss = error
+            return
+        if error:
+            self.db.execute("ROLLBACK TO tx")
+        self.db.execute("RELEASE tx")
 
     def flush(self) -> None:
-        self.db.commit()
+        try:
+            self.db.commit()
+        except sqlite3.Error as error:
+            self._loss = error
+            raise
 
     def exclusive(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()

@@ -1,12 +1,14 @@
 """The database's format, and how a file is recognised and opened."""
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import MACHINES, STATES, Job
-from gridfleet.common.store.connection import BUSY_TIMEOUT, PRAGMAS, is_busy
+from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMIT, pragmas
 from gridfleet.common.units import NEVER
 
 APPLICATION_ID = int.from_bytes(b"GrFl")
@@ -47,8 +49,8 @@ def connect(path: Path | None, *, mode: str = "rw") -> sqlite3.Connection:
     db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=BUSY_TIMEOUT)
     db.row_factory = sqlite3.Row
     try:
-        db.executescript(PRAGMAS)
-    except sqlite3.Error:
+        db.executescript(pragmas())
+    except BaseException:
         db.close()
         raise
     return db
@@ -64,6 +66,7 @@ def create_tables(db: sqlite3.Connection) -> None:
     script += map(_ENTITY_EXTRAS.format, MACHINES)
     script += map(_LANE_EXTRAS.format, ("rucio_replica", "hpss_recall", "fts_file"))
     db.executescript(f"""
+        PRAGMA page_size = {PAGE_SIZE};
         PRAGMA journal_mode = WAL;
         BEGIN;
         PRAGMA application_id = {APPLICATION_ID};
@@ -77,16 +80,38 @@ def create_tables(db: sqlite3.Connection) -> None:
     db.commit()
 
 
+@contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    """Say what SQLite's trouble with the file or the disk means. Its other errors are bugs."""
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        carry_on = "What was committed is intact, and --resume carries a run on from there"
+        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+            case sqlite3.SQLITE_NOTADB:
+                raise BadInput(f"{path}: not a gridfleet database") from None
+            case sqlite3.SQLITE_CORRUPT:
+                raise BadInput(f"{path}: is damaged ({error}); use a copy, or run again") from None
+            case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY:
+                advice = "the file and its folder must both be writable"
+                raise BadInput(f"{path}: {error}; {advice}") from None
+            case sqlite3.SQLITE_FULL:
+                advice = f"free some, or raise {SIZE_LIMIT} if it is set"
+                raise RunFailed(f"{path}: out of space; {advice}. {carry_on}") from None
+            case sqlite3.SQLITE_IOERR:
+                raise RunFailed(f"{path}: {error}; is the disk full? {carry_on}") from None
+            case sqlite3.SQLITE_BUSY:
+                advice = "end its transaction, and try again"
+                raise RunFailed(f"{path}: locked by another program; {advice}") from None
+        raise
+
+
 def open_database(path: Path) -> sqlite3.Connection:
     """Connect to an existing gridfleet database, or say why the file is not one."""
     if not path.is_file():
         raise BadInput(f"{path}: no such database; `gridfleet init`, `soak` or `up` makes one")
-    try:
+    with explaining(path):
         db = connect(path)
-    except sqlite3.Error as error:
-        if is_busy(error):
-            raise
-        raise BadInput(f"{path}: not a gridfleet database ({error})") from None
     application, version = db.execute(
         "SELECT * FROM pragma_application_id, pragma_user_version"
     ).fetchone()
