@@ -31,14 +31,14 @@ def locate(name: str, folder: Path, *, unless: Path | None = None) -> Path:
     raise BadInput(f"{path}: no such file{hint}")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
+            text = file.read(limit + 1)
     except UnicodeDecodeError:
         raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
-    if len(text) > MAX_BYTES:
-        raise BadInput(f"{path}: is larger than the limit of {MAX_BYTES // 10**6} MB")
+    if len(text) > limit:
+        raise BadInput(f"{path}: is larger than the limit of {limit // 10**6} MB")
     return text

@@ -1,8 +1,7 @@
 """Loads a scenario: its file, those it extends, and the command line's changes."""
 
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,8 @@ from gridfleet.daemons.scenario import Scenario
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.checks import check
 from gridfleet.scenario.sites import settle_sites
-from gridfleet.scenario.tables import BadKey, Table
+from gridfleet.scenario.tables import BadKey, Table, blaming
+from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
 
 Source = str | Path | Mapping[str, Any]
 
@@ -45,7 +45,8 @@ class Loaded(NamedTuple):
 
 def load_scenario(source: Source, changes: Sequence[tuple[str, object]] = ()) -> Loaded:
     """`changes` are pairs of a dotted key and its value, as `--set` gives them."""
-    reader = _Reader()
+    work = WorkFiles()
+    reader = _Reader(work)
     if isinstance(source, Mapping):
         name = origin = "scenario"
         table = reader.layer(source, origin, Path(), ())
@@ -53,28 +54,24 @@ def load_scenario(source: Source, changes: Sequence[tuple[str, object]] = ()) ->
         path = files.locate(str(source), Path())
         name, origin = path.stem, str(source)
         table = reader.file(path, ())
-    table = _name_entries(table)
+    with blaming(origin):
+        table = _name_entries(work.expand(table))
     for key, value in changes:
         with blaming("--set"):
-            table = _name_entries(tables.assign(Scenario, table, key, value))
-            _validate(table)
+            table = tables.assign(Scenario, table, key, value)
+            validate(table)
+            table = _name_entries(work.expand(table))
     with blaming(origin):
-        scenario = settle_sites(_validate(_name_entries(table)), reader.notices)
+        scenario = work.fit(validate(table))
+        notices = work.notices
+        scenario = settle_sites(scenario, notices, work.sites)
         check(scenario)
-    return Loaded(name, scenario, reader.notices)
-
-
-@contextmanager
-def blaming(origin: object) -> Iterator[None]:
-    try:
-        yield
-    except BadKey as error:
-        raise BadInput(f"{origin}: {error}") from None
+    return Loaded(name, scenario, notices)
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.notices: list[str] = []
+    def __init__(self, work: WorkFiles) -> None:
+        self._work = work
         self._files = 0
 
     def file(self, path: Path, chain: tuple[Path, ...]) -> Table:
@@ -84,6 +81,8 @@ class _Reader:
         self._files += 1
         if self._files > MAX_FILES:
             raise BadInput(f"{path}: extends: more than the limit of {MAX_FILES} files")
+        if kind := KIND_OF_SUFFIX.get(path.suffix.lower()):
+            return self.layer({kind: [{"file": path.name}]}, path, path.parent, chain)
         try:
             written = tomllib.loads(files.read_text(path))
         except ValueError as error:
@@ -108,7 +107,8 @@ class _Reader:
             if not isinstance(parents, list) or not all(isinstance(p, str | Path) for p in parents):
                 raise BadKey("extends", "expected a name or a path in quotes, or a list of them")
             table = tables.respell(Scenario, own)
-            _validate(table)
+            validate(table)
+            table = self._work.name(table, folder)
         base: Table = {}
         for parent in parents:
             try:
@@ -119,7 +119,7 @@ class _Reader:
         return tables.merge(Scenario, base, table)
 
 
-def _validate(table: Table) -> Scenario:
+def validate(table: Table) -> Scenario:
     try:
         return Scenario.model_validate(table)
     except ValidationError as failure:

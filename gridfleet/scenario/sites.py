@@ -1,6 +1,6 @@
 """Settles which sites a scenario has, and that every mention of one means one of them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from gridfleet.common.errors import suggest
@@ -9,6 +9,7 @@ from gridfleet.daemons.grid.services import SERVICES
 from gridfleet.daemons.model.work import Delivering, TransferSpec
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.sites import DEFAULT_SLOTS, DISK, Fault, Site, host_of
+from gridfleet.scenario.faults import settle_target
 from gridfleet.scenario.tables import BadKey, label
 
 DEFAULT_SITE = "T2_XX_Default"
@@ -53,7 +54,7 @@ class Sites:
             elif key in _SITE_KEYS and value and (value != "*" or isinstance(entry, Delivering)):
                 changes[key] = self.name(value, at)
         if isinstance(entry, Fault):
-            changes["target"] = self._target(entry, where)
+            changes["target"] = settle_target(entry, where, self.name)
         return entry.replace(**changes)
 
     def route(self, entry: S, where: str) -> S:
@@ -69,17 +70,6 @@ class Sites:
             ends[key] = site or self.name((others or names)[0], where)
         return entry.replace(**ends)
 
-    def _target(self, fault: Fault, where: str) -> str:
-        at = f"{where}.target"
-        is_service = fault.target.lower() in _SERVICES
-        if fault.affects is not None and (is_service or fault.link):
-            raise BadKey(f"{where}.affects", "is only for the outage of a site")
-        if fault.affects == ():
-            raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
-        if fault.link:
-            return "->".join(end if end == "*" else self.name(end, at) for end in fault.link)
-        return fault.target.lower() if is_service else self.name(fault.target, at)
-
     def _add(self, site: Site, where: str) -> None:
         name = site.name
         if name in ("", "*") or "->" in name or name.lower() in _SERVICES:
@@ -93,7 +83,8 @@ class Sites:
         self.all[name.lower()] = site.replace(slots=slots)
 
 
-def settle_sites(scenario: Scenario, notices: list[str]) -> Scenario:
+def settle_sites(scenario: Scenario, notices: list[str], told: Collection[str] = ()) -> Scenario:
+    """`told` are the sites that an earlier notice accounts for."""
     sites = Sites(scenario.sites)
     lists = {}
     for key in _LISTS:
@@ -104,7 +95,9 @@ def settle_sites(scenario: Scenario, notices: list[str]) -> Scenario:
         lists[key] = tuple(sites.route(sites.settle(entry, at), at) for entry, at in places)
     if not sites.all:
         sites.name(DEFAULT_SITE, "sites")
-    if not scenario.sites and (named := [s.name for s in sites.all.values()]) != [DEFAULT_SITE]:
+    accounted = {DEFAULT_SITE, *told, *map(host_of, told)}
+    named = [site.name for site in sites.all.values()]
+    if not scenario.sites and not accounted.issuperset(named):
         notices.append(
             f"No site is declared, so these exist with default capacity: {', '.join(named)}."
         )

@@ -5,12 +5,13 @@ user's own words, such as the errors in a mix, stay as they are.
 """
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, get_args, get_origin
 
 from gridfleet.common.distributions import Distribution
-from gridfleet.common.errors import suggest
+from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.retry import Override, RetryPolicy
 from gridfleet.common.settings import Settings
 from gridfleet.daemons.scenario import Scenario
@@ -25,6 +26,14 @@ class BadKey(Exception):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
+
+
+@contextmanager
+def blaming(origin: object) -> Iterator[None]:
+    try:
+        yield
+    except BadKey as error:
+        raise BadInput(f"{origin}: {error}") from None
 
 
 class Shape(NamedTuple):
@@ -112,14 +121,14 @@ def merge(model: type[Settings], base: Table, over: Table) -> Table:
     for key, value in over.items():
         (inner, many), old = shapes(model)[key], result.get(key)
         if inner and many and model is Scenario:
-            value = _merge_entries(inner, old or [], value)
+            value = merge_entries(inner, old or [], value)
         elif inner and not many and isinstance(old, dict) and isinstance(value, dict):
             value = merge(inner, old, value)
         result[key] = value
     return result
 
 
-def _merge_entries(model: type[Settings], base: list[Table], over: list[Table]) -> list[Table]:
+def merge_entries(model: type[Settings], base: list[Table], over: list[Table]) -> list[Table]:
     result = list(base)
     places = {entry["name"].lower(): i for i, entry in enumerate(base) if entry.get("name")}
     for entry in over:

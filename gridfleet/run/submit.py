@@ -1,0 +1,153 @@
+"""What a person does to a fleet from outside it: submit work, and act on work that is there."""
+
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import count
+from pathlib import Path
+
+from gridfleet.analysis.record import Record
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.daemons.grid.services import Grid
+from gridfleet.daemons.model import actions, jobs
+from gridfleet.daemons.model.admission import Admission
+from gridfleet.daemons.model.plans import read_plan
+from gridfleet.daemons.model.tasks import Kind
+from gridfleet.daemons.model.work import Action, Work
+from gridfleet.run.step import PERSON, attach
+from gridfleet.scenario.loader import validate
+from gridfleet.scenario.sites import Sites
+from gridfleet.scenario.submission import read_submission
+from gridfleet.scenario.tables import BadKey, Table
+
+Changes = Sequence[tuple[str, object]]
+
+_NAMES = f"""
+    SELECT kind, name FROM stream
+    UNION SELECT 'request', name FROM request
+    UNION SELECT 'job', name FROM task WHERE kind = '{Kind.JOBS}'
+"""
+_CURRENT_JOBS = f"""
+    SELECT name FROM stream WHERE kind = 'job' AND due IS NOT NULL
+    UNION SELECT name FROM task
+    WHERE kind = '{Kind.JOBS}' AND id IN (SELECT task FROM job WHERE NOT removed)
+"""
+
+
+@asynccontextmanager
+async def _as_person(record: Record, step: str) -> AsyncIterator[tuple[Transaction, Admission]]:
+    async with attach(record) as runtime:
+        session = await runtime.session(PERSON)
+        async with session.transaction(step) as tx:
+            yield tx, Admission(tx, record.scenario, Grid(session, record.scenario))
+
+
+async def submit_requests(
+    record: Record, path: Path, name: str | None, changes: Changes
+) -> tuple[list[str], list[str]]:
+    """All of a file's requests, or none. Returns their ids, and the notices."""
+    declared = {dataset.name for dataset in record.scenario.datasets}
+    plans = record.db.execute("SELECT plan FROM request GROUP BY dataset").fetchall()
+    datasets = (read_plan(plan).dataset for (plan,) in plans)
+    earlier = [each for each in datasets if each and each.name not in declared]
+    read = read_submission(record.scenario, "requests", path, name, changes, earlier)
+    ids: list[str] = []
+    async with _as_person(record, "submit") as (tx, admission):
+        names = await _names(tx)
+        for spec in read.scenario.requests:
+            taken = names["request"] | names["task"]
+            if spec.name in taken and spec.name in read.named:
+                raise BadInput(f"{path}: the name {spec.name!r} is taken; give another with --name")
+            spec = spec.replace(name=_free(spec.name, "-", taken, names))
+            if spec.resubmits:
+                await _require_original(tx, path, spec.resubmits)
+            await admission.add_requests(read.scenario.plan(spec), _numbers(spec))
+            names["request"].add(spec.name)
+            ids += map(spec.id_of, _numbers(spec))
+    return ids, read.notices
+
+
+async def create_jobs(
+    record: Record, path: Path, name: str | None, changes: Changes, *, submit: bool
+) -> tuple[range, list[str]]:
+    """Returns the jobs' numbers, and the notices.
+
+    A name is free again once its job is removed. The new job's id then ends in ~2, ~3, ...
+    """
+    read = read_submission(record.scenario, "jobs", path, name, changes)
+    (spec,) = read.scenario.jobs
+    named = spec.name in read.named
+    async with _as_person(record, "create") as (tx, admission):
+        if named and await _holder(tx, spec.name):
+            raise BadInput(
+                f"{path}: a current job is called {spec.name!r}; give another name with --name"
+            )
+        names = await _names(tx)
+        free = _free(spec.name, "~" if named else "-", names["job"], names)
+        spec = spec.replace(name=free, submit=False)
+        last = await tx.value("SELECT coalesce(max(id), 0) FROM job")
+        await admission.add_jobs(spec, _numbers(spec))
+        made = await tx.rows("SELECT * FROM job WHERE id > :last", last=last)
+        for job in made if submit else ():
+            await jobs.submit(tx, job)
+    return range(last + 1, last + 1 + len(made)), read.notices
+
+
+async def act(record: Record, keys: Table) -> str:
+    """Do what the keys of an `[[actions]]` entry say, now. Returns the id that was acted on."""
+    try:
+        (action,) = validate({"actions": [keys]}).actions
+        action = Sites(record.scenario.sites).settle(action, "actions.1")
+    except BadKey as error:
+        raise BadInput(str(error).removeprefix("actions.1.")) from None
+    async with _as_person(record, "act") as (tx, _):
+        action = await _aimed(tx, action)
+        await actions.perform(tx, action)
+    return action.request or action.job or ""
+
+
+async def _aimed(tx: Transaction, action: Action) -> Action:
+    """A job's name means the current job of that name."""
+    if not action.job:
+        return action
+    job = await jobs.find(tx, action.job)
+    holder = await _holder(tx, action.job) if job["removed"] else None
+    return action.replace(job=holder or job["name"])
+
+
+async def _holder(tx: Transaction, name: str) -> str | None:
+    pattern = re.compile(rf"{re.escape(name)}(~\d+)?")
+    current: list[str] = [row["name"] for row in await tx.rows(_CURRENT_JOBS)]
+    return next(filter(pattern.fullmatch, current), None)
+
+
+async def _names(tx: Transaction) -> dict[str, set[str]]:
+    """By kind, the names of all work, also of work that is still to arrive."""
+    names: dict[str, set[str]] = {kind: set() for kind in ("request", "task", "job", "transfer")}
+    for kind, name in await tx.rows(_NAMES):
+        names[kind].add(name)
+    return names
+
+
+def _free(name: str, joint: str, taken: set[str], names: dict[str, set[str]]) -> str:
+    """Ids are made by adding to names, so no name may begin another's ids."""
+    candidates = (name if n == 1 else f"{name}{joint}{n}" for n in count(1))
+    free = next(each for each in candidates if each not in taken)
+    for other in set().union(*names.values()):
+        if free.startswith(f"{other}/") or other.startswith(f"{free}/"):
+            raise BadInput(f"the ids of {free!r} and {other!r} could clash; use another --name")
+    return free
+
+
+async def _require_original(tx: Transaction, path: Path, original: str) -> None:
+    known = [row["name"] for row in await tx.rows("SELECT name FROM request")]
+    if original not in known:
+        raise BadInput(
+            f"{path}: OriginalRequestName: its original {original!r} is not in this database; "
+            f"{suggest(original, known)}"
+        )
+
+
+def _numbers(spec: Work) -> range:
+    return range(1, (1 if spec.count is None else spec.count) + 1)

@@ -1,0 +1,190 @@
+"""The shapes in which ReqMgr2 requests are saved, and the spellings that its server accepts."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from gridfleet.common.errors import suggest
+from gridfleet.scenario import files
+from gridfleet.scenario.tables import BadKey, join
+
+MAX_DEPTH = 32
+MAX_REQUESTS = 10_000
+
+_PLACEHOLDER = "OVERRIDE-ME"
+_TWICE = object()
+_TRUTH = {"true": True, "false": False, "1": True, "0": False}
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class Fields:
+    """A JSON object, read in any letter case. Null, "" and placeholders count as left out."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]], path: str = "") -> None:
+        self.path = path
+        self._values: dict[str, tuple[str, Any]] = {}
+        self._read: set[str] = set()
+        self._tables: list[Fields] = []
+        for key, value in pairs:
+            same = self._values.get(key.strip().lower(), (key, value))[1] == value
+            self._values[key.strip().lower()] = key.strip(), value if same else _TWICE
+
+    def __contains__(self, key: str) -> bool:
+        return key.lower() in self._values
+
+    def overlaid(self, other: "Fields") -> "Fields":
+        return Fields((self._values | other._values).values(), self.path)
+
+    def refuse(self, key: str, problem: str) -> BadKey:
+        return BadKey(join(self.path, key), problem)
+
+    def get(self, key: str) -> Any:
+        self._read.add(key.lower())
+        value = self._values.get(key.lower(), (key, None))[1]
+        if value is _TWICE:
+            raise self.refuse(key, "is given twice, with different values")
+        if isinstance(value, str):
+            return None if _PLACEHOLDER in value.upper() else value.strip() or None
+        return value
+
+    def is_placeholder(self, key: str) -> bool:
+        return _PLACEHOLDER in str(self._values.get(key.lower())).upper()
+
+    def table(self, key: str) -> "Fields":
+        value = self.get(key)
+        if not isinstance(value, dict):
+            raise self.refuse(key, "is missing" if value is None else "expected an object")
+        self._tables.append(Fields(value.items(), join(self.path, key)))
+        return self._tables[-1]
+
+    def text(self, key: str) -> str | None:
+        value = self.get(key)
+        if value is None or (isinstance(value, str) and value.isprintable() and len(value) <= 2000):
+            return value
+        raise self.refuse(key, f"expected a line of text, not {value!r:.80}")
+
+    def word(self, key: str, choices: Iterable[str]) -> str | None:
+        known = {choice.lower(): choice for choice in choices}
+        if (value := self.text(key)) and value.lower() not in known:
+            raise self.refuse(key, f"{value!r} is not known; {suggest(value, known.values())}")
+        return value and known[value.lower()]
+
+    def flag(self, key: str) -> bool | None:
+        if (value := self.get(key)) is not None and str(value).lower() not in _TRUTH:
+            raise self.refuse(key, f"expected true or false, not {value!r:.80}")
+        return _TRUTH.get(str(value).lower())
+
+    def number(self, key: str, most: int = 10**9) -> Fraction | None:
+        """Above zero, and exactly as written."""
+        if (value := self.get(key)) is None:
+            return None
+        if not 0 < (number := _float(value)) <= most:
+            raise self.refuse(key, f"expected a number above 0, up to {most:,}, not {value!r:.80}")
+        return Fraction(str(number))
+
+    def integer(self, key: str, least: int = 1, most: int = 10**15) -> int | None:
+        if (value := self.get(key)) is None:
+            return None
+        if not least <= (number := _float(value)) <= most or not number.is_integer():
+            expected = f"expected a whole number from {least} to {most:,}"
+            raise self.refuse(key, f"{expected}, not {value!r:.80}")
+        return int(number)
+
+    def items(self, key: str) -> list[str]:
+        """A list, one value, or text with commas. Each item counts once."""
+        value = self.get(key)
+        if not isinstance(value, list):
+            value = value.split(",") if isinstance(value, str) else [value] * (value is not None)
+        if any(isinstance(item, bool) or not isinstance(item, str | int) for item in value):
+            raise self.refuse(key, f"expected a list of names or numbers, not {value!r:.80}")
+        items = (str(item).strip() for item in value)
+        return list(dict.fromkeys(x for x in items if x and _PLACEHOLDER not in x.upper()))
+
+    def unread(self) -> Iterator[str]:
+        """The keys that say something and were never asked for, here or in a table within."""
+        for lower, (key, value) in self._values.items():
+            if lower not in self._read and value and str(value).lower() not in ("false", "0"):
+                yield key
+        for table in self._tables:
+            yield from table.unread()
+
+
+def _float(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def read_documents(path: Path) -> list[tuple[str | None, Fields]]:
+    """Each request in a file, with the name that it is filed under, if any."""
+    try:
+        whole = json.loads(files.read_text(path), object_pairs_hook=_marking_repeats)
+    except ValueError as error:
+        raise BadKey("", f"is not valid JSON: {error}") from None
+    except RecursionError:
+        raise BadKey("", _TOO_DEEP) from None
+    _require_shallow(whole)
+    found = []
+    for document in _documents(whole, None):
+        found.append(document)
+        if len(found) > MAX_REQUESTS:
+            raise BadKey("", f"holds more than the limit of {MAX_REQUESTS:,} requests")
+    if not found:
+        raise BadKey("", "holds no request")
+    return found
+
+
+def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        table[key] = value if table.get(key, value) is value or table[key] == value else _TWICE
+    return table
+
+
+def _require_shallow(whole: object) -> None:
+    level = [whole]
+    for _ in range(MAX_DEPTH):
+        insides = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [
+            x
+            for inside in insides
+            if isinstance(inside, Iterable)
+            for x in inside
+            if isinstance(x, dict | list)
+        ]
+    if level:
+        raise BadKey("", _TOO_DEEP)
+
+
+def _documents(value: object, name: str | None) -> Iterator[tuple[str | None, Fields]]:
+    if isinstance(value, list):
+        for each in value:
+            yield from _documents(each, name)
+        return
+    if value is _TWICE:
+        raise BadKey(name or "", "is given twice, with different values")
+    if not isinstance(value, dict):
+        raise BadKey(name or "", f"expected a ReqMgr2 request, not {value!r:.80}")
+    fields = Fields(value.items(), name or "")
+    if "createRequest" in fields:
+        request = fields.table("createRequest")
+        if fields.get("assignRequest") is not None:
+            request = request.overlaid(fields.table("assignRequest"))
+        request.path = name or ""
+        for key in fields.unread():
+            if key.lower().startswith("ass"):
+                raise fields.refuse(key, "unknown key; did you mean 'assignRequest'?")
+        yield name, request
+    elif "RequestType" in fields:
+        yield name, fields
+    elif "result" in fields:
+        yield from _documents(fields.get("result"), name)
+    elif name is None and all(isinstance(x, dict) or x is _TWICE for x in value.values()):
+        for key, each in value.items():
+            yield from _documents(each, key)
+    else:
+        raise fields.refuse("RequestType", "is missing, so this is no ReqMgr2 request")
