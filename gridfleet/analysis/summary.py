@@ -1,11 +1,12 @@
 """The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from gridfleet.analysis import history
+from gridfleet.analysis import checker, history
 from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.leftovers import finished, leftovers
 from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
@@ -59,6 +60,8 @@ class Summary:
     cooloffs: dict[str, dict[str, Any]]
     """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
     left: list[dict[str, Any]]
+    invariants: list[str]
+    """Those that were checked."""
     violations: list[dict[str, Any]]
     expectations: list[dict[str, Any]]
     notices: list[str]
@@ -71,8 +74,13 @@ class Summary:
         return asdict(self)
 
 
-def summarise(record: Record, end: End, notices: tuple[str, ...] = ()) -> Summary:
-    """`end` is why the run ended, unless it turns out to have finished."""
+def summarise(
+    record: Record, end: End, notices: tuple[str, ...] = (), *, without: Collection[str] = ()
+) -> Summary:
+    """`end` is why the run ended, unless it turns out to have finished.
+
+    `without` names the daemons that were left out.
+    """
     db, scenario = record.db, record.scenario
     db.execute("BEGIN")  # one snapshot, though a live fleet writes on
     try:
@@ -84,7 +92,8 @@ def summarise(record: Record, end: End, notices: tuple[str, ...] = ()) -> Summar
             expectation = Expectation.parse(text)
             value = values[expectation.name] = metrics.value(expectation.metric)
             expectations.append({"expect": text, "value": value, "ok": expectation.met_by(value)})
-        violations: list[dict[str, Any]] = []
+        at_rest = done or end is End.STUCK
+        violations = checker.verify(record, at_rest=at_rest, without=without)
         if violations or not all(each["ok"] for each in expectations):
             status = 3
         else:
@@ -112,7 +121,8 @@ def summarise(record: Record, end: End, notices: tuple[str, ...] = ()) -> Summar
                 for entity in RETRIED
             },
             left=[{"what": what, "count": n, "example": id_} for what, n, id_ in leftovers(db)],
-            violations=violations,
+            invariants=list(checker.invariants(at_rest=at_rest)),
+            violations=[each.as_dict() for each in violations],
             expectations=expectations,
             notices=[*record.notices, *notices],
             exit_status=status,

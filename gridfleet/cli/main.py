@@ -18,6 +18,7 @@ _COMMANDS = {
     "daemon": ("daemon", "Run one daemon against a database."),
     "status": ("inspect", "Summarise a database, live or stopped."),
     "history": ("inspect", "List transitions."),
+    "verify": ("verify", "Check that nothing was lost or done twice."),
     "request": ("request", "Submit, drive and show requests."),
     "job": ("job", "Create, drive and show CRS jobs."),
     "scenarios": ("inspect", "List the bundled scenarios and presets."),

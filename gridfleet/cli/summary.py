@@ -1,16 +1,28 @@
 """A run's summary, for people."""
 
 import sys
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NoReturn
 
 from rich.table import Table
 from rich.text import Text
 
+from gridfleet.analysis.checker import invariants
 from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.history import Transition
 from gridfleet.analysis.metrics import Dimension
 from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, End, Summary
-from gridfleet.cli.output import percent, print_json, seconds, show, states_table, table
+from gridfleet.cli.output import (
+    percent,
+    print_json,
+    seconds,
+    show,
+    states_table,
+    table,
+    transition_line,
+)
 from gridfleet.common.states import MACHINES
 
 _VERDICTS = {
@@ -21,6 +33,7 @@ _VERDICTS = {
     End.RUNNING: ("Running", "bold cyan"),
 }
 _ATTEMPTS_SHOWN = 8
+_MOVES_SHOWN = 16
 
 Parts = Iterator[Table | Text | str]
 
@@ -37,8 +50,40 @@ def print_summary(summary: Summary, as_json: bool) -> None:
         show(*_parts(summary))
 
 
+def invariant_report(checked: Sequence[str], violations: Sequence[dict[str, Any]]) -> Parts:
+    failed = {each["invariant"] for each in violations}
+    if failed:
+        yield Text(f"{len(checked) - len(failed)} of {len(checked)} invariants held.", "bold red")
+    else:
+        yield Text(f"All {len(checked)} invariants held.", "green")
+    for name in invariants(at_rest=True):
+        if name not in checked:
+            yield Text(f"{name} is not checked before a run has ended.", "dim")
+    for name, group in groupby(violations, itemgetter("invariant")):
+        examples = list(group)
+        count = examples[0]["count"]
+        extent = f"{count:,} violation{'s' * (count > 1)}"
+        if count > len(examples):
+            extent += f", of which the first {len(examples)}"
+        yield from ("", Text.assemble((f"✗ {name}", "bold red"), f": {extent}"))
+        for example in examples:
+            yield from _violation(example)
+
+
+def _violation(violation: dict[str, Any]) -> Parts:
+    about = ", ".join(f"{each['entity']} {each['id']}" for each in violation["entities"])
+    yield Text.assemble("  ", (about and f"{about}: ", "bold"), violation["message"])
+    moves = violation["history"]
+    if (earlier := len(moves) - _MOVES_SHOWN) > 0:
+        yield Text(f"    ({earlier:,} earlier transitions are in --json)", "dim")
+    for move in moves[-_MOVES_SHOWN:]:
+        yield Text(f"  {transition_line(Transition(**move))}", "dim")
+
+
 def _parts(summary: Summary) -> Parts:
     verdict, style = _VERDICTS[End(summary.end)]
+    if failed := dict.fromkeys(each["invariant"] for each in summary.violations):
+        verdict, style = f"Violated {', '.join(failed)}. {verdict}", "bold red"
     yield Text.assemble(
         (verdict, style),
         f". {summary.scenario}, seed {summary.seed}: {seconds(summary.simulated_seconds)} "
@@ -56,6 +101,8 @@ def _parts(summary: Summary) -> Parts:
     for title, body in sections.items():
         if body.row_count:
             yield from ("", Text(title, "bold underline"), body)
+    yield ""
+    yield from invariant_report(summary.invariants, summary.violations)
     if summary.notices:
         yield ""
     for notice in summary.notices:

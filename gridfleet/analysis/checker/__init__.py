@@ -1,0 +1,119 @@
+"""The checker: holds a database to the invariants of docs/invariants.md.
+
+It reads the history, the stored rows, the services' records and the scenario's settings. It calls
+none of the daemons' logic, so that a mistake there is not repeated here.
+"""
+
+import sqlite3
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from gridfleet.analysis import history
+from gridfleet.analysis.checker import delivery, ending, lineage, occupancy
+from gridfleet.analysis.checker.evidence import Evidence, Finding, Findings
+from gridfleet.analysis.checker.replay import Replay
+from gridfleet.analysis.checker.retries import Retries
+from gridfleet.analysis.history import Transition
+from gridfleet.analysis.record import Record
+from gridfleet.common.states import Machine
+
+__all__ = ["Violation", "invariants", "verify"]
+
+EXAMPLES = 3
+"""The most violations that are described for one invariant."""
+
+_ALWAYS = (
+    *("legal-transitions", "history-replays", "current-run", "no-work-vanishes"),
+    *("cooloff", "attempt-limit", "capacity", "one-run", "one-writer"),
+    *("done-means-there", "published-once", "staged-fraction", "finished-parent"),
+)
+
+
+@dataclass(frozen=True)
+class Violation:
+    invariant: str
+    message: str
+    entities: tuple[tuple[str, str], ...]
+    """The kind and the id of each. A service's own items, such as recalls, are not entities."""
+    history: tuple[Transition, ...]
+    """All of those entities' transitions, in order."""
+    count: int
+    """How often the invariant is violated in all. Only the first few times are described."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "entities": [{"entity": entity, "id": id_} for entity, id_ in self.entities],
+            "history": [row._asdict() for row in self.history],
+        }
+
+
+def invariants(*, at_rest: bool) -> tuple[str, ...]:
+    """The names of those that `verify` checks."""
+    return (*_ALWAYS, "all-work-ends") if at_rest else _ALWAYS
+
+
+def verify(record: Record, *, at_rest: bool, without: Collection[str] = ()) -> list[Violation]:
+    """Check one snapshot, taken between any two transactions.
+
+    `at_rest` says that the run has finished or is stuck, which adds what must hold in the end.
+    `without` names the daemons that were left out of it.
+    """
+    db = record.db
+    left_out = frozenset(name.strip().lower().replace("-", "_") for name in without)
+    if own_snapshot := not db.in_transaction:
+        db.execute("BEGIN")
+    try:
+        findings = _findings(Evidence(db, record.scenario, at_rest, left_out))
+        violations = []
+        for invariant in invariants(at_rest=at_rest):
+            examples = list(islice(findings[invariant], EXAMPLES))
+            count = len(examples) + sum(1 for _ in findings[invariant])
+            violations += [_describe(db, invariant, each, count) for each in examples]
+        return violations
+    finally:
+        if own_snapshot:
+            db.rollback()
+
+
+def _findings(evidence: Evidence) -> dict[str, Findings]:
+    replay, retries = Replay(evidence), Retries(evidence)
+    return {
+        "legal-transitions": replay.legal_transitions(),
+        "history-replays": replay.history_replays(),
+        "current-run": replay.current_run(),
+        "no-work-vanishes": lineage.no_work_vanishes(evidence),
+        "cooloff": retries.cooloff(),
+        "attempt-limit": retries.attempt_limit(),
+        "capacity": occupancy.capacity(evidence),
+        "one-run": occupancy.one_run(evidence),
+        "one-writer": occupancy.one_writer(evidence),
+        "done-means-there": delivery.done_means_there(evidence),
+        "published-once": delivery.published_once(evidence),
+        "staged-fraction": delivery.staged_fraction(evidence),
+        "finished-parent": lineage.finished_parent(evidence),
+        "all-work-ends": ending.all_work_ends(evidence),
+    }
+
+
+def _describe(db: sqlite3.Connection, invariant: str, finding: Finding, count: int) -> Violation:
+    names = {(machine.entity, id_): _name(db, machine, id_) for machine, id_ in finding.rows}
+    theirs = " OR ".join(
+        f"(subject = {id_} AND code BETWEEN {min(machine.states)} AND {max(machine.states)})"
+        for machine, id_ in finding.rows
+    )
+    query = f"""SELECT subject, {", ".join(Transition._fields)} FROM numbered_history
+                WHERE {theirs or "FALSE"} ORDER BY seq"""
+    moves = (
+        Transition._make(row[1:])._replace(id=names[row["entity"], row["subject"]])
+        for row in db.execute(query)
+    )
+    entities = tuple((entity, name) for (entity, _), name in names.items())
+    return Violation(invariant, finding.message, entities, tuple(moves), count)
+
+
+def _name(db: sqlite3.Connection, machine: Machine, id_: int) -> str:
+    """A row that has vanished took its name along."""
+    row = db.execute(f"{history.named(machine)} WHERE x.id = ?", [id_]).fetchone()
+    return row["public_id"] if row else f"row {id_}"

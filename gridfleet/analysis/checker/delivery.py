@@ -1,0 +1,108 @@
+"""What the fleet claims of files, against what Condor, FTS, DBS and Rucio really did.
+
+Work that starts in a later state has no past to show: its row has `since = created`.
+"""
+
+import json
+
+from gridfleet.analysis.checker.evidence import ENDED, Evidence, Finding, Findings
+from gridfleet.analysis.checker.inputs import fraction_of, input_of, placed_files
+from gridfleet.analysis.checker.obstacles import Obstacles
+from gridfleet.common.states import (
+    JOB,
+    NODE,
+    PUBLICATION,
+    REQUEST,
+    TRANSFER,
+    Job,
+    Node,
+    Publication,
+    Request,
+    Transfer,
+    among,
+)
+
+_NOT_COPIED = f"""
+    SELECT id, destination FROM transfer
+    WHERE state = {Transfer.DONE} AND since > created AND id NOT IN (
+        SELECT t.id FROM fts_file f CROSS JOIN transfer t ON t.id = f.transfer
+        WHERE f.phase >= {ENDED} AND (f.failure IS NULL OR f.stray) AND f.ends <= t.since
+          AND f.file = t.file AND f.destination = t.destination)
+"""
+_NOT_RUN = f"""
+    SELECT id, attempt FROM job
+    WHERE state = {Job.DONE} AND since > created AND NOT EXISTS (
+        SELECT 1 FROM condor_run r
+        WHERE r.job = job.id AND r.attempt = job.attempt AND r.phase = {ENDED}
+          AND r.cut IS NULL AND r.exit_code = 0 AND r.ends <= job.since)
+"""
+_BAD_JOB = f"""
+    SELECT n.id, job.id, job.state FROM node n CROSS JOIN job ON job.id = n.job
+    WHERE n.state = {Node.DONE} AND job.state != {Job.DONE}
+"""
+_BAD_TRANSFER = f"""
+    SELECT n.id, t.id, t.state FROM node n CROSS JOIN transfer t ON t.job = n.job
+    WHERE n.state = {Node.DONE} AND t.state != {Transfer.DONE}
+"""
+
+_IN_DBS_TWICE = """
+    SELECT min(transfer), max(transfer), count(*) AS times FROM (
+        SELECT file, transfer FROM dbs_file
+        UNION SELECT t.file, t.id FROM publication p CROSS JOIN transfer t ON t.id = p.id)
+    GROUP BY file HAVING times > 1
+"""
+_NOT_ACCEPTED = f"""
+    SELECT d.transfer, job.node, d.block FROM dbs_file d
+    LEFT JOIN transfer t ON t.id = d.transfer LEFT JOIN task ON task.id = t.task
+    LEFT JOIN job ON job.id = t.job LEFT JOIN node n ON n.id = job.node
+    WHERE (t.state = {Transfer.DONE} AND t.file = d.file AND task.publish
+           AND (t.job IS NULL OR (n.state = {Node.DONE} AND n.job = t.job))) IS NOT TRUE
+"""
+_NOT_IN_DBS = f"""
+    SELECT p.id FROM publication p CROSS JOIN transfer t ON t.id = p.id
+    WHERE p.state = {Publication.PUBLISHED} AND t.file NOT IN (SELECT file FROM dbs_file)
+"""
+_UNRECORDED = f"""
+    SELECT p.id, p.state, d.at AS time FROM dbs_file d CROSS JOIN publication p ON p.id = d.transfer
+    WHERE p.state = {Publication.FAILED}
+       OR (:final AND p.state IN {among(PUBLICATION.live)} AND p.error IS NULL)
+"""
+
+_STAGED = f"""
+    SELECT r.id, r.name, r.plan, e.time FROM event e CROSS JOIN request r ON r.id = e.subject
+    WHERE e.target = {Request.STAGED} AND e.source IS NOT NULL AND r.dataset IS NOT NULL
+"""
+
+
+def done_means_there(evidence: Evidence) -> Findings:
+    message = "it is DONE, but FTS had not copied its file to {destination}"
+    yield from evidence.find(message, _NOT_COPIED, TRANSFER)
+    message = "it is DONE, but its run {attempt} had not ended well in Condor"
+    yield from evidence.find(message, _NOT_RUN, JOB)
+    yield from evidence.find("the node is DONE, but its job is {state}", _BAD_JOB, NODE, JOB)
+    message = "the node is DONE, but its transfer is {state}"
+    yield from evidence.find(message, _BAD_TRANSFER, NODE, TRANSFER)
+
+
+def published_once(evidence: Evidence) -> Findings:
+    message = "one destination file is published, or is to be, from {times} transfers"
+    yield from evidence.find(message, _IN_DBS_TWICE, TRANSFER, TRANSFER)
+    message = "DBS has its file in block {block}, but it is no accepted output to publish"
+    yield from evidence.find(message, _NOT_ACCEPTED, TRANSFER, NODE)
+    yield from evidence.find("it is PUBLISHED, but DBS lacks its file", _NOT_IN_DBS, PUBLICATION)
+    final = evidence.at_rest and not Obstacles(evidence).gone("dbs_publisher", "dbs")
+    message = "DBS has had its file since {time}, but it is left {state}"
+    yield from evidence.find(message, _UNRECORDED, PUBLICATION, final=final)
+
+
+def staged_fraction(evidence: Evidence) -> Findings:
+    for id_, name, text, time in evidence.tuples(_STAGED):
+        plan = json.loads(text)
+        if (dataset := input_of(plan)) and (files := dataset["files"]):
+            placed, fraction = placed_files(evidence, name, time), fraction_of(evidence, plan)
+            if placed / files < fraction:
+                yield Finding(
+                    f"it was staged with {placed} of {files} input files in place, "
+                    f"and its campaign needs {fraction:.1%}",
+                    ((REQUEST, id_),),
+                )

@@ -1,0 +1,137 @@
+"""History alone: each move is legal, and the moves add up to the stored rows.
+
+One pass in the order of writing serves all three invariants. It needs no sort, which makes it
+several times faster than SQLite's window functions.
+"""
+
+from collections.abc import Iterator
+
+from gridfleet.analysis.checker.evidence import Evidence, Finding, Findings, label
+from gridfleet.common.states import (
+    MACHINES,
+    REPORT,
+    STATES,
+    InputFile,
+    Job,
+    Machine,
+    Node,
+    OutputFile,
+    Publication,
+    Report,
+    Request,
+    State,
+    Transfer,
+)
+
+_NEXT_ATTEMPT: set[tuple[State, State]] = {
+    (Request.FAILED, Request.ASSIGNED),
+    (Node.COOLOFF, Node.RUNNING),
+    (Job.RETRY, Job.QUEUED),
+    *((state, Job.CREATED) for state in Job),
+    (InputFile.UNKNOWN, InputFile.REQUESTED),
+    *((state, InputFile.NULL) for state in InputFile),
+    *((state, OutputFile.NULL) for state in OutputFile),
+    (Transfer.RETRY, Transfer.NEW),
+    (Publication.RETRY, Publication.NEW),
+}
+_STEP = {
+    (source.value, target.value): int((source, target) in _NEXT_ATTEMPT)
+    for machine in MACHINES.values()
+    for source, targets in machine.transitions.items()
+    for target in targets
+} | {(status.value, status.value): 0 for status in Report}
+"""The legal moves, and what each adds to the attempt."""
+
+_NEVER_REPORTED = """
+    SELECT id, state, attempt FROM report r WHERE NOT EXISTS (
+        SELECT 1 FROM diracx_log WHERE job = r.id AND attempt = r.attempt AND status = r.state)
+"""
+
+Place = tuple[int, int, int]
+"""A state, an attempt and a time."""
+
+
+class Replay:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._places: dict[Machine, dict[int, Place]] = {each: {} for each in MACHINES.values()}
+        self._illegal: list[Finding] = []
+        self._broken: list[Finding] = []
+        self._stale: list[Finding] = []
+        self._play()
+
+    def legal_transitions(self) -> Findings:
+        return iter(self._illegal)
+
+    def history_replays(self) -> Findings:
+        yield from self._broken
+        for machine, places in self._places.items():
+            for id_, message in self._differences(machine, dict(places)):
+                yield Finding(message, ((machine, id_),))
+
+    def current_run(self) -> Findings:
+        yield from self._stale
+        message = "its status is {state}, which no report of run {attempt} gave"
+        yield from self._evidence.find(message, _NEVER_REPORTED, REPORT)
+
+    def _play(self) -> None:
+        places_of = {code: self._places[state.machine] for code, state in STATES.items()}
+        query = "SELECT time, subject, attempt, source, target FROM event ORDER BY id"
+        for time, subject, attempt, source, target in self._evidence.tuples(query):
+            places = places_of.get(target)
+            if places is None:
+                self._illegal.append(Finding(f"history has a move to {label(target)}"))
+                continue
+            last = places.get(subject)
+            if last is None:
+                ordinary = source is None
+            else:
+                step = _STEP.get((source, target))
+                ordinary = last[0] == source and attempt - last[1] == step and last[2] <= time
+            place = target, attempt, time
+            places[subject] = place if ordinary else self._examine(subject, last, source, place)
+
+    def _examine(self, subject: int, last: Place | None, source: int | None, place: Place) -> Place:
+        """Say what is wrong with an unusual move, if anything is, and where it leaves its row."""
+        target, attempt, time = place
+        machine = STATES[target].machine
+        move = f"{label(source)} -> {label(target)}"
+
+        def note(findings: list[Finding], message: str) -> None:
+            findings.append(Finding(message, ((machine, subject),)))
+
+        if last is None:
+            note(self._broken, f"its history begins with {move}, not with its creation")
+            return place
+        if source is None:
+            note(self._broken, "it was created twice")
+            return place
+        if source != last[0]:
+            note(self._broken, f"it moved {move} while it was {label(last[0])}")
+        if time < last[2]:
+            note(self._broken, f"its move {move} is dated before the move before it")
+        step = _STEP.get((source, target))
+        if machine is REPORT and attempt < last[1]:
+            if source != target:
+                note(self._stale, f"a report of run {attempt} moved run {last[1]} {move}")
+            return target, last[1], time
+        if machine is REPORT and attempt > last[1]:
+            if target != Report.RECEIVED:
+                note(self._illegal, f"run {attempt} began as {label(target)}, not as Received")
+        elif step is None:
+            note(self._illegal, f"{move} is not a legal transition")
+        elif attempt != last[1] + step:
+            note(self._illegal, f"{move} led to attempt {attempt}, not to {last[1] + step}")
+        return place
+
+    def _differences(self, machine: Machine, places: dict[int, Place]) -> Iterator[tuple[int, str]]:
+        query = f"SELECT id, state, attempt FROM {machine.entity}"
+        for id_, state, attempt in self._evidence.tuples(query):
+            place = places.pop(id_, None)
+            if place is None:
+                yield id_, "it has no history"
+            elif place[0] != state or place[1] != attempt:
+                stored = f"it is stored as {label(state)} on attempt {attempt}"
+                yield id_, f"{stored}, but history leaves it {label(place[0])} on {place[1]}"
+        for id_ in places:
+            yield id_, "it has a history, but is no longer stored"

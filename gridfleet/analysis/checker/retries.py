@@ -1,0 +1,151 @@
+"""No cooloff is cut short, and no attempt limit passed. The waits are worked out afresh here."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from gridfleet.analysis.checker.evidence import Evidence, Finding, Findings
+from gridfleet.common.retry import Backoff, RetryPolicy
+from gridfleet.common.states import (
+    INPUT_FILE,
+    JOB,
+    NODE,
+    PUBLICATION,
+    TRANSFER,
+    Job,
+    Machine,
+)
+from gridfleet.common.units import HORIZON, SECOND, show_duration
+
+_ROUNDING = 1
+
+_MOVES = """
+    SELECT e.subject, e.attempt, e.source, e.target, e.reason, iif(e.source, e.time, x.created)
+    FROM event e CROSS JOIN {entity} x ON x.id = e.subject
+    WHERE e.target = {cooloff} OR (e.source = {cooloff} AND e.target = {release})
+    ORDER BY e.id
+"""
+"""A row that starts in its cooloff has waited since `created`, which shows its age."""
+
+_JOB_MOVES = f"""
+    SELECT e.subject, e.target, e.time, r.ending = 'cache_miss',
+           json_extract(task.profile, '$.max_tries')
+    FROM event e
+    CROSS JOIN job ON job.id = e.subject CROSS JOIN task ON task.id = job.task
+    LEFT JOIN condor_run r ON r.job = e.subject AND r.attempt = e.attempt
+    WHERE e.source IS NOT NULL AND (e.target IN ({Job.RETRY}, {Job.CREATED})
+                                    OR (e.source = {Job.RETRY} AND e.target = {Job.QUEUED}))
+    ORDER BY e.id
+"""
+
+
+class _Terms(NamedTuple):
+    wait: float
+    max_attempts: int
+
+
+class Retries:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._early: list[Finding] = []
+        self._beyond: list[Finding] = []
+        for machine in (NODE, TRANSFER, PUBLICATION):
+            self._follow(machine, getattr(evidence.scenario.retry, machine.entity))
+        self._follow_jobs()
+
+    def cooloff(self) -> Findings:
+        return iter(self._early)
+
+    def attempt_limit(self) -> Findings:
+        yield from self._beyond
+        yield from self._evidence.find(
+            "HPSS lost {losses} requests for it, and the limit is {most}",
+            "SELECT id, losses, :most AS most FROM input_file WHERE losses > :most",
+            INPUT_FILE,
+            most=self._evidence.setting("submitd", "max_stage_requests"),
+        )
+
+    def _follow(self, machine: Machine, policy: RetryPolicy) -> None:
+        @cache
+        def terms_after(attempt: int, reason: str | None) -> _Terms:
+            keys = _keys(policy, re.sub(r"^exit \d: ", "", reason or ""))
+            return _Terms(min(_wait(keys, attempt), keys["cap"], HORIZON), keys["max_attempts"])
+
+        assert machine.cooloff
+        release = machine.targets(machine.cooloff)[0]
+        query = _MOVES.format(entity=machine.entity, cooloff=machine.cooloff, release=release)
+        waiting: dict[int, tuple[int, float]] = {}
+        for id_, attempt, source, target, reason, time in self._evidence.tuples(query):
+            if target == machine.cooloff:
+                wait, limit = terms_after(attempt, reason)
+                waiting[id_] = time, wait
+                if source and attempt >= limit:
+                    message = f"attempt {attempt} was retried, but max_attempts is {limit}"
+                    self._beyond.append(Finding(message, ((machine, id_),)))
+            elif id_ in waiting:
+                self._early += _cut_short(machine, id_, time, *waiting.pop(id_))
+
+    def _follow_jobs(self) -> None:
+        """Reschedules and restages have a limit each, and a reset starts both counts again."""
+        delays = self._evidence.setting("job_wrapper", "reschedule_delays") or (0,)
+        max_reschedules = self._evidence.setting("job_wrapper", "max_reschedules")
+        reschedules, restages = Counter[int](), Counter[int]()
+        waiting: dict[int, tuple[int, float]] = {}
+        for job, target, time, missed, max_tries in self._evidence.tuples(_JOB_MOVES):
+            if target == Job.CREATED:
+                del reschedules[job], restages[job]
+            elif target == Job.RETRY:
+                counts, limit = (restages, max_tries) if missed else (reschedules, max_reschedules)
+                counts[job] += 1
+                waiting[job] = time, 0 if missed else delays[min(counts[job], len(delays)) - 1]
+                if counts[job] > limit:
+                    what = "restage" if missed else "reschedule"
+                    message = f"it had {what} number {counts[job]}, but the limit is {limit}"
+                    self._beyond.append(Finding(message, ((JOB, job),)))
+            elif job in waiting:
+                self._early += _cut_short(JOB, job, time, *waiting.pop(job))
+
+
+def _cut_short(machine: Machine, id_: int, end: int, start: int, wait: float) -> Iterator[Finding]:
+    if end - start + _ROUNDING <= wait:
+        message = f"it waited {show_duration(end - start)} of a {show_duration(wait)} cooloff"
+        yield Finding(message, ((machine, id_),))
+
+
+def _keys(policy: RetryPolicy, error: str) -> dict[str, Any]:
+    """The policy's keys, as the first override that names this error leaves them."""
+    for override in policy.overrides:
+        if override.error.isdigit():
+            applies = override.error in re.split(r"[\s:]+", error)
+        else:
+            applies = override.error.lower() in error.lower()
+        if applies:
+            given = {key: value for key, value in override if value is not None}
+            own_curve = "cooloff" in given or "backoff" in given
+            return dict(policy) | ({"waits": ()} if own_curve else {}) | given
+    return dict(policy)
+
+
+def _wait(keys: dict[str, Any], k: int) -> float:
+    """The k-th wait, before the cap. Jitter only lengthens it."""
+    if waits := keys["waits"]:
+        return float(waits[:k][-1])
+    base: float = keys["cooloff"]
+    backoff = keys["backoff"]
+    try:
+        if backoff is Backoff.EXPONENTIAL:
+            return base and base * 2.0 ** (k - 1)
+        if backoff is Backoff.WMAGENT_EXPONENTIAL:
+            return SECOND * (base / SECOND) ** (k - 1)
+    except OverflowError:
+        return HORIZON
+    factors = {
+        Backoff.FIXED: 1,
+        Backoff.LINEAR: k,
+        Backoff.SQUARED: k**2,
+        Backoff.WMAGENT_LINEAR: k - 1,
+        Backoff.WMAGENT_SQUARED: (k - 1) ** 2,
+    }
+    return base * factors[backoff]

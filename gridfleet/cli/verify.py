@@ -1,0 +1,36 @@
+"""`gridfleet verify`."""
+
+import sys
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from gridfleet.analysis import checker
+from gridfleet.analysis.leftovers import finished
+from gridfleet.cli import options
+from gridfleet.cli.output import print_json, show
+from gridfleet.cli.summary import invariant_report
+from gridfleet.run.database import open_record
+
+
+@click.command()
+@options.db_to_read
+@options.json_output
+def verify(db: Path, as_json: bool) -> None:
+    """Check that nothing was lost or done twice, in a database that is live or stopped.
+
+    What must hold in the end is checked only if the run has finished. Exits 3 on a violation.
+    """
+    with open_record(db) as record:
+        record.db.execute("BEGIN")  # one snapshot, though a live fleet writes on
+        done = finished(record.db)
+        violations = [each.as_dict() for each in checker.verify(record, at_rest=done)]
+    checked = list(checker.invariants(at_rest=done))
+    if as_json:
+        print_json(
+            {"db": str(db), "finished": done, "invariants": checked, "violations": violations}
+        )
+    else:
+        show(*invariant_report(checked, violations), Text(f"database {db}", "dim"))
+    sys.exit(3 if violations else 0)
