@@ -72,26 +72,24 @@ def load_scenario(source: Source, changes: Sequence[tuple[str, object]] = ()) ->
 class _Reader:
     def __init__(self, work: WorkFiles) -> None:
         self._work = work
-        self._files = 0
+        self._seen: set[Path] = set()
 
     def file(self, path: Path, chain: tuple[Path, ...]) -> Table:
         chain = (*chain, path.resolve())
         if chain[-1] in chain[:-1]:
             raise BadInput(f"{path}: extends: a cycle: {' -> '.join(p.name for p in chain)}")
-        self._files += 1
-        if self._files > MAX_FILES:
+        if chain[-1] in self._seen:
+            return {}  # a second reading would repeat its work, and undo what overrode it
+        self._seen.add(chain[-1])
+        if len(self._seen) > MAX_FILES:
             raise BadInput(f"{path}: extends: more than the limit of {MAX_FILES} files")
         if kind := KIND_OF_SUFFIX.get(path.suffix.lower()):
             return self.layer({kind: [{"file": path.name}]}, path, path.parent, chain)
+        text = files.read_text(path)
         try:
-            written = tomllib.loads(files.read_text(path))
+            written = tomllib.loads(text)
         except ValueError as error:
-            hint = (
-                '; text and durations go in quotes, like "2h"'
-                if "Expected newline" in str(error) or "Invalid value" in str(error)
-                else ""
-            )
-            raise BadInput(f"{path}: is not valid TOML: {error}{hint}") from None
+            raise BadInput(f"{path}: is not valid TOML: {error}{_hint(text, error)}") from None
         except RecursionError:
             raise BadInput(f"{path}: is nested too deeply") from None
         return self.layer(written, path, path.parent, chain)
@@ -117,6 +115,14 @@ class _Reader:
                 raise BadInput(f"{origin}: extends: {error}") from None
             base = tables.merge(Scenario, base, self.file(path, chain))
         return tables.merge(Scenario, base, table)
+
+
+def _hint(text: str, error: ValueError) -> str:
+    if "\N{NO-BREAK SPACE}" in text:
+        return "; the file has no-break spaces, which must be plain ones"
+    if "Expected newline" in str(error) or "Invalid value" in str(error):
+        return '; text and durations go in quotes, like "2h"'
+    return ""
 
 
 def validate(table: Table) -> Scenario:

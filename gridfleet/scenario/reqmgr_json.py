@@ -12,7 +12,7 @@ from gridfleet.scenario import files
 from gridfleet.scenario.tables import BadKey, join
 
 MAX_DEPTH = 32
-MAX_REQUESTS = 10_000
+MAX_REQUESTS = 5_000
 
 _PLACEHOLDER = "OVERRIDE-ME"
 _TWICE = object()
@@ -29,8 +29,9 @@ class Fields:
         self._read: set[str] = set()
         self._tables: list[Fields] = []
         for key, value in pairs:
-            same = self._values.get(key.strip().lower(), (key, value))[1] == value
-            self._values[key.strip().lower()] = key.strip(), value if same else _TWICE
+            earlier = self._values.get(key.strip().lower())
+            clash = earlier and earlier[1] != value
+            self._values[key.strip().lower()] = key.strip(), _TWICE if clash else value
 
     def __contains__(self, key: str) -> bool:
         return key.lower() in self._values
@@ -67,7 +68,7 @@ class Fields:
         raise self.refuse(key, f"expected a line of text, not {value!r:.80}")
 
     def word(self, key: str, choices: Iterable[str]) -> str | None:
-        known = {choice.lower(): choice for choice in choices}
+        known = {choice.lower(): str(choice) for choice in choices}
         if (value := self.text(key)) and value.lower() not in known:
             raise self.refuse(key, f"{value!r} is not known; {suggest(value, known.values())}")
         return value and known[value.lower()]
@@ -141,21 +142,15 @@ def read_documents(path: Path) -> list[tuple[str | None, Fields]]:
 def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
-        table[key] = value if table.get(key, value) is value or table[key] == value else _TWICE
+        table[key] = _TWICE if key in table and table[key] != value else value
     return table
 
 
 def _require_shallow(whole: object) -> None:
-    level = [whole]
-    for _ in range(MAX_DEPTH):
+    level: list[Any] = [[whole]]
+    for _ in range(MAX_DEPTH + 1):
         insides = (x.values() if isinstance(x, dict) else x for x in level)
-        level = [
-            x
-            for inside in insides
-            if isinstance(inside, Iterable)
-            for x in inside
-            if isinstance(x, dict | list)
-        ]
+        level = [x for inside in insides for x in inside if isinstance(x, dict | list)]
     if level:
         raise BadKey("", _TOO_DEEP)
 

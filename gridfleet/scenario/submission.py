@@ -27,11 +27,13 @@ _SCENARIO_ONLY = {
     "age",
     "submit",
 }
+_NOT_THE_FLEETS = (*KINDS, "datasets", "actions", "faults", "expect")
+"""Left empty unless the file fills them: the fleet's own were checked when it was made."""
 
 
 class Submission(NamedTuple):
     scenario: Scenario
-    """The fleet's scenario, with the file's work in place of its own."""
+    """The fleet's scenario, with the file's work in place of its own, and no faults."""
     named: set[str]
     """The names that a file or a person chose. The others may be changed to make them unique."""
     notices: list[str]
@@ -61,7 +63,7 @@ def read_submission(
             table = work.expand(table)
     with blaming(path):
         own = validate(table)
-        lists = {key: getattr(own, key) for key in (*KINDS, "datasets", "actions", "expect")}
+        lists = {key: getattr(own, key) for key in _NOT_THE_FLEETS}
         scenario = settle_sites(work.fit(fleet.replace(**lists)), [])
         # The original of a Resubmission is looked for in the database.
         check(scenario.replace(requests=tuple(r for r in scenario.requests if not r.resubmits)))

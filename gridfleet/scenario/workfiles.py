@@ -52,6 +52,7 @@ class WorkFiles:
         self._read: dict[tuple[str, Path], dict[str, Translation]] = {}
         self._origins: dict[tuple[str, str], _Origin] = {}
         self._stand_ins = {dataset.name: dataset for dataset in stand_ins}
+        self._datasets: dict[str | None, Dataset] = {}
         self._assumed: defaultdict[Path, list[str]] = defaultdict(list)
         self._ignored: defaultdict[Path, list[str]] = defaultdict(list)
         self.sites: set[str] = set()
@@ -81,6 +82,7 @@ class WorkFiles:
 
     def fit(self, scenario: Scenario) -> Scenario:
         """Settle what the files say about teams, sites, campaigns and queues that are not here."""
+        self._datasets = {dataset.name: dataset for dataset in scenario.datasets}
         return scenario.replace(
             requests=tuple(self._fit("requests", each, scenario) for each in scenario.requests),
             jobs=tuple(self._fit("jobs", each, scenario) for each in scenario.jobs),
@@ -186,7 +188,7 @@ class WorkFiles:
             for key, rival in (("events", "input_dataset"), ("input_dataset", "events"))
             if key in origin.supplied and rival in origin.written
         }
-        dataset = scenario.plan(spec.replace(**changes)).dataset
+        dataset = self._datasets.get(changes.get("input_dataset", spec.input_dataset))
         if dataset and dataset == self._stand_ins.get(dataset.name):
             assumed.append(
                 f"{dataset.name} is not declared, so it has {dataset.files:,} files of "
