@@ -83,6 +83,8 @@ class Rucio(Lanes):
                     replicas += _replicas(tx, dataset, block, site, source, phase)
         await tx.insert("rucio_lock", locks)
         await tx.insert(self.table, sorted(replicas, key=lambda r: (r["block"], r["lane"])))
+        if in_place:
+            tx.announce(COPIED, len(replicas))  # other requests may be waiting for these blocks
         await self.admit(tx, rule.candidates)
 
     async def hold_output(self, requests: list[str]) -> None:

@@ -86,9 +86,12 @@ class Plan(Settings):
         return None if self.spec.resubmits else self.dataset
 
     def storage(self, world: World) -> list[str]:
-        """Where its input may be placed: its sites and `_Disk` endpoints, but no Tier-3."""
-        listed = self.spec.site_whitelist or tuple(site.name for site in world.sites)
-        allowed = {host_of(site) for site in listed if site not in self.spec.site_blacklist}
+        """Where its input may be placed: its sites and `_Disk` endpoints, but no Tier-3.
+
+        With no whitelist, only sites that run jobs: input placed elsewhere would never be read.
+        """
+        listed = self.spec.site_whitelist or world.farm
+        allowed = set(map(host_of, listed)).difference(map(host_of, self.spec.site_blacklist))
         return sorted(site for site in allowed if not site.startswith("T3_"))
 
     def rule(self, world: World, request: str, attempt: int) -> Rule | None:

@@ -14,7 +14,7 @@ from gridfleet.daemons.grid.timeline import Payload
 from gridfleet.daemons.model import tasks
 from gridfleet.daemons.model.plans import Plan, read_plan
 from gridfleet.daemons.model.tasks import Kind, Profile
-from gridfleet.daemons.model.work import Processing
+from gridfleet.daemons.model.work import Processing, RequestSpec
 
 EDITED = Signal("request/edited")
 
@@ -28,6 +28,7 @@ UNFINISHED = tuple(status for status in Request if status <= Request.RUNNING_CLO
 INHERITED = frozenset({*Processing.model_fields, "events", "input_dataset", "task", "chain"})
 """The keys that a Resubmission takes from its original."""
 
+_INHERITED_IF_LEFT_OUT = ("destination", "user", "publish", "queue")
 _SITE_LISTS_EDITABLE = (
     *(Request.ASSIGNMENT_APPROVED, Request.STAGING),
     *(Request.ACQUIRED, Request.RUNNING_OPEN),
@@ -109,6 +110,9 @@ async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row
 def resubmission(own: Plan, original: Plan) -> Plan:
     """A Resubmission's plan, completed from its original's."""
     inherited = {key: value for key, value in original.spec if key in INHERITED}
+    for key in _INHERITED_IF_LEFT_OUT:
+        if getattr(own.spec, key) == RequestSpec.model_fields[key].default:
+            inherited[key] = getattr(original.spec, key)
     if not own.spec.site_whitelist and not own.spec.site_blacklist:
         inherited |= {key: value for key, value in original.spec if key.startswith("site_")}
     plan = Plan(spec=own.spec.replace(**inherited), dataset=original.dataset)

@@ -14,6 +14,7 @@ from gridfleet.daemons.model.splitting import Slice
 from gridfleet.daemons.model.tasks import Kind
 
 _CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
+_NODES_MAY_YET_FAIL = (*requests.UNFINISHED, Request.ABORTED, Request.FORCE_COMPLETE)
 _ACTIVE = (Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.RUNNING)
 
 _STAGED = f"""
@@ -24,10 +25,12 @@ _UNWANTED = f"""
     SELECT e.id, e.state FROM element e CROSS JOIN request r ON r.id = e.request
     WHERE e.state IN {among(_ACTIVE)} AND e.due IS NOT NULL AND NOT ({elements.WANTED})
 """
+# A request that was assigned anew has done the work of its earlier attempts again.
 _FAILED_NODES = f"""
     SELECT task.step, n.element, n.events, n.lumis, n.first_file, n.files
-    FROM task CROSS JOIN node n ON n.task = task.id
+    FROM task CROSS JOIN node n ON n.task = task.id CROSS JOIN element e ON e.id = n.element
     WHERE task.request = :request AND +task.kind = '{Kind.PRODUCTION}' AND n.state = {Node.FAILED}
+      AND e.attempt = :attempt
     ORDER BY task.step, n.id
 """
 
@@ -40,7 +43,7 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
     """Splits `staged` requests into elements, fails those that yield none, and cancels."""
 
     name = "global_workqueue"
-    listens = (Request.STAGED, Request.COMPLETED, *_CANCELLING)
+    listens = (Request.STAGED, Request.COMPLETED, Request.ABORTED_COMPLETED, *_CANCELLING)
 
     async def cycle(self) -> int:
         await self.session.batch("split", REQUEST, _STAGED, self._split)
@@ -52,15 +55,15 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
             plan = read_plan(request["plan"])
             if plan.spec.resubmits:
                 original = await requests.find(tx, plan.spec.resubmits)
-                if original["state"] in requests.UNFINISHED:
+                if original["state"] in _NODES_MAY_YET_FAIL:
                     continue
                 portions = await _failed_work(tx, original, plan)
+                why = f"{original['name']} has no failed node to run again"
             else:
-                portions = list(plan.portions())
+                portions, why = list(plan.portions()), "splitting gave no element"
             if await elements.create(tx, request, portions):
                 await tx.set_due(REQUEST, [request["id"]], NEVER)
             else:
-                why = "splitting gave no element"
                 await tx.move(Request.STAGED, Request.FAILED, [request["id"]], reason=why)
 
     async def _cancel(self, tx: Transaction, unwanted: list[Row]) -> None:
@@ -72,7 +75,8 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
 async def _failed_work(tx: Transaction, original: Row, plan: Plan) -> list[Portion]:
     """The input of the original's failed nodes: an element for each of its elements and tasks."""
     groups = defaultdict(list)
-    for step, element, *inputs in await tx.rows(_FAILED_NODES, request=original["id"]):
+    failed = await tx.rows(_FAILED_NODES, request=original["id"], attempt=original["attempt"])
+    for step, element, *inputs in failed:
         if plan.spec.initial_task in (None, plan.steps[step].name):
             groups[step, element].append(Slice(*inputs))
     return [Portion(step, None, slices) for (step, _), slices in groups.items()]

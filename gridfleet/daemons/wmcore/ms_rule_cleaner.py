@@ -1,7 +1,7 @@
 """MSRuleCleaner: releases a finished request's rules, and archives it."""
 
 from gridfleet.common.settings import Duration, setting
-from gridfleet.common.states import ELEMENT, Element, Request, among
+from gridfleet.common.states import ELEMENT, Request, among
 from gridfleet.common.store.transaction import IDS, change, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
@@ -36,7 +36,7 @@ class MsRuleCleaner(Daemon[CleanerSettings]):
     """Releases transient output, and input that no other request needs; then archives."""
 
     name = "ms_rule_cleaner"
-    listens = (*_ARCHIVE, Element.CANCELED)
+    listens = (*_ARCHIVE, *ELEMENT.settled)
 
     async def cycle(self) -> int:
         delay = self.settings.archive_delay

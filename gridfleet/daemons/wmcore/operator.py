@@ -7,26 +7,16 @@ import structlog
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.settings import Duration, Share, setting
-from gridfleet.common.states import REQUEST, Node, Publication, Request
+from gridfleet.common.states import REQUEST, Publication, Request
 from gridfleet.common.store.transaction import Handler, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import actions, requests
-from gridfleet.daemons.model.plans import read_plan
-from gridfleet.daemons.model.tasks import Kind
 from gridfleet.daemons.model.work import Action
+from gridfleet.daemons.wmcore.review import output_share
 
 _WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay"
 _NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :now - :delay"
-_PLANNED = """
-    SELECT step, sum(jobs) FROM element WHERE request = :id AND attempt = :attempt GROUP BY step
-"""
-_MADE = f"""
-    SELECT task.step, count(*), sum(n.state = {Node.DONE})
-    FROM element e CROSS JOIN node n ON n.element = e.id CROSS JOIN task ON task.id = n.task
-    WHERE e.request = :id AND e.attempt = :attempt AND task.kind = '{Kind.PRODUCTION}'
-    GROUP BY task.step
-"""
 
 
 class OperatorSettings(DaemonSettings):
@@ -68,7 +58,7 @@ class Operator(Daemon[OperatorSettings]):
 
     async def _review(self, tx: Transaction, completed: list[Row]) -> None:
         for request in completed:
-            made = await _output(tx, request)
+            made = await output_share(tx, request)
             if made < self.settings.success_threshold:
                 verdict = Request.REJECTED
             elif not await requests.unpublished(tx, request):
@@ -93,17 +83,3 @@ async def _act(tx: Transaction) -> None:
             structlog.get_logger().warning("action refused", reason=refusal)
         done = "UPDATE action SET due = NULL, refusal = :refusal WHERE id = :id"
         await tx.execute(done, refusal=refusal, id=row["id"])
-
-
-async def _output(tx: Transaction, request: Row) -> float:
-    """The share of its planned output that a request made. Losses multiply along a chain."""
-    which = {"id": request["id"], "attempt": request["attempt"]}
-    planned = dict(map(tuple, await tx.rows(_PLANNED, **which)))
-    made = {step: (nodes, done) for step, nodes, done in await tx.rows(_MADE, **which)}
-    shares: dict[int | None, float] = {}
-    for number, step in enumerate(read_plan(request["plan"]).steps):
-        if number in planned or step.parent in shares:
-            nodes, done = made.get(number, (0, 0))
-            expected = max(nodes, planned.get(number, 0), 1)
-            shares[number] = done / expected * shares.get(step.parent, 1)
-    return min(shares.values(), default=0)
