@@ -1,7 +1,10 @@
 """The retry policy of nodes, transfers and publications: a value, with no clock or database."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Self
+
+from pydantic import BeforeValidator
 
 from gridfleet.common.chance import Luck
 from gridfleet.common.settings import (
@@ -21,7 +24,11 @@ from gridfleet.common.units import SECOND, YEAR
 LONGEST_WAIT = 10_000 * YEAR
 """Steep curves stop growing here, far beyond the end of any run."""
 
+_POST_JOB_EXIT = re.compile(r"^exit \d: ")
+"""History puts this before a node's error. It is not the job's exit code."""
+
 Waits = Annotated[tuple[Duration, ...], Listed, Unit("list of durations")]
+ErrorText = Annotated[Name, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 
 
 class Backoff(Choice):
@@ -59,7 +66,7 @@ class Backoff(Choice):
 class Override(Settings):
     """Other timings for one kind of error. Keys left out keep the policy's value."""
 
-    error: Name = setting(
+    error: ErrorText = setting(
         ..., "Text that the reason contains, in any letter case. A number is a job's exit code."
     )
     cooloff: Duration | None = setting(None, "As in the policy; replaces its `waits` too.")
@@ -70,9 +77,10 @@ class Override(Settings):
     max_attempts: Limit | None = setting(None, "As in the policy; 1 means no retry.")
 
     def matches(self, reason: str) -> bool:
+        cause = _POST_JOB_EXIT.sub("", reason)
         if self.error.isdigit():
-            return self.error in reason.replace(":", " ").split()
-        return mentions(reason, [self.error])
+            return self.error in cause.replace(":", " ").split()
+        return mentions(cause, [self.error])
 
 
 class RetryPolicy(Settings):
