@@ -114,19 +114,19 @@ class _Judge:
         yield PUBLICATION, self._publications()
 
     def errands(self) -> Findings:
-        find, gone, cannot_cancel = self._evidence.find, self._gone, self._obstacles.cannot_cancel
+        find, gone = self._evidence.find, self._gone
         query = "SELECT kind, name FROM stream WHERE due IS NOT NULL"
         yield from find("{kind} {name!r} never finished arriving", query)
         if not gone("operator"):
             query = "SELECT due AS time FROM action WHERE due IS NOT NULL"
             yield from find("the action at {time} was never carried out", query)
-        if not gone("submitd") and not cannot_cancel("condor"):
+        if not gone("submitd"):
             query = "SELECT job, attempt FROM withdrawal"
             yield from find("its run {attempt} was never withdrawn from Condor", query, JOB)
         if not gone("fts_monitor"):
             query = f"""
-                SELECT transfer, attempt FROM dropbox_input d WHERE reported
-                  AND NOT ({_any("NOT cancel", cannot_cancel("fts"))} AND {self._fts_keeps_it})"""
+                SELECT transfer, attempt FROM dropbox_input d
+                WHERE reported AND (cancel OR NOT {self._fts_keeps_it})"""
             yield from find("its attempt {attempt} was never ended in FTS", query, TRANSFER)
 
     def _never(self, daemon: str, timeout: str) -> bool:

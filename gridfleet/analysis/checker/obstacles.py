@@ -21,9 +21,6 @@ class Obstacles:
         """Whether one of these daemons or services is not coming back."""
         return not self._gone.isdisjoint(names)
 
-    def cannot_cancel(self, service: str) -> bool:
-        return not self._targets("failed-cancel").isdisjoint((service, "*"))
-
     def closed(self, site: str) -> bool:
         """Whether a site will never start another job."""
         return self.gone("condor") or any(
@@ -34,5 +31,4 @@ class Obstacles:
         )
 
     def _targets(self, kind: str) -> set[str]:
-        """A fault that takes only some of its chances lets work through in the end."""
-        return {f.target for f in self._endless if f.kind == kind and f.rate in (None, 1)}
+        return {fault.target for fault in self._endless if fault.kind == kind}
