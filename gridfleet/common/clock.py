@@ -1,7 +1,7 @@
 """The live clock: wall time times a speed, anchored in the database so that processes agree.
 
-One process owns the clock and renews a lease on it. If the owner dies or the machine sleeps, the
-lease lapses and simulated time rests at the last moment that anything was committed.
+One process owns the clock and renews a lease on it. If the renewals stop, because the owner died,
+the machine slept or the database is locked, simulated time rests at the last commit.
 """
 
 import os
@@ -16,7 +16,9 @@ from gridfleet.common.store.connection import Connection
 from gridfleet.common.units import NEVER
 
 LEASE = 10.0
-"""Wall seconds."""
+"""Wall seconds after a renewal in which nobody else may take the clock."""
+COAST = 4.0
+"""Wall seconds after a renewal in which the clock runs."""
 
 
 class Clock(Protocol):
@@ -68,7 +70,7 @@ class Dial:
 
     @property
     def running(self) -> bool:
-        return self.speed > 0 and self.owned
+        return self.speed > 0 and time.time() < self.lease - LEASE + COAST and self.owned
 
     def now(self) -> int:
         if not self.running:

@@ -40,6 +40,8 @@ class LiveAlarm:
         self._clock = StoredClock()
         self._stirred = asyncio.Event()
         self._stopping = False
+        self._called = False
+        """A message came. Its time is taken at the next reading, as the last may be stale."""
         self._woken = NEVER
         self._slot: int | None = None
         """The slot of the latest cycle."""
@@ -48,28 +50,12 @@ class LiveAlarm:
         self._reported: int | None = None
         """`_seen`, as the heartbeat that began a safety poll gave it."""
         self._beaten = -HEARTBEAT
-        self._excused = 0
-        """How long the latest cycle was paused on purpose."""
         self._cycles = self._late = self._lag = 0
 
     def wake(self) -> None:
-        self.wake_in(0)
-
-    def wake_in(self, delay: int) -> None:
-        if (moment := self._clock.dial.now() + delay) < self._woken:
-            self._woken = moment
+        if self._woken == NEVER:
+            self._called = True
             self._stirred.set()
-
-    async def pause(self, duration: int) -> bool:
-        """Stand still within a cycle, for a simulated time. False means stop."""
-        await self._read_clock()
-        end = self._clock.now + duration
-        while not self._stopping and self._clock.now < end:
-            dial = self._clock.dial
-            await self._sleep(min(dial.seconds_until(end), 1) if dial.running else _CLOCK_POLL)
-            await self._read_clock()
-        self._excused += duration
-        return not self._stopping
 
     def stop(self) -> None:
         self._stopping = True
@@ -79,6 +65,7 @@ class LiveAlarm:
         return is_busy(error)
 
     async def wait(self, due: int) -> bool:
+        await self._read_clock()
         self._measure_cycle()
         if self._polling:
             self.wake()
@@ -97,7 +84,7 @@ class LiveAlarm:
                 pause = HEARTBEAT
             elif (pause := dial.seconds_until(slot + 1)) <= 0:
                 self._slot, self._began = slot, self._clock.now
-                self._woken, self._seen, self._excused = NEVER, dial.changes, 0
+                self._woken, self._seen = NEVER, dial.changes
                 structlog.get_logger().debug("cycle begins", slot=slot / SECOND)
                 if self._polling and not self._interval:
                     await asyncio.sleep(_FASTEST_POLL)
@@ -119,7 +106,7 @@ class LiveAlarm:
     def _measure_cycle(self) -> None:
         """A cycle is late if it ends more than an interval, and a minute, after its slot."""
         if self._slot is not None:
-            lag = self._clock.dial.now() - self._slot - self._excused
+            lag = self._clock.now - self._slot
             self._cycles += 1
             self._late += lag > max(self._interval, MINUTE)
             self._lag = max(self._lag, lag)
@@ -132,7 +119,9 @@ class LiveAlarm:
 
     async def _read_clock(self) -> None:
         async with self._connection.exclusive():
-            await self._clock.read(self._connection)
+            now = await self._clock.read(self._connection)
+        if self._called or self._woken != NEVER:  # a clock that was held up steps back
+            self._called, self._woken = False, min(self._woken, now)
 
     async def _beat(self, due: int) -> None:
         self._beaten = time.monotonic()

@@ -54,7 +54,7 @@ async def run_members(
         stopped.cancel()
         for _, alarm in loops:
             alarm.stop()
-        await asyncio.wait(tasks)
+        await asyncio.gather(*tasks, return_exceptions=True)
         for task in tasks:
             task.result()
 

@@ -1,0 +1,199 @@
+"""Live fleets and brokers as real processes, for the tests that need them."""
+
+import json
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pytest
+from click.testing import CliRunner
+from support import command
+
+from gridfleet.cli.main import main
+from gridfleet.daemons.registry import DAEMONS
+
+PATIENCE = 120
+ASO = ("asynch_transfer", "fts_monitor", "reporter", "retry_manager", "dbs_publisher")
+
+# No outcome depends on timing: luck is keyed, and the only timeout is out of reach.
+STAGE_OUT = """
+speed = 3600
+[[transfers]]
+name = "load"
+count = 40
+destination = "T2_US_MIT"
+[grid.fts]
+duration = "5m"
+failure_rate = 0.4
+[retry.transfer]
+cooloff = "20m"
+[daemons.fts_monitor]
+timeout = "3000d"
+[daemons.dbs_publisher]
+max_wait = "20m"
+"""
+
+_numbers = count(1)
+
+
+def write_scenario(text, daemons=ASO, name="scenario.toml"):
+    """A file in which only these daemons are enabled, because each takes time to start."""
+    others = "".join(f"[daemons.{n}]\nenabled = false\n" for n in DAEMONS if n not in daemons)
+    Path(name).write_text(f"{text}\n{others}")
+    return name
+
+
+def refused(*arguments, status=2):
+    """The message of a command that fails. It runs in this process, which is quicker."""
+    with ThreadPoolExecutor() as thread:  # the command starts an event loop of its own
+        invoke = partial(CliRunner().invoke, catch_exceptions=False)
+        result = thread.submit(invoke, main, list(map(str, arguments))).result()
+    assert (result.exit_code, result.stdout) == (status, ""), result.output
+    return result.stderr
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def query(db, sql, *parameters):
+    with closing(sqlite3.connect(f"file:{db}?mode=rw", uri=True, timeout=PATIENCE)) as connection:
+        return connection.execute(sql, parameters).fetchall()
+
+
+def value(db, sql, *parameters):
+    rows = query(db, sql, *parameters)
+    return rows[0][0] if rows else None
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Live:
+    """A gridfleet command in the background, in a process group of its own, as in a shell."""
+
+    def __init__(self, *arguments, env=None):
+        number = next(_numbers)
+        self._out, self._err = (
+            Path(f"stdout-{number}").absolute(),
+            Path(f"stderr-{number}").absolute(),
+        )
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                command(*arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+            )
+        self._seen = set()
+
+    @property
+    def log(self):
+        return self._err.read_text()
+
+    @property
+    def output(self):
+        return self._out.read_text()
+
+    def wait_for(self, condition, what):
+        def met():
+            ended, result = self.process.poll() is not None, condition()
+            assert result or not ended, f"it ended before {what}:\n{self.log}{self.output}"
+            return result
+
+        return wait_for(met, what)
+
+    def says(self, text, times=1):
+        self.wait_for(lambda: self.log.count(text) >= times, f"{text!r} in the log")
+        self.children()
+
+    def children(self):
+        """The living ones, by name."""
+        found = {}
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.process.pid).children():
+                self._seen.add(child)
+                with suppress(psutil.NoSuchProcess, ValueError):
+                    words = child.cmdline()
+                    module, first = words[words.index("-m") + 1 :][:2]
+                    if module.startswith("gridfleet.run."):
+                        found["broker" if module.endswith("broker") else first] = child
+        return found
+
+    def survivors(self):
+        return [child for child in self._seen if not is_gone(child)]
+
+    def send(self, signal):
+        self.children()
+        os.killpg(self.process.pid, signal)
+
+    def ends(self, status=0):
+        self.process.wait(PATIENCE)
+        assert self.process.returncode == status, self.log + self.output
+        assert not self.survivors()
+        assert status == 1 or "Traceback" not in self.log, self.log
+
+    def summary(self, status=0):
+        self.ends(status)
+        return json.loads(self.output)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.children()
+            self.process.kill()
+            self.process.wait()
+        for child in self.survivors():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
+def closed_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def mosquitto(port=None):
+    """A real broker on a loopback port. Yields its URL."""
+    program = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
+    if not program:
+        reason = "mosquitto is not installed (on Debian: apt-get install mosquitto)"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    port = port or closed_port()
+    Path("mosquitto.conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\n")
+    with ExitStack() as stack:
+        log = stack.enter_context(Path("mosquitto.log").open("w"))
+        broker = subprocess.Popen([program, "-c", "mosquitto.conf"], stdout=log, stderr=log)
+        stack.callback(broker.wait)
+        stack.callback(broker.kill)
+
+        def running():
+            said = Path("mosquitto.log").read_text()
+            assert broker.poll() is None, said
+            return " running" in said
+
+        wait_for(running, "mosquitto")
+        yield f"mqtt://127.0.0.1:{port}"
