@@ -11,6 +11,7 @@ _ERRANDS = {
     "streams of work still to arrive": "stream WHERE due IS NOT NULL",
     "actions still to be done": "action WHERE due IS NOT NULL",
     "runs still to be withdrawn from Condor": "withdrawal",
+    "status reports on their way": "diracx_inbox",
     "cancelled or abandoned files that FTS has not ended": "dropbox_input WHERE reported = 1",
 }
 _ANYTHING = "SELECT " + " OR ".join(

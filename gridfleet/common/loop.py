@@ -16,7 +16,7 @@ class Member(ABC):
     """A daemon or a service: one pass over what is due, with nothing kept in between."""
 
     name: ClassVar[str]
-    listens: ClassVar[tuple[Event, ...]] = ()
+    listens: tuple[Event, ...] = ()
     """Everything that can give this member work, freed capacity included."""
 
     session: Session
@@ -44,7 +44,7 @@ class Alarm(Protocol):
 
 async def serve(member: Member, alarm: Alarm) -> None:
     session = member.session
-    speak_as(member.name, lambda: session.now)
+    speak_as(session.actor, lambda: session.now)
     log = structlog.get_logger().bind()
     due = 0
     while await alarm.wait(due):

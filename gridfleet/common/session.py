@@ -16,8 +16,8 @@ from gridfleet.common.units import NEVER
 
 T = TypeVar("T")
 
-Hook = Callable[[str, str], Awaitable[None]]
-"""Called with the actor and the step before every transaction and service call.
+Hook = Callable[[str], Awaitable[None]]
+"""Called with the name of the point before every transaction, and around every service call.
 
 It may sleep, which pauses the cycle there, or raise, which crashes it there.
 """
@@ -54,11 +54,14 @@ class Session:
         """The time of the latest transaction or read."""
         return self.runtime.clock.now
 
+    async def passes(self, point: str) -> None:
+        if self.runtime.hook:
+            await self.runtime.hook(point)
+
     @asynccontextmanager
     async def transaction(self, step: str) -> AsyncIterator[Transaction]:
         runtime, connection = self.runtime, self.runtime.connection
-        if runtime.hook:
-            await runtime.hook(self.actor, step)
+        await self.passes(step)
         async with connection.transaction():
             now = await runtime.clock.read(connection)
             tx = Transaction(connection, now, self._actor_id, strict=runtime.strict)

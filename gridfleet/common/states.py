@@ -382,7 +382,7 @@ PUBLICATION = _machine(
     "publication",
     Publication,
     """
-    NEW      -> ACQUIRED
+    NEW      -> ACQUIRED FAILED
     ACQUIRED -> PUBLISHED RETRY FAILED
     RETRY    -> NEW
     """,

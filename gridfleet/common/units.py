@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import lru_cache
 
 SECOND = 1000
 MINUTE = 60 * SECOND
@@ -74,9 +75,10 @@ def parse_size(value: object) -> int:
     return size
 
 
-def parse_rate(value: object) -> Fraction:
+@lru_cache(maxsize=1024)
+def parse_rate(value: str) -> Fraction:
     """Arrivals per millisecond in text such as "200/h", "1/90s" or "5 per day"."""
-    match = re.fullmatch(rf"{_NUMBER}\s*(?:/|per\s)\s*(\S.*)", str(value).strip().lower())
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:/|per\s)\s*(\S.*)", value.strip().lower())
     if not match:
         raise ValueError(f'{value!r} is not a rate; write one like "200/h"')
     count, period = Fraction(match[1]), match[2]

@@ -34,6 +34,7 @@ class Schedule:
         self.polling = polling
         self.exhausted = False
         """The run ended because nothing more can happen."""
+        self.over = False
         self._alarms: list[VirtualAlarm] = []
         self._turns: list[tuple[int, int]] = []
         self._passed = (clock.now, -1)
@@ -49,10 +50,10 @@ class Schedule:
         """End the run when the current instant is over."""
         self.until = self.clock.now
 
-    def book(self, alarm: "VirtualAlarm", earliest: int) -> None:
-        slot = next_multiple(max(earliest, self.clock.now), alarm.interval)
+    def book(self, alarm: "VirtualAlarm", earliest: int, interval: int) -> None:
+        slot = next_multiple(max(earliest, self.clock.now), interval)
         if (slot, alarm.place) <= self._passed:
-            slot += alarm.interval
+            slot += interval
         if slot < alarm.slot:
             alarm.slot = slot
             heapq.heappush(self._turns, (slot, alarm.place))
@@ -62,12 +63,13 @@ class Schedule:
         if self._awake:
             return
         if (alarm := self._next()) is None:
+            self.over = True
             for each in self._alarms:
                 each.ring(False)
             return
         self.clock.now = alarm.slot
         self._passed = max(self._passed, (alarm.slot, alarm.place))
-        alarm.slot, alarm.seen = NEVER, self.clock.changes
+        alarm.slot = NEVER
         self._awake = 1
         alarm.ring(True)
 
@@ -97,13 +99,41 @@ class VirtualAlarm:
         self.seen = -1
         """The count of changes when this member's last cycle began."""
         self._bell: asyncio.Future[bool] | None = None
+        self._paused = False
+        self._missed = NEVER
+        """The earliest wake-up that came during a pause."""
 
     def wake(self) -> None:
-        self._schedule.book(self, 0)
+        self.wake_in(0)
+
+    def wake_in(self, delay: int) -> None:
+        if self._paused:
+            self._missed = min(self._missed, self._schedule.clock.now + delay)
+        else:
+            self._schedule.book(self, self._schedule.clock.now + delay, self.interval)
 
     async def wait(self, due: int) -> bool:
-        self.due = due
-        self._schedule.book(self, 0 if self._schedule.polling and self.interval else due)
+        schedule = self._schedule
+        self.due, self._missed = min(due, self._missed), NEVER
+        schedule.book(self, 0 if schedule.polling and self.interval else self.due, self.interval)
+        go_on = await self._sleep()
+        self.seen = schedule.clock.changes
+        return go_on
+
+    async def pause(self, duration: int) -> bool:
+        """Stand still within a cycle, while the others go on. False means that the run is over."""
+        self._missed, self.slot = min(self._missed, self.slot), NEVER
+        self.due = self._schedule.clock.now + duration
+        self._schedule.book(self, self.due, 0)
+        self._paused = True
+        try:
+            return await self._sleep()
+        finally:
+            self._paused = False
+
+    async def _sleep(self) -> bool:
+        if self._schedule.over:
+            return False
         self._bell = asyncio.get_running_loop().create_future()
         self._schedule.yield_turn()
         return await self._bell

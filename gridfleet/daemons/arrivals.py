@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from sqlite3 import Row
 
 from gridfleet.common.chance import key_of
@@ -29,10 +30,10 @@ class Arrivals(Service):
     NEXT_EVENT = "SELECT min(due) FROM stream WHERE due IS NOT NULL"
 
     async def expect(self, tx: Transaction, entry: Entry) -> None:
-        """Note work that is to come, counting its `at` from now."""
+        """Note work that is to come."""
         work = _work(entry)
         kind = next(kind for kind, model in _KINDS.items() if isinstance(entry, model))
-        first = next(self._times(work, 0, tx.now + work.at), None)
+        first = next(self._times(work, 0, work.at), None)
         row = {"kind": kind, "name": work.name, "spec": entry.model_dump_json(), "due": first}
         await tx.insert("stream", [row])
 
@@ -41,7 +42,7 @@ class Arrivals(Service):
             await self._admit(tx, stream)
 
     async def _admit(self, tx: Transaction, stream: Row) -> None:
-        entry = _KINDS[stream["kind"]].model_validate_json(stream["spec"])
+        entry = _read(stream["kind"], stream["spec"])
         made, due = stream["made"] + 1, None
         for time in self._times(_work(entry), made, stream["due"]):
             if time > tx.now:
@@ -68,19 +69,24 @@ class Arrivals(Service):
         if work.rate is None:
             yield from (last for _ in range(made, 1 if work.count is None else work.count))
             return
-        period = 1 / parse_rate(work.rate)
+        rate = parse_rate(work.rate)
         closes = self.world.until or NEVER if work.count is None else NEVER
         if work.lasts is not None:
             closes = work.at + work.lasts
         for number in range(made, NEVER if work.count is None else work.count):
             if work.arrivals is Spacing.EVEN:
-                last = work.at + int(number * period)
+                last = work.at + number * rate.denominator // rate.numerator
             else:
                 luck = self.world.luck(key_of(f"stream {work.name}"), number)
-                last += round(-period * math.log(luck.uniform("gap")))
+                last += round(-math.log(luck.uniform("gap")) / rate)
             if last >= closes:
                 return
             yield last
+
+
+@lru_cache(maxsize=1024)
+def _read(kind: str, text: str) -> Entry:
+    return _KINDS[kind].model_validate_json(text)
 
 
 def _work(entry: Entry) -> Work:

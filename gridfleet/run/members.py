@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.loop import Member
@@ -9,6 +10,8 @@ from gridfleet.common.session import Runtime
 from gridfleet.common.units import HORIZON, MINUTE
 from gridfleet.daemons.registry import DAEMONS, SERVICES
 from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.sites import FaultKind
+from gridfleet.run.saboteur import Pacer, Saboteur
 
 
 def known_name(name: str, known: Collection[str]) -> str:
@@ -46,3 +49,20 @@ async def make(runtime: Runtime, scenario: Scenario, name: str) -> Member:
     if name in SERVICES:
         return SERVICES[name](session, scenario)
     return DAEMONS[name](session, scenario, scenario.settings_of(name))
+
+
+def twins(scenario: Scenario, daemons: Collection[str]) -> list[str]:
+    """Those of the daemons that a fault runs twice."""
+    faults = scenario.faults_of(FaultKind.DUPLICATE)
+    return [n for n in daemons if n in DAEMONS and any(fault.aims_at(n) for fault in faults)]
+
+
+async def enlist(
+    runtime: Runtime, scenario: Scenario, name: str, pacer: Pacer, *, twin: bool = False
+) -> Member:
+    """A member as it runs in a fleet: woken by the bus, and beset by the scenario's faults."""
+    saboteur = Saboteur(scenario, name, pacer, twin=twin)
+    member = saboteur.beset(await make(replace(runtime), scenario, name))
+    if scenario.bus.enabled:
+        runtime.bus.subscribe(member.listens, saboteur.deliver if saboteur.meddles else pacer.wake)
+    return member

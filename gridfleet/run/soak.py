@@ -30,7 +30,7 @@ class Soak:
         hook: Hook | None = None,
     ) -> None:
         self._record = record
-        self._names = [*SERVICES, *members.enabled(record.scenario, without)]
+        self._daemons = members.enabled(record.scenario, without)
         self._connection = InlineConnection(record.db)
         self._stored = StoredClock()
         self.clock = VirtualClock(record.dial.now())
@@ -61,13 +61,13 @@ class Soak:
 
     async def _start(self) -> list[asyncio.Task[None]]:
         scenario, loops = self._record.scenario, []
-        for name in self._names:
-            member = await members.make(self._runtime, scenario, name)
-            alarm = self._schedule.alarm(members.interval(scenario, name))
-            if scenario.bus.enabled:
-                self._runtime.bus.subscribe(member.listens, alarm.wake)
-            loops.append((member, alarm))
-        return [asyncio.create_task(serve(*loop), name=loop[0].name) for loop in loops]
+        twins = members.twins(scenario, self._daemons)
+        for name in (*SERVICES, *self._daemons):
+            for twin in (False, True) if name in twins else (False,):
+                alarm = self._schedule.alarm(members.interval(scenario, name))
+                member = await members.enlist(self._runtime, scenario, name, alarm, twin=twin)
+                loops.append((member, alarm))
+        return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
 
     async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:
         committed, pending = 0.0, set(tasks)

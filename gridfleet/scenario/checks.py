@@ -27,6 +27,7 @@ from gridfleet.daemons.model.work import (
     Work,
 )
 from gridfleet.daemons.scenario import Scenario
+from gridfleet.scenario.faults import check_fault
 from gridfleet.scenario.tables import BadKey, label
 
 MAX_WORK = 20_000_000
@@ -48,6 +49,8 @@ def check(scenario: Scenario) -> None:
         _check_original(scenario, request)
     for i, action in enumerate(scenario.actions):
         _check_action(scenario, action, f"actions.{label(dict(action), i)}")
+    for fault in scenario.faults:
+        check_fault(scenario, fault)
     for text in scenario.expect:
         _check_expectation(scenario, text)
 

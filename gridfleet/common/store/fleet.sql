@@ -37,6 +37,17 @@ CREATE TABLE member (
     restarts INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 
+-- Each time that a fault struck a daemon. After a crash it is down until `until`.
+CREATE TABLE strike (
+    id     INTEGER PRIMARY KEY,
+    fault  TEXT NOT NULL,
+    daemon TEXT NOT NULL,
+    point  TEXT NOT NULL,
+    at     INTEGER NOT NULL,
+    until  INTEGER
+);
+CREATE INDEX strike_daemon ON strike (daemon, fault, until);
+
 CREATE TABLE actor (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 CREATE TABLE state (id INTEGER PRIMARY KEY, entity TEXT NOT NULL, name TEXT NOT NULL);
 
@@ -110,6 +121,7 @@ CREATE TABLE element (
     step    INTEGER NOT NULL,  -- that first task's place in the plan
     stage   INTEGER,           -- how far below that task its nodes are; -1 for cleanup
     site    TEXT,              -- where the agent charged it
+    missed  INTEGER NOT NULL DEFAULT 0,  -- see safeguards.repeat_cancellation
     pool    INTEGER REFERENCES pool
 );
 CREATE INDEX element_request ON element (request, attempt, state);

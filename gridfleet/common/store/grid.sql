@@ -114,7 +114,9 @@ CREATE TABLE fts_file (
     file        INTEGER,
     source      TEXT,
     destination TEXT,
-    size        INTEGER
+    size        INTEGER,
+    doom        TEXT,                       -- the error of a file that always fails
+    stray       INTEGER NOT NULL DEFAULT 0  -- it landed, though it is reported as failed
 );
 CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = 2;
 

@@ -38,6 +38,9 @@ class AsynchTransfer(Daemon[AsynchTransferSettings]):
         if self.settings.pick_up_retry:
             await self.session.batch("pick up", TRANSFER, _COOLING_OFF, _pick_up)
         await self.session.batch("acquire", TRANSFER, _NEW, self._acquire)
+        if not self.world.safeguards.stable_fts_keys:
+            async with self.session.transaction("batch anew") as tx:
+                await _batch_anew(tx)
         if files := await self.session.read(transfers.UNSUBMITTED):
             await self.grid.fts.submit(files)
             async with self.session.transaction("submitted") as tx:
@@ -60,3 +63,10 @@ class AsynchTransfer(Daemon[AsynchTransferSettings]):
 
 async def _pick_up(tx: Transaction, cooling_off: list[Row]) -> None:
     await tx.move(Transfer.RETRY, Transfer.NEW, ids(cooling_off), next_attempt=True)
+
+
+async def _batch_anew(tx: Transaction) -> None:
+    """Forget the keys under which files may already have reached FTS."""
+    files = await tx.rows(transfers.UNSUBMITTED)
+    await tx.execute(f"DELETE FROM dropbox_input WHERE id IN {IDS}", ids=ids(files))
+    await transfers.hand_over(tx, [[{**dict(file), "id": file["transfer"]}] for file in files])

@@ -28,9 +28,11 @@ _DATASETS = f"""
     CROSS JOIN task ON task.id = p.task
     GROUP BY p.task
 """
-_OLDEST = (
-    f"SELECT id, attempt FROM publication WHERE task = :task AND {_READY} ORDER BY id LIMIT :count"
-)
+_OLDEST = f"""
+    SELECT p.id, p.attempt, t.name, t.file
+    FROM (SELECT * FROM publication WHERE task = :task AND {_READY} ORDER BY id LIMIT :count) p
+    CROSS JOIN transfer t ON t.id = p.id
+"""
 _HAS_ENDED = f"""
     SELECT CASE kind
         WHEN '{Kind.CRAB}' THEN NOT EXISTS (
@@ -73,13 +75,13 @@ class DbsPublisher(Daemon[PublisherSettings]):
         session = self.session
         await session.batch("release", PUBLICATION, _COOLED_OFF, _release)
         async with session.transaction("acquire") as tx:
+            looked = tx.now
             for dataset in await tx.rows(_DATASETS):
                 await tx.batch(PUBLICATION, await self._ripe(tx, dataset), self._acquire)
         due = await self._publish()
-        ages = [
-            dataset["since"] + self.settings.max_wait for dataset in await session.read(_DATASETS)
-        ]
-        return min(due, *ages, await session.next_due(Publication.RETRY))
+        ages = (each["since"] + self.settings.max_wait for each in await session.read(_DATASETS))
+        coming = min((age for age in ages if age > looked), default=NEVER)
+        return min(due, coming, await session.next_due(Publication.RETRY))
 
     async def _ripe(self, tx: Transaction, dataset: Row) -> list[Row]:
         settings, task, count = self.settings, dataset["task"], dataset["ready"]
@@ -90,14 +92,18 @@ class DbsPublisher(Daemon[PublisherSettings]):
             count -= count % settings.files_per_block
         return await tx.rows(_OLDEST, task=task, count=count) if count else []
 
-    async def _acquire(self, tx: Transaction, files: list[Row]) -> None:
-        size = self.settings.files_per_block
-        changes = [
-            change(file, block=f"{first['id']}.{first['attempt']}")
-            for number, file in enumerate(files)
-            for first in [files[number - number % size]]
-        ]
-        await tx.move_each(Publication.NEW, Publication.ACQUIRED, changes)
+    async def _acquire(self, tx: Transaction, ripe: list[Row]) -> None:
+        size, dbs = self.settings.files_per_block, self.grid.dbs
+        if self.world.safeguards.drop_bad_rows:
+            bad = [file["id"] for file in ripe if not dbs.has_metadata(file, tx.now)]
+            await tx.move(Publication.NEW, Publication.FAILED, bad, reason="it has no metadata")
+        else:
+            ripe = ripe[:size]
+        files = [file for file in ripe if dbs.has_metadata(file, tx.now)]
+        for start in range(0, len(files), size):
+            block = f"{files[start]['id']}.{files[start]['attempt']}"
+            members = ids(files[start : start + size])
+            await tx.move(Publication.NEW, Publication.ACQUIRED, members, block=block)
 
     async def _publish(self) -> int:
         """Insert the acquired blocks. Returns when to try again, should DBS hang."""

@@ -175,7 +175,8 @@ class PostJob(Daemon[PostJobSettings]):
             else:
                 good.append(node)
         await _look_again(tx, looks)
-        await transfers.kill(tx, late, TIMED_OUT)
+        killable = TRANSFER.live if self.world.safeguards.cancel_in_flight else (Transfer.NEW,)
+        await transfers.kill(tx, late, TIMED_OUT, killable)
         await tx.move(Node.TRANSFERRING, Node.DONE, ids(good), reason="exit 0")
         await transfers.offer_for_publication(tx, ids(good, "job"), by="job")
         await self._fail(tx, failures)

@@ -5,7 +5,9 @@ from sqlite3 import Row
 
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.daemons.grid.service import Service
-from gridfleet.daemons.world.sites import Outages
+from gridfleet.daemons.world.sites import Outages, Victim
+
+_PRESENT = "the block already exists"
 
 
 class Unavailable(Exception):
@@ -38,10 +40,16 @@ class Dbs(Service):
                 failure = outage
                 if not failure and luck.happens("dbs failure", settings.failure_rate):
                     failure = luck.pick("dbs error", settings.errors)
-                failures[block] = None if present == len(files) else failure
+                if present == len(files):
+                    failure = None if self.world.safeguards.accept_already_published else _PRESENT
+                failures[block] = failure
                 if not failure:
                     await self.record(tx, block, files)
         return failures
+
+    def has_metadata(self, file: Row, now: int) -> bool:
+        """Whether DBS can be told about a file, which is given by `name` and `file`."""
+        return not self.world.poison(Victim.PUBLICATION, file["name"], file["file"], now)
 
     async def record(self, tx: Transaction, block: str, files: Sequence[Row]) -> None:
         rows = [

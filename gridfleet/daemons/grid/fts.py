@@ -3,18 +3,31 @@
 from collections.abc import Sequence
 from functools import cached_property
 from sqlite3 import Row
+from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.grid.lanes import ACKNOWLEDGED, ENDED, OPEN, QUEUED, Lanes
 from gridfleet.daemons.world.services import FtsSettings
-from gridfleet.daemons.world.sites import Outages, Passage, link_name
+from gridfleet.daemons.world.sites import Fault, FaultKind, Outages, Passage, Victim, link_name
 
 FILE_ENDED = Signal("fts/ended")
 
 EXPIRED = "canceled because it stayed in the queue for too long"
 CANCELED = "canceled by the client"
+EXISTS = "the destination file exists, and overwriting is off"
+
+_NO_RECEIPT = "timed out waiting for the destination's receipt"
+_THERE = f"""
+    SELECT 1 FROM fts_file WHERE file = :file AND phase >= {ENDED} AND (stray OR failure IS NULL)
+"""
+
+
+class _Link(NamedTuple):
+    settings: FtsSettings
+    outages: Outages
+    troubles: list[Fault]
 
 
 class Fts(Lanes):
@@ -29,12 +42,17 @@ class Fts(Lanes):
 
     async def enqueue(self, tx: Transaction, files: Sequence[Row]) -> None:
         rows = []
-        for file in files:
+        for file in map(dict, files):
             lane = link_name(file["source"], file["destination"])
-            timeout = self._link(lane)[0].queue_timeout
+            timeout = self._link(lane).settings.queue_timeout
             expiry = None if timeout == NEVER else tx.now + timeout
-            place = {"lane": lane, "phase": QUEUED, "queued": tx.now, "ends": expiry}
-            rows.append({**dict(file), **place, "failure": None if expiry is None else EXPIRED})
+            poison = self.world.poison(Victim.TRANSFER, file.pop("name"), file["file"], tx.now)
+            file |= {"lane": lane, "phase": QUEUED, "queued": tx.now, "ends": expiry}
+            file["failure"] = None if expiry is None else EXPIRED
+            file["doom"] = poison and (poison.error or "checksum mismatch")
+            if not self.world.safeguards.overwrite and await tx.value(_THERE, file=file["file"]):
+                file["doom"] = EXISTS
+            rows.append(file)
         await tx.insert(self.table, rows, if_new=True)
         await self.admit(tx, (row["lane"] for row in rows))
 
@@ -66,27 +84,42 @@ class Fts(Lanes):
             )
 
     def slots(self, lane: str) -> int:
-        return self._link(lane)[0].slots_per_link
+        return self._link(lane).settings.slots_per_link
 
     def serve(self, item: Row, start: int) -> Passage:
-        link, outages = self._link(item["lane"])
+        link, outages, troubles = self._link(item["lane"])
         luck = self.world.luck(item["key"], item["attempt"])
+        struck = [fault for fault in troubles if fault.strikes(start, luck)]
         duration = link.duration.draw(luck, "fts duration")
-        end, failure = outages.passage(start, duration + item["size"] * SECOND // link.throughput)
+        duration += item["size"] * SECOND // link.throughput
+        for fault in struck:
+            if fault.kind is FaultKind.SLOW_LINK:
+                duration = round(duration * (fault.factor or 10))
+        end, failure = outages.passage(start, duration)
+        failure = failure or item["doom"]
         if not failure and luck.happens("fts failure", link.failure_rate):
             failure = luck.pick("fts error", link.errors)
+        if not failure and any(fault.kind is FaultKind.FALSE_FAILURE for fault in struck):
+            failure = _NO_RECEIPT
         return Passage(end, failure)
 
     async def ended(self, tx: Transaction, items: list[Row]) -> None:
+        if strays := [item["id"] for item in items if item["failure"] == _NO_RECEIPT]:
+            await tx.execute(f"UPDATE fts_file SET stray = 1 WHERE id IN {IDS}", ids=strays)
         tx.announce(FILE_ENDED, len(items))
 
-    def _link(self, lane: str) -> tuple[FtsSettings, Outages]:
+    def _link(self, lane: str) -> _Link:
         if lane not in self._links:
-            ends = lane.split("->")
-            faults = [fault for fault in self.world.faults if fault.hits_link(*ends)]
-            self._links[lane] = self.world.link(*ends), Outages(faults + self.own_faults())
+            world, ends = self.world, lane.split("->")
+            stops = [fault for fault in world.faults if fault.hits_link(*ends)]
+            troubles = world.faults_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
+            self._links[lane] = _Link(
+                world.link(*ends),
+                Outages(stops + self.own_faults()),
+                [fault for fault in troubles if fault.on(*ends)],
+            )
         return self._links[lane]
 
     @cached_property
-    def _links(self) -> dict[str, tuple[FtsSettings, Outages]]:
+    def _links(self) -> dict[str, _Link]:
         return {}

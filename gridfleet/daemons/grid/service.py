@@ -9,7 +9,14 @@ from gridfleet.common.session import Session
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.world.settings import World
-from gridfleet.daemons.world.sites import Fault
+from gridfleet.daemons.world.sites import Fault, FaultKind
+
+REPLY = ".reply"
+"""Ends the name of the point at which a call has happened, and its caller does not know yet."""
+
+
+class CallFailed(Exception):
+    """A call gave no answer. It may or may not have happened, so it is made again."""
 
 
 class Service(Member):
@@ -34,6 +41,7 @@ class Service(Member):
         async with self.session.transaction(f"{self.name}.{name}") as tx:
             await self.advance(tx)
             yield tx
+        await self.session.passes(f"{self.name}.{name}{REPLY}")
 
     async def cycle(self) -> int:
         async with self.call("advance") as tx:
@@ -49,4 +57,5 @@ class Service(Member):
             tx.announce(self.listens[0])
 
     def own_faults(self) -> list[Fault]:
-        return [fault for fault in self.world.faults if fault.target == self.name]
+        """The outages of this service."""
+        return [f for f in self.world.faults_of(FaultKind.OUTAGE) if f.target == self.name]

@@ -5,8 +5,8 @@ from sqlite3 import Row
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.chance import child_key
-from gridfleet.common.states import TRANSFER, Node, Publication, Transfer
-from gridfleet.common.store.transaction import IDS, Transaction, change, ids
+from gridfleet.common.states import TRANSFER, Node, Publication, State, Transfer
+from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.daemons.model import tasks
 
 HANDED_OVER = Signal("dropbox/input")
@@ -28,7 +28,7 @@ PERMANENT_ERRORS = (
 
 UNSUBMITTED = """
     SELECT d.id, d.fts_job AS job, d.transfer, d.attempt, d.file,
-           t.key, t.source, t.destination, t.size
+           t.name, t.key, t.source, t.destination, t.size
     FROM dropbox_input d CROSS JOIN transfer t ON t.id = d.transfer
     WHERE d.reported = 0 AND d.submitted IS NULL
 """
@@ -75,7 +75,7 @@ async def inject(tx: Transaction, jobs: list[int], state: Transfer = Transfer.NE
     return await tx.create(state, rows)
 
 
-async def hand_over(tx: Transaction, fts_jobs: Sequence[Sequence[Row]]) -> None:
+async def hand_over(tx: Transaction, fts_jobs: Sequence[Sequence[Row | Columns]]) -> None:
     """Record the intent to submit these transfers, grouped as FTS jobs."""
     await tx.execute_many(
         "INSERT INTO dropbox_input (transfer, attempt, file, fts_job) VALUES (?, ?, ?, ?)",
@@ -100,9 +100,11 @@ async def fail(tx: Transaction, failures: Sequence[tuple[Row, str]]) -> None:
     await _wake_nodes(tx, [transfer for transfer, _ in failures])
 
 
-async def kill(tx: Transaction, jobs: list[int], reason: str) -> None:
+async def kill(
+    tx: Transaction, jobs: list[int], reason: str, states: tuple[State, ...] = TRANSFER.live
+) -> None:
     """Kill these jobs' unfinished transfers. fts_monitor cancels those that FTS holds."""
-    if await tx.move(TRANSFER.live, Transfer.KILLED, jobs, by="job", reason=reason):
+    if await tx.move(states, Transfer.KILLED, jobs, by="job", reason=reason):
         await tx.execute(
             f"""UPDATE dropbox_input SET reported = 1, cancel = 1 WHERE file IN (
                     SELECT file FROM transfer WHERE job IN {IDS} AND state = {Transfer.KILLED})""",

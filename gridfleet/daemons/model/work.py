@@ -25,7 +25,7 @@ from gridfleet.daemons.world.services import ExitCodes
 
 MAX_FILES_PER_JOB = 1000
 
-Rate = Annotated[str, BeforeValidator(lambda text: parse_rate(text) and text), Unit("rate")]
+Rate = Annotated[str, BeforeValidator(lambda text: parse_rate(str(text)) and text), Unit("rate")]
 Priority = Annotated[Count, Field(le=999_999)]
 Files = Annotated[Count, Field(le=MAX_FILES_PER_JOB)]
 Cores = Annotated[Positive, Field(le=4096)]

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from gridfleet.common.chance import Luck
+from gridfleet.common.chance import Luck, key_of
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
+from gridfleet.daemons.world.safeguards import Safeguards
 from gridfleet.daemons.world.services import FtsSettings, GridSettings, Link
-from gridfleet.daemons.world.sites import Fault, Site, on_link
+from gridfleet.daemons.world.sites import Fault, FaultKind, Site, Victim, on_link
 
 
 def _policy(meaning: str, **defaults: Any) -> Any:
@@ -58,9 +59,30 @@ class World(Settings):
     grid: GridSettings = setting({}, "")
     retry: RetrySettings = setting({}, "")
     bus: BusSettings = setting({}, "")
+    safeguards: Safeguards = setting({}, "")
 
     def luck(self, key: int, attempt: int) -> Luck:
         return Luck(self.seed, key, attempt)
+
+    def faults_of(self, *kinds: FaultKind) -> list[Fault]:
+        return [fault for fault in self.faults if fault.kind in kinds]
+
+    def poison(self, victim: Victim, id_: str, identity: int, time: int) -> Fault | None:
+        """The fault that makes an item always fail. `identity` is the same on all its attempts."""
+        for fault in self.faults_of(FaultKind.POISON):
+            concerned = (fault.entity or Victim.TRANSFER) is victim and fault.covers(id_)
+            if concerned and fault.strikes(time, self.luck(identity, 0)):
+                return fault
+        return None
+
+    def lost_files(self, dataset: str, files: int, time: int) -> set[int]:
+        """The numbers of a dataset's files that have been lost for good by this time."""
+        lost: set[int] = set()
+        for fault in self.faults_of(FaultKind.LOST_FILE):
+            if fault.aims_at(dataset) and fault.at <= time:
+                first = int(self.luck(key_of(dataset), 0).uniform(f"fault {fault.name}") * files)
+                lost.update((first + n) % files for n in range(min(fault.files or 1, files)))
+        return lost
 
     @cached_property
     def farm(self) -> Mapping[str, int]:

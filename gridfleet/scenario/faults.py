@@ -1,0 +1,107 @@
+"""What each kind of fault may be aimed at, and which keys it takes."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import NamedTuple
+
+from gridfleet.common.errors import suggest
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.grid.services import SERVICES
+from gridfleet.daemons.model.work import KINDS
+from gridfleet.daemons.registry import DAEMONS
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.sites import MESSAGES, REPORTS, Effect, Fault, FaultKind, Victim
+from gridfleet.scenario.tables import BadKey
+
+_SERVICES = tuple(service.name for service in SERVICES)
+_TRAFFIC = (MESSAGES, REPORTS)
+_ALWAYS = {"name", "kind", "target", "at"}
+
+
+class _Aim(Enum):
+    SITE = "a site"
+    LINK = "a site or a link"
+    WORD = "one of its words"
+    NAME = "a name from the scenario"
+
+
+class _Form(NamedTuple):
+    aim: _Aim
+    keys: str
+    words: tuple[str, ...] = ()
+
+
+FORMS = {
+    FaultKind.OUTAGE: _Form(_Aim.LINK, "duration effect affects error", _SERVICES),
+    FaultKind.STORAGE_FULL: _Form(_Aim.SITE, "duration error"),
+    FaultKind.SLOW_LINK: _Form(_Aim.LINK, "duration rate factor"),
+    FaultKind.LOST_FILE: _Form(_Aim.NAME, "files"),
+    FaultKind.POISON: _Form(_Aim.NAME, "duration rate entity error"),
+    FaultKind.FALSE_FAILURE: _Form(_Aim.LINK, "duration rate"),
+    FaultKind.LOST_REPLY: _Form(_Aim.WORD, "duration rate point", ("*", *_SERVICES)),
+    FaultKind.FAILED_CANCEL: _Form(_Aim.WORD, "duration rate", ("*", "fts", "condor")),
+    FaultKind.CRASH: _Form(_Aim.WORD, "duration rate point delay", ("*", *DAEMONS)),
+    FaultKind.PAUSE: _Form(_Aim.WORD, "duration rate point delay", ("*", *DAEMONS)),
+    FaultKind.DOWN: _Form(_Aim.WORD, "duration", ("*", *DAEMONS)),
+    FaultKind.DUPLICATE: _Form(_Aim.WORD, "duration rate delay", ("*", *DAEMONS, *_TRAFFIC)),
+    FaultKind.DROP: _Form(_Aim.WORD, "duration rate", _TRAFFIC),
+    FaultKind.DELAY: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
+    FaultKind.REORDER: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
+}
+
+
+def settle_target(fault: Fault, where: str, site: Callable[[str, str], str]) -> str:
+    """The target as the rest of the scenario spells it. `site` does that for a site's name."""
+    form, at, word = FORMS[fault.kind], f"{where}.target", fault.target.lower()
+    if word in form.words:
+        return word
+    if form.aim is _Aim.WORD:
+        hint = suggest(word, form.words)
+        raise BadKey(at, f"{fault.target!r} is no target for a {fault.kind}; {hint}")
+    if form.aim is _Aim.NAME or word == "*":
+        return fault.target
+    if word in DAEMONS:
+        raise BadKey(at, f'{word} is a daemon; to take it away, say kind = "down"')
+    if fault.link and form.aim is _Aim.LINK:
+        return "->".join(end if end == "*" else site(end, at) for end in fault.link)
+    return site(fault.target, at)
+
+
+def check_fault(scenario: Scenario, fault: Fault) -> None:
+    where, keys = f"faults.{fault.name}", set(FORMS[fault.kind].keys.split())
+    if fault.kind is FaultKind.DUPLICATE and fault.target not in _TRAFFIC:
+        keys -= {"rate", "delay"}
+    if fault.target in _SERVICES or fault.link:
+        keys.discard("affects")
+    if fault.effect is Effect.HANG or fault.entity is Victim.PUBLICATION:
+        keys.discard("error")
+    given = {key for key in fault.model_fields_set if key != "duration" or fault.duration != NEVER}
+    for key in sorted(given - keys - _ALWAYS):
+        raise BadKey(f"{where}.{key}", f"has no effect on this {fault.kind} of {fault.target}")
+    if fault.affects == ():
+        raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
+    stops_a_cycle = fault.kind in (FaultKind.CRASH, FaultKind.LOST_REPLY)
+    certain = fault.rate == 1 or (fault.kind is FaultKind.FAILED_CANCEL and fault.rate is None)
+    if (stops_a_cycle or fault.kind is FaultKind.FAILED_CANCEL) and certain and fault.end == NEVER:
+        raise BadKey(where, "would be tried again for ever; give it a duration or a rate below 1")
+    if fault.target == MESSAGES and not scenario.bus.enabled:
+        raise BadKey(f"{where}.target", "there are no messages when bus.enabled = false")
+    if fault.entity is Victim.JOB and fault.error and not _is_exit_code(fault.error):
+        raise BadKey(f"{where}.error", 'for a job this is an exit code, such as "8021"')
+    if FORMS[fault.kind].aim is _Aim.NAME and fault.target != "*":
+        _check_name(scenario, fault, f"{where}.target")
+
+
+def _is_exit_code(text: str) -> bool:
+    return text.isdecimal() and len(text) < 10 and int(text) > 0
+
+
+def _check_name(scenario: Scenario, fault: Fault, where: str) -> None:
+    if fault.kind is FaultKind.LOST_FILE:
+        names = [dataset.name for dataset in scenario.datasets]
+        known = fault.target in names
+    else:
+        names = [entry.name for kind in KINDS for entry in getattr(scenario, kind)]
+        known = any(f"{fault.target}/".startswith(f"{name}/") for name in names)
+    if not known:
+        raise BadKey(where, f"nothing is called {fault.target!r}; {suggest(fault.target, names)}")
