@@ -75,12 +75,15 @@ class Schedule:
 
     def _next(self) -> "VirtualAlarm | None":
         if self.polling:
-            behind = [alarm for alarm in self._alarms if alarm.seen != self.clock.changes]
-            if not behind and all(alarm.due >= NEVER for alarm in self._alarms):
+            now, changes = self.clock.now, self.clock.changes
+            # To poll without pause is to see every instant and every change.
+            eager = [
+                a for a in self._alarms if not a.interval and (a.began, a.seen) != (now, changes)
+            ]
+            for alarm in eager:
+                alarm.wake()
+            if not eager and all(a.seen == changes and a.due >= NEVER for a in self._alarms):
                 self._turns.clear()
-            for alarm in behind:
-                if not alarm.interval:  # polling without pause sees every change at once
-                    alarm.wake()
         while self._turns:
             slot, place = heapq.heappop(self._turns)
             if self._alarms[place].slot == slot:  # else it was rebooked to an earlier slot
@@ -97,7 +100,8 @@ class VirtualAlarm:
         self.slot = NEVER
         self.due = 0
         self.seen = -1
-        """The count of changes when this member's last cycle began."""
+        self.began = -1
+        """The count of changes and the time, when this member's last cycle began."""
         self._bell: asyncio.Future[bool] | None = None
         self._paused = False
         self._missed = NEVER
@@ -117,7 +121,7 @@ class VirtualAlarm:
         self.due, self._missed = min(due, self._missed), NEVER
         schedule.book(self, 0 if schedule.polling and self.interval else self.due, self.interval)
         go_on = await self._sleep()
-        self.seen = schedule.clock.changes
+        self.seen, self.began = schedule.clock.changes, schedule.clock.now
         return go_on
 
     async def pause(self, duration: int) -> bool:

@@ -51,10 +51,9 @@ class Scenario(World):
         return settings
 
     def plan(self, request: RequestSpec) -> Plan:
-        datasets = {dataset.name: dataset for dataset in self.datasets}
         fractions = {campaign.name: campaign.partial_copy for campaign in self.campaigns}
         return Plan(
             spec=request,
-            dataset=datasets.get(request.input_dataset or ""),
+            dataset=next((d for d in self.datasets if d.name == request.input_dataset), None),
             partial_copy=fractions.get(request.campaign or "", 1),
         )

@@ -10,7 +10,7 @@ from gridfleet.common.session import Runtime
 from gridfleet.common.units import HORIZON, MINUTE
 from gridfleet.daemons.registry import DAEMONS, SERVICES
 from gridfleet.daemons.scenario import Scenario
-from gridfleet.daemons.world.sites import FaultKind
+from gridfleet.daemons.world.faults import FaultKind
 from gridfleet.run.saboteur import Pacer, Saboteur
 
 

@@ -17,8 +17,8 @@ from gridfleet.common.session import Session
 from gridfleet.common.units import HOUR, NEVER, SECOND
 from gridfleet.daemons.grid.service import REPLY, CallFailed
 from gridfleet.daemons.registry import DAEMONS
+from gridfleet.daemons.world.faults import MESSAGES, Fault, FaultKind
 from gridfleet.daemons.world.settings import World
-from gridfleet.daemons.world.sites import MESSAGES, Fault, FaultKind
 
 SAFETY_POLL = HOUR
 """How long a dropped message goes unnoticed, at most."""

@@ -10,7 +10,7 @@ from gridfleet.daemons.grid.services import SERVICES
 from gridfleet.daemons.model.work import KINDS
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
-from gridfleet.daemons.world.sites import MESSAGES, REPORTS, Effect, Fault, FaultKind, Victim
+from gridfleet.daemons.world.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, Victim
 from gridfleet.scenario.tables import BadKey
 
 _SERVICES = tuple(service.name for service in SERVICES)

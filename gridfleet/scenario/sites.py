@@ -8,7 +8,8 @@ from gridfleet.common.settings import Settings
 from gridfleet.daemons.grid.services import SERVICES
 from gridfleet.daemons.model.work import Delivering, TransferSpec
 from gridfleet.daemons.scenario import Scenario
-from gridfleet.daemons.world.sites import DEFAULT_SLOTS, DISK, Fault, Site, host_of
+from gridfleet.daemons.world.faults import Fault
+from gridfleet.daemons.world.sites import DEFAULT_SLOTS, DISK, Site, host_of
 from gridfleet.scenario.faults import settle_target
 from gridfleet.scenario.tables import BadKey, label
 
@@ -59,8 +60,8 @@ class Sites:
 
     def route(self, entry: S, where: str) -> S:
         """The entry with the ends that it leaves out filled in."""
-        if not isinstance(entry, Delivering):
-            return entry
+        if not isinstance(entry, Delivering) or getattr(entry, "resubmits", None):
+            return entry  # a Resubmission falls back on its original's destination
         ends = {"destination": entry.destination}
         if isinstance(entry, TransferSpec):
             ends["source"] = entry.source

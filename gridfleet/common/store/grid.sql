@@ -27,6 +27,8 @@ CREATE TABLE rucio_replica (
     dataset TEXT NOT NULL,
     block   INTEGER NOT NULL,
     key     INTEGER NOT NULL,
+    number  INTEGER NOT NULL, -- of the file in its dataset, from 0
+    lost    INTEGER,          -- from when a fault leaves nothing to copy
     source  TEXT,             -- null for an original, which is never deleted
     deleted INTEGER
 );

@@ -11,20 +11,25 @@ from pydantic import Field
 from gridfleet.common.settings import Positive, Weight, setting
 from gridfleet.common.states import JOB, InputFile, Job, Report
 from gridfleet.common.store.transaction import IDS, Transaction, ids
-from gridfleet.common.units import NEVER
+from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.base import Daemon, DaemonSettings
 from gridfleet.daemons.crs import staging
 from gridfleet.daemons.crs.shares import allot, queue_target
 from gridfleet.daemons.grid import condor, hpss
 from gridfleet.daemons.grid.condor import Run, Submission
 from gridfleet.daemons.grid.diracx import VERDICT, Line
+from gridfleet.daemons.grid.service import CallFailed
 from gridfleet.daemons.grid.timeline import Cut
 from gridfleet.daemons.model import jobs, tasks
 
 _QUEUED, _RUNNING = 1, 3
 """Stages in `job_tally`. The one between is idle or staging."""
 
-_DUE = "SELECT * FROM job WHERE state = :state AND due <= :now"
+# A job's next run waits until its last one is out of Condor.
+_DUE = """
+    SELECT * FROM job WHERE state = :state AND due <= :now
+      AND NOT EXISTS (SELECT 1 FROM withdrawal WHERE job = job.id)
+"""
 _TO_QUEUE = f"""
     SELECT id, state FROM job WHERE state IN ({Job.CREATED}, {Job.RETRY}) AND due <= :now
 """
@@ -65,7 +70,7 @@ class Submitd(Daemon[SubmitdSettings]):
     async def cycle(self) -> int:
         await self._reconcile()
         await staging.follow(self.session, self.grid.hpss, self.settings.max_stage_requests)
-        await self._withdraw()
+        withdrawn = await self._withdraw()
         await self.session.batch("queue", JOB, _TO_QUEUE, _queue)
         await self._hand_over(Job.QUEUED)
         async with self.session.transaction("admit") as tx:
@@ -73,7 +78,7 @@ class Submitd(Daemon[SubmitdSettings]):
             await _remove_finished(tx)
         await staging.request(self.session, self.grid.hpss)
         await self._hand_over(Job.SUBMITTED)
-        return await self.session.next_due(Job.RETRY)
+        return await self.session.next_due(Job.RETRY) if withdrawn else self.session.now + SECOND
 
     async def _reconcile(self) -> None:
         """End the jobs whose runs Condor has lost, or DIRAC has given up on."""
@@ -89,28 +94,18 @@ class Submitd(Daemon[SubmitdSettings]):
             await self.grid.condor.acknowledge_losses(list(map(_run, lost)))
             await self.grid.diracx.acknowledge(silent)
 
-    async def _withdraw(self) -> None:
-        """End in Condor and in DIRAC the runs that CRS has ended."""
+    async def _withdraw(self) -> bool:
+        """End in DIRAC and in Condor the runs that CRS has ended. False if Condor would not."""
         if withdrawals := await self.session.read(_WITHDRAWALS):
+            await self.grid.diracx.report([_verdict(w) for w in withdrawals if not w["local"]])
             runs = list(map(_run, withdrawals))
-            await self.grid.condor.remove(runs)
-            await self.grid.diracx.report(
-                [
-                    Line(
-                        *_run(w),
-                        w["at"],
-                        VERDICT,
-                        Report(w["status"]),
-                        w["reason"],
-                        None,
-                        self.name,
-                    )
-                    for w in withdrawals
-                    if not w["local"]
-                ]
-            )
+            try:
+                await self.grid.condor.remove(runs)
+            except CallFailed:
+                return False
             async with self.session.transaction("withdrawn") as tx:
                 await tx.execute_many("DELETE FROM withdrawal WHERE job = ? AND attempt = ?", runs)
+        return True
 
     async def _hand_over(self, state: Job) -> None:
         """Tell DIRAC of the jobs that have entered a state, and give Condor the SUBMITTED ones."""
@@ -121,7 +116,8 @@ class Submitd(Daemon[SubmitdSettings]):
         async def prepare(tx: Transaction, due: list[Row]) -> None:
             task_of = await tasks.of(tx, due)
             told = [job for job in due if not task_of[job["task"]].profile.local]
-            submissions.extend(await jobs.submissions(tx, due) if state is Job.SUBMITTED else [])
+            if state is Job.SUBMITTED:
+                submissions.extend(await jobs.submissions(tx, self.world, due))
             lines.extend(jobs.first_report(job, state) for job in told)
             runs.extend((job["id"], job["attempt"]) for job in due)
 
@@ -167,6 +163,11 @@ class Submitd(Daemon[SubmitdSettings]):
 
 def _run(row: Row) -> Run:
     return row["job"], row["attempt"]
+
+
+def _verdict(withdrawal: Row) -> Line:
+    at, status, reason = withdrawal["at"], Report(withdrawal["status"]), withdrawal["reason"]
+    return Line(*_run(withdrawal), at, VERDICT, status, reason, None, Submitd.name)
 
 
 async def _queue(tx: Transaction, due: list[Row]) -> None:

@@ -3,10 +3,19 @@
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration, setting
-from gridfleet.common.states import Report
-from gridfleet.common.units import SECOND
+from gridfleet.common.states import JOB, REPORT, Job, Report, among
+from gridfleet.common.store.transaction import IDS
+from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
-from gridfleet.daemons.grid.diracx import VERDICT, Line
+from gridfleet.daemons.grid.diracx import INBOX_READ, VERDICT, Line
+
+SOURCE = "StalledJobAgent"
+
+_ENDED = f"""
+    SELECT id, attempt, since + :wait AS due FROM job
+    WHERE id IN {IDS} AND +state IN {among((*JOB.settled, Job.CREATED))}
+      AND (due IS NULL OR state = {Job.DONE})
+"""
 
 
 class StalledJobAgentSettings(DaemonSettings):
@@ -19,7 +28,7 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
     """Marks silent jobs `Stalled` and then `Failed`, or `Running` if they are heard again."""
 
     name = "stalled_job_agent"
-    listens = (Report.RUNNING, Report.COMPLETING)
+    listens = (*REPORT.live, *JOB.settled, Job.CREATED, INBOX_READ)
 
     async def cycle(self) -> int:
         diracx, patience = self.grid.diracx, self.settings.stalled_after
@@ -33,12 +42,26 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
             verdicts = map(self._verdict, suspects, heard.values())
             await diracx.judge([line for line in verdicts if line], heard)
         # A stalled job stays due, since its heartbeats can come back at any time.
-        return max(await diracx.next_silence(patience), self.session.now + SECOND)
+        due = min(await self._close_forgotten(), await diracx.next_silence(patience))
+        return max(due, self.session.now + SECOND)
+
+    async def _close_forgotten(self) -> int:
+        """End in DIRAC the jobs that ended long ago in CRS, and whose last reports were lost."""
+        status = {job["id"]: Report(job["state"]) for job in await self.grid.diracx.open_jobs()}
+        ended = await self.session.read(_ENDED, ids=list(status), wait=self.settings.failed_after)
+        now, lines = self.session.now, []
+        for job, attempt, _ in (row for row in ended if row["due"] <= now):
+            can_fail = Report.FAILED in REPORT.targets(status[job])
+            verdict = Report.FAILED if can_fail else Report.KILLED
+            lines.append(Line(job, attempt, now, VERDICT, verdict, "No final report", None, SOURCE))
+        if lines:
+            await self.grid.diracx.judge(lines, {})
+        return min((row["due"] for row in ended if row["due"] > now), default=NEVER)
 
     def _verdict(self, job: Row, heard: int) -> Line | None:
         now, settings = self.session.now, self.settings
         stalled = job["state"] == Report.STALLED
-        step, minor, source = job["step"], job["minor"], "StalledJobAgent"
+        step, minor, source = job["step"], job["minor"], SOURCE
         if stalled and now - heard < settings.stalled_after:
             status, source = Report.RUNNING, "Heartbeat"
         elif stalled and now - heard >= settings.failed_after:

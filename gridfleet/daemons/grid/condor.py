@@ -14,7 +14,7 @@ from gridfleet.daemons.grid.hpss import Hpss
 from gridfleet.daemons.grid.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
 from gridfleet.daemons.grid.service import Service
 from gridfleet.daemons.grid.timeline import Cut, Milestone, Worker, read_ad
-from gridfleet.daemons.world.sites import Facet, Outages
+from gridfleet.daemons.world.faults import Facet, Outages
 
 PROGRESS = Signal("condor/progress")
 LOST = Signal("condor/lost")
@@ -137,7 +137,7 @@ class Condor(Service):
             await tx.execute_many(f"UPDATE condor_run SET lost = NULL WHERE {_RUN}", runs)
 
     async def heartbeats(self, runs: Sequence[Run]) -> dict[Run, int]:
-        """When each run last sent a heartbeat; NEVER for one that is over, and so owes none.
+        """When each run last sent a heartbeat; NEVER for one that ended, and so owes none.
 
         Heartbeats are regular, so they are worked out when asked for instead of being stored.
         """
@@ -145,13 +145,7 @@ class Condor(Service):
         beats = {}
         async with self.call("heartbeats") as tx:
             for run in await tx.rows(f"SELECT r.* FROM {_RUNS}", runs=json.dumps(runs)):
-                origin, alive = run["started"], tx.now
-                if run["silent_from"] is not None and run["silent_until"] <= tx.now:
-                    origin = run["silent_until"]
-                elif run["silent_from"] is not None:
-                    alive = min(alive, run["silent_from"])
-                beat = NEVER if run["phase"] != BUSY else alive - (alive - origin) % period
-                beats[run["job"], run["attempt"]] = beat
+                beats[run["job"], run["attempt"]] = _last_beat(run, tx.now, period)
         return beats
 
     async def _mark_relayed(
@@ -205,3 +199,16 @@ class Condor(Service):
             rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
             workers[site.name] = Worker(grid, rate, Outages(faults + self.own_faults()))
         return workers
+
+
+def _last_beat(run: Row, now: int, period: int) -> int:
+    origin: int = run["started"]
+    alive: int = min(now, run["ends"] if run["ends"] is not None else now)
+    froze = run["silent_from"] is not None and run["silent_from"] <= alive
+    if froze and alive < run["silent_until"]:
+        alive = run["silent_from"]  # also if it has since been cut short: that is no sign of life
+    elif run["phase"] != BUSY or (run["ends"] >= NEVER and run["silent_from"] is None):
+        return NEVER  # it is over, or it hangs for ever and will never miss a beat
+    elif froze:
+        origin = run["silent_until"]
+    return alive - (alive - origin) % period

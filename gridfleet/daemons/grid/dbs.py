@@ -5,7 +5,7 @@ from sqlite3 import Row
 
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.daemons.grid.service import Service
-from gridfleet.daemons.world.sites import Outages, Victim
+from gridfleet.daemons.world.faults import Outages, Victim
 
 _PRESENT = "the block already exists"
 

@@ -7,14 +7,19 @@ from sqlite3 import Row
 from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
+from gridfleet.common.chance import child_key
 from gridfleet.common.states import REPORT, Report, among
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.service import Service
-from gridfleet.daemons.world.sites import Outages
+from gridfleet.daemons.world.faults import REPORTS, Outages
 
 HEARD = (Report.RUNNING, Report.COMPLETING, Report.STALLED)
 """The statuses in which a job is expected to send heartbeats."""
+
+INBOX_READ = Signal("diracx/delivered")
+
+RESCHEDULED = "Job Rescheduled"
 
 VERDICT = 1000
 """The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
@@ -72,20 +77,34 @@ class Diracx(Service):
         outages = self._outages()
         reachable = outages.finish(tx.now, 0) == tx.now
         arrived, later = [], []
-        for line in lines:
-            if reachable and line.at <= tx.now:
+        for line, at in await self._in_transit(tx, lines):
+            if reachable and at <= tx.now:
                 arrived.append(line)
             else:
-                due = outages.finish(max(line.at, tx.now), 0)
-                later.append({"due": due, "line": json.dumps(line)})
+                later.append({"due": outages.finish(max(at, tx.now), 0), "line": json.dumps(line)})
         if await tx.insert("diracx_inbox", later):
             self.reschedule(tx)
         await self._apply(tx, arrived)
 
+    async def _in_transit(self, tx: Transaction, lines: Sequence[Line]) -> list[tuple[Line, int]]:
+        """Each copy of a report that will arrive, and when."""
+        faults = [fault for fault in self.world.faults if fault.target == REPORTS]
+        if not faults:
+            return [(line, line.at) for line in lines]
+        query = f"SELECT id, key FROM job WHERE id IN {IDS}"  # only to key the draws
+        keys = dict(map(tuple, await tx.rows(query, ids=[line.job for line in lines])))
+        copies = []
+        for line in lines:
+            luck = self.world.luck(child_key(keys[line.job], line.step), line.attempt)
+            sent = max(line.at, tx.now)
+            fault = next((fault for fault in faults if fault.strikes(sent, luck)), None)
+            copies += [(line, sent + delay) for delay in (fault.deliveries(luck) if fault else [0])]
+        return copies
+
     async def advance(self, tx: Transaction) -> None:
         due = await tx.rows("SELECT line FROM diracx_inbox WHERE due <= :now ORDER BY due, id")
         if due:
-            await tx.execute("DELETE FROM diracx_inbox WHERE due <= :now")
+            tx.announce(INBOX_READ, await tx.execute("DELETE FROM diracx_inbox WHERE due <= :now"))
             lines = [Line(*json.loads(text)) for (text,) in due]
             await self._apply(tx, [line._replace(status=Report(line.status)) for line in lines])
 
@@ -98,6 +117,15 @@ class Diracx(Service):
                 f"""SELECT id, attempt, state, step, reason AS minor, due AS heard FROM report
                     WHERE state IN {among(HEARD)} AND due <= :now - :duration""",
                 duration=duration,
+            )
+
+    async def open_jobs(self) -> list[Row]:
+        """The jobs whose status is not final, and for which no report is on its way."""
+        async with self.call("open_jobs") as tx:
+            return await tx.rows(
+                f"""SELECT id, attempt, state FROM report
+                    WHERE state IN {among(REPORT.live)} AND due IS NOT NULL
+                      AND id NOT IN (SELECT json_extract(line, '$[0]') FROM diracx_inbox)"""
             )
 
     async def next_silence(self, duration: int) -> int:
@@ -162,7 +190,16 @@ class Diracx(Service):
             status = known.get(line.job)
             if status and line.step == VERDICT and status[1:] == (line.attempt, VERDICT):
                 continue  # a run is ended from outside only once
+            if status and line.attempt > status.attempt and line.status is not Report.RECEIVED:
+                fresh.append(_opening(line))  # the run ended before submitd had told of it
+                status = known[line.job] = _Status(Report.RECEIVED, line.attempt, 0)
             ignored = status and _objection(status, line)
+            if (
+                status
+                and line.attempt < status.attempt
+                and not self.world.safeguards.check_report_run
+            ):
+                ignored = None
             if status and (ignored or (line.attempt, line.step) == status[1:]):
                 # Only these can be resends, and only the log knows.
                 await self._write(tx, first, fresh)
@@ -184,6 +221,11 @@ class Diracx(Service):
             for status, count in Counter(line.status for line in lines).items():
                 tx.announce(status, count)
             lines.clear()
+
+
+def _opening(line: Line) -> Line:
+    """Every new run of a job begins as Received."""
+    return line._replace(step=0, status=Report.RECEIVED, minor=RESCHEDULED, application="Unknown")
 
 
 def _objection(status: _Status, line: Line) -> str | None:

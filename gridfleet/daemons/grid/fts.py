@@ -9,8 +9,9 @@ from gridfleet.common.bus import Signal
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.grid.lanes import ACKNOWLEDGED, ENDED, OPEN, QUEUED, Lanes
+from gridfleet.daemons.world.faults import Fault, FaultKind, Outages, Passage, Victim
 from gridfleet.daemons.world.services import FtsSettings
-from gridfleet.daemons.world.sites import Fault, FaultKind, Outages, Passage, Victim, link_name
+from gridfleet.daemons.world.sites import link_name
 
 FILE_ENDED = Signal("fts/ended")
 

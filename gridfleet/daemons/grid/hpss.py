@@ -9,7 +9,7 @@ from gridfleet.common.bus import Signal
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import SECOND
 from gridfleet.daemons.grid.lanes import ACTIVE, ENDED, QUEUED, Lanes
-from gridfleet.daemons.world.sites import Outages, Passage
+from gridfleet.daemons.world.faults import Outages, Passage
 
 PROGRESS = Signal("hpss/progress")
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.daemons.grid.service import Service
-from gridfleet.daemons.world.sites import Passage
+from gridfleet.daemons.world.faults import Passage
 
 QUEUED, ACTIVE, ENDED, ACKNOWLEDGED = range(4)
 OPEN = f"phase < {ENDED}"

@@ -3,28 +3,30 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from sqlite3 import Row
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.chance import child_key, key_of
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.daemons.grid.lanes import ENDED, OPEN, QUEUED, Lanes
 from gridfleet.daemons.world.datasets import Dataset
-from gridfleet.daemons.world.sites import Outages, Passage, host_of
+from gridfleet.daemons.world.faults import FaultKind, Outages, Passage
+from gridfleet.daemons.world.sites import host_of
 
 COPIED = Signal("rucio/copied")
 
 _ELSEWHERE = "elsewhere"
+_LOST = "the file has no replica left"
 
 _COMPLETION = f"""
-    SELECT avg(r.phase = {ENDED})
+    SELECT avg(r.phase = {ENDED} AND r.failure IS NULL)
     FROM rucio_rule u
     CROSS JOIN rucio_lock l ON l.rule = u.name
     CROSS JOIN rucio_replica r ON r.dataset = u.dataset AND r.block = l.block AND r.lane = l.site
     WHERE u.name = :rule AND r.deleted IS NULL
 """
 _HOLDERS = f"""
-    SELECT block, lane AS site, min(phase = {ENDED}) AS complete
+    SELECT block, lane AS site, min(phase = {ENDED} AND failure IS NULL) AS complete
     FROM rucio_replica WHERE dataset = :dataset AND deleted IS NULL
     GROUP BY block, lane
 """
@@ -81,6 +83,7 @@ class Rucio(Lanes):
                     source = origins[block % len(origins)] if origins else _ELSEWHERE
                     phase = ENDED if in_place else QUEUED
                     replicas += _replicas(tx, dataset, block, site, source, phase)
+        self._mark_lost(replicas, dataset, -1 if in_place else tx.now)
         await tx.insert("rucio_lock", locks)
         await tx.insert(self.table, sorted(replicas, key=lambda r: (r["block"], r["lane"])))
         if in_place:
@@ -135,10 +138,22 @@ class Rucio(Lanes):
         luck = self.world.luck(item["key"] ^ key_of(item["lane"]), 1)
         faults = [f for f in self.world.faults if f.hits_link(item["source"], item["lane"])]
         outages = Outages(faults + self.own_faults(), all_hang=True)
-        return outages.passage(start, self.world.grid.rucio.duration.draw(luck, "rucio duration"))
+        end = outages.finish(start, self.world.grid.rucio.duration.draw(luck, "rucio duration"))
+        if item["lost"] is not None and item["lost"] <= end:
+            return Passage(max(start, item["lost"]), _LOST)
+        return Passage(end, None)
 
     async def ended(self, tx: Transaction, items: list[Row]) -> None:
         tx.announce(COPIED, len(items))
+
+    def _mark_lost(self, replicas: list[dict[str, Any]], dataset: Dataset, by: int) -> None:
+        """Note when each file is lost. One that was lost `by` then is not even at its origin."""
+        times = sorted({f.at for f in self.world.faults_of(FaultKind.LOST_FILE)}, reverse=True)
+        lost = {n: t for t in times for n in self.world.lost_files(dataset.name, dataset.files, t)}
+        for replica in replicas:
+            time = replica["lost"] = lost.get(replica["number"])
+            gone = replica["phase"] == ENDED and time is not None and time <= by
+            replica["failure"] = _LOST if gone else None
 
     def _choose(self, rule: Rule, block: int, held: set[str]) -> list[str]:
         """Sites that have the block come first; among equals a keyed draw decides."""
@@ -152,7 +167,9 @@ class Rucio(Lanes):
 
 def _replicas(
     tx: Transaction, dataset: Dataset, block: int, site: str, source: str | None, phase: int
-) -> list[dict[str, object]]:
+) -> list[dict[str, Any]]:
     place = {"dataset": dataset.name, "block": block, "lane": site, "source": source}
     times = {"phase": phase, "queued": tx.now, "ends": tx.now if phase == ENDED else None}
-    return [{**place, **times, "key": dataset.file_key(file)} for file in dataset.block(block)]
+    return [
+        {**place, **times, "number": n, "key": dataset.file_key(n)} for n in dataset.block(block)
+    ]

@@ -8,8 +8,8 @@ from gridfleet.common.loop import Member
 from gridfleet.common.session import Session
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
+from gridfleet.daemons.world.faults import Fault, FaultKind
 from gridfleet.daemons.world.settings import World
-from gridfleet.daemons.world.sites import Fault, FaultKind
 
 REPLY = ".reply"
 """Ends the name of the point at which a call has happened, and its caller does not know yet."""

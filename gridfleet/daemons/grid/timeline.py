@@ -8,8 +8,8 @@ from gridfleet.common.chance import Luck
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.settings import Settings
 from gridfleet.common.units import NEVER
+from gridfleet.daemons.world.faults import Outages
 from gridfleet.daemons.world.services import ExitCodes, GridSettings
-from gridfleet.daemons.world.sites import Outages
 
 RESCHEDULE_CODES = (222, 1502)
 """DIRAC's EWMSRESC, as an exit code and in full."""
@@ -123,29 +123,49 @@ class Worker:
     outages: Outages
 
     def run(self, ad: Ad, events: int, luck: Luck, start: int, missed: list[int]) -> Timeline:
-        line = Timeline(start)
+        line = Timeline(start, failover=self._failover(luck))
         self._script(line, ad, events, luck, missed)
-        if outage := self.outages.failure(start, line.ends):
-            line.cut_short(Cut.OUTAGE, outage.end)
-        return line
+        return self._exposed(line, start)
 
     def resume(
         self, ad: Ad, events: int, luck: Luck, now: int, reached: Milestone, age: int
     ) -> Timeline:
         """A run that has gone well up to a milestone, which it passed `age` ago."""
-        line = Timeline(now - age)
+        line = self._continue(ad, events, luck, now - age, reached)
+        ahead = (line.imported, line.executed, line.ends)[reached - Milestone.STARTED :]
+        if (overdue := now - next(time for time in ahead if time is not None)) > 0:
+            # It is still in its step, so the step ends now and the later ones take their time.
+            line = self._continue(ad, events, luck, now - age + overdue, reached)
+        return self._exposed(line, now)
+
+    def _continue(
+        self, ad: Ad, events: int, luck: Luck, start: int, reached: Milestone
+    ) -> Timeline:
+        line = Timeline(start, failover=self._failover(luck))
         if reached is Milestone.STARTED:
             self._script(line, ad, events, luck, [])
-        elif reached is Milestone.IMPORTED:
-            line.imported = line.ends = line.started
+            return line
+        line.imported = line.ends = start
+        if reached is Milestone.IMPORTED:
             self._execute(line, ad, events, luck)
             self._upload(line, ad, luck)
         else:
-            line.imported = line.ends = line.started
             line.exit_code = 0
-            self._upload(line, ad, luck)
-        line.ends = max(line.ends, now)
+            self._upload(line, ad, luck, found=True)
         return line
+
+    def _exposed(self, line: Timeline, since: int) -> Timeline:
+        if outage := self.outages.failure(since, line.ends):
+            line.cut_short(Cut.OUTAGE, outage.end)
+        return line
+
+    def _failover(self, luck: Luck) -> Failover | None:
+        wrapper = self.grid.wrapper
+        if luck.happens("sending requests", wrapper.failures.sending_requests):
+            return Failover.UNSENT
+        if luck.happens("pending requests", wrapper.pending_requests_rate):
+            return Failover.PENDING
+        return None
 
     def _script(self, line: Timeline, ad: Ad, events: int, luck: Luck, missed: list[int]) -> None:
         wrapper = self.grid.wrapper
@@ -156,26 +176,24 @@ class Worker:
         if missed:
             line.ending, line.detail = Ending.CACHE_MISS, str(missed)
             return
-        if luck.happens("sending requests", wrapper.failures.sending_requests):
-            line.failover = Failover.UNSENT
-        elif luck.happens("pending requests", wrapper.pending_requests_rate):
-            line.failover = Failover.PENDING
+        line.imported = line.ends
         if self._first_failure(luck, (Ending.MISSING_EXECUTABLE,)):
             line.ending, line.exit_code = Ending.MISSING_EXECUTABLE, 127
             return
-        line.imported = line.ends
         self._execute(line, ad, events, luck)
         self._upload(line, ad, luck)
 
-    def _upload(self, line: Timeline, ad: Ad, luck: Luck) -> None:
+    def _upload(self, line: Timeline, ad: Ad, luck: Luck, *, found: bool = False) -> None:
         if line.ending is not Ending.SUCCESS or line.cut:
             return
         line.executed = line.ends
         export_time = self.grid.wrapper.export_time.draw(luck, "export time")
         line.ends = self.outages.finish(line.ends, export_time)
-        if ad.has_output and luck.happens("missing output", self.grid.condor.missing_output_rate):
+        steps = _IN_UPLOAD if ad.has_output else (Ending.OUTPUT_SANDBOX,)
+        may_lack = ad.has_output and not found
+        if may_lack and luck.happens("missing output", self.grid.condor.missing_output_rate):
             line.ending, line.exit_code = Ending.MISSING_OUTPUT, 60302
-        elif failed := self._first_failure(luck, _IN_UPLOAD):
+        elif failed := self._first_failure(luck, steps):
             line.ending, line.exit_code = failed, None
 
     def _execute(self, line: Timeline, ad: Ad, events: int, luck: Luck) -> None:

@@ -197,10 +197,10 @@ class Admission:
         if state is Job.STAGING:
             await grid.hpss.enqueue(tx, await tx.rows(jobs.STAGE_REQUESTS))
         elif state is Job.SUBMITTED:
-            await grid.condor.enqueue(tx, await jobs.submissions(tx, rows))
+            await grid.condor.enqueue(tx, await jobs.submissions(tx, self._world, rows))
             await tx.set_due(JOB, made, NEVER)
         elif state in IN_A_SLOT:
-            for run in await jobs.submissions(tx, rows):
+            for run in await jobs.submissions(tx, self._world, rows):
                 site = await grid.condor.adopt(tx, run, IN_A_SLOT[state], age)
                 await tx.execute(
                     "UPDATE job SET site = :site WHERE id = :id", site=site, id=run.job

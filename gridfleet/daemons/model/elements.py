@@ -15,7 +15,7 @@ from gridfleet.daemons.model.tasks import Kind
 CLEANUP = -1
 """The last stage of an element: log collection and cleanup."""
 
-WANTED = f"r.state IN {among(UNFINISHED)} AND r.attempt = e.attempt"
+WANTED = f"(r.state IN {among(UNFINISHED)} AND r.attempt = e.attempt OR e.missed)"
 """Whether request `r` still wants the work of its element `e`."""
 
 WITH_PLAN = f"""

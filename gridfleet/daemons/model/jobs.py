@@ -10,11 +10,13 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.states import JOB, InputFile, Job, Node, OutputFile, Report, State
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.daemons.grid.condor import Submission
-from gridfleet.daemons.grid.diracx import Line
+from gridfleet.daemons.grid.diracx import RESCHEDULED, Line
 from gridfleet.daemons.grid.timeline import Ad
 from gridfleet.daemons.model import tasks
 from gridfleet.daemons.model.tasks import Task
 from gridfleet.daemons.model.work import Storage
+from gridfleet.daemons.world.faults import FaultKind, Victim
+from gridfleet.daemons.world.settings import World
 
 IN_CONDOR = (Job.SUBMITTED, Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 KILLABLE = (*JOB.live, Job.HELD)
@@ -26,6 +28,8 @@ STAGE_REQUESTS = f"""
     WHERE f.state = {InputFile.REQUESTED} AND f.due <= :now
 """
 """The files that are meant for HPSS and may not have reached it, as HPSS takes them."""
+
+_FILE_READ_ERROR, _FILE_OPEN_ERROR = 8021, 8028
 
 _REPORTS = {
     Job.QUEUED: (Report.RECEIVED, "Job accepted"),
@@ -79,6 +83,9 @@ async def create(
         for draft in drafts
     ]
     jobs = await tx.create(state, rows)
+    if state is Job.DONE:
+        removable = [j for j, d in zip(jobs, drafts, strict=True) if d.task.profile.auto_remove]
+        await tx.set_due(JOB, removable, tx.now)
     inputs: dict[InputFile, list[Columns]] = {}
     outputs = []
     for job, draft in zip(jobs, drafts, strict=True):
@@ -165,21 +172,25 @@ async def rewind_files(tx: Transaction, jobs: list[int]) -> None:
     await tx.move(outputs, OutputFile.NULL, jobs, by="job", next_attempt=True)
 
 
-async def submissions(tx: Transaction, jobs: list[Row]) -> list[Submission]:
+async def submissions(tx: Transaction, world: World, jobs: list[Row]) -> list[Submission]:
     """Jobs as Condor takes them. A job avoids its node's last site if it has another."""
     task_of = await tasks.of(tx, jobs)
     staged = dict(map(tuple, await tx.rows(_STAGED, ids=ids(jobs))))
-    ads: dict[tuple[int, int, str | None], str] = {}
+    doomed = await _doomed(tx, world, jobs, task_of)
+    ads: dict[tuple[int, int, str | None, int | None], str] = {}
     result = []
     for job in jobs:
-        kind = job["task"], job["pool"], job["avoid"]
+        kind = job["task"], job["pool"], job["avoid"], doomed.get(job["id"])
         if kind not in ads:
             task = task_of[job["task"]]
             sites = json.loads(
                 await tx.value("SELECT sites FROM pool WHERE id = :id", id=job["pool"])
             )
+            payload = task.profile.payload
+            if code := doomed.get(job["id"]):
+                payload = payload.replace(failure_rate=1.0, exit_codes={code: 1.0})
             ads[kind] = Ad(
-                payload=task.profile.payload,
+                payload=payload,
                 sites=tuple(site for site in sites if site != job["avoid"]) or sites,
                 priority=task.priority,
                 has_output=task.profile.outputs > 0,
@@ -189,12 +200,35 @@ async def submissions(tx: Transaction, jobs: list[Row]) -> list[Submission]:
     return result
 
 
+async def _doomed(
+    tx: Transaction, world: World, jobs: list[Row], task_of: dict[int, Task]
+) -> dict[int, int]:
+    """The exit codes of the jobs that are bound to fail: poisoned, or reading a lost file."""
+    codes = {}
+    for job in jobs if world.faults_of(FaultKind.POISON) else ():
+        identity = key_of(job["name"].rpartition(".")[0]) if job["node"] else job["key"]
+        if fault := world.poison(Victim.JOB, job["name"], identity, tx.now):
+            codes[job["id"]] = int(fault.error or _FILE_READ_ERROR)
+    lost = [
+        dataset.file_key(number)
+        for dataset in {task.profile.dataset for task in task_of.values()}
+        if dataset
+        for number in world.lost_files(dataset.name, dataset.files, tx.now)
+    ]
+    if lost:
+        query = f"""SELECT job FROM input_file
+                    WHERE job IN {IDS} AND key IN (SELECT value FROM json_each(:lost))"""
+        readers = await tx.rows(query, ids=ids(jobs), lost=lost)
+        codes |= dict.fromkeys(ids(readers, "job"), _FILE_OPEN_ERROR)
+    return codes
+
+
 def first_report(job: Row, state: Job) -> Line:
     """What submitd tells DIRAC of a job that it has queued or submitted, or that starts later."""
     status, minor = _REPORTS[state]
     received = status is Report.RECEIVED
     if received and job["attempt"] > 1:
-        minor = "Job Rescheduled"
+        minor = RESCHEDULED
     step, application = (0, "Unknown") if received else (1, None)
     return Line(
         job["id"], job["attempt"], job["since"], step, status, minor, application, "submitd"

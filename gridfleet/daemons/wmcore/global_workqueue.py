@@ -1,11 +1,13 @@
 """GlobalWorkQueue: splits requests into elements, and cancels those that are no longer wanted."""
 
 from collections import defaultdict
+from functools import partial
 from sqlite3 import Row
+from typing import NamedTuple
 
 from gridfleet.common.settings import Duration
 from gridfleet.common.states import ELEMENT, REQUEST, Element, Node, Request, among
-from gridfleet.common.store.transaction import Transaction, ids
+from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import elements, requests
@@ -15,11 +17,15 @@ from gridfleet.daemons.model.tasks import Kind
 
 _CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
 _NODES_MAY_YET_FAIL = (*requests.UNFINISHED, Request.ABORTED, Request.FORCE_COMPLETE)
+_ABORTED = (Request.ABORTED, Request.ABORTED_COMPLETED)
 _ACTIVE = (Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.RUNNING)
 
 _STAGED = f"""
     SELECT * FROM request WHERE state = {Request.STAGED} AND due <= :now
     ORDER BY team, priority DESC, id
+"""
+_SPLIT = f"""
+    SELECT * FROM request WHERE id IN {IDS} AND error IS NULL ORDER BY team, priority DESC, id
 """
 _UNWANTED = f"""
     SELECT e.id, e.state FROM element e CROSS JOIN request r ON r.id = e.request
@@ -35,6 +41,12 @@ _FAILED_NODES = f"""
 """
 
 
+class _Split(NamedTuple):
+    attempt: int
+    portions: list[Portion]
+    if_none: str
+
+
 class WorkQueueSettings(DaemonSettings):
     interval: Duration = every("5m")
 
@@ -46,30 +58,46 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
     listens = (Request.STAGED, Request.COMPLETED, Request.ABORTED_COMPLETED, *_CANCELLING)
 
     async def cycle(self) -> int:
-        await self.session.batch("split", REQUEST, _STAGED, self._split)
+        splits: dict[int, _Split] = {}
+        await self.session.batch("split", REQUEST, _STAGED, partial(_split, splits))
+        if splits:
+            write = partial(self._write, splits)
+            await self.session.batch("write", REQUEST, _SPLIT, write, ids=list(splits))
         await self.session.batch("cancel", ELEMENT, _UNWANTED, self._cancel)
         return NEVER
 
-    async def _split(self, tx: Transaction, staged: list[Row]) -> None:
-        for request in staged:
-            plan = read_plan(request["plan"])
-            if plan.spec.resubmits:
-                original = await requests.find(tx, plan.spec.resubmits)
-                if original["state"] in _NODES_MAY_YET_FAIL:
-                    continue
-                portions = await _failed_work(tx, original, plan)
-                why = f"{original['name']} has no failed node to run again"
-            else:
-                portions, why = list(plan.portions()), "splitting gave no element"
-            if await elements.create(tx, request, portions):
-                await tx.set_due(REQUEST, [request["id"]], NEVER)
-            else:
-                await tx.move(Request.STAGED, Request.FAILED, [request["id"]], reason=why)
+    async def _write(self, splits: dict[int, _Split], tx: Transaction, rows: list[Row]) -> None:
+        """A request may have been aborted while it was being split, or split by another."""
+        for request in rows:
+            attempt, portions, if_none = splits[request["id"]]
+            waiting = request["state"] == Request.STAGED and request["due"] != NEVER
+            if waiting and request["attempt"] == attempt:
+                if await elements.create(tx, request, portions):
+                    await tx.set_due(REQUEST, [request["id"]], NEVER)
+                else:
+                    await tx.move(Request.STAGED, Request.FAILED, [request["id"]], reason=if_none)
+            elif request["state"] in _ABORTED and not self.world.safeguards.repeat_cancellation:
+                late = await elements.create(tx, request, portions)
+                await tx.execute(f"UPDATE element SET missed = 1 WHERE id IN {IDS}", ids=late)
 
     async def _cancel(self, tx: Transaction, unwanted: list[Row]) -> None:
         await tx.move(_ACTIVE, Element.CANCEL_REQUESTED, ids(unwanted))
         unclaimed = [element["id"] for element in unwanted if element["state"] == Element.AVAILABLE]
         await tx.move(Element.CANCEL_REQUESTED, Element.CANCELED, unclaimed)
+
+
+async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) -> None:
+    for request in staged:
+        plan = read_plan(request["plan"])
+        if plan.spec.resubmits:
+            original = await requests.find(tx, plan.spec.resubmits)
+            if original["state"] in _NODES_MAY_YET_FAIL:
+                continue
+            portions = await _failed_work(tx, original, plan)
+            if_none = f"{original['name']} has no failed node to run again"
+        else:
+            portions, if_none = list(plan.portions()), "splitting gave no element"
+        splits[request["id"]] = _Split(request["attempt"], portions, if_none)
 
 
 async def _failed_work(tx: Transaction, original: Row, plan: Plan) -> list[Portion]:

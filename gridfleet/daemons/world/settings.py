@@ -9,9 +9,10 @@ from pydantic import BeforeValidator, Field
 from gridfleet.common.chance import Luck, key_of
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
+from gridfleet.daemons.world.faults import Fault, FaultKind, Victim
 from gridfleet.daemons.world.safeguards import Safeguards
 from gridfleet.daemons.world.services import FtsSettings, GridSettings, Link
-from gridfleet.daemons.world.sites import Fault, FaultKind, Site, Victim, on_link
+from gridfleet.daemons.world.sites import Site, on_link
 
 
 def _policy(meaning: str, **defaults: Any) -> Any:
