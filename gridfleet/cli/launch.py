@@ -1,11 +1,14 @@
 """`gridfleet up`."""
 
+from dataclasses import replace
+
 import click
 
 from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.dashboard import watching
 from gridfleet.cli.options import NewRun
+from gridfleet.cli.soak import FAILED_FAST
 from gridfleet.cli.summary import conclude
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
@@ -26,6 +29,7 @@ from gridfleet.run.supervisor import Launch, Supervisor
 @click.option("--keep-running", is_flag=True, help="Stay up when the work is done.")
 @click.option("--wall-limit", type=options.duration, help="Stop after this much wall time.")
 @options.resume
+@click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
 @options.json_output
 @options.logging("warning")
 @options.asynchronous
@@ -37,6 +41,7 @@ async def up(
     keep_running: bool,
     wall_limit: int | None,
     resume: bool,
+    fail_fast: bool,
     as_json: bool,
     logs: Logging,
 ) -> None:
@@ -62,13 +67,18 @@ async def up(
             keep_running=keep_running,
             until=run.until,
             wall_limit=None if wall_limit is None else wall_limit / SECOND,
+            fail_fast=fail_fast,
             logging=logs,
         )
         supervisor = Supervisor(record, launch)
         with stop_on_signal(supervisor.stop):
             with watching(supervisor) as glance:
                 end = await supervisor.run(glance)
-            summary = summarise(record, end)
+            notices = (FAILED_FAST,) if supervisor.violations else ()
+            summary = summarise(record, end, notices, without=without)
+    if supervisor.violations and not summary.violations:  # it passed while the fleet was stopping
+        seen = [each.as_dict() for each in supervisor.violations]
+        summary = replace(summary, violations=seen, exit_status=3)
     conclude(summary, as_json)
 
 

@@ -19,6 +19,7 @@ _COMMANDS = {
     "status": ("inspect", "Summarise a database, live or stopped."),
     "history": ("inspect", "List transitions."),
     "verify": ("verify", "Check that nothing was lost or done twice."),
+    "chaos": ("chaos", "Break the fleet with seeded faults, and check every run."),
     "request": ("request", "Submit, drive and show requests."),
     "job": ("job", "Create, drive and show CRS jobs."),
     "scenarios": ("inspect", "List the bundled scenarios and presets."),

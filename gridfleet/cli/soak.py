@@ -17,16 +17,24 @@ from gridfleet.run.database import open_record
 from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.soak import Soak
 
+FAILED_FAST = "--fail-fast stopped the run at the first check that found a violation."
+
 
 @click.command()
 @options.new_run
 @options.without
 @options.resume
+@click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
 @options.json_output
 @options.logging("warning")
 @options.asynchronous
 async def soak(
-    run: NewRun, without: tuple[str, ...], resume: bool, as_json: bool, logs: Logging
+    run: NewRun,
+    without: tuple[str, ...],
+    resume: bool,
+    fail_fast: bool,
+    as_json: bool,
+    logs: Logging,
 ) -> None:
     """Run the fleet on virtual time, and report on its retries, cooloffs and latencies.
 
@@ -40,9 +48,11 @@ async def soak(
         members.enabled(loaded.scenario, without)
         path = await run.create(loaded)
     with open_record(path) as record:
-        soaking = Soak(record, until=run.until, without=without)
+        soaking = Soak(record, until=run.until, without=without, fail_fast=fail_fast)
         with stop_on_signal(soaking.stop):
-            summary = summarise(record, await _with_progress(soaking, record))
+            end = await _with_progress(soaking, record)
+            notices = (FAILED_FAST,) if soaking.failed_fast else ()
+            summary = summarise(record, end, notices, without=without)
     conclude(summary, as_json)
 
 

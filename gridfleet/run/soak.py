@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection
 
+from gridfleet.analysis import checker
 from gridfleet.analysis.leftovers import finished
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
@@ -18,6 +19,12 @@ from gridfleet.run import members
 
 _GLANCE = 0.2
 _COMMIT_EVERY = 1.0
+_CHECK_GROWTH = 1.25
+"""A check reads all history. Spaced like this, they cost about five final checks together."""
+
+
+class _Violated(Exception):
+    pass
 
 
 class Soak:
@@ -28,14 +35,20 @@ class Soak:
         until: int | None = None,
         without: Collection[str] = (),
         hook: Hook | None = None,
+        fail_fast: bool = False,
     ) -> None:
         self._record = record
+        self._hook = hook
+        self._check_at = 0.0
+        self.failed_fast = False
         self._daemons = members.enabled(record.scenario, without)
         self._connection = InlineConnection(record.db)
         self._stored = StoredClock()
         self.clock = VirtualClock(record.dial.now())
         self.until = members.time_limit(record.scenario, until, self.clock.now)
-        self._runtime = Runtime(self._connection, self.clock, Bus(), hook)
+        self._runtime = Runtime(
+            self._connection, self.clock, Bus(), self._check if fail_fast else hook
+        )
         self._schedule = Schedule(self.clock, self.until, polling=not record.scenario.bus.enabled)
         self._stopped = False
 
@@ -53,11 +66,22 @@ class Soak:
         try:
             await self._watch(tasks, glance)
             end = self._settle_clock()
+        except _Violated:
+            end, self.failed_fast = End.STOPPED, True
         finally:
             for task in tasks:
                 task.cancel()
             await self._commit(release=True)
         return end
+
+    async def _check(self, point: str) -> None:
+        """Goes by the count of changes, so that every replay stops at the same transaction."""
+        if self.clock.changes > self._check_at:
+            self._check_at = self.clock.changes * _CHECK_GROWTH
+            if checker.verify(self._record, at_rest=False):
+                raise _Violated
+        if self._hook:
+            await self._hook(point)
 
     async def _start(self) -> list[asyncio.Task[None]]:
         scenario, loops = self._record.scenario, []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from gridfleet.analysis import health
+from gridfleet.analysis import checker, health
 from gridfleet.analysis.health import Health
 from gridfleet.analysis.leftovers import finished
 from gridfleet.analysis.record import Record
@@ -23,6 +23,7 @@ from gridfleet.common.states import Request, among
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import members
 from gridfleet.run.child import Child
+from gridfleet.run.database import open_record
 from gridfleet.run.keeper import RENEW_EVERY, Keeper
 from gridfleet.run.pace import Pace
 from gridfleet.run.process import GRID
@@ -32,6 +33,7 @@ BROKER = "broker"
 _TICK = 0.5
 _HEAD_START = 0.3
 _STARTUP_LIMIT = 300.0
+_REST_PER_CHECK = 4
 
 _FOR_A_PERSON = {
     "assign": (Request.NEW, Request.ASSIGNMENT_APPROVED),
@@ -48,6 +50,7 @@ class Launch:
     until: int | None = None
     wall_limit: float | None = None
     """Wall seconds from the start of the clock."""
+    fail_fast: bool = False
     logging: Logging = field(default_factory=Logging)
 
 
@@ -58,6 +61,8 @@ class Supervisor:
         self.broker = launch.broker
         self.children: dict[str, Child] = {}
         self.started: float | None = None
+        self.violations: list[checker.Violation] = []
+        """Those that stopped the run, under `fail_fast`."""
         self.daemons = members.enabled(record.scenario, launch.without)
         self.outside = [n for n in members.enabled(record.scenario) if n not in self.daemons]
         self._until = members.time_limit(record.scenario, launch.until, record.dial.now())
@@ -78,6 +83,8 @@ class Supervisor:
             try:
                 await self._start_broker(keeper)
                 await self._start_daemons(keeper, glance)
+                if self.launch.fail_fast:
+                    self._tasks.append(asyncio.create_task(self._check_invariants()))
                 end = await self._watch(keeper, glance)
             finally:
                 try:
@@ -145,6 +152,22 @@ class Supervisor:
                 return end
         return End.STOPPED
 
+    async def _check_invariants(self) -> None:
+        """In a thread, since the clock stops unless it is renewed; a fifth of the time at most."""
+
+        def check(path: Path) -> list[checker.Violation]:
+            with open_record(path) as record:
+                return checker.verify(record, at_rest=False)
+
+        while not self._stop.is_set():
+            began = time.monotonic()
+            self.violations = await asyncio.to_thread(check, Path(self.record.file))
+            if self.violations:
+                self.stop()
+            rest = max(_TICK, (time.monotonic() - began) * _REST_PER_CHECK)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stop.wait(), rest)
+
     def _tick(self) -> float:
         wall_limit = self.launch.wall_limit
         if wall_limit is None or self.started is None:
@@ -196,6 +219,7 @@ class Supervisor:
         return self._stop.is_set()
 
     async def _stop_children(self) -> None:
+        self.stop()
         daemons = [child for name, child in self.children.items() if name != BROKER]
         await asyncio.gather(*(child.stop() for child in daemons))
         if broker := self.children.get(BROKER):

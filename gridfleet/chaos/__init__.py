@@ -1,0 +1,1 @@
+"""Seeded campaigns of faults against the fleet, each run judged by the checker."""

@@ -1,0 +1,165 @@
+"""A campaign: many seeds, then each crash point, and what all of them found and missed."""
+
+import asyncio
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import tomli_w
+
+from gridfleet.chaos import workers
+from gridfleet.chaos.cases import NET, Case, Drawn, Given, as_written
+from gridfleet.chaos.points import ALL_POINTS, Moment, Point
+from gridfleet.chaos.trial import Failure
+from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.states import MACHINES, State
+from gridfleet.common.units import HORIZON, HOUR, spell_duration
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.run.database import RUNS
+
+RESTART_DELAYS = ("0s", "11m", "2h")
+"""Each point is crashed once with each, in different seeds."""
+
+
+@dataclass(frozen=True)
+class Found:
+    seed: int
+    crash_point: str | None
+    kind: str
+    message: str
+    faults_drawn: int
+    faults_kept: int
+    file: str
+    command: str
+
+
+class Campaign:
+    """Its results can be read at any time, also after `run` was cancelled."""
+
+    def __init__(self, source: Drawn | Scenario, seeds: range, *, crash_points: bool) -> None:
+        self._source = source
+        self.seeds = seeds
+        self.crash_points = crash_points
+        self.seeds_run = 0
+        self.crashes_planned = 0
+        self.crashes_run = 0
+        self.found: list[Found] = []
+        self._moves: set[tuple[int, int]] = set()
+        self._reached: set[Point] = set()
+        self._crashed: set[Point] = set()
+        self._moments: defaultdict[Point, list[tuple[Moment, int]]] = defaultdict(list)
+
+    async def run(self, jobs: int, glance: Callable[[], None]) -> None:
+        """`glance` is called after each case."""
+        with workers.workers(jobs) as pool:
+            try:
+                source = await self._cases(pool)
+                await self._run_all(pool, jobs, map(source.case, self.seeds), glance)
+                if self.crash_points:
+                    crashes = [
+                        source.case(seed).crashing(point, moment.time, delay)
+                        for point, moments in sorted(self._moments.items())
+                        for n, delay in enumerate(RESTART_DELAYS)
+                        for moment, seed in [moments[n % len(moments)]]
+                    ]
+                    self.crashes_planned = len(crashes)
+                    await self._run_all(pool, jobs, iter(crashes), glance)
+            except BrokenExecutor:
+                raise RunFailed("a worker died; if memory ran out, lower --jobs") from None
+
+    @property
+    def transitions_missed(self) -> list[tuple[State, State]]:
+        return [move for move in legal_transitions() if move not in self._moves]
+
+    @property
+    def points_missed(self) -> list[Point]:
+        return [point for point in ALL_POINTS if point not in self._reached]
+
+    @property
+    def points_spared(self) -> list[Point]:
+        """Where no daemon crashed. With `crash_points`, only the planned crashes count."""
+        return [point for point in ALL_POINTS if point not in self._crashed]
+
+    async def _cases(self, pool: Executor) -> Drawn | Given:
+        """A given scenario is first run as it is, to learn when faults would meet its work."""
+        if isinstance(self._source, Drawn):
+            return self._source
+        table = as_written(self._source)
+        calm = await asyncio.wrap_future(pool.submit(workers.survey, Case(1, table)))
+        span = max(calm.busy_until, HOUR)
+        net = min(10 * max(calm.ended, span) + NET, HORIZON)
+        return Given(table | {"until": spell_duration(net)}, span)
+
+    async def _run_all(
+        self, pool: Executor, jobs: int, cases: Iterator[Case], glance: Callable[[], None]
+    ) -> None:
+        async def feed() -> None:
+            for case in cases:
+                self._note(case, await asyncio.wrap_future(pool.submit(workers.judge, case)))
+                glance()
+
+        feeders = [asyncio.create_task(feed()) for _ in range(jobs)]
+        try:
+            await asyncio.gather(*feeders)
+        finally:
+            for feeder in feeders:
+                feeder.cancel()
+
+    def _note(self, case: Case, verdict: workers.Verdict) -> None:
+        outcome = verdict.outcome
+        self._moves |= outcome.moves
+        self._reached |= outcome.reached
+        if case.crash or not self.crash_points:
+            self._crashed |= outcome.crashed
+        if case.crash:
+            self.crashes_run += 1
+        else:
+            self.seeds_run += 1
+        if verdict.shrunk:
+            self.found.append(_keep(case, *verdict.shrunk))
+        elif not case.crash:
+            for point, moment in outcome.moments.items():
+                best = [*self._moments[point], (moment, case.seed)]
+                best.sort(key=lambda each: (not each[0].adjacent, each[1]))
+                self._moments[point] = best[: len(RESTART_DELAYS)]
+
+
+def legal_transitions() -> Sequence[tuple[State, State]]:
+    return [
+        (source, target)
+        for machine in MACHINES.values()
+        for source, targets in machine.transitions.items()
+        for target in targets
+    ]
+
+
+def _keep(drawn: Case, case: Case, failure: Failure) -> Found:
+    about = f"Seed {case.seed} of gridfleet chaos. {failure.kind}: {failure.message}"
+    path = _write(f"chaos-{case.seed}", tomli_w.dumps(case.table | {"description": about}))
+    return Found(
+        seed=case.seed,
+        crash_point=" at ".join(case.crash) if case.crash else None,
+        kind=failure.kind,
+        message=failure.message,
+        faults_drawn=len(drawn.faults),
+        faults_kept=len(case.faults),
+        file=str(path),
+        command=shlex.join(["gridfleet", "soak", str(path), *["--fail-fast"] * case.fail_fast]),
+    )
+
+
+def _write(stem: str, text: str) -> Path:
+    """To a new file under runs/."""
+    try:
+        RUNS.mkdir(exist_ok=True)
+        names = (RUNS / f"{stem}{f'-{n}' if n > 1 else ''}.toml" for n in count(1))
+        path = next(name for name in names if not name.exists())
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise BadInput(f"{RUNS}: cannot keep the failing {stem}: {error.strerror}") from None
+    return path

@@ -1,0 +1,98 @@
+"""Turns a seed into a scenario, as the tables that a file would hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gridfleet.chaos.dice import Dice
+from gridfleet.chaos.faults import draw_faults
+from gridfleet.chaos.points import Point
+from gridfleet.chaos.settings import draw_settings
+from gridfleet.chaos.workload import SPAN, draw_workload
+from gridfleet.common.units import DAY, SECOND, spell_duration
+from gridfleet.daemons.model.requests import INHERITED
+from gridfleet.daemons.model.work import KINDS
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.faults import FaultKind
+from gridfleet.scenario import tables
+from gridfleet.scenario.loader import validate
+from gridfleet.scenario.tables import Table, blaming
+
+PLANNED_CRASH = "chaos-crash-point"
+
+NET = 60 * DAY
+"""A run that has not come to rest this long after its work and its faults never will."""
+
+_WATCHED = 10
+"""One seed in so many is checked while it runs, which is slower."""
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    table: Table
+    crash: Point | None = None
+
+    @property
+    def fail_fast(self) -> bool:
+        return self.seed % _WATCHED == 0
+
+    @property
+    def faults(self) -> list[Table]:
+        return list(self.table.get("faults", []))
+
+    def with_faults(self, faults: list[Table]) -> "Case":
+        return replace(self, table=self.table | {"faults": faults})
+
+    def crashing(self, point: Point, time: int, delay: str) -> "Case":
+        """The same run up to `time`. The crash is listed first, so that no other fault takes it."""
+        crash = {"name": PLANNED_CRASH, "kind": FaultKind.CRASH.value, "target": point.daemon}
+        crash |= {"point": point.name, "at": spell_duration(time), "delay": delay}
+        return replace(self.with_faults([crash, *self.faults]), crash=point)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Cases whose settings and workload are drawn too. `changes` are as `--set` gives them."""
+
+    changes: Sequence[tuple[str, object]] = ()
+
+    def case(self, seed: int) -> Case:
+        dice = Dice(f"scenario {seed}")
+        table = {"until": spell_duration(NET)} | draw_settings(dice)
+        with blaming("--set"):
+            for key, value in self.changes:
+                table = tables.assign(Scenario, table, key, value)
+            table = tables.merge(Scenario, table, draw_workload(dice, validate(table)))
+        return Given(table, SPAN * SECOND).case(seed)
+
+
+@dataclass(frozen=True)
+class Given:
+    """Cases that add faults to one scenario, within its first `span`."""
+
+    table: Table
+    span: int
+
+    def case(self, seed: int) -> Case:
+        faults = draw_faults(Dice(f"faults {seed}"), validate(self.table), self.span // SECOND)
+        case = Case(seed, self.table | {"seed": seed})
+        taken = {fault.get("name") for fault in case.faults}  # as in a file that chaos wrote
+        for fault in faults:
+            while fault["name"] in taken:
+                fault["name"] += "+"
+        return case.with_faults(case.faults + faults)
+
+
+def as_written(scenario: Scenario) -> Table:
+    """A scenario's tables, standing alone, with no time limit and nothing expected of it.
+
+    Only the keys that were given: the loader refuses a key that has no effect.
+    """
+    table: Table = scenario.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    for kind in KINDS:
+        for entry, spec in zip(table.get(kind, []), getattr(scenario, kind), strict=True):
+            for key in ("file", *(INHERITED if entry.get("resubmits") else ())):
+                entry.pop(key, None)
+            if spec.rate and spec.lasts is None and spec.count is None:
+                entry["for"] = spell_duration(max(0, (scenario.until or 0) - spec.at))
+    return {key: value for key, value in table.items() if key not in ("until", "expect")}

@@ -1,0 +1,72 @@
+"""Draws a mix of faults for a scenario. Each seed leaves kinds out, and every fault stops."""
+
+from gridfleet.chaos.dice import Dice
+from gridfleet.chaos.points import POINTS
+from gridfleet.daemons.grid.services import SERVICES
+from gridfleet.daemons.registry import DAEMONS
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.faults import MESSAGES, REPORTS, FaultKind, Victim
+from gridfleet.scenario.tables import Table
+
+_SERVICES = tuple(service.name for service in SERVICES)
+_DELAYS = ("1s", "61s", "11m", "47m", "2h")
+
+
+def draw_faults(dice: Dice, scenario: Scenario, span: int) -> list[Table]:
+    """They begin within `span` seconds, and last no longer than that."""
+    kinds = [kind for kind in FaultKind if kind is not FaultKind.LOST_FILE or scenario.datasets]
+    faults: list[Table] = []
+    for kind in dice.sample(kinds, dice.randint(1, len(kinds) // 2)):
+        for _ in range(dice.one(1, 1, 2, 3)):
+            fault = {"name": f"chaos-{len(faults) + 1}", "kind": kind.value}
+            fault["at"] = dice.moment(dice.one(0, span // 3, span))
+            if kind is not FaultKind.LOST_FILE:
+                fault["duration"] = f"{max(1, span // dice.one(1, 1, 3, 12))}s"
+            faults.append(fault | _particulars(dice, scenario, kind))
+    return faults
+
+
+def _particulars(dice: Dice, scenario: Scenario, kind: FaultKind) -> Table:
+    sites = [site.name for site in scenario.sites]
+    site, link = dice.one("*", *sites), f"{dice.one('*', *sites)}->{dice.one(*sites)}"
+    daemon = dice.one(*DAEMONS)
+    traffic = dice.one(MESSAGES, REPORTS) if scenario.bus.enabled else REPORTS
+    rate = {"rate": dice.one(0.1, 0.3, 0.7)}
+    delay = {"delay": dice.choice(_DELAYS)}
+    match kind:
+        case FaultKind.OUTAGE:
+            where = dice.one(
+                {"target": dice.choice(_SERVICES)},
+                {"target": link},
+                {"target": site, "affects": dice.one("storage", "compute", "storage,compute")},
+            )
+            return where | {"effect": dice.one("fail", "hang")}
+        case FaultKind.STORAGE_FULL:
+            return {"target": site}
+        case FaultKind.SLOW_LINK:
+            return {"target": dice.one(site, link), "factor": dice.one(2, 10)} | dice.one({}, rate)
+        case FaultKind.LOST_FILE:
+            return {"target": dice.choice(scenario.datasets).name, "files": dice.one(1, 2)}
+        case FaultKind.POISON:
+            return {"entity": dice.one(*Victim).value} | rate
+        case FaultKind.FALSE_FAILURE:
+            return {"target": dice.one(site, link)} | rate
+        case FaultKind.LOST_REPLY:
+            # A cycle ends at a lost reply, so a high rate would only hold the fleet up.
+            return {"target": dice.one("*", *_SERVICES), "rate": dice.one(0.05, 0.3)}
+        case FaultKind.FAILED_CANCEL:
+            return {"target": dice.one("*", "fts", "condor")} | rate
+        case FaultKind.CRASH | FaultKind.PAUSE:
+            return delay | dice.one(
+                {"target": "*", "rate": dice.one(0.02, 0.1)},
+                {"target": daemon, "rate": dice.one(0.1, 0.3)},
+                {"target": daemon, "point": dice.choice(POINTS[daemon])} | rate,
+            )
+        case FaultKind.DOWN:
+            return {"target": dice.one("*", daemon, daemon)}
+        case FaultKind.DUPLICATE:
+            return dice.one({"target": "*"}, {"target": daemon}, {"target": traffic} | rate | delay)
+        case FaultKind.DROP:
+            return {"target": traffic} | rate
+        case FaultKind.DELAY | FaultKind.REORDER:
+            return {"target": traffic} | rate | delay

@@ -1,0 +1,121 @@
+"""The boundaries at which a daemon can crash, and the moments at which a run passed them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from gridfleet.common.virtual import VirtualClock
+from gridfleet.daemons.grid.service import REPLY
+
+_PASSES_PER_INSTANT = 200_000
+
+# Each daemon's transactions, and its calls as service.call. A test holds these to the source.
+_STEPS = {
+    "ms_transferor": "select, rucio.add_rules, record",
+    "ms_monitor": "select, rucio.completion, record",
+    "global_workqueue": "split, write, cancel",
+    "agent": "progress, rucio.hold_output, start, acquire, rucio.locations, pull",
+    "reqmgr": "derive",
+    "ms_rule_cleaner": "rucio.release, archive",
+    "operator": "actions, new, assignment-approved, completed, closed-out",
+    "dagman": "kill, start",
+    "post_job": "running, deferred, transferring",
+    "submitd": """condor.losses, diracx.given_up, reconcile, condor.acknowledge_losses,
+        diracx.acknowledge, request again, hpss.news, staged, hpss.acknowledge, condor.remove,
+        diracx.report, withdrawn, queue, read queued, record queued, admit, hpss.stage, requested,
+        read submitted, condor.submit, record submitted""",
+    "job_wrapper": "condor.progress, read, diracx.report, relay, condor.acknowledge_progress",
+    "stalled_job_agent": "diracx.silent, condor.heartbeats, diracx.judge",
+    "asynch_transfer": "acquire, fts.submit, submitted",
+    "fts_monitor": "fts.results, report, fts.acknowledge, fts.cancel",
+    "reporter": "report",
+    "retry_manager": "release",
+    "dbs_publisher": "release, acquire, dbs.insert, record",
+}
+
+POINTS: Mapping[str, tuple[str, ...]] = {
+    daemon: tuple(
+        point
+        for step in map(str.strip, steps.split(","))
+        for point in ((step, step + REPLY) if "." in step else (step,))
+    )
+    for daemon, steps in _STEPS.items()
+}
+"""Before each transaction, and on both sides of each call, with every safeguard on."""
+
+
+class Point(NamedTuple):
+    daemon: str
+    name: str
+
+
+ALL_POINTS = tuple(Point(daemon, name) for daemon, names in POINTS.items() for name in names)
+
+
+class Moment(NamedTuple):
+    """When a point was passed, in a cycle that changed something."""
+
+    adjacent: bool
+    """The change was made by the transaction just before the point, or just after it."""
+    time: int
+
+
+class Livelock(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class _Pass:
+    point: Point
+    time: int
+    changed: bool = False
+
+
+class Survey:
+    """Notes every point that a soak passes, through its hook."""
+
+    def __init__(self) -> None:
+        self.reached: set[Point] = set()
+        self._moments: defaultdict[Point, list[Moment]] = defaultdict(list)
+        self._instant: list[_Pass] = []
+        self._changes = 0
+
+    def note(self, name: str, clock: VirtualClock) -> None:
+        self._credit(clock)
+        if self._instant and self._instant[-1].time != clock.now:
+            self._close_instant()
+        task = asyncio.current_task()
+        point = Point(task.get_name() if task else "", name)
+        self._instant.append(_Pass(point, clock.now))
+        if len(self._instant) > _PASSES_PER_INSTANT:
+            raise Livelock(f"time stands still while {point.daemon} cycles")
+
+    def moments(self, clock: VirtualClock) -> Mapping[Point, list[Moment]]:
+        self._credit(clock)
+        self._close_instant()
+        return self._moments
+
+    def _credit(self, clock: VirtualClock) -> None:
+        """Members take turns, so a change belongs to the transaction after the latest point."""
+        if clock.changes != self._changes and self._instant:
+            self._instant[-1].changed = self._instant[-1].time == clock.last_change
+        self._changes = clock.changes
+
+    def _close_instant(self) -> None:
+        """A timed crash strikes at a point's first pass of an instant, so only that one counts."""
+        seen = set()
+        for daemon, turn in groupby(self._instant, lambda each: each.point.daemon):
+            if daemon not in POINTS:
+                continue
+            passes = list(turn)
+            busy, before = any(each.changed for each in passes), False
+            for each in passes:
+                if busy and each.point not in seen:
+                    self._moments[each.point].append(Moment(before or each.changed, each.time))
+                seen.add(each.point)
+                before = each.changed
+        self.reached |= seen
+        self._instant.clear()

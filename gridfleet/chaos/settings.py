@@ -1,0 +1,126 @@
+"""Draws a small grid and the fleet's settings. Every safeguard stays on."""
+
+from gridfleet.chaos.dice import Dice
+from gridfleet.common.retry import Backoff
+from gridfleet.daemons.registry import DAEMONS
+from gridfleet.daemons.world.services import WrapperFailures
+from gridfleet.scenario.tables import Table
+
+_RATES = (0.1, 0.3, 0.6)
+_EITHER = (True, False)
+
+DURATIONS = (
+    *("0s", "1m", "10m", "25m"),
+    {"uniform": {"min": "0s", "max": "30m"}},
+    {"exponential": {"mean": "10m"}},
+    {"lognormal": {"median": "10m", "sigma": 0.7}},
+)
+
+
+def draw_settings(dice: Dice) -> Table:
+    sites = [{"name": name, "slots": dice.one(1, 2, 4, 20)} for name in ("T1_A", "T2_B")]
+    sites += [{"name": "T2_C", "slots": dice.one(0, 3)}] * dice.happens(0.5)
+    bus = dice.happens(0.85)
+    daemons = _daemons(dice)
+    for name, interval in _intervals(dice, bus).items():
+        daemons.setdefault(name, {})["interval"] = interval
+    return {
+        "sites": sites,
+        "bus": {"enabled": bus},
+        "retry": {entity: _policy(dice) for entity in ("node", "transfer", "publication")},
+        "grid": {name: table for name, table in _grid(dice).items() if table},
+        "daemons": {name: table for name, table in daemons.items() if table},
+    }
+
+
+def _intervals(dice: Dice, bus: bool) -> dict[str, str]:
+    if not bus:  # every poll is simulated, and the services poll each minute unless one is "0s"
+        intervals = {name: dice.one("0s", "20m", "30m", "1h") for name in DAEMONS}
+        return intervals | {dice.one(*DAEMONS): "0s"}
+    options = dice.one(("0s",), ("1m", "5m"), ("0s", "7s", "1m", "3m", "10m", "30m"))
+    return {name: dice.choice(options) for name in DAEMONS}
+
+
+def _policy(dice: Dice) -> Table:
+    policy: Table = {"max_attempts": dice.randint(1, 4)}
+    if dice.happens(0.2):
+        policy["waits"] = [dice.one("0s", "2m", "20m") for _ in range(dice.randint(1, 3))]
+    else:
+        policy |= {"cooloff": dice.one("0s", "1m", "20m"), "backoff": dice.one(*Backoff).value}
+        policy["cap"] = dice.one("15m", "1h")
+    if dice.happens(0.2):
+        error = dice.one("8021", "HTTP 500", "outage", "unavailable")
+        policy["overrides"] = [{"error": error, "cooloff": "7m", "max_attempts": dice.one(1, 5)}]
+    return policy | dice.some(0.3, jitter=(0.1, 1))
+
+
+def _grid(dice: Dice) -> Table:
+    trouble = dice.one(0.0, 0.25, 0.5)
+    condor = dice.some(
+        trouble,
+        failure_rate=_RATES,
+        exit_codes=({"8021": 2, "222": 1, "50660": 1},),
+        missing_output_rate=_RATES,
+        hold_rate=_RATES,
+        vanish_rate=_RATES,
+        stall_rate=_RATES,
+    )
+    if "stall_rate" in condor:
+        condor["stall_duration"] = dice.one("20m", "50m", "2h", "never")
+    wrapper = dice.some(
+        0.3,
+        import_time=DURATIONS,
+        export_time=DURATIONS,
+        heartbeat=("5m", "15m"),
+        wall_limit=("20m",),
+        sandbox_lfns=(True,),
+        pending_requests_rate=_RATES,
+    )
+    steps = dict.fromkeys(WrapperFailures.model_fields, _RATES[:2])
+    if failures := dice.some(trouble / 2, **steps):
+        wrapper["failures"] = failures
+    errors = ({"connection reset by peer": 3, "permission denied": 1},)
+    return {
+        "condor": condor,
+        "wrapper": wrapper,
+        "rucio": dice.some(0.5, duration=DURATIONS, slots_per_site=(1, 3)),
+        "hpss": dice.some(0.5, drives=(1, 2), mount=DURATIONS, cache=("2GB", "5GB"))
+        | dice.some(trouble, failure_rate=_RATES, loss_rate=_RATES),
+        "fts": dice.some(0.5, duration=DURATIONS, slots_per_link=(1, 3))
+        | dice.some(trouble * 1.5, failure_rate=_RATES)
+        | dice.some(trouble, errors=errors, queue_timeout=("15m",)),
+        "dbs": dice.some(trouble, failure_rate=_RATES),
+    }
+
+
+def _daemons(dice: Dice) -> Table:
+    return {
+        "agent": dice.some(0.2, queue_depth=(0, 3), elements_per_cycle=(1,), failure_rate=(0.3,)),
+        "ms_rule_cleaner": {"archive_delay": dice.one("0s", "1h")},
+        "operator": dice.some(0.3, success_threshold=(0, 0.5), delay=("10m",)),
+        "dagman": dice.some(0.2, prejob_delay=("5m",)),
+        "post_job": dice.some(
+            0.3,
+            timeout=("15m", "1h"),
+            defer=("5m",),
+            defer_while_waiting=(True,),
+            held_limit=("0s", "1h"),
+            injection_failure_rate=_RATES,
+            metadata_failure_rate=_RATES,
+            retry_on_transfer_failure=(False,),
+        ),
+        "submitd": dice.some(0.2, q_empty=(10, 100), q_full=(50,), max_stage_requests=(1, 2)),
+        "job_wrapper": dice.some(
+            0.3,
+            max_reschedules=(0, 1),
+            reschedule_delays=(["3m", "10m"],),
+            reschedule_after_watchdog=(False,),
+            injection_failure_rate=(0.5, 1),
+        ),
+        "stalled_job_agent": dice.one({}, {"stalled_after": "35m", "failed_after": "1h"}),
+        "asynch_transfer": dice.some(0.5, files_per_job=(1, 2)),
+        "fts_monitor": dice.some(0.4, timeout=("12m", "1h"), cancel_on_timeout=_EITHER),
+        "reporter": dice.some(0.5, retry_timeouts=(True,)),
+        "dbs_publisher": {"max_wait": dice.one("0s", "20m", "1h")}
+        | dice.some(0.5, files_per_block=(1, 3), flush_when_task_ends=(True,)),
+    }

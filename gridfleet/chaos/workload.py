@@ -1,0 +1,159 @@
+"""Draws a little work at the four levels at which it may enter, and what people do to it."""
+
+from gridfleet.chaos.dice import Dice
+from gridfleet.chaos.settings import DURATIONS
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
+from gridfleet.daemons.model.admission import IN_A_SLOT
+from gridfleet.daemons.model.requests import BY_A_PERSON
+from gridfleet.daemons.model.work import Algorithm
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.scenario.tables import Table
+
+SPAN = 3 * 3600
+"""The seconds within which most of the work is done."""
+
+_LATER_STATE = 0.3
+_TAPE = ([{"type": "HPSS"}], [{"type": "HPSS"}, {"type": "HPSS", "path": "/shared"}, {}])
+
+
+def draw_workload(dice: Dice, world: Scenario) -> Table:
+    return _Workload(dice, world).draw()
+
+
+class _Workload:
+    def __init__(self, dice: Dice, world: Scenario) -> None:
+        self._dice = dice
+        self._retry = world.retry
+        self._sites = tuple(site.name for site in world.sites)
+        self._farm = tuple(site.name for site in world.sites if site.slots != 0)
+        self._slot_is_free = True
+        self._tables: dict[str, list[Table]] = {}
+
+    def draw(self) -> Table:
+        levels = (self._request, self._task, self._jobs, self._transfers)
+        for number in range(1, self._dice.randint(1, 4) + 1):
+            self._dice.choice(levels)(number)
+        return dict(self._tables)
+
+    def _add(self, kind: str, entry: Table) -> None:
+        self._tables.setdefault(kind, []).append(entry)
+
+    def _act(self, **action: object) -> None:
+        self._add("actions", {"at": self._dice.moment(self._dice.one(1200, SPAN)), **action})
+
+    def _computing(self) -> Table:
+        lists = tuple([site] for site in self._farm) or ([],)
+        return self._dice.some(0.25, site_whitelist=lists, priority=(1, 90000), max_tries=(0, 1))
+
+    def _delivering(self) -> Table:
+        return self._dice.some(0.25, destination=self._sites, user=("ada",), publish=(False,))
+
+    def _arrival(self) -> Table:
+        return self._dice.some(0.3, at=(self._dice.moment(3600),))
+
+    def _later(self, states: type[State], policy: RetryPolicy) -> Table:
+        """A state to start in, and an attempt on which the policy allows it."""
+        state = self._dice.choice(list(states))
+        last = policy.max_attempts - (state is state.machine.cooloff)
+        if last < 1:
+            return {}
+        return {"state": state.label, "attempt": self._dice.randint(1, min(last, 3))}
+
+    def _job_state(self, entry: Table, key: str, count: str) -> None:
+        state = self._dice.one(*Job)
+        if state in IN_A_SLOT:
+            if not (self._slot_is_free and self._farm):
+                return
+            self._slot_is_free, entry[count] = False, 1
+            entry.pop("at", None)
+        if state is Job.STAGING:
+            entry["inputs"] = self._dice.choice(_TAPE)
+        entry[key] = state.label
+
+    def _transfers(self, number: int) -> None:
+        dice = self._dice
+        entry = {"name": f"files{number}", "count": dice.randint(1, 6), **self._delivering()}
+        entry |= self._arrival() | dice.some(0.3, rate=("6/h",))
+        if dice.happens(_LATER_STATE):
+            entry |= self._later(Transfer, self._retry.transfer) | dice.some(0.5, age=("10m",))
+        elif dice.happens(0.2) and (later := self._later(Publication, self._retry.publication)):
+            entry |= later | {"state": "DONE", "publication": later["state"], "publish": True}
+        self._add("transfers", entry)
+
+    def _jobs(self, number: int) -> None:
+        dice, name = self._dice, f"jobs{number}"
+        entry = {"name": name, "count": dice.randint(1, 4), "runtime": dice.choice(DURATIONS)}
+        entry |= self._computing() | self._arrival() | dice.some(0.6, inputs=(0, 2, *_TAPE))
+        entry |= dice.some(0.2, outputs=(0, 2), local=(True,), auto_remove=(True,))
+        if dice.happens(_LATER_STATE):
+            self._job_state(entry, "state", "count")
+        elif dice.happens(0.1):
+            entry["submit"] = False
+        self._add("jobs", entry)
+        for _ in range(dice.one(0, 1, 3, 5)):
+            job = name if entry["count"] == 1 else f"{name}/{dice.one(1, 2)}"
+            self._act(job=job, command=dice.one("kill", "kill", "reset", "reset", "submit"))
+
+    def _task(self, number: int) -> None:
+        dice, name = self._dice, f"task{number}"
+        entry = {"name": name, "jobs": dice.randint(1, 4), "runtime": dice.choice(DURATIONS)}
+        entry |= self._computing() | self._delivering() | self._arrival()
+        entry |= dice.some(0.25, inputs=(1, *_TAPE), release_every=("10m",), failure_limit=(0, 1))
+        if dice.happens(_LATER_STATE):
+            entry |= self._later(Node, self._retry.node) | dice.some(0.5, age=("10m",))
+        else:
+            entry |= dice.some(0.4, outputs_per_job=(0, 2))
+        if entry.get("state") == Node.RUNNING.label:
+            self._job_state(entry, "job_state", "jobs")
+        if entry.get("state") == Node.TRANSFERRING.label and self._retry.transfer.max_attempts > 1:
+            entry["transfer_state"] = dice.one(*Transfer).label
+        self._add("tasks", entry)
+        if dice.happens(0.3):
+            self._act(task=name, command="kill")
+        for _ in range(dice.one(0, 0, 0, 2)):
+            self._act(job=f"{name}/1.1", command=dice.one("kill", "reset"))
+
+    def _request(self, number: int) -> None:
+        dice, name = self._dice, f"request{number}"
+        entry: Table = {"name": name, "events_per_job": 100, "time_per_event": dice.one("1s", "9s")}
+        entry |= self._computing() | self._delivering() | self._arrival()
+        if dice.happens(0.5):
+            entry |= self._input(number)
+        else:
+            entry |= {"events": dice.one(0, 100, 200, 300, 400), "jobs_per_element": dice.one(2, 9)}
+        if dice.happens(0.3):
+            steps = [{"name": f"Task{n}", "time_per_event": "1s"} for n in dice.one([2], [2, 3])]
+            entry["chain"] = [
+                step | dice.some(0.3, input=("Task1",), keep_output=(False,)) for step in steps
+            ]
+        if dice.happens(_LATER_STATE):
+            entry["state"] = dice.one(*Request).label
+        self._add("requests", entry)
+        statuses = (*BY_A_PERSON, Request.ABORTED, Request.FORCE_COMPLETE, Request.REJECTED)
+        for _ in range(dice.one(0, 0, 1, 3)):
+            self._act(request=name, status=dice.choice(statuses).label)
+        if dice.happens(0.2):
+            edits = dice.one({"priority": 200000}, {"site_whitelist": [dice.choice(self._sites)]})
+            self._act(request=name, **edits)
+        if dice.happens(0.15):
+            again = {"name": f"again{number}", "resubmits": name, "at": entry.get("at", "0s")}
+            self._add("requests", again)
+
+    def _input(self, number: int) -> Table:
+        dice, name = self._dice, f"/Data{number}/RAW"
+        dataset = {"name": name, "files": dice.randint(1, 4), "files_per_block": dice.one(2, 3)}
+        dataset |= {"events_per_file": 100, "lumis_per_file": 4}
+        self._add("datasets", dataset | dice.some(0.3, tape=(True,), sites=([self._sites[0]],)))
+        entry = {"input_dataset": name} | dice.some(
+            0.25,
+            splitting=tuple(each.value for each in Algorithm),
+            trust_sitelists=(True,),
+            copies=(2,),
+            keep_together=(True,),
+            whole_dataset=(True,),
+        )
+        if dice.happens(0.4):
+            entry["campaign"] = f"campaign{number}"
+            self._add("campaigns", {"name": entry["campaign"], "partial_copy": dice.one(0, 0.5)})
+        return entry
