@@ -46,7 +46,13 @@ _LANE_EXTRAS = """
 def connect(path: Path | None, *, mode: str = "rw") -> sqlite3.Connection:
     """A plain connection; without a path, to a database in memory."""
     uri = f"{path.absolute().as_uri()}?mode={mode}" if path else ":memory:"
-    db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=BUSY_TIMEOUT)
+    db = sqlite3.connect(
+        uri,
+        uri=True,
+        isolation_level=None,
+        timeout=BUSY_TIMEOUT,
+        cached_statements=1024,  # a soak runs every daemon's statements on this one connection
+    )
     db.row_factory = sqlite3.Row
     try:
         db.executescript(pragmas())
