@@ -72,6 +72,7 @@ class Condor(Service):
             await self.enqueue(tx, submissions)
 
     async def enqueue(self, tx: Transaction, submissions: Sequence[Submission]) -> None:
+        await self.advance(tx)  # arriving work comes here directly, not through `call`
         await self._insert(tx, submissions)
         await self._negotiate(tx, [], newcomers=True)
 

@@ -49,6 +49,7 @@ class Hpss(Lanes):
             await self.enqueue(tx, files)
 
     async def enqueue(self, tx: Transaction, files: Sequence[Row]) -> None:
+        await self.advance(tx)  # arriving work comes here directly, not through `call`
         for file in files:
             request = {"file": file["id"], "attempt": file["attempt"]}
             known = "SELECT 1 FROM hpss_request WHERE file = :file AND attempt = :attempt"
