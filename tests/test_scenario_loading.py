@@ -237,3 +237,11 @@ def test_a_missing_scenario_and_one_that_is_not_utf_8_are_refused():
     assert "absent.toml: no such file" in run("soak", "absent.toml", status=2).stderr
     Path("s.toml").write_text("seed = 1", encoding="utf-16")
     assert "save it as UTF-8" in run("soak", "s.toml", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["lumis_per_job", "files_per_job", "runs"])
+async def test_a_job_size_without_its_splitting_algorithm_is_refused(key):
+    work = {"datasets": [{"name": "d"}], "requests": [{"input_dataset": "d", key: 2}]}
+    with pytest.raises(gridfleet.BadInput, match=f"{key}: needs input, and splitting"):
+        async with gridfleet.load(work):
+            pass

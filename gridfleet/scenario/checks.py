@@ -7,18 +7,17 @@ from gridfleet.analysis.expectations import Expectation
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
-from gridfleet.common.units import parse_rate
 from gridfleet.daemons.model import requests
 from gridfleet.daemons.model.admission import IN_A_SLOT
-from gridfleet.daemons.model.plans import DEFAULT_EVENTS
-from gridfleet.daemons.model.splitting import File, count_jobs, generator_shape
 from gridfleet.daemons.model.work import (
     KINDS,
     Action,
+    Algorithm,
     AnyWork,
     Command,
     Computing,
     JobSpec,
+    Processing,
     RequestSpec,
     Spacing,
     Storage,
@@ -28,10 +27,17 @@ from gridfleet.daemons.model.work import (
 )
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.scenario.faults import check_fault
+from gridfleet.scenario.size import size_of
 from gridfleet.scenario.tables import BadKey, label
 
 MAX_WORK = 20_000_000
 """Jobs, transfers and files in one scenario: about ten days of CMS."""
+
+_SIZED_BY = {
+    "lumis_per_job": Algorithm.LUMI_BASED,
+    "files_per_job": Algorithm.FILE_BASED,
+    "runs": Algorithm.HARVEST,
+}
 
 
 def check(scenario: Scenario) -> None:
@@ -40,7 +46,7 @@ def check(scenario: Scenario) -> None:
     total = 0
     for where, entry in work:
         check_work(scenario, entry, where)
-        total += _arrivals(scenario, entry) * _size(scenario, entry)
+        total += size_of(scenario, entry)
         if total > MAX_WORK:
             raise BadKey(
                 where, f"brings the scenario past the limit of {MAX_WORK:,} jobs and files"
@@ -152,6 +158,10 @@ def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
         yield from _unknown("input_dataset", spec.input_dataset, names, "dataset")
     if spec.campaign:
         yield from _unknown("campaign", spec.campaign, [each.name for each in scenario.campaigns])
+    if not spec.file and not spec.resubmits:
+        yield from _splitting_problems(spec, "", has_input=bool(spec.input_dataset))
+        for step in spec.chain:
+            yield from _splitting_problems(step, f"chain.{step.name}.", has_input=True)
     steps = [spec.task]
     for step in spec.chain:
         if step.input:
@@ -159,6 +169,15 @@ def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
         if step.name in steps:
             yield f"chain.{step.name}", "two tasks have this name"
         steps.append(step.name)
+
+
+def _splitting_problems(step: Processing, prefix: str, *, has_input: bool) -> Problems:
+    """A size of job that the algorithm would not look at. A stated algorithm is taken as meant."""
+    for key, algorithm in _SIZED_BY.items():
+        if key in step.model_fields_set and not (
+            has_input and "splitting" in step.model_fields_set
+        ):
+            yield prefix + key, f'needs input, and splitting = "{algorithm}"'
 
 
 def _check_original(scenario: Scenario, spec: RequestSpec) -> None:
@@ -202,47 +221,6 @@ def _check_names(scenario: Scenario) -> None:
     for task in scenario.tasks:
         if task.name in request_names:
             raise BadKey(f"tasks.{task.name}", "a request has this name too")
-
-
-def _arrivals(scenario: Scenario, entry: Work) -> int:
-    if entry.rate is None:
-        return 1 if entry.count is None else entry.count
-    span = entry.lasts
-    if span is None and entry.count is None:
-        span = max(0, (scenario.until or 0) - entry.at)
-    by_time = None if span is None else math.ceil(span * parse_rate(entry.rate))
-    return min(count for count in (entry.count, by_time) if count is not None)
-
-
-def _size(scenario: Scenario, entry: AnyWork) -> int:
-    """The jobs and files that one arrival makes, without retries."""
-    match entry:
-        case TransferSpec():
-            return 1
-        case JobSpec():
-            return max(1, len(entry.inputs), entry.outputs)
-        case TaskSpec():
-            return max(1, entry.jobs * max(1, len(entry.inputs), entry.outputs_per_job))
-    plan = scenario.plan(entry)
-    made: list[tuple[int, File]] = []
-    for _, parent, step in plan.steps:
-        if parent is not None:
-            files, file = made[parent]
-        elif data := plan.dataset:
-            files, file = data.files, File(data.events_per_file, data.lumis_per_file)
-        else:
-            events = DEFAULT_EVENTS if entry.events is None else entry.events
-            total, per_job, per_lumi = generator_shape(step, events)
-            kept = round(per_job * step.filter_efficiency)
-            made.append((-(-total // per_job), File(kept, -(-per_job // per_lumi))))
-            continue
-        jobs = max(1, count_jobs(step, file, files))
-        each = File(
-            round(files * file.events * step.filter_efficiency / jobs),
-            max(1, files * file.lumis // jobs),
-        )
-        made.append((jobs, each))
-    return max(1, sum(jobs for jobs, _ in made), plan.dataset.files if plan.dataset else 0)
 
 
 def _check_action(scenario: Scenario, action: Action, where: str) -> None:
