@@ -135,3 +135,15 @@ async def test_any_sqlite_client_can_read_the_history_and_the_scenario(tmp_path)
     ]
     assert cursor.fetchall() == run.history
     assert db.execute("SELECT value FROM meta WHERE name = 'seed'").fetchall() == [("7",)]
+
+
+async def test_jobs_that_start_running_get_their_slots_before_those_that_start_idle():
+    jobs = [{"name": "idle", "state": "SUBMITTED"}, {"name": "busy", "state": "RUNNING"}]
+    run = await soak({"sites": [{"name": "S", "slots": 1}], "jobs": jobs})
+    assert run.times("job", "idle", "IMPORTING") == run.times("job", "busy", "DONE")
+
+
+async def test_transfers_that_arrive_acquired_wait_their_turn_on_a_full_link():
+    stream = {"rate": "1/7m", "count": 4, "state": "ACQUIRED"}
+    run = await soak({"transfers": [stream]}, {"grid.fts.slots_per_link": 1})
+    assert run.times("transfer", to="DONE") == [600, 1200, 1800, 2400]

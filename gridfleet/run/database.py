@@ -20,6 +20,7 @@ from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.virtual import VirtualClock
 from gridfleet.daemons.arrivals import Arrivals, Entry
+from gridfleet.daemons.model.admission import starts_in_a_slot
 from gridfleet.scenario.loader import Loaded
 
 RUNS = Path("runs")
@@ -98,7 +99,7 @@ async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
         await tx.insert("meta", [{"name": key, "value": value} for key, value in meta.items()])
         actions = [{"spec": each.model_dump_json(), "due": each.at} for each in scenario.actions]
         await tx.insert("action", actions)
-        for entry in entries:
+        for entry in sorted(entries, key=starts_in_a_slot, reverse=True):  # before slots are taken
             await arrivals.expect(tx, entry)
         await arrivals.advance(tx)
     connection.flush()

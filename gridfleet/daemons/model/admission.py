@@ -42,6 +42,12 @@ _COMPLETED = (Request.COMPLETED, Request.CLOSED_OUT, Request.ANNOUNCED, Request.
 _CANCELED = (Request.ABORTED_COMPLETED, Request.ABORTED_ARCHIVED)
 
 
+def starts_in_a_slot(entry: object) -> bool:
+    state = entry.job_state if isinstance(entry, TaskSpec) else getattr(entry, "state", None)
+    computing = isinstance(entry, JobSpec | TaskSpec)
+    return computing and any(state == running.label for running in IN_A_SLOT)
+
+
 class Admission:
     """Each public method takes one entry of a scenario, and the numbers of those that arrive."""
 
@@ -126,6 +132,7 @@ class Admission:
             await self._backdate(REQUEST, [request["id"]], plan.spec.age)
             rule = plan.rule(self._world, name, request["attempt"])
             if rule and status in (Request.STAGING, *_PLACED, *_RUNNING, *_COMPLETED[:-1]):
+                await self._grid.rucio.advance(tx)
                 await self._grid.rucio.place(tx, rule, in_place=status is not Request.STAGING)
             await self._elements(request, status)
 
@@ -219,6 +226,7 @@ class Admission:
                 ],
             )
         if not profile.local:
+            await grid.diracx.advance(tx)
             await grid.diracx.receive(tx, [jobs.first_report(job, state) for job in rows])
         return made
 
@@ -230,6 +238,7 @@ class Admission:
         elif state is Transfer.ACQUIRED:
             await transfers.hand_over(tx, [[row] for row in await self._rows(TRANSFER, made)])
             files = await tx.rows(f"{transfers.UNSUBMITTED} AND d.transfer IN {IDS}", ids=made)
+            await self._grid.fts.advance(tx)
             await self._grid.fts.enqueue(tx, files)
             submit = f"UPDATE dropbox_input SET submitted = :now - :age WHERE id IN {IDS}"
             tx.announce(transfers.HANDED_OVER, await tx.execute(submit, age=age, ids=ids(files)))
