@@ -23,13 +23,33 @@ def draw_faults(dice: Dice, scenario: Scenario, span: int) -> list[Table]:
             if kind is not FaultKind.LOST_FILE:
                 fault["duration"] = f"{max(1, span // dice.one(1, 1, 3, 12))}s"
             faults.append(fault | _particulars(dice, scenario, kind))
+    if dice.happens(0.4):
+        # The sharpest race: one copy of a daemon acts on what it read before its twin moved on.
+        race = {
+            "target": dice.one("*", dice.choice(_busy_daemons(scenario))),
+            "duration": f"{span}s",
+        }
+        pause = {"kind": FaultKind.PAUSE.value, "rate": 0.15, "delay": dice.choice(_DELAYS)}
+        faults.append({"name": "chaos-twin", "kind": FaultKind.DUPLICATE.value} | race)
+        faults.append({"name": "chaos-laggard"} | pause | race)
     return faults
+
+
+def _busy_daemons(scenario: Scenario) -> list[str]:
+    """Those that the work passes through."""
+    packages = {"aso"} if scenario.transfers else set()
+    if scenario.jobs:
+        packages |= {"crs", "dirac"}
+    if scenario.tasks:
+        packages |= {"crab", "crs", "dirac", "aso"}
+    busy = [name for name, daemon in DAEMONS.items() if packages & {*daemon.__module__.split(".")}]
+    return list(DAEMONS) if scenario.requests or not busy else busy
 
 
 def _particulars(dice: Dice, scenario: Scenario, kind: FaultKind) -> Table:
     sites = [site.name for site in scenario.sites]
     site, link = dice.one("*", *sites), f"{dice.one('*', *sites)}->{dice.one(*sites)}"
-    daemon = dice.one(*DAEMONS)
+    daemon = dice.choice(_busy_daemons(scenario))
     traffic = dice.one(MESSAGES, REPORTS) if scenario.bus.enabled else REPORTS
     rate = {"rate": dice.one(0.1, 0.3, 0.7)}
     delay = {"delay": dice.choice(_DELAYS)}

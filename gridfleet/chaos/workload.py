@@ -40,7 +40,8 @@ class _Workload:
         self._tables.setdefault(kind, []).append(entry)
 
     def _act(self, **action: object) -> None:
-        self._add("actions", {"at": self._dice.moment(self._dice.one(1200, SPAN)), **action})
+        at = self._dice.moment(self._dice.one(600, 1800, 3600, SPAN))
+        self._add("actions", {"at": at, **action})
 
     def _computing(self) -> Table:
         lists = tuple([site] for site in self._farm) or ([],)
@@ -62,7 +63,7 @@ class _Workload:
 
     def _job_state(self, entry: Table, key: str, count: str) -> None:
         state = self._dice.one(*Job)
-        if state in IN_A_SLOT:
+        if state in IN_A_SLOT or state is Job.SUBMITTED:  # one only, so that its slot is free
             if not (self._slot_is_free and self._farm):
                 return
             self._slot_is_free, entry[count] = False, 1
@@ -109,7 +110,7 @@ class _Workload:
         if entry.get("state") == Node.TRANSFERRING.label and self._retry.transfer.max_attempts > 1:
             entry["transfer_state"] = dice.one(*Transfer).label
         self._add("tasks", entry)
-        if dice.happens(0.3):
+        if dice.happens(0.4):
             self._act(task=name, command="kill")
         for _ in range(dice.one(0, 0, 0, 2)):
             self._act(job=f"{name}/1.1", command=dice.one("kill", "reset"))
@@ -134,8 +135,9 @@ class _Workload:
         for _ in range(dice.one(0, 0, 1, 3)):
             self._act(request=name, status=dice.choice(statuses).label)
         if dice.happens(0.2):
-            edits = dice.one({"priority": 200000}, {"site_whitelist": [dice.choice(self._sites)]})
-            self._act(request=name, **edits)
+            self._act(request=name, priority=200000)
+        if dice.happens(0.1):
+            self._act(request=name, site_whitelist=[dice.choice(self._sites)])
         if dice.happens(0.15):
             again = {"name": f"again{number}", "resubmits": name, "at": entry.get("at", "0s")}
             self._add("requests", again)

@@ -11,6 +11,14 @@ from gridfleet.daemons.grid.diracx import INBOX_READ, VERDICT, Line
 
 SOURCE = "StalledJobAgent"
 
+_IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
+_WATCHED = f"""
+    FROM job CROSS JOIN task ON task.id = job.task
+    WHERE job.state IN {among(_IN_A_SLOT)} AND job.due IS NOT NULL
+      AND NOT json_extract(task.profile, '$.local')
+"""
+_LONG_RUNNING = f"SELECT job.id, attempt, since {_WATCHED} AND since <= :now - :wait"
+_NEXT_LONG_RUNNING = f"SELECT min(since) + :wait {_WATCHED} AND since > :looked - :wait"
 _ENDED = f"""
     SELECT id, attempt, since + :wait AS due FROM job
     WHERE id IN {IDS} AND +state IN {among((*JOB.settled, Job.CREATED))}
@@ -28,10 +36,11 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
     """Marks silent jobs `Stalled` and then `Failed`, or `Running` if they are heard again."""
 
     name = "stalled_job_agent"
-    listens = (*REPORT.live, *JOB.settled, Job.CREATED, INBOX_READ)
+    listens = (*REPORT.live, *JOB.settled, *_IN_A_SLOT, Job.CREATED, INBOX_READ)
 
     async def cycle(self) -> int:
         diracx, patience = self.grid.diracx, self.settings.stalled_after
+        next_look = await self._find_unreported()
         if suspects := await diracx.silent(patience):
             runs = [(job["id"], job["attempt"]) for job in suspects]
             beats = await self.grid.condor.heartbeats(runs)
@@ -42,8 +51,16 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
             verdicts = map(self._verdict, suspects, heard.values())
             await diracx.judge([line for line in verdicts if line], heard)
         # A stalled job stays due, since its heartbeats can come back at any time.
-        due = min(await self._close_forgotten(), await diracx.next_silence(patience))
+        due = min(next_look, await self._close_forgotten(), await diracx.next_silence(patience))
         return max(due, self.session.now + SECOND)
+
+    async def _find_unreported(self) -> int:
+        """A run that DIRAC never saw begin would not be missed if it froze."""
+        session, wait = self.session, self.settings.stalled_after
+        running = await session.read(_LONG_RUNNING, wait=wait)
+        ((due,),) = await session.read(_NEXT_LONG_RUNNING, wait=wait, looked=session.now)
+        again = await self.grid.diracx.presume_running(running) if running else NEVER
+        return min(again, NEVER if due is None else due)
 
     async def _close_forgotten(self) -> int:
         """End in DIRAC the jobs that ended long ago in CRS, and whose last reports were lost."""

@@ -24,6 +24,8 @@ RESCHEDULED = "Job Rescheduled"
 VERDICT = 1000
 """The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
 
+_TO_RUNNING = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
+
 # ?1 to ?8 are the fields of a Line; then come the due time, now and the actor.
 _INSERT = """
     INSERT INTO report (id, attempt, step, state, reason, application, due, created, since, actor)
@@ -119,6 +121,29 @@ class Diracx(Service):
                 duration=duration,
             )
 
+    async def presume_running(self, jobs: Sequence[Row]) -> int:
+        """Bring to Running the runs that are in a slot, though their first reports were lost.
+
+        Each job has an `id`, an `attempt` and the time `since` which it is known to have run.
+        Returns when to try again, should there be an outage.
+        """
+        async with self.call("presume_running") as tx:
+            if (back := self._outages().finish(tx.now, 0)) > tx.now:
+                return back
+            known, lines = await self._statuses(tx, [job["id"] for job in jobs]), []
+            for job, attempt, since in jobs:
+                status, step, missing = known.get(job), 0, _TO_RUNNING
+                if status and status.attempt >= attempt:
+                    if status.attempt > attempt or status.state not in missing:
+                        continue
+                    step, missing = status.step, missing[missing.index(status.state) + 1 :]
+                lines += [
+                    Line(job, attempt, since, step, each, "Reports missing", None, "Heartbeat")
+                    for each in missing
+                ]
+            await self._apply(tx, lines)
+        return NEVER
+
     async def open_jobs(self) -> list[Row]:
         """The jobs whose status is not final, and for which no report is on its way."""
         async with self.call("open_jobs") as tx:
@@ -176,14 +201,15 @@ class Diracx(Service):
         """Senders keep what they cannot deliver, so any outage only delays."""
         return Outages(self.own_faults(), all_hang=True)
 
+    async def _statuses(self, tx: Transaction, jobs: list[int]) -> dict[int, _Status]:
+        query = f"SELECT id, state, attempt, step FROM report WHERE id IN {IDS}"
+        rows = await tx.rows(query, ids=jobs)
+        return {job: _Status(Report(state), attempt, step) for job, state, attempt, step in rows}
+
     async def _apply(self, tx: Transaction, lines: Sequence[Line]) -> None:
         if not lines:
             return
-        rows = await tx.rows(
-            f"SELECT id, state, attempt, step FROM report WHERE id IN {IDS}",
-            ids=list({line.job for line in lines}),
-        )
-        known = {job: _Status(Report(state), attempt, step) for job, state, attempt, step in rows}
+        known = await self._statuses(tx, list({line.job for line in lines}))
         first: list[Line] = []
         fresh: list[Line] = []
         for line in lines:

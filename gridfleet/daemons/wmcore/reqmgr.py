@@ -30,7 +30,7 @@ def path(status: Request, elements: set[Element]) -> list[Request]:
     over = elements.isdisjoint(ELEMENT.live)
     if status in _WINDING_UP:
         return [_WINDING_UP[status]] if over else []
-    if not elements:
+    if not elements and status is Request.STAGED:  # it has yet to be split
         return []
     if Element.FAILED in elements and status in (Request.STAGED, Request.ACQUIRED):
         return [*_MAIN_LINE[_MAIN_LINE.index(status) + 1 : 2], Request.FAILED]

@@ -1,0 +1,26 @@
+"""What `gridfleet chaos` has found, each reduced to the smallest scenario that shows it."""
+
+import pytest
+from support import soak
+
+
+@pytest.mark.parametrize("status", ["acquired", "running-open", "running-closed"])
+async def test_a_request_that_starts_under_way_with_no_work_completes(status):
+    run = await soak({"requests": [{"name": "empty", "events": 0, "state": status}]})
+    assert run.path("request", "empty")[-3:] == ["completed", "rejected", "rejected-archived"]
+    assert run.summary.exit_status == 0
+
+
+@pytest.mark.parametrize("lost_from", ["0s", "1s"])
+async def test_a_frozen_job_is_found_though_dirac_never_heard_that_it_began(lost_from):
+    """The second job waits for the first one's slot, so DIRAC may have it as Waiting."""
+    run = await soak(
+        {
+            "sites": [{"name": "T2_A", "slots": 1}],
+            "jobs": [{"name": "job", "count": 2}],
+            "grid": {"condor": {"stall_rate": 1}},
+            "faults": [{"kind": "drop", "target": "reports", "at": lost_from}],
+        }
+    )
+    assert run.reasons("job", "ERROR") == {"Stalling for more than 11700 sec": 2}
+    assert run.summary.exit_status == 0
