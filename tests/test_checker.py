@@ -17,6 +17,7 @@ from gridfleet.cli.summary import print_summary
 from gridfleet.common import states
 from gridfleet.common.store import schema
 from gridfleet.common.units import HOUR, MINUTE
+from gridfleet.daemons.grid.fts import EXISTS
 from gridfleet.run.database import fill
 from gridfleet.run.soak import Soak
 from gridfleet.scenario.loader import load_scenario
@@ -103,6 +104,14 @@ _NAMED_BY = {"publication": "transfer", "report": "job"}
 FILE, BARE = "[transfer file/1]", "[job bare]"
 OUT, AGAIN = "[transfer good/1.1/out1]", "[job again]"
 
+
+def _refusals(count, error=EXISTS):
+    copy = f"""INSERT INTO fts_file (lane, phase, queued, ends, transfer, file, failure, doom)
+               SELECT 'x', 3, 9e9, 9e9, id, file, '{error}', '{error}' FROM transfer
+               WHERE id = {FILE};"""
+    return copy * count
+
+
 DAMAGE = {
     "legal-transitions": {
         "DONE -> NEW is not a legal": put("transfer", "file/1", "state = {Transfer.NEW}"),
@@ -180,6 +189,7 @@ DAMAGE = {
         "no withdrawal is pending": f"UPDATE condor_run SET phase = 1 WHERE job = {BARE}",
         "lost track of it": f"UPDATE fts_file SET phase = 1 WHERE transfer = {FILE}",
     },
+    "no-futile-loop": {"2 more attempts were refused": _refusals(2)},
     "all-work-ends": {
         "never finished arriving": "UPDATE stream SET due = 1",
         "never carried out": "UPDATE action SET due = 1",
@@ -232,6 +242,12 @@ def test_a_run_is_held_to_its_settings(invariant, words, changes):
 def test_restages_have_a_limit_of_their_own():
     record = damaged(f"UPDATE condor_run SET ending = 'cache_miss' WHERE job = {AGAIN}")
     assert said(record, "attempt-limit") == "it had restage number 3, but the limit is 2"
+
+
+def test_a_futile_loop_needs_a_landed_file_and_more_than_one_refusal():
+    never_landed = f"UPDATE fts_file SET failure = 'x' WHERE transfer = {FILE};"
+    for sql in (_refusals(1), _refusals(5, "checksum mismatch"), never_landed + _refusals(5)):
+        assert said(damaged(sql), "no-futile-loop") == ""
 
 
 def test_a_full_capacity_and_an_exact_fraction_are_allowed():
@@ -312,7 +328,7 @@ async def test_picking_up_retries_fails_the_run_and_says_so_first(capsys):
     print_summary(summary, as_json=False)
     shown = capsys.readouterr().out
     assert shown.startswith("Violated cooloff.")
-    for words in ("13 of 14 invariants held", "6 violations", "transfer t/1: ", "RETRY -> NEW"):
+    for words in ("14 of 15 invariants held", "6 violations", "transfer t/1: ", "RETRY -> NEW"):
         assert words in shown
 
 
@@ -329,7 +345,7 @@ def test_an_open_transaction_is_read_and_left_open():
 def test_the_command_exits_3_on_a_violation_and_judges_the_end_only_at_the_end():
     with closing(sqlite3.connect("run.db", isolation_level=None)) as db:
         _mixed().db.backup(db)
-        assert "All 14 invariants held" in cli("verify", "--db", "run.db").stdout
+        assert "All 15 invariants held" in cli("verify", "--db", "run.db").stdout
         db.executescript("DELETE FROM dbs_file; UPDATE action SET due = 1")
     report = cli_json("verify", "--db", "run.db", status=3)
     assert not report["finished"]

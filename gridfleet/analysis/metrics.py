@@ -7,7 +7,7 @@ import re
 import sqlite3
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 from gridfleet.analysis.history import machine_of
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import (
+    INPUT_FILE,
     JOB,
     MACHINES,
     NODE,
@@ -65,7 +66,21 @@ _CORE_HOURS = f"""
         JOIN condor_cluster c ON c.id = r.cluster
         JOIN job j ON j.id = r.job
         LEFT JOIN node n ON n.id = j.node
-        WHERE r.started IS NOT NULL AND j.id IN ({{selected}}))
+        WHERE r.started IS NOT NULL AND {{runs}})
+"""
+_SLOT_TIME = """
+    SELECT total(min(r.ends, :now) - max(r.started, 0)) FROM condor_run r
+    WHERE r.started IS NOT NULL AND {runs}
+"""
+_SPAN = f"""
+    SELECT max(min(x.created), 0), iif(
+        max(x.state IN {among(JOB.live)} AND x.due IS NOT NULL), :now,
+        max((SELECT max(min(ends, :now)) FROM condor_run WHERE job = x.id AND started IS NOT NULL))
+    ) {{rows}}
+"""
+_RECALLS = """
+    SELECT count(*) FROM hpss_recall
+    WHERE started IS NOT NULL AND key IN (SELECT x.key {rows} AND x.tape) GROUP BY key
 """
 
 
@@ -113,19 +128,20 @@ class Metric:
 
     @property
     def dimension(self) -> Dimension:
-        if self.how == "share":
+        if self.how == "share" or self.what == "slot_use":
             return Dimension.SHARE
         timed = self.what in ("latency", "cooloff", "duration")
         return Dimension.TIME if timed else Dimension.NUMBER
 
 
 def _samples(machine: Machine) -> list[str]:
-    return ["latency", "attempts", *(["cooloff"] if machine.cooloff else [])]
+    extra = ["recalls"] if machine is INPUT_FILE else ["cooloff"] if machine.cooloff else []
+    return ["latency", "attempts", *extra]
 
 
 def _plain(machine: Machine) -> list[str]:
-    extra = {JOB: ["core_hours", "wasted_core_hours"], TRANSFER: ["bytes"]}.get(machine, [])
-    return ["count", "unsuccessful", "unsuccessful.share", *extra]
+    extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
+    return ["count", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
 
 
 def _filters(machine: Machine, text: str | None) -> Filters:
@@ -165,19 +181,15 @@ class Population:
     ) -> None:
         self._db = db
         self.machine = machine
+        self._filters = filters
         columns, joins = FILTERS[machine.entity]
-        # A name also selects what is numbered or named below it.
-        conditions = [
-            f"({columns[key]} = :f{i} OR instr({columns[key]}, :f{i} || '/') = 1)"
-            for i, (key, _) in enumerate(filters)
-        ]
-        self._rows = f"FROM {machine.entity} x {joins if filters else ''} WHERE "
-        self._rows += " AND ".join(conditions) or "TRUE"
+        self._from = f"FROM {machine.entity} x {joins if filters else ''}"
+        self._rows = f"{self._from} WHERE {self._matching(columns)}"
         self._parameters = {f"f{i}": value for i, (_, value) in enumerate(filters)} | {"now": now}
 
     def value(self, what: str, how: str) -> float | None:
         total = self.states.total()
-        if what in ("latency", "attempts", "cooloff"):
+        if what in ("latency", "attempts", "cooloff", "recalls"):
             return statistic(how, getattr(self, what))
         if what in ("core_hours", "wasted_core_hours"):
             return self._core_hours[what != "core_hours"]
@@ -192,6 +204,15 @@ class Population:
             count = self.states[self.machine.states.labelled(what)]
         return count if not how else count / total if total else None
 
+    def slot_use(self, farm: Mapping[str, int]) -> float | None:
+        """The share of slots that these jobs held, from the first's arrival to the last's end."""
+        sites = [value for key, value in self._filters if key == "site"]
+        slots = sum(count for site, count in farm.items() if all(site == each for each in sites))
+        ((start, end),) = self._query(_SPAN.format(rows=self._jobs_anywhere))
+        if not slots or end is None or end <= start:
+            return None
+        return float(self._query(_SLOT_TIME.format(runs=self._runs))[0][0] / slots / (end - start))
+
     @cached_property
     def states(self) -> Counter[State]:
         rows = self._query(f"SELECT x.state, count(*) {self._rows} GROUP BY 1 ORDER BY 1")
@@ -205,6 +226,11 @@ class Population:
     @cached_property
     def attempts(self) -> list[int]:
         return sorted(attempt for (attempt,) in self._query(f"SELECT x.attempt {self._rows}"))
+
+    @cached_property
+    def recalls(self) -> list[int]:
+        """For each file that a drive has read, how often. Jobs that share a file count it once."""
+        return sorted(count for (count,) in self._query(_RECALLS.format(rows=self._rows)))
 
     @cached_property
     def cooloff(self) -> list[float]:
@@ -235,17 +261,37 @@ class Population:
 
     @cached_property
     def _core_hours(self) -> tuple[float, float]:
-        used, wasted = self._query(_CORE_HOURS.format(selected=f"SELECT x.id {self._rows}"))[0]
+        used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
         return used / HOUR, wasted / HOUR
+
+    @property
+    def _jobs_anywhere(self) -> str:
+        return f"{self._from} WHERE {self._matching(_OF_JOB, but='site')}"
+
+    @property
+    def _runs(self) -> str:
+        """A run `r` counts at the site where it ran, which need not be its job's last."""
+        at_site = self._matching({"site": "r.site"})
+        return f"r.job IN (SELECT x.id {self._jobs_anywhere}) AND {at_site}"
+
+    def _matching(self, columns: dict[str, str], but: str = "") -> str:
+        """A name also selects what is numbered or named below it."""
+        conditions = [
+            f"({columns[key]} = :f{i} OR instr({columns[key]}, :f{i} || '/') = 1)"
+            for i, (key, _) in enumerate(self._filters)
+            if key in columns and key != but
+        ]
+        return " AND ".join(conditions) or "TRUE"
 
     def _query(self, query: str) -> list[sqlite3.Row]:
         return self._db.execute(query, self._parameters).fetchall()
 
 
 class Metrics:
-    def __init__(self, db: sqlite3.Connection, now: int) -> None:
+    def __init__(self, db: sqlite3.Connection, now: int, farm: Mapping[str, int]) -> None:
         self._db = db
         self._now = now
+        self._farm = farm
         self._populations: dict[tuple[str, Filters], Population] = {}
 
     def of(self, entity: str, filters: Filters = ()) -> Population:
@@ -259,4 +305,7 @@ class Metrics:
             return self._now / SECOND
         if metric.entity == "daemon":
             return int(self._db.execute("SELECT total(restarts) FROM member").fetchone()[0])
-        return self.of(metric.entity, metric.filters).value(metric.what, metric.how)
+        population = self.of(metric.entity, metric.filters)
+        if metric.what == "slot_use":
+            return population.slot_use(self._farm)
+        return population.value(metric.what, metric.how)

@@ -1,19 +1,19 @@
 """The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
 from gridfleet.analysis import checker, history
 from gridfleet.analysis.expectations import Expectation
-from gridfleet.analysis.leftovers import finished, leftovers
+from gridfleet.analysis.leftovers import finished, leftovers, lost_input
 from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
 from gridfleet.analysis.record import Record
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import MACHINES
-from gridfleet.common.units import SECOND
+from gridfleet.common.units import NEVER, SECOND, show_duration
 from gridfleet.daemons.scenario import Unfinished
 
 TIMED = ("request", "node", "job", "transfer", "publication")
@@ -27,7 +27,8 @@ _STANDARD = [
     *(f"{entity}.attempts.{how}" for entity in RETRIED for how in ("mean", "max")),
     *(f"{entity}.cooloff.{how}" for entity in RETRIED for how in SPREAD),
     *(f"{entity}.FAILED.share" for entity in RETRIED),
-    *("job.core_hours", "job.wasted_core_hours", "transfer.bytes"),
+    *("job.core_hours", "job.wasted_core_hours", "job.slot_use", "transfer.bytes"),
+    *("input_file.recalls.mean", "input_file.recalls.max"),
     *("daemon.restarts", "run.duration"),
 ]
 
@@ -60,6 +61,8 @@ class Summary:
     cooloffs: dict[str, dict[str, Any]]
     """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
     left: list[dict[str, Any]]
+    cannot_finish: list[dict[str, Any]]
+    """Each `request` that waits for lost input, with the `dataset` and its lost `files`."""
     invariants: list[str]
     """Those that were checked."""
     violations: list[dict[str, Any]]
@@ -85,7 +88,7 @@ def summarise(
     db.execute("BEGIN")  # one snapshot, though a live fleet writes on
     try:
         now, done = record.dial.now(), finished(db)
-        metrics = Metrics(db, now)
+        metrics = Metrics(db, now, scenario.farm)
         values = {name: metrics.value(Metric.parse(name)) for name in _STANDARD}
         expectations = []
         for text in scenario.expect:
@@ -121,14 +124,30 @@ def summarise(
                 for entity in RETRIED
             },
             left=[{"what": what, "count": n, "example": id_} for what, n, id_ in leftovers(db)],
+            cannot_finish=[each._asdict() for each in lost_input(db)],
             invariants=list(checker.invariants(at_rest=at_rest)),
             violations=[each.as_dict() for each in violations],
             expectations=expectations,
-            notices=[*record.notices, *notices],
+            notices=[*record.notices, *_timers_that_do_not_nest(record), *notices],
             exit_status=status,
         )
     finally:
         db.rollback()
+
+
+def _timers_that_do_not_nest(record: Record) -> Iterator[str]:
+    outer, inner = (
+        dict(record.scenario.settings_of(daemon))["timeout"]
+        for daemon in ("post_job", "fts_monitor")
+    )
+    awaited = "SELECT 1 FROM transfer WHERE job IS NOT NULL LIMIT 1"
+    if outer < inner and record.db.execute(awaited).fetchone():
+        patience = "never" if inner >= NEVER else show_duration(inner)
+        yield (
+            f"The timers do not nest: daemons.post_job.timeout ({show_duration(outer)}) is shorter "
+            f"than daemons.fts_monitor.timeout ({patience}), so PostJob can give up on files that "
+            "FTS still holds."
+        )
 
 
 def _cooloffs(population: Population, policy: RetryPolicy) -> dict[str, Any]:

@@ -34,6 +34,7 @@ _VERDICTS = {
 }
 _ATTEMPTS_SHOWN = 8
 _MOVES_SHOWN = 16
+_FILES_SHOWN = 20
 
 Parts = Iterator[Table | Text | str]
 
@@ -72,12 +73,19 @@ def invariant_report(checked: Sequence[str], violations: Sequence[dict[str, Any]
 
 def _violation(violation: dict[str, Any]) -> Parts:
     about = ", ".join(f"{each['entity']} {each['id']}" for each in violation["entities"])
-    yield Text.assemble("  ", (about and f"{about}: ", "bold"), violation["message"])
+    # Tables, so that a line that wraps keeps its indent.
+    heading, lines = table("", ""), table("", "", "", right=[1])
+    heading.columns[0].width = lines.columns[0].width = 1
+    heading.add_row("", Text.assemble((about and f"{about}: ", "bold"), violation["message"]))
+    yield heading
     moves = violation["history"]
     if (earlier := len(moves) - _MOVES_SHOWN) > 0:
         yield Text(f"    ({earlier:,} earlier transitions are in --json)", "dim")
     for move in moves[-_MOVES_SHOWN:]:
-        yield Text(f"  {transition_line(Transition(**move))}", "dim")
+        time, _, rest = transition_line(Transition(**move)).lstrip().partition("  ")
+        lines.add_row("", time, rest, style="dim")
+    if moves:
+        yield lines
 
 
 def _parts(summary: Summary) -> Parts:
@@ -89,11 +97,12 @@ def _parts(summary: Summary) -> Parts:
         f". {summary.scenario}, seed {summary.seed}: {seconds(summary.simulated_seconds)} "
         f"simulated, {summary.transitions:,} transitions",
     )
+    goals = dict.fromkeys(MACHINES[each].success.label for each in TIMED if summary.states[each])
     sections = {
         "Outcomes": states_table(summary.states),
         "Attempts": _attempts(summary),
         "Cooloff": _cooloffs(summary),
-        "Latency, from creation to success": _latencies(summary),
+        f"Latency, from creation to {' or '.join(goals)}": _latencies(summary),
         "Cost": _cost(summary),
         "Left": _left(summary),
         "Expectations": _expectations(summary),
@@ -102,6 +111,9 @@ def _parts(summary: Summary) -> Parts:
         if body.row_count:
             yield from ("", Text(title, "bold underline"), body)
     yield ""
+    yield from map(_cannot_finish, summary.cannot_finish)
+    if summary.cannot_finish:
+        yield ""
     yield from invariant_report(summary.invariants, summary.violations)
     if summary.notices:
         yield ""
@@ -135,12 +147,12 @@ def _cooloffs(summary: Summary) -> Table:
 
 
 def _latencies(summary: Summary) -> Table:
-    result = table("", "to", *PERCENTILES, "did not succeed", right=range(2, 7))
+    result = table("", *PERCENTILES, "did not succeed", right=range(1, 6))
     for entity in TIMED:
         if summary.states[entity]:
             times = (seconds(summary.metrics[f"{entity}.latency.{how}"]) for how in PERCENTILES)
             failed = percent(summary.metrics[f"{entity}.unsuccessful.share"])
-            result.add_row(entity, MACHINES[entity].success.label, *times, failed)
+            result.add_row(entity, *times, failed)
     return result
 
 
@@ -150,6 +162,11 @@ def _cost(summary: Summary) -> Table:
         wasted = metrics["job.wasted_core_hours"] or 0
         share = percent(wasted / used)
         result.add_row("core-hours", f"{used:,.1f} used, {wasted:,.1f} wasted ({share})")
+    if (use := metrics["job.slot_use"]) is not None:
+        result.add_row("slots", f"{percent(use)} in use, from the first job to the last")
+    if mean := metrics["input_file.recalls.mean"]:
+        most = metrics["input_file.recalls.max"]
+        result.add_row("tape recalls", f"{mean:,.2f} per file, at most {most:,.0f}")
     if restarts := metrics["daemon.restarts"]:
         result.add_row("restarts", f"{restarts:g} of daemons that died")
     return result
@@ -161,6 +178,18 @@ def _left(summary: Summary) -> Table:
         example = f"such as {left['example']}" if left["count"] > 1 else left["example"]
         result.add_row(f"{left['count']:,}", left["what"], example if left["example"] else "")
     return result
+
+
+def _cannot_finish(lost: dict[str, Any]) -> Text:
+    files = lost["files"]
+    numbers = ", ".join(map(str, files[:_FILES_SHOWN]))
+    if len(files) > _FILES_SHOWN:
+        numbers += f" and {len(files) - _FILES_SHOWN:,} more, listed in --json,"
+    which = f"file {numbers} of" if len(files) == 1 else f"files {numbers} of"
+    return Text.assemble(
+        (f"Request {lost['request']} cannot finish", "bold red"),
+        f": no replica is left of {which} {lost['dataset']} (counting from 0).",
+    )
 
 
 def _expectations(summary: Summary) -> Table:

@@ -28,6 +28,7 @@ _ALWAYS = (
     *("legal-transitions", "history-replays", "current-run", "no-work-vanishes"),
     *("cooloff", "attempt-limit", "capacity", "one-run", "one-writer"),
     *("done-means-there", "published-once", "staged-fraction", "finished-parent"),
+    "no-futile-loop",
 )
 
 
@@ -93,6 +94,7 @@ def _findings(evidence: Evidence) -> dict[str, Findings]:
         "published-once": delivery.published_once(evidence),
         "staged-fraction": delivery.staged_fraction(evidence),
         "finished-parent": lineage.finished_parent(evidence),
+        "no-futile-loop": delivery.no_futile_loop(evidence),
         "all-work-ends": ending.all_work_ends(evidence),
     }
 

@@ -45,6 +45,19 @@ _BAD_TRANSFER = f"""
     WHERE n.state = {Node.DONE} AND t.state != {Transfer.DONE}
 """
 
+# A refusal, unlike a failure on the way, will be the answer to every later attempt as well.
+_REFUSED_AGAIN = f"""
+    WITH refused AS MATERIALIZED (
+        SELECT file, transfer, queued FROM fts_file
+        WHERE phase >= {ENDED} AND failure = doom AND instr(failure, 'overwriting is off')
+    ), landed AS MATERIALIZED (
+        SELECT file, min(ends) AS time FROM fts_file
+        WHERE phase >= {ENDED} AND (failure IS NULL OR stray) AND file IN (SELECT file FROM refused)
+        GROUP BY file)
+    SELECT max(transfer) AS last, time, count(*) AS times FROM refused JOIN landed USING (file)
+    WHERE queued >= time GROUP BY file HAVING times > 1 ORDER BY last
+"""
+
 _IN_DBS_TWICE = """
     SELECT min(transfer), max(transfer), count(*) AS times FROM (
         SELECT file, transfer FROM dbs_file
@@ -82,6 +95,13 @@ def done_means_there(evidence: Evidence) -> Findings:
     yield from evidence.find("the node is DONE, but its job is {state}", _BAD_JOB, NODE, JOB)
     message = "the node is DONE, but its transfer is {state}"
     yield from evidence.find(message, _BAD_TRANSFER, NODE, TRANSFER)
+
+
+def no_futile_loop(evidence: Evidence) -> Findings:
+    message = (
+        "its file landed at {time}, and {times} more attempts were refused because it is there"
+    )
+    yield from evidence.find(message, _REFUSED_AGAIN, TRANSFER)
 
 
 def published_once(evidence: Evidence) -> Findings:
