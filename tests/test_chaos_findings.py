@@ -24,3 +24,21 @@ async def test_a_frozen_job_is_found_though_dirac_never_heard_that_it_began(lost
     )
     assert run.reasons("job", "ERROR") == {"Stalling for more than 11700 sec": 2}
     assert run.summary.exit_status == 0
+
+
+async def test_a_block_that_dbs_refused_is_not_let_in_by_a_publisher_that_lags():
+    """One publisher stands still before its call. Its twin meets the outage, and gives up."""
+    run = await soak(
+        {
+            "transfers": [{"name": "file", "state": "DONE"}],
+            "retry": {"publication": {"max_attempts": 1}},
+            "daemons": {"dbs_publisher": {"max_wait": "0s"}},
+            "faults": [
+                {"target": "dbs", "duration": "1h"},
+                {"kind": "duplicate", "target": "dbs_publisher"},
+                {"kind": "pause", "target": "dbs_publisher", "point": "dbs.insert", "delay": "2h"},
+            ],
+        }
+    )
+    assert run.path("publication", "file") == ["NEW", "ACQUIRED", "FAILED"]
+    assert run.summary.violations == []

@@ -8,6 +8,7 @@ from gridfleet.scenario.tables import Table
 
 _RATES = (0.1, 0.3, 0.6)
 _EITHER = (True, False)
+_POLLS = ("0s", "20m", "30m", "1h")
 
 DURATIONS = (
     *("0s", "1m", "10m", "25m"),
@@ -34,11 +35,12 @@ def draw_settings(dice: Dice) -> Table:
 
 
 def _intervals(dice: Dice, bus: bool) -> dict[str, str]:
-    if not bus:  # every poll is simulated, and the services poll each minute unless one is "0s"
-        intervals = {name: dice.one("0s", "20m", "30m", "1h") for name in DAEMONS}
-        return intervals | {dice.one(*DAEMONS): "0s"}
     options = dice.one(("0s",), ("1m", "5m"), ("0s", "7s", "1m", "3m", "10m", "30m"))
-    return {name: dice.choice(options) for name in DAEMONS}
+    intervals = {name: dice.choice(options if bus else _POLLS) for name in DAEMONS}
+    if not bus:  # every poll is simulated, and the services poll each minute unless one is "0s"
+        intervals["retry_manager"] = "0s"
+    # It looks at a stalled job on every cycle, which a short interval makes slow to simulate.
+    return intervals | {"stalled_job_agent": dice.one("10m", "30m", "1h")}
 
 
 def _policy(dice: Dice) -> Table:

@@ -46,7 +46,7 @@ _HAS_ENDED = f"""
     END FROM task WHERE id = :task
 """
 _ACQUIRED = f"""
-    SELECT p.id, p.attempt, p.task, p.block, t.key, t.file
+    SELECT p.id, p.attempt, p.task, p.block, p.since, t.key, t.file
     FROM publication p CROSS JOIN transfer t ON t.id = p.id
     WHERE p.state = {Publication.ACQUIRED} AND p.due <= :now
 """

@@ -23,12 +23,14 @@ class Dbs(Service):
     async def insert(self, blocks: Mapping[str, Sequence[Row]]) -> dict[str, str | None]:
         """Insert blocks of files (`id`, `key`, `attempt`, `file`); say why each failed, if it did.
 
-        A file that is already in DBS counts as published.
+        A file that is already in DBS counts as published. A block is open from its files' `since`,
+        and any outage from then on fails it. So one that was refused is refused again, and a late
+        repeat of the call cannot let in what the publisher has given up on.
         """
         settings, outages = self.world.grid.dbs, Outages(self.own_faults())
         failures: dict[str, str | None] = {}
         async with self.call("insert") as tx:
-            resumes, outage = outages.passage(tx.now, 0)
+            resumes = outages.finish(tx.now, 0)
             if resumes > tx.now:
                 raise Unavailable(resumes)
             for block, files in blocks.items():
@@ -37,7 +39,8 @@ class Dbs(Service):
                 )
                 first = min(files, key=lambda file: file["key"])
                 luck = self.world.luck(first["key"], first["attempt"])
-                failure = outage
+                outage = outages.failure(first["since"], tx.now + 1)
+                failure = outage.failure if outage else None
                 if not failure and luck.happens("dbs failure", settings.failure_rate):
                     failure = luck.pick("dbs error", settings.errors)
                 if present == len(files):
