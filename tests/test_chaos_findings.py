@@ -42,3 +42,19 @@ async def test_a_block_that_dbs_refused_is_not_let_in_by_a_publisher_that_lags()
     )
     assert run.path("publication", "file") == ["NEW", "ACQUIRED", "FAILED"]
     assert run.summary.violations == []
+
+
+async def test_closing_a_forgotten_run_does_not_condemn_the_next_one():
+    """The report of the kill is lost, and the job rests for a day after its reset."""
+    run = await soak(
+        {
+            "jobs": [{"name": "job"}],
+            "faults": [{"kind": "drop", "target": "reports", "at": "20m", "duration": "1h"}],
+            "actions": [
+                {"job": "job", "command": command, "at": at}
+                for command, at in (("kill", "30m"), ("reset", "40m"), ("submit", "1d"))
+            ],
+        }
+    )
+    assert run.path("job", "job")[-1] == "DONE"
+    assert run.path("report", "job")[-1] == "Done"

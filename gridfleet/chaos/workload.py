@@ -134,6 +134,8 @@ class _Workload:
         statuses = (*BY_A_PERSON, Request.ABORTED, Request.FORCE_COMPLETE, Request.REJECTED)
         for _ in range(dice.one(0, 0, 1, 3)):
             self._act(request=name, status=dice.choice(statuses).label)
+        if dice.happens(0.3):  # refused, unless it has failed by then
+            self._act(request=name, status=Request.ASSIGNED.label)
         if dice.happens(0.2):
             self._act(request=name, priority=200000)
         if dice.happens(0.1):
@@ -144,6 +146,8 @@ class _Workload:
 
     def _input(self, number: int) -> Table:
         dice, name = self._dice, f"/Data{number}/RAW"
+        if "datasets" in self._tables and dice.happens(0.6):
+            return {"input_dataset": self._tables["datasets"][0]["name"]}
         dataset = {"name": name, "files": dice.randint(1, 4), "files_per_block": dice.one(2, 3)}
         dataset |= {"events_per_file": 100, "lumis_per_file": 4}
         self._add("datasets", dataset | dice.some(0.3, tape=(True,), sites=([self._sites[0]],)))

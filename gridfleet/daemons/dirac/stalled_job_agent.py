@@ -19,8 +19,9 @@ _WATCHED = f"""
 """
 _LONG_RUNNING = f"SELECT job.id, attempt, since {_WATCHED} AND since <= :now - :wait"
 _NEXT_LONG_RUNNING = f"SELECT min(since) + :wait {_WATCHED} AND since > :looked - :wait"
+# A job that was reset is already on the number of its next run.
 _ENDED = f"""
-    SELECT id, attempt, since + :wait AS due FROM job
+    SELECT id, attempt - (state = {Job.CREATED}), since + :wait AS due FROM job
     WHERE id IN {IDS} AND +state IN {among((*JOB.settled, Job.CREATED))}
       AND (due IS NULL OR state = {Job.DONE})
 """
