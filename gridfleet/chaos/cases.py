@@ -94,5 +94,5 @@ def as_written(scenario: Scenario) -> Table:
             for key in ("file", *(INHERITED if entry.get("resubmits") else ())):
                 entry.pop(key, None)
             if spec.rate and spec.lasts is None and spec.count is None:
-                entry["for"] = spell_duration(max(0, (scenario.until or 0) - spec.at))
+                entry["for"] = spell_duration((scenario.until or 0) - spec.at)
     return {key: value for key, value in table.items() if key not in ("until", "expect")}

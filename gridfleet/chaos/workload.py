@@ -4,6 +4,7 @@ from gridfleet.chaos.dice import Dice
 from gridfleet.chaos.settings import DURATIONS
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
+from gridfleet.common.units import parse_duration, spell_duration
 from gridfleet.daemons.model.admission import IN_A_SLOT
 from gridfleet.daemons.model.requests import BY_A_PERSON
 from gridfleet.daemons.model.work import Algorithm
@@ -39,8 +40,10 @@ class _Workload:
     def _add(self, kind: str, entry: Table) -> None:
         self._tables.setdefault(kind, []).append(entry)
 
-    def _act(self, **action: object) -> None:
-        at = self._dice.moment(self._dice.one(600, 1800, 3600, SPAN))
+    def _act(self, entry: Table, **action: object) -> None:
+        arrival = parse_duration(entry.get("at", "0s"))
+        delay = parse_duration(self._dice.moment(self._dice.one(600, 1800, 3600, SPAN)))
+        at = spell_duration(arrival + delay)
         self._add("actions", {"at": at, **action})
 
     def _computing(self) -> Table:
@@ -94,26 +97,26 @@ class _Workload:
         self._add("jobs", entry)
         for _ in range(dice.one(0, 1, 3, 5)):
             job = name if entry["count"] == 1 else f"{name}/{dice.one(1, 2)}"
-            self._act(job=job, command=dice.one("kill", "kill", "reset", "reset", "submit"))
+            self._act(entry, job=job, command=dice.one("kill", "kill", "reset", "reset", "submit"))
 
     def _task(self, number: int) -> None:
         dice, name = self._dice, f"task{number}"
         entry = {"name": name, "jobs": dice.randint(1, 4), "runtime": dice.choice(DURATIONS)}
         entry |= self._computing() | self._delivering() | self._arrival()
-        entry |= dice.some(0.25, inputs=(1, *_TAPE), release_every=("10m",), failure_limit=(0, 1))
+        entry |= dice.some(0.25, inputs=(1, *_TAPE), failure_limit=(0, 1))
         if dice.happens(_LATER_STATE):
             entry |= self._later(Node, self._retry.node) | dice.some(0.5, age=("10m",))
         else:
-            entry |= dice.some(0.4, outputs_per_job=(0, 2))
+            entry |= dice.some(0.4, outputs_per_job=(0, 2), release_every=("10m",))
         if entry.get("state") == Node.RUNNING.label:
             self._job_state(entry, "job_state", "jobs")
         if entry.get("state") == Node.TRANSFERRING.label and self._retry.transfer.max_attempts > 1:
             entry["transfer_state"] = dice.one(*Transfer).label
         self._add("tasks", entry)
         if dice.happens(0.4):
-            self._act(task=name, command="kill")
+            self._act(entry, task=name, command="kill")
         for _ in range(dice.one(0, 0, 0, 2)):
-            self._act(job=f"{name}/1.1", command=dice.one("kill", "reset"))
+            self._act(entry, job=f"{name}/1.1", command=dice.one("kill", "reset"))
 
     def _request(self, number: int) -> None:
         dice, name = self._dice, f"request{number}"
@@ -133,13 +136,13 @@ class _Workload:
         self._add("requests", entry)
         statuses = (*BY_A_PERSON, Request.ABORTED, Request.FORCE_COMPLETE, Request.REJECTED)
         for _ in range(dice.one(0, 0, 1, 3)):
-            self._act(request=name, status=dice.choice(statuses).label)
+            self._act(entry, request=name, status=dice.choice(statuses).label)
         if dice.happens(0.3):  # refused, unless it has failed by then
-            self._act(request=name, status=Request.ASSIGNED.label)
+            self._act(entry, request=name, status=Request.ASSIGNED.label)
         if dice.happens(0.2):
-            self._act(request=name, priority=200000)
+            self._act(entry, request=name, priority=200000)
         if dice.happens(0.1):
-            self._act(request=name, site_whitelist=[dice.choice(self._sites)])
+            self._act(entry, request=name, site_whitelist=[dice.choice(self._sites)])
         if dice.happens(0.15):
             again = {"name": f"again{number}", "resubmits": name, "at": entry.get("at", "0s")}
             self._add("requests", again)
