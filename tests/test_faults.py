@@ -178,7 +178,7 @@ async def test_the_outcomes_are_the_same_however_often_a_daemon_crashes(daemon):
         ({"target": "reporter"}, 'kind = "down"'),
         ({"kind": "outage", "rate": 0.5}, "rate: has no effect"),
         ({"kind": "crash", "rate": 1}, "for ever"),
-        ({"kind": "poison", "target": "nobody"}, "nothing is called 'nobody'"),
+        ({"kind": "poison", "target": "nobody"}, "no transfer is called 'nobody'"),
         ({"kind": "poison", "entity": "job", "error": "boom"}, "exit code"),
         ({"kind": "explode"}, "kind: must be"),
     ],

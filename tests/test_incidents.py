@@ -100,7 +100,7 @@ async def test_the_summary_notes_timers_that_do_not_nest_and_only_those():
     (note,) = (await soak("timers-do-not-nest")).summary.notices
     assert "post_job.timeout (1d) is shorter than daemons.fts_monitor.timeout (1d12h)" in note
     nested = await soak("timers-do-not-nest", {"daemons.fts_monitor.timeout": "6h"})
-    assert nested.summary.notices == []
+    assert nested.summary.notices == ["The fault 'cancel' has not struck."]
 
 
 async def test_a_failure_limit_saves_the_core_hours_of_the_jobs_that_have_yet_to_run():

@@ -50,17 +50,10 @@ async def measure(source, names, changes=None):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    {
-        "min": 1,
-        "max": 10,
-        "mean": 4,
-        "total": 20,
-        "median": 3,
-        "p50": 3,
-        "p0": 1,
-        "p100": 10,
-    }.items()
-    | {("p25", 2), ("p90", 7.6), ("p99.5", 9.88)},
+    [
+        *[("min", 1), ("max", 10), ("mean", 4), ("total", 20), ("median", 3)],
+        *[("p0", 1), ("p25", 2), ("p50", 3), ("p90", 7.6), ("p99.5", 9.88), ("p100", 10)],
+    ],
 )
 def test_percentiles_interpolate_between_ranks(name, value):
     assert statistic(name, [1, 2, 3, 4, 10]) == pytest.approx(value)

@@ -105,3 +105,9 @@ async def test_a_refused_command_leaves_the_clock_alone(arguments, message):
     await make()
     assert message in refused("daemon", *arguments, "--db", "a.db")
     assert value("a.db", "SELECT seen FROM clock") == 0
+
+
+def test_a_cycle_that_only_fills_a_dropbox_says_so():
+    cli("init", "--set", "transfers=[{state='ACQUIRED'}]", "--db", "d.db")
+    done = cli("daemon", "fts_monitor", "--db", "d.db", "--once", "--advance", "5h")
+    assert done.stdout.endswith("no transitions; results put in the output dropbox: 1\n")

@@ -90,6 +90,8 @@ def transitions(
     db: sqlite3.Connection, entity: str | None = None, id_: str | None = None, *, after: int = 0
 ) -> Iterator[Transition]:
     """History in order: all of it, an entity's, or one row's. `after` counts rows to leave out."""
+    if id_ is not None and not entity:
+        raise BadInput(f"say what kind of entity {id_!r} is")
     conditions, parameters = ["seq > ?"], [after]
     if entity:
         machine = machine_of(entity)

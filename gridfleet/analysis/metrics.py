@@ -29,6 +29,7 @@ from gridfleet.common.states import (
     among,
 )
 from gridfleet.common.units import HOUR, SECOND
+from gridfleet.daemons.world.sites import DISK
 
 Filters = tuple[tuple[str, str], ...]
 
@@ -198,6 +199,8 @@ class Population:
             return float(self._query(done)[0][0])
         if what == "count":
             return total
+        if self._filters and not total:
+            return None  # else "== 0" would hold of a filter that misses
         if what == "unsuccessful":
             count = total - self.states[self.machine.success]
         else:
@@ -220,7 +223,9 @@ class Population:
 
     @cached_property
     def latency(self) -> list[float]:
-        query = f"SELECT x.since - x.created {self._rows} AND x.state = {self.machine.success}"
+        """Work that started in its final state has none."""
+        query = f"""SELECT x.since - x.created {self._rows} AND x.state = {self.machine.success}
+                    AND x.actor != (SELECT id FROM actor WHERE name = 'arrivals')"""
         return sorted(time / SECOND for (time,) in self._query(query))
 
     @cached_property
@@ -275,9 +280,10 @@ class Population:
         return f"r.job IN (SELECT x.id {self._jobs_anywhere}) AND {at_site}"
 
     def _matching(self, columns: dict[str, str], but: str = "") -> str:
-        """A name also selects what is numbered or named below it."""
+        """A name also selects what is numbered or named below it, and a site its endpoint."""
         conditions = [
-            f"({columns[key]} = :f{i} OR instr({columns[key]}, :f{i} || '/') = 1)"
+            f"({columns[key]} IN (:f{i}, :f{i} || '{DISK}') "
+            f"OR instr({columns[key]}, :f{i} || '/') = 1)"
             for i, (key, _) in enumerate(self._filters)
             if key in columns and key != but
         ]

@@ -8,6 +8,7 @@ from functools import cached_property
 from gridfleet.common.chance import key_of
 from gridfleet.common.clock import Dial
 from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.faults import AT_POINTS
 
 
 @dataclass
@@ -40,4 +41,10 @@ class Record:
     def notices(self) -> list[str]:
         refusals = self.db.execute("SELECT refusal FROM action WHERE refusal IS NOT NULL")
         refused = [f"An action was refused: {why}." for (why,) in refusals]
-        return [*json.loads(self.meta("notices")), *refused]
+        struck = {name for (name,) in self.db.execute("SELECT DISTINCT fault FROM strike")}
+        spared = [
+            f"The fault {fault.name!r} has not struck."
+            for fault in self.scenario.faults_of(*AT_POINTS)
+            if fault.name not in struck
+        ]
+        return [*json.loads(self.meta("notices")), *refused, *spared]

@@ -75,11 +75,15 @@ async def daemon(
         async with step.attach(record) as runtime:
             if advance is not None:
                 await step.advance(runtime.connection, advance)
-            changes = await step.cycle_once(record, runtime, name) if once else []
-        if not once:
-            await run_daemon(record, name, address, speed)
-            return
-    now = runtime.clock.now
+            if once:
+                cycle = await step.cycle_once(record, runtime, name)
+                _print_cycle(name, cycle, runtime.clock.now, as_json)
+                return
+        await run_daemon(record, name, address, speed)
+
+
+def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:
+    changes = cycle.transitions
     if as_json:
         rows = [change._asdict() for change in changes]
         print_json({"daemon": name, "simulated_seconds": now / SECOND, "changes": rows})
@@ -87,4 +91,5 @@ async def daemon(
         for change in changes:
             click.echo(transition_line(change))
         count = f"{len(changes) or 'no'} transition{'s' * (len(changes) != 1)}"
-        click.echo(f"{name} cycled at {show_time(now)}: {count}")
+        also = "".join(f"; {what}: {number}" for what, number in cycle.handed_on.items())
+        click.echo(f"{name} cycled at {show_time(now)}: {count}{also}")

@@ -14,17 +14,17 @@ _STANDARD_NORMAL = NormalDist()
 
 
 class Lognormal(Settings):
-    median: Duration = setting("1h", "Half of the draws are shorter.")
+    median: Duration = setting(..., "Half of the draws are shorter.")
     sigma: Annotated[Weight, Field(le=10)] = setting(0.5, "Standard deviation of the logarithm.")
 
 
 class Exponential(Settings):
-    mean: Duration = setting("1h", "The mean.")
+    mean: Duration = setting(..., "The mean.")
 
 
 class Uniform(Settings):
     min: Duration = setting("0s", "The shortest draw.")
-    max: Duration = setting("1h", "The longest draw.")
+    max: Duration = setting(..., "The longest draw.")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -61,6 +61,8 @@ def _quantity(value: object, units: Mapping[str, int], kind: str, examples: str)
 
 def parse_duration(value: object) -> int:
     """Milliseconds in text such as "2h", "2 hours" or "1h 30m"."""
+    if re.search(r"\d\s*M\b", str(value)):
+        raise ValueError(f'{value!r} could mean minutes or months; write "m" or days')
     duration = _quantity(value, _TIME_UNITS, "duration", '"90s", "30m", "2h" or "7d"')
     if duration > 100 * YEAR:
         raise ValueError(f"{value!r} is longer than the limit of 100 years")
@@ -69,6 +71,8 @@ def parse_duration(value: object) -> int:
 
 def parse_size(value: object) -> int:
     """Bytes in text such as "2GB" or "512 MiB"."""
+    if re.search(r"[KMGTP]i?b\b", str(value)):
+        raise ValueError(f'{value!r} could mean bits or bytes; give bytes, with a capital "B"')
     size = _quantity(value, _SIZE_UNITS, "size", '"500MB" or "2GB"')
     if size > 10**18:
         raise ValueError(f"{value!r} is larger than the limit of 1000PB")
@@ -78,7 +82,7 @@ def parse_size(value: object) -> int:
 @lru_cache(maxsize=1024)
 def parse_rate(value: str) -> Fraction:
     """Arrivals per millisecond in text such as "200/h", "1/90s" or "5 per day"."""
-    match = re.fullmatch(rf"{_NUMBER}\s*(?:/|per\s)\s*(\S.*)", value.strip().lower())
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:/|per\s)\s*(\S.*)", value.strip(), re.IGNORECASE)
     if not match:
         raise ValueError(f'{value!r} is not a rate; write one like "200/h"')
     count, period = Fraction(match[1]), match[2]

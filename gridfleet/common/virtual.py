@@ -7,8 +7,11 @@ the slot at which polling would have found the work. So history does not depend 
 import asyncio
 import heapq
 
+from gridfleet.common.errors import RunFailed
 from gridfleet.common.store.connection import Connection
 from gridfleet.common.units import NEVER, next_multiple
+
+MAX_TURNS_PER_INSTANT = 50_000
 
 
 class VirtualClock:
@@ -39,6 +42,8 @@ class Schedule:
         self._turns: list[tuple[int, int]] = []
         self._passed = (clock.now, -1)
         self._awake = 0
+        self._stopping = False
+        self._this_instant = 0
 
     def alarm(self, interval: int) -> "VirtualAlarm":
         """Add a member, behind those already added."""
@@ -48,7 +53,7 @@ class Schedule:
 
     def stop(self) -> None:
         """End the run when the current instant is over."""
-        self.until = self.clock.now
+        self.until, self._stopping = self.clock.now, True
 
     def book(self, alarm: "VirtualAlarm", earliest: int, interval: int) -> None:
         slot = next_multiple(max(earliest, self.clock.now), interval)
@@ -62,11 +67,18 @@ class Schedule:
         self._awake -= 1
         if self._awake:
             return
-        if (alarm := self._next()) is None:
+        endless = self._this_instant > MAX_TURNS_PER_INSTANT // (100 if self._stopping else 1)
+        if endless and not self._stopping:
+            raise RunFailed(
+                "simulated time stands still: work goes round and round in no time; "
+                'give a cooloff or an interval that is now "0s" some length, or limit the attempts'
+            )
+        if endless or (alarm := self._next()) is None:
             self.over = True
             for each in self._alarms:
                 each.ring(False)
             return
+        self._this_instant = self._this_instant + 1 if alarm.slot == self.clock.now else 0
         self.clock.now = alarm.slot
         self._passed = max(self._passed, (alarm.slot, alarm.place))
         alarm.slot = NEVER

@@ -45,15 +45,17 @@ class Fleet:
         """Do one pass of a daemon now, and return what it changed. Its errors come through."""
         runtime = Runtime(self._connection, StoredClock(), Bus(), strict=True)
         try:
-            return await cycle_once(self._record, runtime, daemon)
+            return (await cycle_once(self._record, runtime, daemon)).transitions
         finally:
             self._connection.flush()
 
-    async def get(self, entity: str, id: str) -> Entity:
-        return history.describe(history.find(self._record.db, history.machine_of(entity), id))
+    async def get(self, entity: str, id: str | int) -> Entity:
+        return history.describe(history.find(self._record.db, history.machine_of(entity), str(id)))
 
-    async def history(self, entity: str | None = None, id: str | None = None) -> list[Transition]:
-        return list(history.transitions(self._record.db, entity, id))
+    async def history(
+        self, entity: str | None = None, id: str | int | None = None
+    ) -> list[Transition]:
+        return list(history.transitions(self._record.db, entity, None if id is None else str(id)))
 
     async def soak(self, until: str | None = None) -> Summary:
         """Run all daemons from here to the end, or until that long after the start."""

@@ -1,14 +1,15 @@
 """What a scenario's keys must satisfy together. A key that could have no effect is refused."""
 
-import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from gridfleet.analysis.expectations import Expectation
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
+from gridfleet.common.units import spell_duration
 from gridfleet.daemons.model import requests
-from gridfleet.daemons.model.admission import IN_A_SLOT
+from gridfleet.daemons.model.admission import IN_A_SLOT, starts_in_a_slot
 from gridfleet.daemons.model.work import (
     KINDS,
     Action,
@@ -23,10 +24,10 @@ from gridfleet.daemons.model.work import (
     Storage,
     TaskSpec,
     TransferSpec,
-    Work,
 )
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.scenario.faults import check_fault
+from gridfleet.scenario.retries import check_overrides
 from gridfleet.scenario.size import size_of
 from gridfleet.scenario.tables import BadKey, label
 
@@ -55,6 +56,8 @@ def check(scenario: Scenario) -> None:
         _check_original(scenario, request)
     for i, action in enumerate(scenario.actions):
         _check_action(scenario, action, f"actions.{label(dict(action), i)}")
+    _check_slots(scenario, work)
+    check_overrides(scenario)
     for fault in scenario.faults:
         check_fault(scenario, fault)
     for text in scenario.expect:
@@ -77,6 +80,9 @@ def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
         yield "arrivals", "needs a rate"
     if entry.rate and entry.lasts is None and entry.count is None and scenario.until is None:
         yield "rate", "this stream never ends; give it for or count, or give the scenario until"
+    ends = entry.lasts is None and entry.count is None and scenario.until
+    if entry.rate and (entry.lasts == 0 or (ends and ends <= entry.at)):
+        yield "rate", "this stream ends before it begins"
     if isinstance(entry, Computing):
         if both := set(entry.site_whitelist).intersection(entry.site_blacklist):
             yield "site_blacklist", f"{min(both)} is in the whitelist too"
@@ -129,6 +135,8 @@ def _job_problems(spec: JobSpec | TaskSpec, key: str, state: Job) -> Problems:
 def _task_problems(scenario: Scenario, spec: TaskSpec) -> Problems:
     state = Node.labelled(spec.state)
     yield from _attempt_problems(spec.attempt, state, scenario.retry.node)
+    if spec.release_every and state is not Node.UNSUBMITTED:
+        yield "release_every", "is only for nodes that start UNSUBMITTED"
     if spec.job_state and state is not Node.RUNNING:
         yield "job_state", 'needs state = "RUNNING"'
     if spec.job_state:
@@ -180,6 +188,17 @@ def _splitting_problems(step: Processing, prefix: str, *, has_input: bool) -> Pr
             yield prefix + key, f'needs input, and splitting = "{algorithm}"'
 
 
+def _check_slots(scenario: Scenario, work: Sequence[tuple[str, AnyWork]]) -> None:
+    taken: Counter[tuple[str, ...]] = Counter()
+    for where, entry in work:
+        if isinstance(entry, JobSpec | TaskSpec) and starts_in_a_slot(entry):
+            sites = tuple(scenario.eligible(entry.site_whitelist, entry.site_blacklist))
+            count = 1 if entry.count is None else entry.count
+            taken[sites] += count * (entry.jobs if isinstance(entry, TaskSpec) else 1)
+            if taken[sites] > (slots := sum(scenario.farm[site] for site in sites)):
+                raise BadKey(where, f"{taken[sites]} jobs start in a slot, and there are {slots}")
+
+
 def _check_original(scenario: Scenario, spec: RequestSpec) -> None:
     if not spec.resubmits:
         return
@@ -199,14 +218,7 @@ def _check_original(scenario: Scenario, spec: RequestSpec) -> None:
 
 
 def _entry_of(id_: str, entries: Sequence[RequestSpec]) -> RequestSpec | None:
-    return next((entry for entry in entries if _makes(entry, id_)), None)
-
-
-def _makes(entry: Work, id_: str) -> bool:
-    number = id_.rpartition("/")[2]
-    n = int(number) if number.isdecimal() and len(number) < 18 else 1
-    last = math.inf if entry.count is None else entry.count
-    return entry.id_of(n) == id_ and (id_ == entry.name or 1 <= n <= last)
+    return next((entry for entry in entries if entry.makes(id_)), None)
 
 
 def _check_names(scenario: Scenario) -> None:
@@ -243,9 +255,13 @@ def _action_problems(scenario: Scenario, action: Action) -> Problems:
         yield "command", "a task can only be killed"
     for key, entries in (("request", scenario.requests), ("task", scenario.tasks)):
         id_ = getattr(action, key)
-        if id_ and not any(_makes(entry, id_) for entry in entries):
+        if id_ and not any(entry.makes(id_) for entry in entries):
             yield from _unknown(key, id_, [entry.id_of(1) for entry in entries])
-    if action.job and not any(_makes(entry, action.job) for entry in scenario.jobs):
+    id_ = action.request or action.task or action.job or ""
+    for entry in (*scenario.requests, *scenario.tasks, *scenario.jobs):
+        if entry.makes(id_) and action.at < entry.at:
+            yield "at", f"{id_!r} arrives only at {spell_duration(entry.at)}"
+    if action.job and not any(entry.makes(action.job) for entry in scenario.jobs):
         parents = (*scenario.requests, *scenario.tasks)
         if not any(action.job.startswith(f"{entry.name}/") for entry in parents):
             yield from _unknown("job", action.job, [entry.id_of(1) for entry in scenario.jobs])

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gridfleet.common.errors import suggest
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.services import SERVICES
-from gridfleet.daemons.model.work import KINDS
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, Victim
@@ -98,10 +97,17 @@ def _is_exit_code(text: str) -> bool:
 
 def _check_name(scenario: Scenario, fault: Fault, where: str) -> None:
     if fault.kind is FaultKind.LOST_FILE:
+        victim: str = "dataset"
         names = [dataset.name for dataset in scenario.datasets]
         known = fault.target in names
     else:
-        names = [entry.name for kind in KINDS for entry in getattr(scenario, kind)]
-        known = any(f"{fault.target}/".startswith(f"{name}/") for name in names)
+        victim = fault.entity or Victim.TRANSFER
+        bare = scenario.jobs if victim is Victim.JOB else scenario.transfers
+        parents = [entry.name for entry in (*scenario.requests, *scenario.tasks)]
+        names = parents + [entry.name for entry in bare]
+        known = fault.target in names or any(entry.makes(fault.target) for entry in bare)
+        known = known or fault.target.startswith(tuple(f"{name}/" for name in parents))
     if not known:
-        raise BadKey(where, f"nothing is called {fault.target!r}; {suggest(fault.target, names)}")
+        raise BadKey(
+            where, f"no {victim} is called {fault.target!r}; {suggest(fault.target, names)}"
+        )

@@ -18,7 +18,8 @@ DEFAULT_SITE = "T2_XX_Default"
 S = TypeVar("S", bound=Settings)
 
 _SERVICES = [service.name for service in SERVICES]
-_LISTS = ("datasets", "requests", "tasks", "jobs", "transfers", "actions", "links", "faults")
+_WORK = ("datasets", "requests", "tasks", "jobs", "transfers", "actions")
+_TROUBLE = ("links", "faults")
 _SITE_KEYS = ("sites", "site_whitelist", "site_blacklist", "source", "destination")
 
 
@@ -88,12 +89,20 @@ def settle_sites(scenario: Scenario, notices: list[str], told: Collection[str] =
     """`told` are the sites that an earlier notice accounts for."""
     sites = Sites(scenario.sites)
     lists = {}
-    for key in _LISTS:
+    with_work: set[str] = set()
+    for key in (*_WORK, *_TROUBLE):
+        if key == _TROUBLE[0]:
+            with_work = set(sites.all)
         places = [
             (entry, f"{key}.{label(dict(entry), i)}")
             for i, entry in enumerate(getattr(scenario, key))
         ]
         lists[key] = tuple(sites.route(sites.settle(entry, at), at) for entry, at in places)
+    for key in sorted(sites.all.keys() - with_work) if with_work else ():
+        # Else adding an outage would add slots, and speed the work up.
+        site = sites.all[key] = sites.all[key].replace(slots=0)
+        notices.append(f"Only a fault or a link names {site.name}, so no work goes there.")
+        told = (*told, site.name)
     if not sites.all:
         sites.name(DEFAULT_SITE, "sites")
     accounted = {DEFAULT_SITE, *told, *map(host_of, told)}

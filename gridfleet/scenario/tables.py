@@ -163,9 +163,20 @@ def assign(
         here = join(where, label(entries[place], place))
         entries[place] = assign(inner, entries[place], rest, value, here)
         return table | {key: entries}
-    old = old if isinstance(old, dict) else {}
-    new = assign(inner, old, rest, value, where) if inner else old | {rest.strip('"'): value}
+    if inner:
+        new = assign(inner, old if isinstance(old, dict) else {}, rest, value, where)
+    else:
+        new = _table_so_far(model, key, old, where) | {rest.strip('"'): value}
     return merge(model, {k: v for k, v in table.items() if k != key}, {key: new})
+
+
+def _table_so_far(model: type[Settings], key: str, written: object, where: str) -> Table:
+    """A table of the user's own words, such as a mix, in which one entry is about to be set."""
+    field = model.model_fields.get(key)
+    table = field.default if written is None and field else written
+    if not isinstance(table, dict):
+        raise BadKey(where, "is no table here; set it as a whole")
+    return {str(name): entry for name, entry in table.items()}
 
 
 def _find_entry(entries: list[Table], dotted: str, path: str) -> tuple[int, str]:

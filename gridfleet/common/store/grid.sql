@@ -117,6 +117,7 @@ CREATE TABLE fts_file (
     source      TEXT,
     destination TEXT,
     size        INTEGER,
+    head_start  INTEGER NOT NULL DEFAULT 0, -- of a copy that was under way when the run began
     doom        TEXT,                       -- the error of a file that always fails
     stray       INTEGER NOT NULL DEFAULT 0  -- it landed, though it is reported as failed
 );

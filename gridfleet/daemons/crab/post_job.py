@@ -3,11 +3,12 @@
 Its exits are CRAB's: 0 done, 1 run the node again, 2 failed, 3 abort the task, 4 look again later.
 """
 
+import re
 from collections import defaultdict
 from sqlite3 import Row
 from typing import Annotated, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from gridfleet.common.retry import mentions
 from gridfleet.common.settings import (
@@ -29,6 +30,7 @@ from gridfleet.daemons.model.tasks import Task
 
 TIMED_OUT = "Cancelled ASO transfer after timeout"
 
+_FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
 _DUE = """
     SELECT n.*, job.state AS job_state, job.since AS job_since, job.reason AS job_reason,
@@ -59,7 +61,7 @@ class PostJobSettings(DaemonSettings):
         "These and their low 8 bits retry the node, as does a job with no exit code.",
     )
     fatal_exit_codes: ExitCodeList = setting(
-        [50660, 50662, 50664, 50665], "These never do; nor does any code that is not listed."
+        _FATAL, "These never do, nor any unlisted code. Listing a default above takes it from here."
     )
     retry_on_transfer_failure: bool = setting(True, "If false, any failed transfer is exit 2.")
     permanent_errors: Names = setting(
@@ -72,6 +74,14 @@ class PostJobSettings(DaemonSettings):
         ],
         "A transfer that failed with one of these phrases is exit 2.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _listed_codes_outrank_the_default(cls, table: object) -> object:
+        if isinstance(table, dict) and "fatal_exit_codes" not in table:
+            listed = re.findall(r"\d+", str(table.get("recoverable_exit_codes")))
+            return table | {"fatal_exit_codes": [c for c in _FATAL if str(c) not in listed]}
+        return table
 
     def recoverable(self, exit_code: int | None) -> bool:
         if not exit_code:

@@ -41,14 +41,15 @@ class Fts(Lanes):
         async with self.call("submit") as tx:
             await self.enqueue(tx, files)
 
-    async def enqueue(self, tx: Transaction, files: Sequence[Row]) -> None:
+    async def enqueue(self, tx: Transaction, files: Sequence[Row], head_start: int = 0) -> None:
         rows = []
         for file in map(dict, files):
             lane = link_name(file["source"], file["destination"])
             timeout = self._link(lane).settings.queue_timeout
-            expiry = None if timeout == NEVER else tx.now + timeout
+            expiry = None if timeout == NEVER else tx.now + max(timeout, 1)
             poison = self.world.poison(Victim.TRANSFER, file.pop("name"), file["file"], tx.now)
             file |= {"lane": lane, "phase": QUEUED, "queued": tx.now, "ends": expiry}
+            file["head_start"] = head_start
             file["failure"] = None if expiry is None else EXPIRED
             file["doom"] = poison and (poison.error or "checksum mismatch")
             if not self.world.safeguards.overwrite and await tx.value(_THERE, file=file["file"]):
@@ -96,7 +97,7 @@ class Fts(Lanes):
         for fault in struck:
             if fault.kind is FaultKind.SLOW_LINK:
                 duration = round(duration * (fault.factor or 10))
-        end, failure = outages.passage(start, duration)
+        end, failure = outages.passage(start, max(0, duration - item["head_start"]))
         failure = failure or item["doom"]
         if not failure and luck.happens("fts failure", link.failure_rate):
             failure = luck.pick("fts error", link.errors)

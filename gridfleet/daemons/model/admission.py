@@ -239,7 +239,7 @@ class Admission:
             await transfers.hand_over(tx, [[row] for row in await self._rows(TRANSFER, made)])
             files = await tx.rows(f"{transfers.UNSUBMITTED} AND d.transfer IN {IDS}", ids=made)
             await self._grid.fts.advance(tx)
-            await self._grid.fts.enqueue(tx, files)
+            await self._grid.fts.enqueue(tx, files, head_start=age)
             submit = f"UPDATE dropbox_input SET submitted = :now - :age WHERE id IN {IDS}"
             tx.announce(transfers.HANDED_OVER, await tx.execute(submit, age=age, ids=ids(files)))
 

@@ -55,6 +55,13 @@ class Work(Settings):
         single = self.rate is None and self.count in (None, 1)
         return self.name if single else f"{self.name}/{number}"
 
+    def makes(self, id_: str) -> bool:
+        """Whether one of its arrivals has this id."""
+        last = id_.rpartition("/")[2]
+        number = int(last) if last.isdecimal() and len(last) < 18 else 1
+        within = number >= 1 and (self.count is None or number <= self.count)
+        return self.id_of(number) == id_ and (id_ == self.name or within)
+
 
 class Computing(Work):
     """Work that runs jobs."""

@@ -49,6 +49,9 @@ class Victim(Choice):
 
 MESSAGES, REPORTS = "messages", "reports"
 
+AT_POINTS = (FaultKind.CRASH, FaultKind.PAUSE, FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
+"""The kinds that strike a daemon within its cycle."""
+
 _BRIEF = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
 
 
@@ -68,7 +71,7 @@ class Fault(Settings):
     name: Name = setting("fault", "Names it in errors, in `extends` and in `--set`.")
     kind: FaultKind = setting("outage", "What happens.")
     target: Name = setting(
-        "*", 'A site, a link `"SRC->DST"`, a service, a daemon, a dataset or an id; `*` is all.'
+        "*", 'A site, a link `"SRC->DST"`, a service, a daemon, a dataset or an id; `*` is any.'
     )
     at: Duration = setting("0s", "When it begins.")
     duration: Timeout = setting(

@@ -1,0 +1,35 @@
+"""Refuses a retry override that could never apply, because its error is not retried at all."""
+
+from typing import cast
+
+from gridfleet.daemons.aso.reporter import ReporterSettings
+from gridfleet.daemons.crab.post_job import PostJobSettings
+from gridfleet.daemons.grid.fts import EXPIRED
+from gridfleet.daemons.model.transfers import FILE_TIMEOUT
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.faults import FaultKind
+from gridfleet.scenario.tables import BadKey
+
+
+def check_overrides(scenario: Scenario) -> None:
+    reporter = cast(ReporterSettings, scenario.settings_of("reporter"))
+    errors = {FILE_TIMEOUT, EXPIRED, *scenario.grid.fts.errors}
+    errors.update(error for link in scenario.links for error in link.errors or ())
+    errors.update(f.complaint for f in scenario.faults_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL))
+    for place, override in enumerate(scenario.retry.transfer.overrides, start=1):
+        matched = sorted(filter(override.matches, errors))
+        if matched and override.max_attempts != 1 and not any(map(reporter.recoverable, matched)):
+            key = "retry_timeouts" if matched == [FILE_TIMEOUT] else "permanent_errors"
+            raise BadKey(
+                f"retry.transfer.overrides.{place}",
+                f"{matched[0]!r} is never retried; change daemons.reporter.{key} first",
+            )
+    post_job = cast(PostJobSettings, scenario.settings_of("post_job"))
+    for place, override in enumerate(scenario.retry.node.overrides, start=1):
+        is_code = override.error.isdecimal() and override.max_attempts != 1
+        if is_code and not post_job.recoverable(int(override.error)):
+            raise BadKey(
+                f"retry.node.overrides.{place}",
+                f"exit code {override.error} is never retried; "
+                "add it to daemons.post_job.recoverable_exit_codes first",
+            )
