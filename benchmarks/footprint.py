@@ -1,4 +1,4 @@
-"""Measures the figures in docs/performance.md: `python benchmarks/footprint.py`, on an idle machine.
+"""Measures the figures in docs/performance.md. Run it on an idle machine.
 
 Needs psutil, which the `test` extra installs.
 """
@@ -40,7 +40,7 @@ def idle(folder: str) -> None:
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, **pipes) as fleet:
         began = time.perf_counter()
-        fleet.stderr.readline()
+        next(line for line in fleet.stderr if b"fleet is up" in line)
         print(f"ready after {time.perf_counter() - began:.1f} s")
         time.sleep(5)
         processes = [psutil.Process(fleet.pid), *psutil.Process(fleet.pid).children()]
