@@ -1,7 +1,7 @@
 """What `gridfleet chaos` has found, each reduced to the smallest scenario that shows it."""
 
 import pytest
-from support import soak
+from support import HOUR, soak
 
 
 @pytest.mark.parametrize("status", ["acquired", "running-open", "running-closed"])
@@ -58,3 +58,21 @@ async def test_closing_a_forgotten_run_does_not_condemn_the_next_one():
     )
     assert run.path("job", "job")[-1] == "DONE"
     assert run.path("report", "job")[-1] == "Done"
+
+
+@pytest.mark.parametrize("seed", range(1, 9))
+async def test_the_slot_of_a_copy_that_fails_at_once_is_given_out_once(seed):
+    """The seed picks the lost file, and the rule is tested when that one is first in the queue."""
+    run = await soak(
+        {
+            "seed": seed,
+            "datasets": [{"name": "/Data", "files": 3}],
+            "campaigns": [{"name": "most", "partial_copy": 0.6}],
+            "requests": [{"name": "reader", "input_dataset": "/Data", "campaign": "most"}],
+            "grid": {"rucio": {"slots_per_site": 1, "duration": "1h"}},
+            "faults": [{"kind": "lost-file", "target": "/Data"}],
+        },
+        {"until": "5h"},
+    )
+    (began,), (ended,) = (run.times("request", "reader", to) for to in ("staging", "staged"))
+    assert ended - began == 2 * HOUR

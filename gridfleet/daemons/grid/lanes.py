@@ -45,7 +45,7 @@ class Lanes(Service):
         for item in items:
             if item["phase"] == ACTIVE:
                 freed[item["lane"]].append(item["ends"])
-        if sum([await self._fill(tx, lane, times) for lane, times in freed.items()]):
+        if sum([await self._fill(tx, lane, times, again=True) for lane, times in freed.items()]):
             items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
         await tx.execute(f"UPDATE {self.table} SET phase = {ENDED} WHERE id IN (SELECT id {over})")
         await self.ended(tx, items)
@@ -59,7 +59,9 @@ class Lanes(Service):
                 lane=lane,
             )
             free = self.slots(lane) - active
-            await self._fill(tx, lane, [tx.now] * len(await self._queue(tx, lane, free)))
+            # The slot of an item that ends at once is for `advance` to pass on, and not also here.
+            slots = [tx.now] * len(await self._queue(tx, lane, free))
+            await self._fill(tx, lane, slots, again=False)
         await self.advance(tx)
         self.reschedule(tx)
 
@@ -71,8 +73,8 @@ class Lanes(Service):
             count=max(count, 0),
         )
 
-    async def _fill(self, tx: Transaction, lane: str, free: list[int]) -> int:
-        """Give out slots that came free at the sorted times `free`, again and again until now."""
+    async def _fill(self, tx: Transaction, lane: str, free: list[int], *, again: bool) -> int:
+        """Give out slots that came free at the sorted times `free`, and `again` until now."""
         taken = 0
         while free and (queue := await self._queue(tx, lane, len(free))):
             starts, expired = [], []
@@ -80,10 +82,10 @@ class Lanes(Service):
                 if item["ends"] is not None and item["ends"] <= free[0]:
                     expired.append((None, item["ends"], item["failure"], item["id"]))
                     continue
-                start = heapq.heappop(free)
+                start = max(heapq.heappop(free), item["queued"])
                 end, failure = self.serve(item, start)
                 starts.append((start, end, failure, item["id"]))
-                if end <= tx.now:
+                if again and end <= tx.now:
                     heapq.heappush(free, end)
             taken += await tx.execute_many(
                 f"UPDATE {self.table} SET phase = {ACTIVE}, started = ?, ends = ?, failure = ? "
