@@ -76,3 +76,20 @@ async def test_the_slot_of_a_copy_that_fails_at_once_is_given_out_once(seed):
     )
     (began,), (ended,) = (run.times("request", "reader", to) for to in ("staging", "staged"))
     assert ended - began == 2 * HOUR
+
+
+async def test_a_report_that_is_on_its_way_is_not_queued_again_when_it_is_resent():
+    """Else each resend is a change, which wakes the sender to resend within the same instant."""
+    run = await soak(
+        {
+            "jobs": [{"name": "job"}],
+            "bus": {"enabled": False},
+            "daemons": {"job_wrapper": {"interval": "0s"}},
+            "faults": [
+                {"kind": "delay", "target": "reports", "delay": "1m"},
+                {"kind": "lost-reply", "target": "diracx", "rate": 1, "at": "1m", "duration": "5s"},
+            ],
+        }
+    )
+    assert run.path("job", "job")[-1] == "DONE"
+    assert run.summary.exit_status == 0

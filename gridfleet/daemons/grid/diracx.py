@@ -84,6 +84,10 @@ class Diracx(Service):
                 arrived.append(line)
             else:
                 later.append({"due": outages.finish(max(at, tx.now), 0), "line": json.dumps(line)})
+        if later:  # a resend of what is already on its way changes nothing
+            query = f"SELECT due, line FROM diracx_inbox WHERE due IN {IDS}"
+            queued = set(map(tuple, await tx.rows(query, ids=[each["due"] for each in later])))
+            later = [each for each in later if (each["due"], each["line"]) not in queued]
         if await tx.insert("diracx_inbox", later):
             self.reschedule(tx)
         await self._apply(tx, arrived)
