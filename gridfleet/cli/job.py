@@ -9,7 +9,7 @@ from gridfleet.analysis.details import Document
 from gridfleet.cli import options, work
 from gridfleet.cli.output import print_json
 from gridfleet.common.states import JOB
-from gridfleet.daemons.model.work import Command
+from gridfleet.daemons.model.actions import Command
 from gridfleet.run.database import open_record
 from gridfleet.run.submit import Changes, act, create_jobs
 

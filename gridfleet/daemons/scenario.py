@@ -6,8 +6,9 @@ from pydantic import BeforeValidator, create_model
 
 from gridfleet.common.settings import Choice, Settings, Unit, setting
 from gridfleet.daemons.base import DaemonSettings
+from gridfleet.daemons.model.actions import Action
 from gridfleet.daemons.model.plans import Plan
-from gridfleet.daemons.model.work import Action, JobSpec, RequestSpec, TaskSpec, TransferSpec
+from gridfleet.daemons.model.work import JobSpec, RequestSpec, TaskSpec, TransferSpec
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.world.datasets import Campaign, Dataset
 from gridfleet.daemons.world.settings import World

@@ -11,10 +11,11 @@ from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.daemons.grid.services import Grid
 from gridfleet.daemons.model import actions, jobs
+from gridfleet.daemons.model.actions import Action
 from gridfleet.daemons.model.admission import Admission
 from gridfleet.daemons.model.plans import read_plan
 from gridfleet.daemons.model.tasks import Kind
-from gridfleet.daemons.model.work import Action, Work
+from gridfleet.daemons.model.work import Work
 from gridfleet.run.step import PERSON, attach
 from gridfleet.scenario.loader import validate
 from gridfleet.scenario.sites import Sites

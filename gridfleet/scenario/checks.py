@@ -9,13 +9,12 @@ from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.daemons.model import requests
+from gridfleet.daemons.model.actions import Action, Command
 from gridfleet.daemons.model.admission import IN_A_SLOT, starts_in_a_slot
 from gridfleet.daemons.model.work import (
     KINDS,
-    Action,
     Algorithm,
     AnyWork,
-    Command,
     Computing,
     JobSpec,
     Processing,

@@ -67,7 +67,7 @@ def create_tables(db: sqlite3.Connection) -> None:
         (files(__package__) / name)
         .read_text(encoding="utf-8")
         .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, NEVER=NEVER)
-        for name in ("fleet.sql", "grid.sql")
+        for name in ("fleet.sql", "grid.sql", "diracx.sql", "samples.sql")
     ]
     script += map(_ENTITY_EXTRAS.format, MACHINES)
     script += map(_LANE_EXTRAS.format, ("rucio_replica", "hpss_recall", "fts_file"))

@@ -24,7 +24,7 @@ RESCHEDULED = "Job Rescheduled"
 VERDICT = 1000
 """The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
 
-_TO_RUNNING = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
+_TO_RUNNING: tuple[Report, ...] = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
 
 # ?1 to ?8 are the fields of a Line; then come the due time, now and the actor.
 _INSERT = """

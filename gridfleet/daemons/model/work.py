@@ -1,6 +1,6 @@
 """Work as a scenario declares it, at each of the four levels at which it may enter."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
@@ -218,33 +218,6 @@ class RequestSpec(Processing, Computing, Delivering):
     jobs_per_element: Positive = setting(1000, "For a request with no input.")
     cleanup_time: Distribution = setting("10m", "Of each log collection and cleanup job.")
     state: RequestStatus = setting("new", "The status that it starts in.")
-
-
-class Command(Choice):
-    KILL = "kill"
-    RESET = "reset"
-    SUBMIT = "submit"
-
-
-class Action(Settings):
-    """Something that a person does at a set time. The operator daemon carries it out."""
-
-    name: Name | None = setting(None, "Names it in `extends` and in `--set`.")
-    at: Duration = setting("0s", "When.")
-    request: Name | None = setting(None, "The request to change.")
-    status: RequestStatus | None = setting(None, "Its new status.")
-    priority: Priority | None = setting(None, "Its new priority.")
-    team: Name | None = setting(None, 'Its new team, with `status = "assigned"`.')
-    site_whitelist: Names | None = setting(None, "Its new whitelist.")
-    site_blacklist: Names | None = setting(None, "Its new blacklist.")
-    task: Name | None = setting(None, "The CRAB task to kill.")
-    job: Name | None = setting(None, "The job to kill, reset or submit.")
-    command: Command | None = setting(None, "What to do with the task or job.")
-
-    @property
-    def edits(self) -> dict[str, Any]:
-        keys = ("priority", "team", "site_whitelist", "site_blacklist")
-        return {key: value for key, value in self if key in keys and value is not None}
 
 
 AnyWork = RequestSpec | TaskSpec | JobSpec | TransferSpec

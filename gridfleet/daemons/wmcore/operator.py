@@ -12,8 +12,8 @@ from gridfleet.common.store.transaction import Handler, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import actions, requests
+from gridfleet.daemons.model.actions import Action
 from gridfleet.daemons.model.review import output_share
-from gridfleet.daemons.model.work import Action
 
 _WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay"
 _NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :now - :delay"

@@ -1,0 +1,1 @@
+-- Users' own measurements, which the services replay.

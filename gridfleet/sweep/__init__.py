@@ -1,0 +1,1 @@
+"""Soaking many settings over many seeds, and comparing them."""

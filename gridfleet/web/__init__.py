@@ -1,0 +1,1 @@
+"""Pages, reports, and the routes that stand in for real servers."""

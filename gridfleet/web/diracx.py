@@ -1,0 +1,5 @@
+"""DiracX's job routes."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

@@ -1,0 +1,5 @@
+"""The pages of a run."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

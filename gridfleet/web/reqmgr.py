@@ -1,0 +1,5 @@
+"""ReqMgr2's request routes."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
