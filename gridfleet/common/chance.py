@@ -35,7 +35,7 @@ def child_key(parent: int, number: int) -> int:
     return _mix(parent + (number + 1) * _GOLDEN) >> 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one
 class Luck:
     """All the draws about one attempt of one thing; each purpose gets its own."""
 

@@ -4,7 +4,9 @@ One pass in the order of writing serves all three invariants. It needs no sort, 
 several times faster than SQLite's window functions.
 """
 
+from array import array
 from collections.abc import Iterator
+from itertools import compress, count
 
 from gridfleet.analysis.checker.evidence import Evidence, Finding, Findings, label
 from gridfleet.common.states import (
@@ -47,14 +49,29 @@ _NEVER_REPORTED = """
         SELECT 1 FROM diracx_log WHERE job = r.id AND attempt = r.attempt AND status = r.state)
 """
 
+_VANISHED = "it has a history, but is no longer stored"
+
 Place = tuple[int, int, int]
 """A state, an attempt and a time."""
+
+
+class _Places:
+    """Where history has left each row of an entity. Arrays by id take a tenth of a dict's room."""
+
+    def __init__(self, size: int) -> None:
+        self.states = bytearray(size)
+        self.attempts = array("q", bytes(8 * size))
+        self.times = array("q", bytes(8 * size))
+
+    def of(self, id_: int) -> Place | None:
+        known = 0 <= id_ < len(self.states) and self.states[id_]
+        return (self.states[id_], self.attempts[id_], self.times[id_]) if known else None
 
 
 class Replay:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
-        self._places: dict[Machine, dict[int, Place]] = {each: {} for each in MACHINES.values()}
+        self._places = {machine: _Places(self._rows(machine) + 1) for machine in MACHINES.values()}
         self._illegal: list[Finding] = []
         self._broken: list[Finding] = []
         self._stale: list[Finding] = []
@@ -66,7 +83,7 @@ class Replay:
     def history_replays(self) -> Findings:
         yield from self._broken
         for machine, places in self._places.items():
-            for id_, message in self._differences(machine, dict(places)):
+            for id_, message in self._differences(machine, places):
                 yield Finding(message, ((machine, id_),))
 
     def current_run(self) -> Findings:
@@ -74,22 +91,39 @@ class Replay:
         message = "its status is {state}, which no report of run {attempt} gave"
         yield from self._evidence.find(message, _NEVER_REPORTED, REPORT)
 
+    def _rows(self, machine: Machine) -> int:
+        """Ids are dense, so none that has a history is above the count of its moves."""
+        query = f"""SELECT max(0, coalesce(min(max(id), (SELECT max(id) FROM event)), 0))
+                    FROM {machine.entity}"""
+        return int(self._evidence.tuples(query).fetchone()[0])
+
     def _play(self) -> None:
         places_of = {code: self._places[state.machine] for code, state in STATES.items()}
+        vanished = set()
         query = "SELECT time, subject, attempt, source, target FROM event ORDER BY id"
         for time, subject, attempt, source, target in self._evidence.tuples(query):
             places = places_of.get(target)
             if places is None:
                 self._illegal.append(Finding(f"history has a move to {label(target)}"))
                 continue
-            last = places.get(subject)
-            if last is None:
-                ordinary = source is None
+            states, attempts, times = places.states, places.attempts, places.times
+            if not 0 <= subject < len(states):
+                vanished.add((STATES[target].machine, subject))
+                continue
+            if source is None:
+                ordinary = not states[subject]
             else:
-                step = _STEP.get((source, target))
-                ordinary = last[0] == source and attempt - last[1] == step and last[2] <= time
-            place = target, attempt, time
-            places[subject] = place if ordinary else self._examine(subject, last, source, place)
+                ordinary = (
+                    states[subject] == source
+                    and attempt - attempts[subject] == _STEP.get((source, target))
+                    and times[subject] <= time
+                )
+            if not ordinary:
+                place = target, attempt, time
+                target, attempt, time = self._examine(subject, places.of(subject), source, place)
+            states[subject], attempts[subject], times[subject] = target, attempt, time
+        by_name = sorted(vanished, key=lambda row: (row[0].entity, row[1]))
+        self._broken += [Finding(_VANISHED, (row,)) for row in by_name]
 
     def _examine(self, subject: int, last: Place | None, source: int | None, place: Place) -> Place:
         """Say what is wrong with an unusual move, if anything is, and where it leaves its row."""
@@ -124,14 +158,15 @@ class Replay:
             note(self._illegal, f"{move} led to attempt {attempt}, not to {last[1] + step}")
         return place
 
-    def _differences(self, machine: Machine, places: dict[int, Place]) -> Iterator[tuple[int, str]]:
+    def _differences(self, machine: Machine, places: _Places) -> Iterator[tuple[int, str]]:
+        unseen = places.states.copy()
         query = f"SELECT id, state, attempt FROM {machine.entity}"
         for id_, state, attempt in self._evidence.tuples(query):
-            place = places.pop(id_, None)
-            if place is None:
+            if (place := places.of(id_)) is None:
                 yield id_, "it has no history"
-            elif place[0] != state or place[1] != attempt:
+                continue
+            unseen[id_] = 0
+            if place[0] != state or place[1] != attempt:
                 stored = f"it is stored as {label(state)} on attempt {attempt}"
                 yield id_, f"{stored}, but history leaves it {label(place[0])} on {place[1]}"
-        for id_ in places:
-            yield id_, "it has a history, but is no longer stored"
+        yield from ((id_, _VANISHED) for id_ in compress(count(), unseen))

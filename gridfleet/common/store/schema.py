@@ -15,6 +15,9 @@ APPLICATION_ID = int.from_bytes(b"GrFl")
 FORMAT = 1
 """A released format is never edited: a change adds one to this, and comes with a migration."""
 
+_CACHED_PAGES = 6000
+"""24 MB at most: room for what a large soak changes between two commits."""
+
 _ENTITY_COLUMNS = """id INTEGER PRIMARY KEY,
     state INTEGER NOT NULL, attempt INTEGER NOT NULL DEFAULT 1,
     created INTEGER NOT NULL, since INTEGER NOT NULL, due INTEGER,
@@ -55,7 +58,7 @@ def connect(path: Path | None, *, mode: str = "rw") -> sqlite3.Connection:
     )
     db.row_factory = sqlite3.Row
     try:
-        db.executescript(pragmas())
+        db.executescript(f"{pragmas()} PRAGMA cache_size = {_CACHED_PAGES};")
     except BaseException:
         db.close()
         raise

@@ -5,17 +5,23 @@ import sqlite3
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from sqlite3 import Row
 from typing import Any
 
 import structlog
 
 from gridfleet.common.bus import Event
-from gridfleet.common.states import Machine, State, among
+from gridfleet.common.states import Machine, State
 from gridfleet.common.store.connection import Connection, Parameters
 
 IDS = "(SELECT value FROM json_each(:ids))"
 """The list parameter `ids`, as the right-hand side of IN."""
+
+# Whoever catches an error rolls back, so SQLite need not keep a journal for each statement too.
+_INSERT, _UPDATE = "INSERT OR FAIL", "UPDATE OR FAIL"
+
+_as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 Sources = State | tuple[State, ...]
 Columns = Mapping[str, Any]
@@ -39,9 +45,22 @@ def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
     """Every statement may use :now, and a list is passed as JSON."""
     for name, value in parameters.items():
         if isinstance(value, list):
-            parameters[name] = json.dumps(value)
+            parameters[name] = _as_json(value)
     parameters["now"] = now
     return parameters
+
+
+def _in_order(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str], list[Any]]:
+    """Each column's placeholder, and each row's values for them.
+
+    sqlite3 binds by position much faster than by name, and None slowest of all.
+    """
+    own = list(rows[0])
+    shared = {k: v for k, v in defaults.items() if k not in own and v is not None}
+    marks = {name: f"?{number}" for number, name in enumerate([*own, *shared], start=1)}
+    tail = tuple(shared.values())
+    values = map(itemgetter(*own), rows) if len(own) > 1 else ((row[own[0]],) for row in rows)
+    return dict.fromkeys(defaults, "NULL") | marks, [each + tail for each in values]
 
 
 @cache
@@ -50,9 +69,10 @@ def _move_statement(sources: Sources, target: State, columns: tuple[str, ...], w
     for source in sources:
         if target not in source.machine.targets(source):
             raise IllegalTransition(f"{source.topic} -> {target.label}")
+    in_a_source = " OR ".join(f"+state = {source}" for source in sources)  # IN would build a table
     return f"""
-        UPDATE {target.machine.entity} SET state = {target}, {", ".join(columns)}
-        WHERE {where} AND +state IN {among(sources)} AND error IS NULL
+        {_UPDATE} {target.machine.entity} SET state = {target}, {", ".join(columns)}
+        WHERE {where} AND ({in_a_source}) AND error IS NULL
     """
 
 
@@ -88,27 +108,28 @@ class Transaction:
         if count:
             self.topics[event.topic] += count
 
-    async def insert(self, table: str, rows: Sequence[Columns], *, if_new: bool = False) -> int:
+    async def insert(
+        self, table: str, rows: Sequence[Columns], *, if_new: bool = False, **defaults: Any
+    ) -> int:
         """Insert rows that all have the same columns; `if_new` skips those whose key exists."""
         if not rows:
             return 0
-        names = list(rows[0])
+        marks, values = _in_order(rows, defaults)
         return await self.execute_many(
-            f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
+            f"{_INSERT} INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
             + (" ON CONFLICT DO NOTHING" if if_new else ""),
-            rows,
+            values,
         )
 
-    async def create(self, state: State, rows: Sequence[Columns]) -> list[int]:
+    async def create(self, state: State, rows: Sequence[Columns], **defaults: Any) -> list[int]:
         """Bring entities into being, and return their ids."""
         if not rows:
             return []
         table = state.machine.entity
         first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
-        entry = self._entry(state) | {"state": state.value, "created": self.now}
-        complete = [{"id": id_, **entry, **row} for id_, row in enumerate(rows, start=first)]
-        self.announce(state, await self.insert(table, complete))
-        return [row["id"] for row in complete]
+        entry = self._entry(state) | {"state": state.value, "created": self.now} | defaults
+        self.announce(state, await self.insert(table, rows, **entry))
+        return [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
 
     async def move(
         self,
@@ -133,16 +154,17 @@ class Transaction:
         self.announce(target, count)
         return count
 
-    async def move_each(self, sources: Sources, target: State, changes: Sequence[Columns]) -> int:
+    async def move_each(
+        self, sources: Sources, target: State, changes: Sequence[Columns], **defaults: Any
+    ) -> int:
         """Move rows with values of their own, made by `change`."""
         if not changes:
             return 0
-        entry = self._entry(target)
-        rows = [{**entry, **each} for each in changes]
-        assignments = (f"{name} = :{name}" for name in rows[0] if name not in ("id", "expected"))
-        where = "id = :id AND attempt = :expected"
+        marks, values = _in_order(changes, self._entry(target) | defaults)
+        where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
+        assignments = (f"{name} = {mark}" for name, mark in marks.items())
         count = await self.execute_many(
-            _move_statement(sources, target, (*assignments,), where), rows
+            _move_statement(sources, target, (*assignments,), where), values
         )
         self.announce(target, count)
         return count

@@ -55,7 +55,10 @@ async def _report(tx: Transaction, results: list[Row]) -> None:
     if not results:
         return
     failures = {result["id"]: result["failure"] for result in results}
-    ended = await tx.rows(f"SELECT * FROM dropbox_input WHERE id IN {IDS}", ids=list(failures))
+    ended = await tx.rows(
+        f"SELECT id, transfer, attempt, reported FROM dropbox_input WHERE id IN {IDS}",
+        ids=list(failures),
+    )
     reports = [(f["transfer"], f["attempt"], failures[f["id"]]) for f in ended if not f["reported"]]
     await tx.execute(f"DELETE FROM dropbox_input WHERE id IN {IDS}", ids=ids(ended))
     tx.announce(RESULTS, await tx.execute_many(_REPORT, reports))

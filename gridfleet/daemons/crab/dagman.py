@@ -22,10 +22,13 @@ _UNWANTED = f"""
     SELECT n.*, task.killed FROM task CROSS JOIN node n ON n.task = task.id
     WHERE task.killed IS NOT NULL AND {_LIVE}
 """
+_NODES = (
+    "SELECT id, state, attempt, name, key, task, pool, events, first_file, files, job FROM node"
+)
 _READY = f"""
-    SELECT * FROM node WHERE state = {Node.COOLOFF} AND due <= :now
+    {_NODES} WHERE state = {Node.COOLOFF} AND due <= :now
     UNION ALL
-    SELECT * FROM node WHERE state = {Node.UNSUBMITTED} AND due <= :now - :delay
+    {_NODES} WHERE state = {Node.UNSUBMITTED} AND due <= :now - :delay
     LIMIT {_CHUNK}
 """
 
@@ -63,7 +66,9 @@ async def _start(tx: Transaction, ready: list[Row]) -> None:
         (Node.UNSUBMITTED, Node.COOLOFF),
         Node.RUNNING,
         [
-            change(node, attempt=attempt, job=job, deadline=None, deferrals=0)
+            change(node, attempt=attempt, job=job)
             for node, attempt, job in zip(ready, attempts, made, strict=True)
         ],
+        deadline=None,
+        deferrals=0,
     )

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, model_validator
 
+from gridfleet.common.chance import Luck
 from gridfleet.common.retry import mentions
 from gridfleet.common.settings import (
     Duration,
@@ -33,11 +34,14 @@ TIMED_OUT = "Cancelled ASO transfer after timeout"
 _FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
 _DUE = """
-    SELECT n.*, job.state AS job_state, job.since AS job_since, job.reason AS job_reason,
-           job.exit_code, (SELECT min(created) FROM transfer WHERE job = n.job) AS injected
+    SELECT n.id, n.attempt, n.key, n.task, n.job, n.deadline, {},
+           (SELECT min(created) FROM transfer WHERE job = n.job) AS injected
     FROM node n LEFT JOIN job ON job.id = n.job
     WHERE n.state = :state AND n.due <= :now
 """
+_WITH_JOB = _DUE.format("""n.deferrals, job.state AS job_state, job.since AS job_since,
+                           job.reason AS job_reason, job.exit_code""")
+_WAITING = _DUE.format("n.since, n.due")
 _ENDED_NODES = f"""
     SELECT (SELECT count(*) FROM node WHERE task = :task AND state = {Node.DONE}),
            (SELECT count(*) FROM node WHERE task = :task AND state = {Node.FAILED}),
@@ -106,9 +110,12 @@ class PostJob(Daemon[PostJobSettings]):
     )
 
     async def cycle(self) -> int:
-        steps = (self._classify, self._inject, self._await_transfers)
-        for state, step in zip(_AT_WORK, steps, strict=True):
-            await self.session.batch(state.label.lower(), NODE, _DUE, step, state=state)
+        for state, query, step in (
+            (Node.RUNNING, _WITH_JOB, self._classify),
+            (Node.DEFERRED, _WITH_JOB, self._inject),
+            (Node.TRANSFERRING, _WAITING, self._await_transfers),
+        ):
+            await self.session.batch(state.label.lower(), NODE, query, step, state=state)
         return await self.session.next_due(*_AT_WORK)
 
     async def _classify(self, tx: Transaction, nodes: list[Row]) -> None:
@@ -141,14 +148,14 @@ class PostJob(Daemon[PostJobSettings]):
         settings = self.settings
         waiting, deferred, ours, failures = [], [], [], []
         for node in nodes:
-            luck = self.world.luck(node["key"], node["attempt"])
-            purpose = f"injection {node['deferrals']}"
             deadline = self._deadline(node, tx.now)
             if node["injected"] is not None:
                 waiting.append(change(node, deadline=deadline, due=tx.now))
             elif deadline <= tx.now:
                 failures.append(Failure(node, "injection timed out", recoverable=False))
-            elif luck.happens(purpose, settings.injection_failure_rate):
+            elif self._luck(node).happens(
+                f"injection {node['deferrals']}", settings.injection_failure_rate
+            ):
                 again = {"due": tx.now + settings.defer, "deferrals": node["deferrals"] + 1}
                 reason = "exit 4: injection failed"
                 deferred.append(change(node, deadline=deadline, reason=reason, **again))
@@ -191,6 +198,9 @@ class PostJob(Daemon[PostJobSettings]):
         await transfers.offer_for_publication(tx, ids(good, "job"), by="job")
         await self._fail(tx, failures)
 
+    def _luck(self, node: Row) -> Luck:
+        return self.world.luck(node["key"], node["attempt"])
+
     def _deadline(self, node: Row, now: int) -> int:
         if node["deadline"] is not None:
             return int(node["deadline"])
@@ -205,8 +215,7 @@ class PostJob(Daemon[PostJobSettings]):
             permanent = [error for error in errors if mentions(error, settings.permanent_errors)]
             recoverable = settings.retry_on_transfer_failure and not permanent
             return Failure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
-        luck = self.world.luck(node["key"], node["attempt"])
-        if luck.happens("metadata", settings.metadata_failure_rate):
+        if self._luck(node).happens("metadata", settings.metadata_failure_rate):
             return Failure(node, "metadata upload failed")
         return None
 
@@ -216,8 +225,7 @@ class PostJob(Daemon[PostJobSettings]):
         task_of = await tasks.of(tx, [failure.node for failure in failures])
         retries: list[Columns] = []
         for node, cause, recoverable in failures:
-            luck = self.world.luck(node["key"], node["attempt"])
-            wait = self.world.retry.node.wait(luck, cause) if recoverable else None
+            wait = self.world.retry.node.wait(self._luck(node), cause) if recoverable else None
             if wait is not None:
                 retries.append(change(node, due=tx.now + wait, reason=f"exit 1: {cause}"))
             else:

@@ -122,7 +122,9 @@ async def offer_for_publication(
 ) -> list[int]:
     """Files that have arrived and have their metadata are ready for DBS."""
     ready = await tx.rows(f"{_PUBLISHABLE} AND transfer.{by} IN {IDS}", ids=which) if which else []
-    return await tx.create(state, [{**dict(file), "attempt": attempt} for file in ready])
+    return await tx.create(
+        state, [{"id": id_, "task": task} for id_, task in ready], attempt=attempt
+    )
 
 
 async def _wake_nodes(tx: Transaction, transfers: list[Row]) -> None:
