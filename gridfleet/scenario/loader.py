@@ -11,6 +11,7 @@ from gridfleet.common.errors import BadInput
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.checks import check
+from gridfleet.scenario.series import expand_series
 from gridfleet.scenario.sites import settle_sites
 from gridfleet.scenario.tables import BadKey, Table, blaming
 from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
@@ -62,7 +63,7 @@ def load_scenario(source: Source, changes: Sequence[tuple[str, object]] = ()) ->
             validate(table)
             table = _name_entries(work.expand(table))
     with blaming(origin):
-        scenario = work.fit(validate(table))
+        scenario = expand_series(work.fit(validate(table)))
         notices = work.notices
         scenario = settle_sites(scenario, notices, work.sites)
         check(scenario)
