@@ -137,6 +137,8 @@ class Live:
                     module, first = words[words.index("-m") + 1 :][:2]
                     if module.startswith("gridfleet.run."):
                         found["broker" if module.endswith("broker") else first] = child
+                    elif module == "gridfleet.web.server":
+                        found["web"] = child
         return found
 
     def survivors(self):

@@ -20,6 +20,9 @@ class Health(NamedTuple):
     late: int
     lag: int
     restarts: int
+    busy: float = 0
+    """Wall seconds that its cycles took."""
+    errors: int = 0
 
     @property
     def beating(self) -> bool:

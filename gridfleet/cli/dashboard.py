@@ -18,7 +18,7 @@ from gridfleet.common.logs import show_time
 from gridfleet.common.units import MINUTE, show_duration
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run.process import GRID
-from gridfleet.run.supervisor import BROKER, Supervisor
+from gridfleet.run.supervisor import BROKER, WEB, Supervisor
 
 _ENTITIES = ("request", "element", "node", "job", "transfer", "publication")
 _WELL, _QUIET, _DEAD = ("●", "green"), ("○", "yellow"), ("✗", "red")
@@ -64,7 +64,10 @@ class _Board:
         marks = list(self._marks())
         names = [Text.assemble(mark, " ", name) for name, mark, _ in marks]
         notes = "; ".join(f"{name} {note}" for name, _, note in marks if note)
-        parts: list[RenderableType] = [title, Text(self._where(), "dim"), ""]
+        parts: list[RenderableType] = [title, Text(self._where(), "dim")]
+        if listener := supervisor.launch.listener:
+            parts.append(Text.assemble(("serving ", "dim"), (listener.url, "underline")))
+        parts.append("")
         parts += [states_table(self._counts), cooling, ""]
         parts += [Columns(names, padding=(0, 2), column_first=True), Text(notes, "yellow")]
         live.update(Group(*parts), refresh=True)
@@ -74,6 +77,8 @@ class _Board:
         if not self._greeted:
             self._greeted = True
             self._say(f"starting {len(supervisor.daemons)} daemons: {self._where()}")
+            if listener := supervisor.launch.listener:
+                self._say(f"serving {listener.url}")
         if supervisor.started is None:
             return
         if not self._announced:
@@ -130,13 +135,14 @@ class _Board:
             child = supervisor.children.get(name)
             member = known.get(next(iter(SERVICES)) if name == GRID else name)
             beating = member is not None and member.beating
+            has_heartbeat = name not in (BROKER, WEB)
             if child is None:
                 yield (name, _WELL, "runs outside") if beating else (name, _QUIET, "is awaited")
             elif not child.alive:
                 yield name, _DEAD, "died"
-            elif name != BROKER and not supervisor.heard(name, known):
+            elif has_heartbeat and not supervisor.heard(name, known):
                 yield name, _QUIET, "is restarting" if supervisor.started else ""
-            elif name != BROKER and not beating:
+            elif has_heartbeat and not beating:
                 yield name, _QUIET, "is silent"
             else:
                 restarts = known[name].restarts if name in known else 0

@@ -1,6 +1,7 @@
 """`gridfleet up`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
@@ -8,6 +9,7 @@ from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.dashboard import watching
 from gridfleet.cli.options import NewRun
+from gridfleet.cli.serve import listening
 from gridfleet.cli.soak import FAILED_FAST
 from gridfleet.cli.summary import conclude
 from gridfleet.common.errors import BadInput
@@ -17,6 +19,7 @@ from gridfleet.common.units import SECOND
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.run import members
 from gridfleet.run.database import open_record
+from gridfleet.run.listener import listen
 from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.supervisor import Launch, Supervisor
 
@@ -25,6 +28,7 @@ from gridfleet.run.supervisor import Launch, Supervisor
 @options.new_run
 @options.speed
 @options.broker
+@listening
 @options.without
 @click.option("--keep-running", is_flag=True, help="Stay up when the work is done.")
 @click.option("--wall-limit", type=options.duration, help="Stop after this much wall time.")
@@ -37,6 +41,9 @@ async def up(
     run: NewRun,
     speed: float | None,
     broker: str | None,
+    host: str,
+    port: int,
+    token_file: Path | None,
     without: tuple[str, ...],
     keep_running: bool,
     wall_limit: int | None,
@@ -45,12 +52,13 @@ async def up(
     as_json: bool,
     logs: Logging,
 ) -> None:
-    """Launch the whole fleet: one process per daemon, and an MQTT broker unless one is named.
+    """Launch the whole fleet: a process per daemon, a web server, and a broker unless one is named.
 
     SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description
     file; demo by default. Ctrl-C stops the fleet, and --resume carries on from there.
     """
     address = Broker.parse(broker) if broker is not None else None
+    listener = click.get_current_context().with_resource(listen(host, port, token_file))
     if resume:
         path = run.to_resume()
         with open_record(path) as record:
@@ -63,6 +71,7 @@ async def up(
         launch = Launch(
             speed=speed or record.scenario.speed,
             broker=address,
+            listener=listener,
             without=without,
             keep_running=keep_running,
             until=run.until,

@@ -4,10 +4,11 @@ Its stderr is its log. If it dies of an error, the last line on its stdout says 
 """
 
 import asyncio
+import os
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import structlog
@@ -26,11 +27,22 @@ HOPELESS = 75
 
 
 class Child:
-    def __init__(self, name: str, module: str, arguments: list[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        arguments: list[str],
+        *,
+        secrets: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        """`secrets` go into its environment, since anyone can read a command line."""
         self.name = name
         self.module = module
         self.arguments = arguments
         self.process: Process | None = None
+        self._secrets = secrets or {}
+        self._descriptors = descriptors
         self._stopping = asyncio.Event()
 
     @property
@@ -44,6 +56,8 @@ class Child:
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
+            env={**os.environ, **self._secrets},
+            pass_fds=self._descriptors,
             start_new_session=True,
             limit=2**24,
         )
@@ -53,6 +67,8 @@ class Child:
         deaths = crashes = 0
         process = self.process or await self.spawn()
         while True:
+            if self._stopping.is_set():  # `stop` came during the spawn, and missed this process
+                await self.stop()
             born = time.monotonic()
             _, last_words = await asyncio.gather(_relay_log(process), _last_words(process))
             status = await process.wait()
@@ -75,8 +91,6 @@ class Child:
                 return
             process = await self.spawn()
             on_restart(self.name)
-            if self._stopping.is_set():  # `stop` came during the spawn, and saw the old process
-                await self.stop()
 
     async def stop(self) -> None:
         self._stopping.set()

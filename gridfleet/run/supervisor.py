@@ -25,10 +25,12 @@ from gridfleet.run import members
 from gridfleet.run.child import Child
 from gridfleet.run.database import open_record
 from gridfleet.run.keeper import RENEW_EVERY, Keeper
+from gridfleet.run.listener import Listener
 from gridfleet.run.pace import Pace
 from gridfleet.run.process import GRID
 
 BROKER = "broker"
+WEB = "web"
 
 _TICK = 0.5
 _HEAD_START = 0.3
@@ -45,6 +47,8 @@ _FOR_A_PERSON = {
 class Launch:
     speed: float
     broker: Broker | None = None
+    listener: Listener | None = None
+    """Where the web server is to answer."""
     without: Collection[str] = ()
     keep_running: bool = False
     until: int | None = None
@@ -82,6 +86,8 @@ class Supervisor:
             end = End.STOPPED
             try:
                 await self._start_broker(keeper)
+                if listener := self.launch.listener:
+                    self._tasks.append(asyncio.create_task(self._serve_web(keeper, listener)))
                 await self._start_daemons(keeper, glance)
                 if self.launch.fail_fast:
                     self._tasks.append(asyncio.create_task(self._check_invariants()))
@@ -116,6 +122,19 @@ class Supervisor:
             self.broker = Broker("127.0.0.1", int(port))
         if self.broker:
             await keeper.announce(self.broker)
+
+    async def _serve_web(self, keeper: Keeper, listener: Listener) -> None:
+        """The server starts when it is first called, so a run that nobody visits pays nothing."""
+        if await listener.called(self._stop):
+            descriptor = listener.socket.fileno()
+            child = self.children[WEB] = Child(
+                WEB,
+                "gridfleet.web.server",
+                [self.record.file, str(descriptor), json.dumps(asdict(self.launch.logging))],
+                secrets=listener.secrets,
+                descriptors=[descriptor],
+            )
+            await child.keep_alive(keeper.note_restart)
 
     async def _start_daemons(self, keeper: Keeper, glance: Callable[[], None]) -> None:
         """The clock starts when every member has sent its first heartbeat."""
