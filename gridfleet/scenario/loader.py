@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from gridfleet.common.errors import BadInput
 from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.checks import check
 from gridfleet.scenario.series import expand_series
@@ -43,9 +44,18 @@ class Loaded(NamedTuple):
     notices: list[str]
     """What was assumed or ignored."""
 
+    @property
+    def samples(self) -> tuple[Samples, ...]:
+        return ()
 
-def load_scenario(source: Source, changes: Sequence[tuple[str, object]] = ()) -> Loaded:
-    """`changes` are pairs of a dotted key and its value, as `--set` gives them."""
+
+def load_scenario(
+    source: Source, changes: Sequence[tuple[str, object]] = (), samples: Sequence[Samples] = ()
+) -> Loaded:
+    """`changes` are pairs of a dotted key and its value, as `--set` gives them.
+
+    `samples` are those of an earlier load, and stand in for their files, which need not be there.
+    """
     work = WorkFiles()
     reader = _Reader(work)
     if isinstance(source, Mapping):

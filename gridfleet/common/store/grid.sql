@@ -118,7 +118,8 @@ CREATE TABLE fts_file (
     destination TEXT,
     size        INTEGER,
     head_start  INTEGER NOT NULL DEFAULT 0, -- of a copy that was under way when the run began
-    doom        TEXT,                       -- the error of a file that always fails
+    sampled     INTEGER,                    -- its duration, if it replays a user's measurement
+    doom        TEXT,                       -- the error of a poisoned file, or of its measurement
     stray       INTEGER NOT NULL DEFAULT 0  -- it landed, though it is reported as failed
 );
 CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = 2;

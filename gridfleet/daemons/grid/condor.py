@@ -12,6 +12,7 @@ from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.hpss import Hpss
 from gridfleet.daemons.grid.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
+from gridfleet.daemons.grid.replay import replaying
 from gridfleet.daemons.grid.service import Service
 from gridfleet.daemons.grid.timeline import Cut, Milestone, Worker, read_ad
 from gridfleet.daemons.world.faults import Facet, Outages
@@ -83,9 +84,9 @@ class Condor(Service):
         site = max(ad.sites, key=lambda s: self.world.farm[s] - busy.get(s, 0), default=None)
         if site is None or busy.get(site, 0) >= self.world.farm[site]:
             raise BadInput("more jobs start in a slot than their sites have slots")
-        timeline = self._workers[site].resume(
-            ad, job.events, self.world.luck(job.key, job.attempt), tx.now, reached, age
-        )
+        luck = self.world.luck(job.key, job.attempt)
+        worker = await replaying(tx, self.world, self._workers[site], site, ad.payload, luck)
+        timeline = worker.resume(ad, job.events, luck, tx.now, reached, age)
         await self._insert(tx, [job], idle=False)
         await start_runs(tx, [(await tx.value("SELECT max(id) FROM condor_run"), site, timeline)])
         await self._mark_relayed(tx, [(job.job, job.attempt, reached)])

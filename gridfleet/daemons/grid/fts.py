@@ -9,6 +9,7 @@ from gridfleet.common.bus import Signal
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.grid.lanes import ACKNOWLEDGED, ENDED, OPEN, QUEUED, Lanes
+from gridfleet.daemons.grid.replay import draw_transfer
 from gridfleet.daemons.world.faults import Fault, FaultKind, Outages, Passage, Victim
 from gridfleet.daemons.world.services import FtsSettings
 from gridfleet.daemons.world.sites import link_name
@@ -54,6 +55,9 @@ class Fts(Lanes):
             file["doom"] = poison and (poison.error or "checksum mismatch")
             if not self.world.safeguards.overwrite and await tx.value(_THERE, file=file["file"]):
                 file["doom"] = EXISTS
+            if self.world.grid.fts.samples:
+                file["sampled"], error = await draw_transfer(tx, self.world, file) or (None, None)
+                file["doom"] = file["doom"] or error
             rows.append(file)
         await tx.insert(self.table, rows, if_new=True)
         await self.admit(tx, (row["lane"] for row in rows))
@@ -92,14 +96,17 @@ class Fts(Lanes):
         link, outages, troubles = self._link(item["lane"])
         luck = self.world.luck(item["key"], item["attempt"])
         struck = [fault for fault in troubles if fault.strikes(start, luck)]
-        duration = link.duration.draw(luck, "fts duration")
-        duration += item["size"] * SECOND // link.throughput
+        if link.samples and item["sampled"] is not None:
+            duration, failure_rate = item["sampled"], 0.0  # the sample's error is the file's doom
+        else:
+            duration, failure_rate = link.duration.draw(luck, "fts duration"), link.failure_rate
+            duration += item["size"] * SECOND // link.throughput
         for fault in struck:
             if fault.kind is FaultKind.SLOW_LINK:
                 duration = round(duration * (fault.factor or 10))
         end, failure = outages.passage(start, max(0, duration - item["head_start"]))
         failure = failure or item["doom"]
-        if not failure and luck.happens("fts failure", link.failure_rate):
+        if not failure and luck.happens("fts failure", failure_rate):
             failure = luck.pick("fts error", link.errors)
         if not failure and any(fault.kind is FaultKind.FALSE_FAILURE for fault in struck):
             failure = _NO_RECEIPT

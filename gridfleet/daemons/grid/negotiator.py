@@ -8,6 +8,7 @@ from sqlite3 import Row
 
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.daemons.grid.hpss import Hpss
+from gridfleet.daemons.grid.replay import replaying
 from gridfleet.daemons.grid.timeline import Ad, Timeline, Worker, read_ad
 from gridfleet.daemons.world.settings import World
 
@@ -131,7 +132,10 @@ class Negotiation:
         luck = self._world.luck(job["key"], job["attempt"])
         site = luck.pick("site", room) if len(room) > 1 else next(iter(room))
         missed = await self._hpss.missing(self._tx, job["staged"], time) if job["staged"] else []
-        timeline = self._workers[site].run(ad, job["events"], luck, time, missed)
+        worker = self._workers[site]
+        if worker.grid.condor.samples:
+            worker = await replaying(self._tx, self._world, worker, site, ad.payload, luck)
+        timeline = worker.run(ad, job["events"], luck, time, missed)
         self._started.append((job["id"], site, timeline))
         self._free[site] -= 1
         if timeline.ends <= self._tx.now:

@@ -9,6 +9,7 @@ from gridfleet.common.distributions import Distribution
 from gridfleet.common.settings import Settings
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.world.faults import Outages
+from gridfleet.daemons.world.samples import Sample
 from gridfleet.daemons.world.services import ExitCodes, GridSettings
 
 RESCHEDULE_CODES = (222, 1502)
@@ -76,6 +77,8 @@ class Payload(Settings):
     cores: int = 1
     failure_rate: float | None = None
     exit_codes: ExitCodes | None = None
+    sampled: bool = True
+    """Whether a site's samples stand for it. They do not for a chore."""
 
 
 class Ad(Settings):
@@ -121,6 +124,8 @@ class Worker:
     grid: GridSettings
     failure_rate: float
     outages: Outages
+    sample: Sample[int] | None = None
+    """A measured job: the payload takes its time, and exits as it did."""
 
     def run(self, ad: Ad, events: int, luck: Luck, start: int, missed: list[int]) -> Timeline:
         line = Timeline(start, failover=self._failover(luck))
@@ -199,7 +204,10 @@ class Worker:
     def _execute(self, line: Timeline, ad: Ad, events: int, luck: Luck) -> None:
         condor, wrapper, payload = self.grid.condor, self.grid.wrapper, ad.payload
         begins = line.ends
-        runtime = min(payload.runtime.draw(luck, "runtime") * events, NEVER)
+        if self.sample:
+            runtime = self.sample.duration
+        else:
+            runtime = min(payload.runtime.draw(luck, "runtime") * events, NEVER)
 
         if failed := self._first_failure(luck, _IN_PAYLOAD):
             line.ending, runtime = failed, round(runtime * luck.uniform("failure time"))
@@ -213,11 +221,9 @@ class Worker:
         def partway(purpose: str) -> int:
             return self.outages.finish(begins, round(runtime * luck.uniform(purpose)))
 
-        rate = self.failure_rate if payload.failure_rate is None else payload.failure_rate
         if line.ending is Ending.SUCCESS:
-            line.exit_code = 0
-            if luck.happens("payload failure", rate):
-                line.exit_code = luck.pick("exit code", payload.exit_codes or condor.exit_codes)
+            line.exit_code = self._exit_code(payload, luck)
+            if line.exit_code:
                 asked = line.exit_code in RESCHEDULE_CODES
                 line.ending = Ending.RESCHEDULE_ASKED if asked else Ending.PAYLOAD_ERROR
         if luck.happens("hold", condor.hold_rate):
@@ -228,6 +234,14 @@ class Worker:
             line.silent_from = partway("stall time")
             line.silent_until = min(line.silent_from + condor.stall_duration, NEVER)
             line.ends = self.outages.finish(begins, runtime + condor.stall_duration)
+
+    def _exit_code(self, payload: Payload, luck: Luck) -> int:
+        if self.sample:
+            return self.sample.failure or 0
+        rate = self.failure_rate if payload.failure_rate is None else payload.failure_rate
+        if luck.happens("payload failure", rate):
+            return luck.pick("exit code", payload.exit_codes or self.grid.condor.exit_codes)
+        return 0
 
     def _first_failure(self, luck: Luck, steps: tuple[Ending, ...]) -> Ending | None:
         for step in steps:

@@ -21,6 +21,24 @@ from gridfleet.common.settings import (
 
 Errors = Annotated[dict[Name, Weight], Mix, Unit("table of text = weight")]
 ExitCodes = Annotated[dict[Positive, Weight], Mix, Unit("table of exit code = weight")]
+SampleFile = Annotated[str, Field(max_length=4096), Unit("path")]
+Hash = Annotated[str, Unit("text")]
+
+_COLUMNS = "What the file of samples calls its columns, in any letter case."
+_HASH = "Of the samples' content. A run records it; if it is given, other content is refused."
+
+
+class FtsColumns(Settings):
+    source: Name = setting("source", "The site that the file came from.")
+    destination: Name = setting("destination", "The site that it went to.")
+    duration: Name = setting("duration", "Of one attempt: seconds, unless a unit is given.")
+    error: Name = setting("error", "Empty for a success.")
+
+
+class CondorColumns(Settings):
+    site: Name = setting("site", "Where the job ran.")
+    runtime: Name = setting("runtime", "Of its payload: seconds, unless a unit is given.")
+    exit_code: Name = setting("exit_code", "0 or empty for a success.")
 
 
 class RucioSettings(Settings):
@@ -54,6 +72,9 @@ class CondorSettings(Settings):
     vanish_rate: Share = setting(0, "Runs that vanish from Condor partway: `ERROR`.")
     stall_rate: Share = setting(0, "Runs that freeze partway, silent and holding their slot.")
     stall_duration: Timeout = setting("never", "When a frozen run carries on.")
+    samples: SampleFile = setting("", "A CSV file of measured jobs, to replay site by site.")
+    columns: CondorColumns = setting({}, _COLUMNS)
+    samples_hash: Hash = setting("", _HASH)
 
 
 class WrapperFailures(Settings):
@@ -106,10 +127,13 @@ class FtsSettings(Settings):
     )
     slots_per_link: Positive = setting(130, "Files in flight on one link.")
     queue_timeout: Timeout = setting("never", "A file that waits longer for a slot is cancelled.")
+    samples: SampleFile = setting("", "A CSV file of measured transfers, to replay link by link.")
+    columns: FtsColumns = setting({}, _COLUMNS)
+    samples_hash: Hash = setting("", _HASH)
 
 
 class Link(Settings):
-    """Overrides `[grid.fts]` between two sites. Where several match, the later wins, key by key."""
+    """Overrides `[grid.fts]` and its samples between two sites. The later wins, key by key."""
 
     name: Name | None = setting(None, "Names it in `extends` and in `--set`.")
     source: Name = setting("*", "A site, or `*` for any.")

@@ -95,11 +95,14 @@ class World(Settings):
         return sorted(set(whitelist or self.farm).intersection(self.farm).difference(blacklist))
 
     def link(self, source: str, destination: str) -> FtsSettings:
-        changes = {
+        return self.grid.fts.replace(**self.overrides(source, destination))
+
+    def overrides(self, source: str, destination: str) -> dict[str, Any]:
+        """The keys that `[[links]]` gives a link, which win over its samples too."""
+        return {
             key: value
             for link in self.links
             if on_link((link.source, link.destination), source, destination)
             for key, value in link
             if value is not None and key in FtsSettings.model_fields
         }
-        return self.grid.fts.replace(**changes)

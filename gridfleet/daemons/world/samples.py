@@ -1,0 +1,92 @@
+"""Users' own measurements: what one is, and how a run carries them to its database."""
+
+import json
+import sqlite3
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from hashlib import blake2b
+from itertools import count
+from typing import Generic, NamedTuple, TypeVar
+
+from gridfleet.common.settings import Settings
+from gridfleet.daemons.world.sites import Site, host_of
+
+F = TypeVar("F", str, int)
+
+
+class Sampled(StrEnum):
+    """The services that replay samples, named as their tables under `grid`."""
+
+    FTS = auto()
+    CONDOR = auto()
+
+
+class Sample(NamedTuple, Generic[F]):
+    duration: int
+    failure: F | None
+    """A transfer's error, or a job's exit code."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The samples of one link or site: its successes, then its failures, each shortest first.
+
+    Sorted, so that the order of a file's rows does not matter, and the same luck draws the same
+    quantile from two files.
+    """
+
+    durations: "array[int]"
+    failures: tuple[str | int, ...]
+
+    @property
+    def successes(self) -> int:
+        return len(self.durations) - len(self.failures)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What one file holds."""
+
+    service: Sampled
+    path: str
+    columns: Settings
+    places: Mapping[str, Measured]
+    """By link or site, in lower case."""
+
+    def at(self, place: str) -> Measured | None:
+        return self.places.get(place.lower())
+
+    def digest(self) -> str:
+        """The same for every way of writing the same rows."""
+        digest = blake2b(digest_size=16)
+        for place, each in sorted(self.places.items()):
+            digest.update(json.dumps([place, each.durations.tolist(), each.failures]).encode())
+        return digest.hexdigest()
+
+
+def store_samples(db: sqlite3.Connection, files: Iterable[Samples], sites: Iterable[Site]) -> None:
+    """Leaves out those of sites that the run does not have."""
+    known = {host_of(site.name).lower() for site in sites}
+    first = 1
+    db.execute("SAVEPOINT samples")
+    for file in files:
+        for place, each in file.places.items():
+            if not known.issuperset(place.split("->")):
+                continue
+            good, bad = each.durations[: each.successes], each.durations[each.successes :]
+            db.execute(
+                "INSERT INTO sample_place VALUES (?, ?, ?, ?, ?)",
+                (file.service, place, first, len(good), len(bad)),
+            )
+            db.execute(
+                "INSERT INTO sample SELECT ? + key, value, NULL FROM json_each(?)",
+                (first, json.dumps(good.tolist())),
+            )
+            db.executemany(
+                "INSERT INTO sample VALUES (?, ?, ?)",
+                zip(count(first + len(good)), bad, each.failures),
+            )
+            first += len(each.durations)
+    db.execute("RELEASE samples")
