@@ -76,6 +76,36 @@ CREATE INDEX stream_due ON stream (due) WHERE due IS NOT NULL;
 CREATE TABLE action (id INTEGER PRIMARY KEY, spec TEXT NOT NULL, due INTEGER, refusal TEXT);
 CREATE INDEX action_due ON action (due) WHERE due IS NOT NULL;
 
+-- The settings that were changed in mid-run. `meta` keeps the scenario as it began.
+CREATE TABLE setting_change (
+    id    INTEGER PRIMARY KEY,
+    at    INTEGER NOT NULL,
+    event INTEGER NOT NULL,  -- the last one before it, which orders it within an instant
+    key   TEXT NOT NULL,
+    value TEXT NOT NULL,     -- JSON, as a scenario would write it
+    actor INTEGER NOT NULL REFERENCES actor
+);
+
+-- The user's code that takes part in the run. The code itself is never stored.
+CREATE TABLE plugin (
+    id       INTEGER PRIMARY KEY,
+    name     TEXT NOT NULL UNIQUE,  -- of its file
+    sha256   TEXT NOT NULL,
+    daemons  TEXT NOT NULL,         -- JSON: the names of those that it adds or replaces
+    backoffs TEXT NOT NULL,         -- JSON: their names
+    since    INTEGER NOT NULL
+);
+
+-- The deadline with which each cooloff began, since only a plugin can work out its backoff.
+-- Filled by triggers, and only in a run whose plugins have one.
+CREATE TABLE cooloff (
+    state   INTEGER NOT NULL,
+    subject INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    due     INTEGER NOT NULL,
+    PRIMARY KEY (state, subject, attempt)
+) WITHOUT ROWID;
+
 -- A set of sites at which some jobs may run, as a sorted JSON list.
 CREATE TABLE pool (id INTEGER PRIMARY KEY, sites TEXT NOT NULL UNIQUE);
 
