@@ -21,6 +21,7 @@ from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.virtual import VirtualClock
 from gridfleet.daemons.arrivals import Arrivals, Entry
 from gridfleet.daemons.model.admission import starts_in_a_slot
+from gridfleet.daemons.world.samples import store_samples
 from gridfleet.scenario.loader import Loaded
 
 RUNS = Path("runs")
@@ -80,8 +81,9 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
 
 async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
     """Write the tables, the scenario, and the work that is there at time 0."""
-    name, scenario, notices = loaded
+    name, scenario, notices = loaded.name, loaded.scenario, loaded.notices
     schema.create_tables(db)
+    store_samples(db, loaded.samples, scenario.sites)
     connection = InlineConnection(db)
     session = await Runtime(connection, VirtualClock(0), Bus()).session(Arrivals.name)
     arrivals = Arrivals(session, scenario)

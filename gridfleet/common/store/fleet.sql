@@ -96,13 +96,13 @@ CREATE TABLE plugin (
     since    INTEGER NOT NULL
 );
 
--- The deadline with which each cooloff began, since only a plugin can work out its backoff.
+-- How long each cooloff was to last when it began, since only a plugin can work out its backoff.
 -- Filled by triggers, and only in a run whose plugins have one.
 CREATE TABLE cooloff (
     state   INTEGER NOT NULL,
     subject INTEGER NOT NULL,
     attempt INTEGER NOT NULL,
-    due     INTEGER NOT NULL,
+    wait    INTEGER NOT NULL,
     PRIMARY KEY (state, subject, attempt)
 ) WITHOUT ROWID;
 
