@@ -1,6 +1,5 @@
 """`gridfleet status`, `history` and `scenarios`: commands that only read."""
 
-import csv
 import json
 import sys
 import tomllib
@@ -11,7 +10,7 @@ import click
 from gridfleet.analysis.history import Transition, transitions
 from gridfleet.analysis.summary import End, summarise
 from gridfleet.cli import options
-from gridfleet.cli.output import show, table, transition_line
+from gridfleet.cli.output import print_csv, show, table, transition_line
 from gridfleet.cli.summary import print_summary
 from gridfleet.run.database import open_record
 from gridfleet.scenario import files
@@ -44,9 +43,7 @@ def history(entity: str | None, id_: str | None, db: Path, as_csv: bool, as_json
     with open_record(db) as record:
         rows = transitions(record.db, entity, id_)
         if as_csv:
-            writer = csv.writer(sys.stdout, lineterminator="\n")
-            writer.writerow(Transition._fields)
-            writer.writerows(map(_as_text, row) for row in rows)
+            print_csv(Transition._fields, rows)
         elif as_json:
             sys.stdout.write("[")
             sys.stdout.writelines(
@@ -56,11 +53,6 @@ def history(entity: str | None, id_: str | None, db: Path, as_csv: bool, as_json
         else:
             sys.stdout.writelines(f"{transition_line(row)}\n" for row in rows)
         sys.stdout.flush()
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 @click.command()

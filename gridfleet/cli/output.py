@@ -1,5 +1,6 @@
 """Printing. Users' text is never read as markup."""
 
+import csv
 import json
 import sys
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,18 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
+
+
+def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_as_text, header))
+    writer.writerows(map(_as_text, row) for row in rows)
+    sys.stdout.flush()
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 def table(*headers: str, right: Iterable[int] = ()) -> Table:
