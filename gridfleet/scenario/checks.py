@@ -94,6 +94,7 @@ def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
         case JobSpec():
             if not entry.submit and entry.state != Job.CREATED.label:
                 yield "submit", "is only for jobs that start CREATED"
+            yield from _external_problems(entry)
             yield from _job_problems(entry, "state", Job.labelled(entry.state))
         case TaskSpec():
             yield from _task_problems(scenario, entry)
@@ -129,6 +130,15 @@ def _job_problems(spec: JobSpec | TaskSpec, key: str, state: Job) -> Problems:
         yield key, 'a STAGING job needs an input on tape: inputs = [{ type = "HPSS" }]'
     if state in IN_A_SLOT and (spec.at or spec.rate):
         yield key, f"a job can start {state.label} only at time 0, when a slot is sure to be free"
+
+
+def _external_problems(spec: JobSpec) -> Problems:
+    if spec.stall_timers and not spec.external:
+        yield "stall_timers", "needs external = true; other jobs always have them"
+    if spec.external and spec.local:
+        yield "external", "a local job reports nothing to DIRAC, so no wrapper could run it"
+    if spec.external and spec.state != Job.CREATED.label:
+        yield "state", "an external job starts CREATED, and its wrapper's reports move it on"
 
 
 def _task_problems(scenario: Scenario, spec: TaskSpec) -> Problems:

@@ -17,6 +17,7 @@ from gridfleet.common.states import (
     Job,
     Node,
     Publication,
+    Report,
     Request,
     Transfer,
     among,
@@ -34,7 +35,10 @@ _NOT_RUN = f"""
     WHERE state = {Job.DONE} AND since > created AND NOT EXISTS (
         SELECT 1 FROM condor_run r
         WHERE r.job = job.id AND r.attempt = job.attempt AND r.phase = {ENDED}
-          AND r.cut IS NULL AND r.exit_code = 0 AND r.ends <= job.since)
+          AND r.cut IS NULL AND r.exit_code = 0 AND r.ends <= job.since
+    ) AND NOT EXISTS (
+        SELECT 1 FROM external_report r
+        WHERE r.job = job.id AND r.attempt = job.attempt AND r.status = {Report.DONE})
 """
 _BAD_JOB = f"""
     SELECT n.id, job.id, job.state FROM node n CROSS JOIN job ON job.id = n.job

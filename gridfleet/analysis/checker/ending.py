@@ -24,6 +24,7 @@ from gridfleet.common.states import (
     Machine,
     Node,
     Publication,
+    Report,
     Request,
     State,
     Transfer,
@@ -36,6 +37,7 @@ Excuses = Mapping[State, str]
 
 _GOING = among(status for status in Request if status <= Request.RUNNING_CLOSED)
 _WINDING_UP = (Request.ABORTED, Request.FORCE_COMPLETE)
+_TIMED = among((Report.RUNNING, Report.COMPLETING, Report.STALLED))
 
 _NEVER_ENDS = f"""
     SELECT site, count(*) FROM condor_run WHERE phase = {ACTIVE} AND ends >= {NEVER} GROUP BY site
@@ -261,8 +263,14 @@ class _Judge:
             gone("stalled_job_agent", "diracx"),
             "(SELECT json_extract(profile, '$.local') FROM task WHERE id = x.task)",
         )
+        outside = f"""EXISTS (
+            SELECT 1 FROM external_job e CROSS JOIN report r ON r.id = e.job
+            WHERE e.job = x.id AND r.attempt = x.attempt AND r.state IN {among(REPORT.live)}
+              AND (NOT e.watched OR r.state NOT IN {_TIMED}
+                   OR {gone("stalled_job_agent", "diracx")}))"""
         in_condor = _any(
             gone("submitd", "job_wrapper"),
+            outside,
             f"""EXISTS (SELECT 1 FROM condor_run r WHERE job = x.id AND attempt = x.attempt AND (
                     (phase = {WAITING} AND cluster IN {_listed(self._unmatchable())})
                     OR (phase = {ACTIVE} AND ends >= {NEVER} AND {unwatched})))""",
@@ -290,6 +298,7 @@ class _Judge:
             self._gone("diracx"),
             _waits_for(JOB, "y.id = x.id"),
             "id IN (SELECT job FROM withdrawal)",
+            f"state = {Report.RESCHEDULED} AND id IN (SELECT job FROM external_job)",
         )
         return dict.fromkeys(REPORT.live, excuse)
 

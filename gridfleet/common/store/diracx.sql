@@ -24,3 +24,45 @@ CREATE TABLE diracx_log (
 -- Reports that are on their way.
 CREATE TABLE diracx_inbox (id INTEGER PRIMARY KEY, due INTEGER NOT NULL, line TEXT NOT NULL);
 CREATE INDEX diracx_inbox_due ON diracx_inbox (due);
+
+-- The jobs that an outside wrapper runs. Times are the wall clock's, in microseconds since 1970.
+CREATE TABLE external_job (
+    job         INTEGER PRIMARY KEY REFERENCES job,
+    watched     INTEGER NOT NULL,  -- by the stall timers
+    killed      INTEGER,           -- the last run that was told to stop
+    watermark   INTEGER,           -- the latest time on a report; an earlier one is late
+    heard       INTEGER,
+    started     INTEGER,
+    ended       INTEGER,
+    updated     INTEGER,
+    rescheduled INTEGER
+);
+
+-- The lines of the log that came from outside, with the wall-clock time that each bears.
+CREATE TABLE external_report (
+    job     INTEGER NOT NULL REFERENCES job,
+    attempt INTEGER NOT NULL,
+    step    INTEGER NOT NULL,  -- negative for a late one
+    status  INTEGER NOT NULL,
+    stamp   INTEGER NOT NULL,
+    content TEXT,              -- JSON, as sent, to know a resend by; null for the server's own
+    UNIQUE (job, stamp, content)
+);
+
+-- The wrapper's reports for another DiracX server. Sent ones stay, so that none is queued twice.
+CREATE TABLE diracx_outbox (
+    id          INTEGER PRIMARY KEY,
+    job         INTEGER NOT NULL,
+    attempt     INTEGER NOT NULL,
+    due         INTEGER NOT NULL,
+    step        INTEGER NOT NULL,
+    status      INTEGER NOT NULL,
+    minor       TEXT NOT NULL,
+    application TEXT,
+    source      TEXT NOT NULL,
+    stamp       INTEGER,  -- wall-clock microseconds since 1970; fixed before it is first sent
+    sent        INTEGER NOT NULL DEFAULT 0,
+    refusal     TEXT,
+    UNIQUE (job, attempt, step)
+);
+CREATE INDEX diracx_outbox_unsent ON diracx_outbox (id) WHERE NOT sent;

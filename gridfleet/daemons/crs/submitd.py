@@ -17,10 +17,10 @@ from gridfleet.daemons.crs import staging
 from gridfleet.daemons.crs.shares import allot, queue_target
 from gridfleet.daemons.grid import condor, hpss
 from gridfleet.daemons.grid.condor import Run, Submission
-from gridfleet.daemons.grid.diracx import VERDICT, Line
+from gridfleet.daemons.grid.diracx import Line, verdict
 from gridfleet.daemons.grid.service import CallFailed
 from gridfleet.daemons.grid.timeline import Cut
-from gridfleet.daemons.model import jobs, tasks
+from gridfleet.daemons.model import external, jobs, tasks
 
 _QUEUED, _RUNNING = 1, 3
 """Stages in `job_tally`. The one between is idle or staging."""
@@ -97,7 +97,7 @@ class Submitd(Daemon[SubmitdSettings]):
     async def _withdraw(self) -> bool:
         """End in DIRAC and in Condor the runs that CRS has ended. False if Condor would not."""
         if withdrawals := await self.session.read(_WITHDRAWALS):
-            await self.grid.diracx.report([_verdict(w) for w in withdrawals if not w["local"]])
+            await self.grid.diracx.report([verdict(w) for w in withdrawals if not w["local"]])
             runs = list(map(_run, withdrawals))
             try:
                 await self.grid.condor.remove(runs)
@@ -115,6 +115,9 @@ class Submitd(Daemon[SubmitdSettings]):
 
         async def prepare(tx: Transaction, due: list[Row]) -> None:
             task_of = await tasks.of(tx, due)
+            if outside := [job["id"] for job in due if task_of[job["task"]].profile.external]:
+                await external.hand_out(tx, self.grid.diracx, outside)
+                due = [job for job in due if not task_of[job["task"]].profile.external]
             told = [job for job in due if not task_of[job["task"]].profile.local]
             if state is Job.SUBMITTED:
                 submissions.extend(await jobs.submissions(tx, self.world, due))
@@ -163,11 +166,6 @@ class Submitd(Daemon[SubmitdSettings]):
 
 def _run(row: Row) -> Run:
     return row["job"], row["attempt"]
-
-
-def _verdict(withdrawal: Row) -> Line:
-    at, status, reason = withdrawal["at"], Report(withdrawal["status"]), withdrawal["reason"]
-    return Line(*_run(withdrawal), at, VERDICT, status, reason, None, Submitd.name)
 
 
 async def _queue(tx: Transaction, due: list[Row]) -> None:

@@ -14,6 +14,7 @@ from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report, amo
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.dirac import outbox
 from gridfleet.daemons.dirac.script import Circumstances, Fate, Script, script
 from gridfleet.daemons.grid import condor
 from gridfleet.daemons.grid.diracx import Line
@@ -47,6 +48,9 @@ class JobWrapperSettings(DaemonSettings):
         True, "Reschedule after a watchdog or thread error. DIRAC 9 does not."
     )
     injection_failure_rate: Share = setting(0, "Jobs that leave their transfers to PostJob.")
+    diracx_url: outbox.ServerUrl = setting(
+        "", "A DiracX server to which a live fleet also sends the wrapper's reports."
+    )
 
 
 class Progress(NamedTuple):
@@ -126,6 +130,8 @@ class JobWrapper(Daemon[JobWrapperSettings]):
         progress = [
             p for job in current if (p := known[job["id"]]).job["attempt"] == job["attempt"]
         ]
+        if self.settings.diracx_url:
+            await outbox.post(tx, [line for each in progress for line in self._lines(each)])
         steps = (_start_import, _start_payload, _start_export, self._finish)
         for milestone, step in zip(Milestone, steps, strict=True):
             if concerned := [each for each in progress if milestone in each.passed]:

@@ -15,7 +15,7 @@ _IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 _WATCHED = f"""
     FROM job CROSS JOIN task ON task.id = job.task
     WHERE job.state IN {among(_IN_A_SLOT)} AND job.due IS NOT NULL
-      AND NOT json_extract(task.profile, '$.local')
+      AND NOT json_extract(task.profile, '$.local') AND NOT json_extract(task.profile, '$.external')
 """
 _LONG_RUNNING = f"SELECT job.id, attempt, since {_WATCHED} AND since <= :now - :wait"
 _NEXT_LONG_RUNNING = f"SELECT min(since) + :wait {_WATCHED} AND since > :looked - :wait"

@@ -21,7 +21,7 @@ INBOX_READ = Signal("diracx/delivered")
 
 RESCHEDULED = "Job Rescheduled"
 
-VERDICT = 1000
+VERDICT = 1_000_000_000
 """The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
 
 _TO_RUNNING: tuple[Report, ...] = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
@@ -92,15 +92,32 @@ class Diracx(Service):
             self.reschedule(tx)
         await self._apply(tx, arrived)
 
+    async def accept(self, tx: Transaction, lines: Sequence[Line]) -> None:
+        """Take reports that did not come over the simulated network, so meet no fault."""
+        await self._apply(tx, lines)
+
+    async def hear(self, tx: Transaction, job: int, *, watched: bool) -> None:
+        """An external job gave a sign of life. Without a due time, no stall timer sees it."""
+        timed = HEARD if watched else (*HEARD, Report.RESCHEDULED)
+        await tx.execute(
+            f"UPDATE report SET due = :due WHERE id = :job AND state IN {among(timed)}",
+            job=job,
+            due=tx.now if watched else None,
+        )
+
     async def _in_transit(self, tx: Transaction, lines: Sequence[Line]) -> list[tuple[Line, int]]:
         """Each copy of a report that will arrive, and when."""
         faults = [fault for fault in self.world.faults if fault.target == REPORTS]
         if not faults:
             return [(line, line.at) for line in lines]
-        query = f"SELECT id, key FROM job WHERE id IN {IDS}"  # only to key the draws
+        query = f"""SELECT id, key FROM job  -- only to key the draws
+                    WHERE id IN {IDS} AND id NOT IN (SELECT job FROM external_job)"""
         keys = dict(map(tuple, await tx.rows(query, ids=[line.job for line in lines])))
         copies = []
         for line in lines:
+            if line.job not in keys:  # nothing would make up for an external job's lost kill
+                copies.append((line, line.at))
+                continue
             luck = self.world.luck(child_key(keys[line.job], line.step), line.attempt)
             sent = max(line.at, tx.now)
             fault = next((fault for fault in faults if fault.strikes(sent, luck)), None)
@@ -251,6 +268,12 @@ class Diracx(Service):
             for status, count in Counter(line.status for line in lines).items():
                 tx.announce(status, count)
             lines.clear()
+
+
+def verdict(withdrawal: Row) -> Line:
+    """The line that ends a run which CRS has withdrawn."""
+    job, attempt, at, status, reason = withdrawal[:5]
+    return Line(job, attempt, at, VERDICT, Report(status), reason, None, "submitd")
 
 
 def _opening(line: Line) -> Line:

@@ -24,7 +24,7 @@ from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.services import Grid
 from gridfleet.daemons.grid.timeline import Milestone, Payload
-from gridfleet.daemons.model import elements, jobs, nodes, requests, tasks, transfers
+from gridfleet.daemons.model import elements, external, jobs, nodes, requests, tasks, transfers
 from gridfleet.daemons.model.plans import Plan, read_plan
 from gridfleet.daemons.model.tasks import Kind, Profile, Task
 from gridfleet.daemons.model.work import JobSpec, TaskSpec, TransferSpec
@@ -80,16 +80,22 @@ class Admission:
             inputs=spec.inputs,
             outputs=spec.outputs,
             local=spec.local,
+            external=spec.external,
             auto_remove=spec.auto_remove,
             commands=spec.commands,
         )
         id_ = await tasks.create(self._tx, Kind.JOBS, spec.name, profile, priority=spec.priority)
-        task, pool = Task(id_, None, spec.priority, profile), await self._pool(spec)
+        task = Task(id_, None, spec.priority, profile)
+        pool = await tasks.pool(self._tx, []) if spec.external else await self._pool(spec)
         key = key_of(f"job {spec.name}")
         drafts = [jobs.Draft(spec.id_of(n), child_key(key, n), task, pool) for n in numbers]
         made = await self._jobs(drafts, Job.labelled(spec.state), spec.age, spec.attempt)
+        if spec.external:
+            await external.enrol(self._tx, made, watched=spec.stall_timers)
         if not spec.submit:
             await self._tx.set_due(JOB, made, None)
+        elif spec.external:
+            await external.hand_out(self._tx, self._grid.diracx, made)
 
     async def add_tasks(self, spec: TaskSpec, numbers: range) -> None:
         tx, state = self._tx, Node.labelled(spec.state)

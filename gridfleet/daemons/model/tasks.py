@@ -40,6 +40,7 @@ class Profile(Settings):
     output_size: float = 0
     """Per event."""
     local: bool = False
+    external: bool = False
     auto_remove: bool = False
     failure_limit: int | None = None
     commands: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)

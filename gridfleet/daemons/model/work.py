@@ -131,6 +131,8 @@ class JobSpec(Computing):
     outputs: Files = setting(1, "Each job's output files.")
     submit: bool = setting(True, "If false, it rests in `CREATED` until a person submits it.")
     local: bool = setting(False, "A local job reports nothing to DIRAC.")
+    external: bool = setting(False, "It waits in `Matched` for a wrapper outside gridfleet.")
+    stall_timers: bool = setting(False, "An external job is `Stalled` and `Failed` for silence.")
     auto_remove: bool = setting(False, "Drop it from the list of jobs when `DONE`. History stays.")
     commands: Annotated[dict[str, str], Unit("table of text")] = setting(
         {}, "Recorded for `job show`, and never run."
