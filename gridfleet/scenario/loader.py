@@ -12,6 +12,7 @@ from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.checks import check
+from gridfleet.scenario.samples import anchor_samples, settle_samples
 from gridfleet.scenario.series import expand_series
 from gridfleet.scenario.sites import settle_sites
 from gridfleet.scenario.tables import BadKey, Table, blaming
@@ -43,10 +44,7 @@ class Loaded(NamedTuple):
     scenario: Scenario
     notices: list[str]
     """What was assumed or ignored."""
-
-    @property
-    def samples(self) -> tuple[Samples, ...]:
-        return ()
+    samples: tuple[Samples, ...] = ()
 
 
 def load_scenario(
@@ -77,7 +75,8 @@ def load_scenario(
         notices = work.notices
         scenario = settle_sites(scenario, notices, work.sites)
         check(scenario)
-    return Loaded(name, scenario, notices)
+        scenario, samples = settle_samples(scenario, notices, samples)
+    return Loaded(name, scenario, notices, samples)
 
 
 class _Reader:
@@ -117,7 +116,7 @@ class _Reader:
                 raise BadKey("extends", "expected a name or a path in quotes, or a list of them")
             table = tables.respell(Scenario, own)
             validate(table)
-            table = self._work.name(table, folder)
+            table = anchor_samples(self._work.name(table, folder), folder)
         base: Table = {}
         for parent in parents:
             try:

@@ -6,11 +6,11 @@ from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from hashlib import blake2b
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from gridfleet.common.settings import Settings
 from gridfleet.daemons.world.sites import Site, host_of
 
 F = TypeVar("F", str, int)
@@ -51,13 +51,20 @@ class Samples:
 
     service: Sampled
     path: str
-    columns: Settings
+    columns: Mapping[str, str]
     places: Mapping[str, Measured]
     """By link or site, in lower case."""
+    assumed: tuple[str, ...]
+    """In reading it."""
+
+    @property
+    def rows(self) -> int:
+        return sum(len(each.durations) for each in self.places.values())
 
     def at(self, place: str) -> Measured | None:
         return self.places.get(place.lower())
 
+    @cached_property
     def digest(self) -> str:
         """The same for every way of writing the same rows."""
         digest = blake2b(digest_size=16)

@@ -1,0 +1,155 @@
+"""How far users' samples cover a scenario, and what the fleet would make of their errors."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+
+from gridfleet.analysis.timers.routes import has_work, links
+from gridfleet.common.retry import mentions
+from gridfleet.common.units import NEVER, SECOND
+from gridfleet.daemons.aso.reporter import ReporterSettings
+from gridfleet.daemons.crab.post_job import PostJobSettings
+from gridfleet.daemons.grid.timeline import RESCHEDULE_CODES
+from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.world.samples import Measured, Sampled, Samples
+
+_REPLAYED = ("duration", "throughput", "failure_rate", "errors")
+"""The keys of a link that samples stand in for."""
+_MOST_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Place:
+    """A link or site, and what was measured there. Times are seconds."""
+
+    name: str
+    rows: int
+    failure_share: float
+    p50: float
+    p95: float
+    overridden: list[str]
+    """The keys with which `[[links]]` or `[[sites]]` overrides its samples."""
+
+
+@dataclass(frozen=True)
+class Classified:
+    error: str | int
+    rows: int
+    verdict: str
+    """`recoverable`, `permanent` or `rescheduled`; `unknown` if the deciding daemon is not ours."""
+    attempts: int | None
+    """Of the transfer, or for an exit code of the node, if all fail so. None if unlimited."""
+    node_retried: bool | None
+    """For a transfer's error: whether PostJob runs the job again once the transfer has failed."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    service: Sampled
+    file: str
+    rows: int
+    sampled: list[Place]
+    unsampled: list[str]
+    """Those that work can use, and that have no samples."""
+    unused: list[str]
+    """Those of the file's that no work uses."""
+    errors: list[Classified]
+    """All in the file, the commonest first."""
+
+
+def coverage(scenario: Scenario, files: Iterable[Samples]) -> list[Coverage]:
+    found = []
+    for samples in files:
+        sampled, unsampled = _divide(scenario, samples)
+        counts = Counter(failure for each in samples.places.values() for failure in each.failures)
+        found.append(
+            Coverage(
+                samples.service,
+                samples.path,
+                samples.rows,
+                [_place(scenario, samples.service, *each) for each in sampled.items()],
+                unsampled,
+                sorted(samples.places.keys() - map(str.lower, sampled)),
+                [_classify(scenario, error, rows) for error, rows in counts.most_common()],
+            )
+        )
+    return found
+
+
+def notice(scenario: Scenario, samples: Samples) -> str:
+    """What every run says, so that nobody takes a default for a measurement."""
+    sampled, unsampled = _divide(scenario, samples)
+    kind = "link" if samples.service is Sampled.FTS else "site"
+    rows = sum(len(each.durations) for each in sampled.values())
+    failed = sum(len(each.failures) for each in sampled.values())
+    if not rows:
+        says = [
+            f"No row is for a {kind} that the work uses; it has {listed(list(samples.places))}."
+        ]
+    else:
+        replaced = {
+            Sampled.FTS: "grid.fts's duration, throughput and failures",
+            Sampled.CONDOR: "the work's runtime and grid.condor's failures",
+        }
+        says = [
+            f"{rows:,} of its {samples.rows:,} rows ({failed / rows:.1%} failures) replace "
+            f"{replaced[samples.service]} on {len(sampled):,} {kind}{'s' * (len(sampled) > 1)}."
+        ]
+    if unsampled:
+        says.append(f"No samples for {listed(unsampled)}.")
+    return " ".join([f"{Path(samples.path).name}:", *says, *samples.assumed])
+
+
+def listed(names: list[str], most: int = _MOST_LISTED) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _divide(scenario: Scenario, samples: Samples) -> tuple[dict[str, Measured], list[str]]:
+    """The places that the work can use: those with samples, and those without."""
+    if not has_work(scenario):  # it is a preset, or its work is submitted later
+        used = list(samples.places)
+    elif samples.service is Sampled.FTS:
+        used = links(scenario)
+    else:
+        work = (*scenario.requests, *scenario.tasks, *scenario.jobs)
+        lists = {(each.site_whitelist, each.site_blacklist) for each in work}
+        used = [site for each in lists for site in scenario.eligible(*each)]
+    found = {name: samples.at(name) for name in sorted(set(used))}
+    return {n: each for n, each in found.items() if each}, [n for n in found if not found[n]]
+
+
+def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) -> Place:
+    if service is Sampled.FTS:
+        overridden = [key for key in scenario.overrides(*name.split("->")) if key in _REPLAYED]
+    else:
+        rates = (site.failure_rate for site in scenario.sites if site.name == name)
+        overridden = [] if next(rates, None) is None else ["failure_rate"]
+    times = sorted(measured.durations)
+    p50, p95 = (times[ceil(len(times) * percent / 100) - 1] / SECOND for percent in (50, 95))
+    return Place(name, len(times), len(measured.failures) / len(times), p50, p95, overridden)
+
+
+def _classify(scenario: Scenario, error: str | int, rows: int) -> Classified:
+    reporter, post_job = scenario.settings_of("reporter"), scenario.settings_of("post_job")
+    if not (isinstance(reporter, ReporterSettings) and isinstance(post_job, PostJobSettings)):
+        return Classified(error, rows, "unknown", None, None)
+    node_retried = None
+    if isinstance(error, int):
+        recoverable = post_job.recoverable(error)
+        attempts = scenario.retry.node.for_error(f"exit code {error}").max_attempts
+    else:
+        recoverable = reporter.recoverable(error)
+        attempts = scenario.retry.transfer.for_error(error).max_attempts
+        node_retried = (
+            post_job.retry_on_transfer_failure
+            and not mentions(error, post_job.permanent_errors)
+            and scenario.retry.node.for_error(f"transfer failed: {error}").max_attempts > 1
+        )
+    verdict = "recoverable" if recoverable else "permanent"
+    if error in RESCHEDULE_CODES:
+        verdict = "rescheduled"
+    attempts = attempts if recoverable else 1
+    return Classified(error, rows, verdict, None if attempts == NEVER else attempts, node_retried)

@@ -1,0 +1,178 @@
+"""Picks named columns out of a CSV file, as monitoring tools and spreadsheets save one."""
+
+import csv
+import re
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from gridfleet.common.errors import BadInput
+
+MAX_BYTES = 10**9
+MAX_LINES = 5_000_000
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 100
+_BRACKETED = re.compile(r"\s*[(\[]([^()\[\]]*)[)\]]\s*$")
+
+
+class BadCell(Exception):
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+        """In its column's cells."""
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[str]
+    """Without the spaces around them."""
+
+    @property
+    def remark(self) -> str | None:
+        """What the heading has in brackets."""
+        return found[1].strip() if (found := _BRACKETED.search(self.heading)) else None
+
+
+class Sheet(NamedTuple):
+    delimiter: str
+    columns: list[Column]
+    rows: "array[int]"
+    """The number that a spreadsheet shows beside each of the columns' cells."""
+
+
+class _Header(NamedTuple):
+    row: int
+    delimiter: str
+    headings: list[str]
+
+
+def read_sheet(path: Path, wanted: Mapping[str, str]) -> Sheet:
+    """`wanted` has the heading of each key. A row may leave out the last of them at its end."""
+    try:
+        if not path.is_file():
+            raise ValueError("no such file")
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"is larger than the limit of {MAX_BYTES // 10**9} GB")
+        with path.open(encoding="utf-8-sig") as file:
+            if any(islice(file, MAX_LINES, None)):
+                raise ValueError(f"has more than the limit of {MAX_LINES:,} lines")
+            file.seek(0)
+            header = _find_header(list(islice(file, _TITLE_LINES)), wanted)
+            places = [_place(header, key, name) for key, name in wanted.items()]
+            if len(set(places)) < len(places):
+                raise ValueError("two keys of `columns` name the same column")
+            file.seek(0)
+            return _read_rows(file, header, places)
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text; save it as CSV in UTF-8") from None
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _plain(heading: str) -> str:
+    """`Exit Code`, `exit_code` and `ExitCode` are one name."""
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
+def _matches(headings: list[str], name: str) -> list[int]:
+    name = _plain(name)
+    exact = [i for i, each in enumerate(headings) if _plain(each) == name]
+    return exact or [
+        i for i, each in enumerate(headings) if _plain(_BRACKETED.sub("", each)) == name
+    ]
+
+
+def _find_header(lines: list[str], wanted: Mapping[str, str]) -> _Header:
+    """The first line that has the most of the wanted headings, with the delimiter that shows it."""
+    candidates = []
+    for row, line in enumerate(lines, start=1):
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                candidates += [_Header(row, delimiter, cells)] * bool(cells)
+    if not candidates:
+        raise ValueError(f"has no header; it needs the columns {', '.join(wanted.values())}")
+
+    def merit(header: _Header) -> tuple[bool, int]:
+        found = sum(bool(_matches(header.headings, name)) for name in wanted.values())
+        return len(header.headings) >= len(wanted), found
+
+    return max(candidates, key=merit)
+
+
+def _place(header: _Header, key: str, name: str) -> int:
+    places = _matches(header.headings, name)
+    if len(places) > 1:
+        raise ValueError(f"row {header.row}: {len(places)} columns are called {name!r}")
+    if not places:
+        there = ", ".join(f"{each.strip()!r:.40}" for each in header.headings[:40])
+        raise ValueError(
+            f"row {header.row}: no column is called {name!r}, only {there}; "
+            f'name the right one with columns = {{ {key} = "..." }}'
+        )
+    return places[0]
+
+
+def _read_rows(file: TextIO, header: _Header, places: list[int]) -> Sheet:
+    lines: Iterator[str] = islice(file, header.row, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    pick, width, first = itemgetter(*places), len(header.headings), places[0]
+    title = header.headings[first]
+    cells: list[str] = []
+    rows, number = array("q"), header.row
+    try:
+        for number, row in enumerate(reader, start=header.row + 1):
+            if len(row) != width or not row[first].strip():
+                if not any(map(str.strip, row)):
+                    continue
+                _fit(row, number, header, places)
+            if row[first].endswith(title) and _repeats(row, header):
+                continue
+            cells += pick(row)
+            rows.append(number)
+    except csv.Error as error:
+        raise ValueError(
+            f"row {number + 1}: {error}; a quote is left open, or is not doubled inside quotes"
+        ) from None
+    if not rows:
+        raise ValueError("has no rows under its header")
+    columns = [
+        Column(header.headings[place].strip(), list(map(str.strip, cells[i :: len(places)])))
+        for i, place in enumerate(places)
+    ]
+    return Sheet(header.delimiter, columns, rows)
+
+
+def _repeats(row: list[str], header: _Header) -> bool:
+    """As where exports are joined end to end."""
+    return all(_plain(a) == _plain(b) for a, b in zip(row, header.headings, strict=False))
+
+
+def _fit(row: list[str], number: int, header: _Header, places: list[int]) -> None:
+    """Pad a row whose empty end was left out. Refuse one whose cells may have shifted."""
+    width = len(header.headings)
+    split_number = header.delimiter == "," and all(
+        cell.strip().isdigit() for cell in row[places[-2] : places[-2] + 2]
+    )
+    if any(map(str.strip, row[width:])) or (len(row) > width and split_number):
+        raise ValueError(
+            f"row {number}: has {len(row)} cells under a header of {width}; "
+            f"put quotes around a value that contains {header.delimiter!r}"
+        )
+    if len(row) <= max(places[:-1]):
+        raise ValueError(
+            f"row {number}: has {len(row)} of the header's {width} cells, "
+            f"starting with {row[0]!r:.40}; complete it or delete it"
+        )
+    row += [""] * (width - len(row))
