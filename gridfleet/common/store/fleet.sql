@@ -34,7 +34,9 @@ CREATE TABLE member (
     cycles   INTEGER NOT NULL DEFAULT 0,
     late     INTEGER NOT NULL DEFAULT 0,
     lag      INTEGER NOT NULL DEFAULT 0,  -- the worst since the beat before
-    restarts INTEGER NOT NULL DEFAULT 0
+    restarts INTEGER NOT NULL DEFAULT 0,
+    busy     REAL NOT NULL DEFAULT 0,     -- wall seconds that its cycles took
+    errors   INTEGER NOT NULL DEFAULT 0   -- cycles that failed and were tried again
 ) WITHOUT ROWID;
 
 -- Each time that a fault struck a daemon. After a crash it is down until `until`.

@@ -12,6 +12,7 @@ from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMI
 from gridfleet.common.units import NEVER
 
 APPLICATION_ID = int.from_bytes(b"GrFl")
+SWEEP_APPLICATION_ID = int.from_bytes(b"GrSw")
 FORMAT = 1
 """A released format is never edited: a change adds one to this, and comes with a migration."""
 
@@ -70,7 +71,7 @@ def create_tables(db: sqlite3.Connection) -> None:
         (files(__package__) / name)
         .read_text(encoding="utf-8")
         .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, NEVER=NEVER)
-        for name in ("fleet.sql", "grid.sql", "diracx.sql", "samples.sql")
+        for name in ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql")
     ]
     script += map(_ENTITY_EXTRAS.format, MACHINES)
     script += map(_LANE_EXTRAS.format, ("rucio_replica", "hpss_recall", "fts_file"))
@@ -132,4 +133,7 @@ def open_database(path: Path) -> sqlite3.Connection:
             f"{path}: written by a newer gridfleet (format {version}; this one reads {FORMAT}); "
             "upgrade gridfleet to open it"
         )
+    if application == SWEEP_APPLICATION_ID:
+        readers = "`gridfleet report` and `gridfleet sweep --resume` read it"
+        raise BadInput(f"{path}: holds a sweep, not a run; {readers}")
     raise BadInput(f"{path}: not a gridfleet database")

@@ -182,8 +182,10 @@ class Transaction:
             if error := await self._try(handle, [row]):
                 message = f"{type(error).__name__}: {error}"
                 await self.execute(
-                    f"UPDATE {machine.entity} SET error = :error, due = NULL WHERE id = :id",
+                    f"""UPDATE {machine.entity} SET error = :error, actor = :actor, due = NULL
+                        WHERE id = :id""",
                     error=message,
+                    actor=self.actor,
                     id=row["id"],
                 )
                 log = structlog.get_logger()
