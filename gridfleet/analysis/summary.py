@@ -21,7 +21,7 @@ RETRIED = ("node", "transfer", "publication")
 PERCENTILES = ("p50", "p95", "p99", "max")
 SPREAD = ("min", "median", "max")
 
-_STANDARD = [
+STANDARD_METRICS = [
     *(f"{entity}.{end}" for entity in TIMED for end in ("count", "unsuccessful.share")),
     *(f"{entity}.latency.{how}" for entity in TIMED for how in PERCENTILES),
     *(f"{entity}.attempts.{how}" for entity in RETRIED for how in ("mean", "max")),
@@ -89,7 +89,7 @@ def summarise(
     try:
         now, done = record.dial.now(), finished(db)
         metrics = Metrics(db, now, scenario.farm)
-        values = {name: metrics.value(Metric.parse(name)) for name in _STANDARD}
+        values = {name: metrics.value(Metric.parse(name)) for name in STANDARD_METRICS}
         expectations = []
         for text in scenario.expect:
             expectation = Expectation.parse(text)

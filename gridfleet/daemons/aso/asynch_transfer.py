@@ -9,15 +9,14 @@ from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import transfers
+from gridfleet.daemons.model.eligibility import HAS_A_WRITER
 
 _COOLING_OFF = f"SELECT id FROM transfer WHERE state = {Transfer.RETRY} AND due IS NOT NULL"
 
-# A destination file has one writer: a transfer waits until FTS has ended any earlier one.
 _NEW = f"""
     SELECT t.id, t.attempt, t.file, t.source, t.destination, task.user
     FROM transfer t CROSS JOIN task ON task.id = t.task
-    WHERE t.state = {Transfer.NEW} AND t.due <= :now
-      AND NOT EXISTS (SELECT 1 FROM dropbox_input WHERE file = t.file)
+    WHERE t.state = {Transfer.NEW} AND t.due <= :now AND NOT {HAS_A_WRITER}
     ORDER BY t.due, t.id
 """
 

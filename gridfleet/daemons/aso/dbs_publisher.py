@@ -5,46 +5,14 @@ from functools import partial
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration, Positive, setting
-from gridfleet.common.states import (
-    NODE,
-    PUBLICATION,
-    TRANSFER,
-    Publication,
-    Request,
-    among,
-)
+from gridfleet.common.states import NODE, PUBLICATION, TRANSFER, Publication, Request
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.grid.dbs import Unavailable
-from gridfleet.daemons.model.requests import UNFINISHED
-from gridfleet.daemons.model.tasks import Kind
+from gridfleet.daemons.model.eligibility import OLDEST_READY_FILES, READY_DATASETS, TASK_HAS_ENDED
 
 _COOLED_OFF = f"SELECT id FROM publication WHERE state = {Publication.RETRY} AND due <= :now"
-_READY = f"state = {Publication.NEW} AND due IS NOT NULL"
-_DATASETS = f"""
-    SELECT p.task, count(*) AS ready, coalesce(task.published, min(p.created)) AS since
-    FROM (SELECT task, created FROM publication INDEXED BY publication_due WHERE {_READY}) p
-    CROSS JOIN task ON task.id = p.task
-    GROUP BY p.task
-"""
-_OLDEST = f"""
-    SELECT p.id, p.attempt, t.name, t.file
-    FROM (SELECT * FROM publication WHERE task = :task AND {_READY} ORDER BY id LIMIT :count) p
-    CROSS JOIN transfer t ON t.id = p.id
-"""
-_HAS_ENDED = f"""
-    SELECT CASE kind
-        WHEN '{Kind.CRAB}' THEN NOT EXISTS (
-            SELECT 1 FROM node WHERE task = task.id AND state IN {among(NODE.live)})
-        WHEN '{Kind.TRANSFERS}' THEN NOT EXISTS (
-            SELECT 1 FROM stream WHERE due IS NOT NULL AND kind = 'transfer' AND name = task.name
-        ) AND NOT EXISTS (
-            SELECT 1 FROM transfer
-            WHERE state IN {among(TRANSFER.live)} AND due IS NOT NULL AND task = task.id)
-        ELSE (SELECT state NOT IN {among(UNFINISHED)} FROM request WHERE id = task.request)
-    END FROM task WHERE id = :task
-"""
 _ACQUIRED = f"""
     SELECT p.id, p.attempt, p.task, p.block, p.since, t.key, t.file
     FROM publication p CROSS JOIN transfer t ON t.id = p.id
@@ -59,6 +27,13 @@ class PublisherSettings(DaemonSettings):
         "6h", "So does one whose last publication, or else first ready file, is this old."
     )
     flush_when_task_ends: bool = setting(False, "So does one whose task has ended.")
+
+    def ripe(self, dataset: Row, now: int, *, flush: bool) -> int:
+        """How many of a dataset's ready files are to be published now."""
+        ready: int = dataset["ready"]
+        if flush or dataset["since"] + self.max_wait <= now:
+            return ready
+        return ready - ready % self.files_per_block
 
 
 class DbsPublisher(Daemon[PublisherSettings]):
@@ -76,21 +51,20 @@ class DbsPublisher(Daemon[PublisherSettings]):
         await session.batch("release", PUBLICATION, _COOLED_OFF, _release)
         async with session.transaction("acquire") as tx:
             looked = tx.now
-            for dataset in await tx.rows(_DATASETS):
+            for dataset in await tx.rows(READY_DATASETS):
                 await tx.batch(PUBLICATION, await self._ripe(tx, dataset), self._acquire)
         due = await self._publish()
-        ages = (each["since"] + self.settings.max_wait for each in await session.read(_DATASETS))
+        ages = (
+            each["since"] + self.settings.max_wait for each in await session.read(READY_DATASETS)
+        )
         coming = min((age for age in ages if age > looked), default=NEVER)
         return min(due, coming, await session.next_due(Publication.RETRY))
 
     async def _ripe(self, tx: Transaction, dataset: Row) -> list[Row]:
-        settings, task, count = self.settings, dataset["task"], dataset["ready"]
-        old = dataset["since"] + settings.max_wait <= tx.now
-        if not old and not (
-            settings.flush_when_task_ends and await tx.value(_HAS_ENDED, task=task)
-        ):
-            count -= count % settings.files_per_block
-        return await tx.rows(_OLDEST, task=task, count=count) if count else []
+        settings, task = self.settings, dataset["task"]
+        flush = settings.flush_when_task_ends and await tx.value(TASK_HAS_ENDED, task=task)
+        count = settings.ripe(dataset, tx.now, flush=flush)
+        return await tx.rows(OLDEST_READY_FILES, task=task, count=count) if count else []
 
     async def _acquire(self, tx: Transaction, ripe: list[Row]) -> None:
         size, dbs = self.settings.files_per_block, self.grid.dbs

@@ -3,25 +3,15 @@
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration, setting
-from gridfleet.common.states import NODE, Element, Node, among
+from gridfleet.common.states import NODE, Element, Node
 from gridfleet.common.store.transaction import Transaction, change
 from gridfleet.daemons.base import Daemon, DaemonSettings
 from gridfleet.daemons.model import jobs, nodes
-from gridfleet.daemons.model.elements import CLEANUP
+from gridfleet.daemons.model.eligibility import UNWANTED_NODES
 from gridfleet.daemons.model.tasks import TASK_KILLED
 
 _CHUNK = 10_000
 
-_LIVE = f"n.state IN {among(NODE.live)} AND n.error IS NULL"
-_UNWANTED = f"""
-    SELECT n.*, 'its request was cancelled' AS why
-    FROM element e CROSS JOIN node n ON n.element = e.id
-    WHERE e.state = {Element.CANCEL_REQUESTED} AND e.due IS NOT NULL AND e.stage != {CLEANUP}
-      AND {_LIVE}
-    UNION ALL
-    SELECT n.*, task.killed FROM task CROSS JOIN node n ON n.task = task.id
-    WHERE task.killed IS NOT NULL AND {_LIVE}
-"""
 _NODES = (
     "SELECT id, state, attempt, name, key, task, pool, events, first_file, files, job FROM node"
 )
@@ -47,7 +37,7 @@ class Dagman(Daemon[DagmanSettings]):
 
     async def cycle(self) -> int:
         session, delay = self.session, self.settings.prejob_delay
-        await session.batch("kill", NODE, _UNWANTED, _kill)
+        await session.batch("kill", NODE, UNWANTED_NODES, _kill)
         while await session.batch("start", NODE, _READY, _start, delay=delay) == _CHUNK:
             pass  # in chunks, so that a large task does not keep the lock from everyone else
         first = await session.next_due(Node.UNSUBMITTED) + delay

@@ -5,8 +5,22 @@ BNL's own two formulas are not public. These stand-ins meet what it says of them
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from sqlite3 import Row
+
+from gridfleet.common.states import Job
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.world.settings import World
+
+HEAD_OF_QUEUE = f"""
+    SELECT id FROM job INDEXED BY job_queued
+    WHERE state = {Job.QUEUED} AND due = {NEVER} AND pool = :pool AND queue = :queue
+    ORDER BY priority DESC, id LIMIT :count
+"""
+
+_QUEUED, _RUNNING = 1, 3
+"""Stages in `job_tally`. The one between is idle or staging."""
 
 
 def queue_target(slots: int, running: int, q_empty: float, q_full: float) -> int:
@@ -33,3 +47,39 @@ def allot(
         if granted[queue] < backlog[queue]:
             heapq.heappush(claims, claim(queue))
     return granted
+
+
+class Tally:
+    """The jobs in each queue, and the places that there are for them.
+
+    Jobs that may run at the same sites form a pool, and each pool is scaled as a farm of its
+    own. Else those that wait for one full site would keep all others in the queue.
+    """
+
+    QUERY = "SELECT * FROM job_tally WHERE jobs > 0"
+
+    def __init__(self, rows: Iterable[Row], world: World, q_empty: float, q_full: float) -> None:
+        self._world = world
+        self._scaling = q_empty, q_full
+        self.backlog: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._waiting: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._running: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for stage, pool, queue, site, count in rows:
+            if stage == _RUNNING:
+                self._running[site][queue] += count
+            else:
+                (self.backlog if stage == _QUEUED else self._waiting)[pool][queue] += count
+
+    def target(self, sites: Sequence[str]) -> int:
+        slots = sum(self._world.farm[site] for site in sites)
+        return queue_target(slots, self._busy(sites).total(), *self._scaling)
+
+    def places(self, pool: int, sites: Sequence[str]) -> Counter[str]:
+        """By queue, how many of a pool's jobs may go on now."""
+        waiting = self._waiting[pool]
+        priorities = {queue.name: queue.priority for queue in self._world.queues}
+        room = self.target(sites) - waiting.total()
+        return allot(room, self.backlog[pool], self._busy(sites) + waiting, priorities)
+
+    def _busy(self, sites: Sequence[str]) -> Counter[str]:
+        return sum((self._running[site] for site in sites), Counter[str]())

@@ -1,6 +1,7 @@
 """What the operator's review measures: how much of its planned output a request made."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from fractions import Fraction
 from sqlite3 import Row
 
@@ -10,11 +11,11 @@ from gridfleet.daemons.model.plans import read_plan
 from gridfleet.daemons.model.tasks import Kind
 
 # A job whose input was all filtered away still weighs one event.
-_PLANNED = """
+PLANNED = """
     SELECT id, step, (SELECT sum(max(json_extract(value, '$[0]'), 1)) FROM json_each(slices))
     FROM element WHERE request = :id AND attempt = :attempt
 """
-_MADE = f"""
+MADE = f"""
     SELECT element, step, sum(events), sum(events * done), sum(events * (done AND NOT lost))
     FROM (
         SELECT n.element, task.step, max(n.events, 1) AS events, n.state = {Node.DONE} AS done,
@@ -27,17 +28,21 @@ _MADE = f"""
 
 
 async def output_share(tx: Transaction, request: Row) -> float:
+    which = {"id": request["id"], "attempt": request["attempt"]}
+    return share_of(request, await tx.rows(PLANNED, **which), await tx.rows(MADE, **which))
+
+
+def share_of(request: Row, planned_rows: Iterable[Row], made_rows: Iterable[Row]) -> float:
     """The share of planned events in the output of the request's worst task.
 
     Losses multiply along a chain, element by element, since a cancelled element never makes the
     nodes of its later tasks. A file that DBS refused for good is lost to its own task alone.
     """
-    which = {"id": request["id"], "attempt": request["attempt"]}
-    made = {(element, step): sums for element, step, *sums in await tx.rows(_MADE, **which)}
+    made = {(element, step): sums for element, step, *sums in made_rows}
     steps = read_plan(request["plan"]).steps
     planned: defaultdict[int, int] = defaultdict(int)
     delivered: defaultdict[int, Fraction] = defaultdict(Fraction)
-    for element, first, events in await tx.rows(_PLANNED, **which):
+    for element, first, events in planned_rows:
         passed_on: dict[int | None, Fraction] = {}
         for number, step in enumerate(steps):
             if number == first or step.parent in passed_on:

@@ -1,6 +1,5 @@
 """The agent: pulls elements from the global queue, and sees each through its stages."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import partial
 from sqlite3 import Row
@@ -16,9 +15,8 @@ from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.grid.rucio import COPIED
 from gridfleet.daemons.model import elements, requests, tasks
 from gridfleet.daemons.model.elements import CLEANUP, WANTED, WITH_PLAN
+from gridfleet.daemons.model.eligibility import WANTS_A_SLOT, SiteLoad
 from gridfleet.daemons.model.plans import read_plan
-
-_WANTS_A_SLOT = (Node.UNSUBMITTED, Node.RUNNING, Node.COOLOFF)
 
 _NEGOTIATING = f"{WITH_PLAN} WHERE e.state = {Element.NEGOTIATING} AND e.due <= :now"
 _ACQUIRED = f"{WITH_PLAN} WHERE e.state = {Element.ACQUIRED} AND e.due <= :now"
@@ -34,13 +32,6 @@ _OURS = f"""
 _AVAILABLE = f"""
     SELECT e.id, e.attempt, e.key, e.block, e.jobs, r.plan, r.priority {_OURS}
     ORDER BY r.priority DESC, e.id
-"""
-_LOAD = f"""
-    SELECT e.site, r.priority, sum(iif(e.stage IS NULL, e.jobs, (
-               SELECT count(*) FROM node WHERE element = e.id AND state IN {among(_WANTS_A_SLOT)})))
-    FROM element e CROSS JOIN request r ON r.id = e.request
-    WHERE e.state BETWEEN {Element.NEGOTIATING} AND {Element.RUNNING} AND e.due IS NOT NULL
-    GROUP BY e.site, r.priority
 """
 
 
@@ -63,7 +54,7 @@ class Agent(Daemon[AgentSettings]):
     name = "agent"
     listens = (
         *(Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.CANCEL_REQUESTED),
-        *(state for state in Node if state not in _WANTS_A_SLOT),
+        *(state for state in Node if state not in WANTS_A_SLOT),
         *(COPIED, requests.EDITED),
     )
 
@@ -86,23 +77,15 @@ class Agent(Daemon[AgentSettings]):
     async def _pull(
         self, locations: Mapping[tuple[str, int], set[str]], tx: Transaction, available: list[Row]
     ) -> None:
-        """As in WMCore, an element's own size is not checked, and lower priorities do not count."""
-        load: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        for site, priority, jobs in await tx.rows(_LOAD):
-            load[site][priority] = jobs
+        load = SiteLoad(await tx.rows(SiteLoad.QUERY), self.world.farm, self.settings.queue_depth)
         claims = []
         for element in available:
             sites = read_plan(element["plan"]).sites(self.world, element["block"], locations)
-            with_room = {
-                site: 1
-                for site in sites
-                if sum(n for priority, n in load[site].items() if priority >= element["priority"])
-                < self.world.farm[site] * (1 + self.settings.queue_depth)
-            }
+            with_room = {site: 1 for site in sites if load.has_room(site, element["priority"])}
             if not with_room:
                 continue
             site = self.world.luck(element["key"], 1).pick("site", with_room)
-            load[site][element["priority"]] += element["jobs"]
+            load.charge(site, element["priority"], element["jobs"])
             claims.append(change(element, site=site, pool=await tasks.pool(tx, sites)))
             if len(claims) == self.settings.elements_per_cycle:
                 break

@@ -11,12 +11,12 @@ from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import elements, requests
+from gridfleet.daemons.model.eligibility import NODES_MAY_YET_FAIL
 from gridfleet.daemons.model.plans import Plan, Portion, read_plan
 from gridfleet.daemons.model.splitting import Slice
 from gridfleet.daemons.model.tasks import Kind
 
 _CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
-_NODES_MAY_YET_FAIL = (*requests.UNFINISHED, Request.ABORTED, Request.FORCE_COMPLETE)
 _ABORTED = (Request.ABORTED, Request.ABORTED_COMPLETED)
 _ACTIVE = (Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.RUNNING)
 
@@ -91,7 +91,7 @@ async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) 
         plan = read_plan(request["plan"])
         if plan.spec.resubmits:
             original = await requests.find(tx, plan.spec.resubmits)
-            if original["state"] in _NODES_MAY_YET_FAIL:
+            if original["state"] in NODES_MAY_YET_FAIL:
                 continue
             portions = await _failed_work(tx, original, plan)
             if_none = f"{original['name']} has no failed node to run again"

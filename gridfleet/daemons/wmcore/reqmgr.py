@@ -1,5 +1,6 @@
 """ReqMgr2's status updater: a request's status follows from those of its elements."""
 
+import json
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration
@@ -16,12 +17,16 @@ _WINDING_UP = {
     Request.ABORTED: Request.ABORTED_COMPLETED,
     Request.FORCE_COMPLETE: Request.COMPLETED,
 }
+IN_PROGRESS = (*_MAIN_LINE[:-1], *_WINDING_UP)
+ELEMENT_STATES = f"""(
+    SELECT json_group_array(DISTINCT e.state) FROM element e
+    WHERE e.request = r.id AND (e.attempt = r.attempt OR r.state IN {among(_WINDING_UP)})
+)"""
+"""The states from which the status of request `r` follows."""
+
 _IN_PROGRESS = f"""
-    SELECT r.id, r.state, (
-        SELECT group_concat(DISTINCT e.state) FROM element e
-        WHERE e.request = r.id AND (e.attempt = r.attempt OR r.state IN {among(_WINDING_UP)})
-    ) AS elements
-    FROM request r WHERE r.state IN {among((*_MAIN_LINE[:-1], *_WINDING_UP))} AND r.due IS NOT NULL
+    SELECT r.id, r.state, {ELEMENT_STATES} AS elements
+    FROM request r WHERE r.state IN {among(IN_PROGRESS)} AND r.due IS NOT NULL
 """
 
 
@@ -62,9 +67,7 @@ class ReqMgr(Daemon[ReqMgrSettings]):
     async def _derive(self, tx: Transaction, requests: list[Row]) -> None:
         for request in requests:
             status = Request(request["state"])
-            elements = {
-                Element(int(code)) for code in (request["elements"] or "").split(",") if code
-            }
+            elements = set(map(Element, json.loads(request["elements"])))
             for target in path(status, elements):
                 reason = "an element failed" if target is Request.FAILED else None
                 await tx.move(status, target, [request["id"]], reason=reason)
