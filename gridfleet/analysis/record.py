@@ -2,26 +2,92 @@
 
 import json
 import sqlite3
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from gridfleet.common.chance import key_of
 from gridfleet.common.clock import Dial
+from gridfleet.common.errors import BadInput
+from gridfleet.common.units import NEVER, show_duration
+from gridfleet.daemons.changes import Change, changed
+from gridfleet.daemons.plugins import Plugin, require_distinct
+from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import AT_POINTS
+
+_CHANGES = """
+    SELECT at, event, key, value, actor.name FROM setting_change c JOIN actor ON actor.id = c.actor
+    ORDER BY c.id
+"""
 
 
 @dataclass
 class Record:
     db: sqlite3.Connection
     path: str | None
+    plugins: tuple[Plugin, ...] = ()
+    """The code that the caller has brought, to run it with. A reader needs none."""
 
     def meta(self, name: str) -> str:
         return str(self.db.execute("SELECT value FROM meta WHERE name = ?", [name]).fetchone()[0])
 
     @cached_property
     def scenario(self) -> Scenario:
-        return Scenario.model_validate_json(self.meta("scenario"))
+        """As it began, with the plugins that it has recorded and any that join it now."""
+        # In this order, since another process may be recording the same plugins just now.
+        joining, recorded = self.joining, self._recorded_plugins()
+        plugins, table = (
+            tuple(dict.fromkeys((*recorded, *joining))),
+            json.loads(self.meta("scenario")),
+        )
+        require_distinct(plugins)
+        return (Scenario.written if joining else Scenario.stored)(table, plugins)
+
+    @property
+    def joining(self) -> list[Plugin]:
+        """The caller's plugins that have not yet taken part in the run."""
+        recorded = {sha256 for (sha256,) in self.db.execute("SELECT sha256 FROM plugin")}
+        return [plugin for plugin in self.plugins if plugin.sha256 not in recorded]
+
+    @property
+    def left_out(self) -> list[str]:
+        """The daemons that `--without` kept from its latest run."""
+        row = self.db.execute("SELECT value FROM meta WHERE name = 'without'").fetchone()
+        return json.loads(row[0]) if row else []
+
+    @property
+    def changes(self) -> list[Change]:
+        """The settings that were changed in mid-run, in order."""
+        scenario, changes = self.scenario, []
+        for at, event, key, text, actor in self.db.execute(_CHANGES).fetchall():
+            scenario = changed(scenario, key, value := json.loads(text))
+            changes.append(Change(at, event, key, value, actor, scenario))
+        return changes
+
+    def in_force(self, time: int = NEVER) -> Scenario:
+        """The scenario as it stood at the end of that instant, or else as it stands."""
+        return [self.scenario, *(each.scenario for each in self.changes if each.at <= time)][-1]
+
+    def require_plugins(self) -> None:
+        """Refuse to run it without the code that it has run with."""
+        for plugin in self.scenario.plugins:
+            plugin.code()
+
+    def _recorded_plugins(self) -> tuple[Plugin, ...]:
+        by_hash = {plugin.sha256: plugin for plugin in self.plugins}
+        by_name = {plugin.name: plugin for plugin in self.plugins}
+        plugins = []
+        for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
+            name, sha256 = row["name"], row["sha256"]
+            if sha256 not in by_hash and name in by_name:
+                raise BadInput(
+                    f"{by_name[name].path} has changed since this run loaded it (sha256 "
+                    f"{sha256[:12]}, now {by_name[name].sha256[:12]}); restore it, or start anew"
+                )
+            daemons, backoffs = (tuple(json.loads(row[key])) for key in ("daemons", "backoffs"))
+            plugins.append(by_hash.get(sha256) or Plugin(name, sha256, daemons, backoffs))
+        return tuple(plugins)
 
     @property
     def file(self) -> str:
@@ -47,4 +113,29 @@ class Record:
             for fault in self.scenario.faults_of(*AT_POINTS)
             if fault.name not in struck
         ]
-        return [*json.loads(self.meta("notices")), *refused, *spared]
+        changes = [
+            f"At {show_duration(at)} the {actor} set {key} = {value}."
+            for at, _, key, value, actor in self.db.execute(_CHANGES)
+        ]
+        return [
+            *json.loads(self.meta("notices")),
+            *self._plugin_notices(),
+            *changes,
+            *refused,
+            *spared,
+        ]
+
+    def _plugin_notices(self) -> Iterator[str]:
+        for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
+            daemons, backoffs = json.loads(row["daemons"]), json.loads(row["backoffs"])
+            does = [f"{'replaces' if name in DAEMONS else 'adds'} {name}" for name in daemons]
+            does += [f"adds the backoff {name}" for name in backoffs]
+            since = f" from {show_duration(row['since'])} on" if row["since"] else ""
+            yield (
+                f"The plugin {row['name']} (sha256 {row['sha256'][:12]}) {' and '.join(does)}{since}."
+            )
+            if backoffs:
+                yield (
+                    "The checker does not run a plugin's backoff. It holds each such wait to the "
+                    "length that was stored when the wait began."
+                )

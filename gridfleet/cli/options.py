@@ -15,6 +15,7 @@ import click
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import parse_duration, spell_duration
+from gridfleet.daemons.plugins import read_plugins
 from gridfleet.run import database
 from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.tables import read_value
@@ -53,9 +54,21 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, None]]) -> Callable
 
 json_output = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 speed = click.option("--speed", type=number, help="Simulated seconds per wall second.")
-broker = click.option("--broker", metavar="URL", help="An MQTT broker, as mqtt://HOST:PORT.")
+broker = click.option(
+    "--broker",
+    metavar="URL",
+    help="An MQTT broker, as mqtt[s]://[USER@]HOST:PORT; password in GRIDFLEET_BROKER_PASSWORD.",
+)
 without = click.option("--without", multiple=True, metavar="NAME", help="Leave this daemon out.")
 resume = click.option("--resume", is_flag=True, help="Carry on with the database of --db.")
+plugins = click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="FILE.py",
+    callback=lambda context, _, paths: () if context.resilient_parsing else read_plugins(paths),
+    help="Run this file, and use its daemons and backoffs.",
+)
 
 db_to_read = click.option(
     "--db",

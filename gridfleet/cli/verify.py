@@ -7,7 +7,7 @@ import click
 from rich.text import Text
 
 from gridfleet.analysis import checker
-from gridfleet.analysis.leftovers import finished
+from gridfleet.analysis.finish import finished
 from gridfleet.cli import options
 from gridfleet.cli.output import print_json, show
 from gridfleet.cli.summary import invariant_report

@@ -7,6 +7,7 @@ from typing import ClassVar, Protocol
 import structlog
 
 from gridfleet.common.bus import Event
+from gridfleet.common.errors import RunFailed
 from gridfleet.common.logs import speak_as
 from gridfleet.common.session import Session
 from gridfleet.common.units import SECOND
@@ -49,6 +50,8 @@ async def serve(member: Member, alarm: Alarm) -> None:
     due = 0
     while await alarm.wait(due):
         session.announced.clear()
+        if session.runtime.catch_up:
+            session.runtime.catch_up()
         try:
             due = await member.cycle()
         except Exception as error:
@@ -56,5 +59,7 @@ async def serve(member: Member, alarm: Alarm) -> None:
                 raise
             log.warning("cycle failed; trying again", error=str(error))
             due = session.now + SECOND
+        if not isinstance(due, int):
+            raise RunFailed(f"{session.actor}: cycle gave {due!r}, and not a time in ms or NEVER")
         if session.announced and log.is_enabled_for(logging.INFO):
             log.info("cycle", **session.announced)

@@ -1,12 +1,13 @@
 """The retry policy of nodes, transfers and publications: a value, with no clock or database."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, ValidationInfo
 
 from gridfleet.common.chance import Luck
+from gridfleet.common.errors import suggest
 from gridfleet.common.settings import (
     Choice,
     Duration,
@@ -63,6 +64,43 @@ class Backoff(Choice):
                     return LONGEST_WAIT
 
 
+Curve = Callable[[int, int, str, float], float]
+"""A plugin's backoff: the wait, from the attempt, the cooloff, the reason and a keyed draw."""
+
+
+class PluginBackoff(str):
+    """The name of a plugin's backoff, which is all that a scenario or a database holds of it."""
+
+    curve: Curve
+
+    def wait(self, cooloff: int, luck: Luck, reason: str) -> float:
+        wait = self.curve(luck.attempt, cooloff, reason, luck.uniform("backoff"))
+        if not isinstance(wait, int | float) or not wait >= 0:
+            raise ValueError(f"the backoff {self} gave {wait!r}, and not a number from 0")
+        return wait
+
+
+def _backoff(value: object, info: ValidationInfo) -> Backoff | PluginBackoff:
+    """The context of the validation holds the plugins' curves, by name."""
+    curves, name = info.context or {}, Backoff.spelt(value)
+    if name in list(Backoff):
+        return Backoff(name)
+    if name not in curves:
+        hint = suggest(name, [*map(str, Backoff), *curves])
+        raise ValueError(f"{value!r:.80} is not built in, nor in a --plugin; {hint}")
+    backoff = PluginBackoff(name)
+    backoff.curve = curves[name]
+    return backoff
+
+
+AnyBackoff = Annotated[
+    Backoff | PluginBackoff,
+    PlainValidator(_backoff),
+    PlainSerializer(str, return_type=str),
+    Unit(f"{', '.join(f'`{each}`' for each in Backoff)}, or a [plugin's](plugins.md#a-backoff)"),
+]
+
+
 class Override(Settings):
     """Other timings for one kind of error. Keys left out keep the policy's value."""
 
@@ -70,7 +108,7 @@ class Override(Settings):
         ..., "Text that the reason contains, in any letter case. A number is a job's exit code."
     )
     cooloff: Duration | None = setting(None, "As in the policy; replaces its `waits` too.")
-    backoff: Backoff | None = setting(None, "As in the policy; replaces its `waits` too.")
+    backoff: AnyBackoff | None = setting(None, "As in the policy; replaces its `waits` too.")
     waits: Waits | None = setting(None, "As in the policy.")
     cap: Timeout | None = setting(None, "As in the policy.")
     jitter: Share | None = setting(None, "As in the policy.")
@@ -85,7 +123,7 @@ class Override(Settings):
 
 class RetryPolicy(Settings):
     cooloff: Duration = setting("2h", "The first wait, and the base of the backoff.")
-    backoff: Backoff = setting("fixed", "How the wait grows from one failure to the next.")
+    backoff: AnyBackoff = setting("fixed", "How the wait grows from one failure to the next.")
     waits: Waits = setting([], "The waits in order, in place of the curve. The last one repeats.")
     cap: Timeout = setting("never", "No wait is longer, jitter included.")
     jitter: Share = setting(0, "Each wait is lengthened by a keyed draw of up to this share of it.")
@@ -102,11 +140,17 @@ class RetryPolicy(Settings):
                 return self.replace(overrides=(), **changes)
         return self
 
+    @property
+    def computable(self) -> bool:
+        """Whether its waits can be known without running a plugin."""
+        return bool(self.waits) or isinstance(self.backoff, Backoff)
+
     def nominal_wait(self, attempt: int) -> int:
-        """The wait after the failure of `attempt`, before jitter."""
+        """The wait after the failure of `attempt`, before jitter, if it is computable."""
         if self.waits:
             wait: float = self.waits[min(attempt, len(self.waits)) - 1]
         else:
+            assert isinstance(self.backoff, Backoff)
             wait = self.backoff.wait(self.cooloff, attempt)
         return round(min(wait, self.cap, LONGEST_WAIT))
 
@@ -115,7 +159,10 @@ class RetryPolicy(Settings):
         policy = self.for_error(reason)
         if luck.attempt >= policy.max_attempts:
             return None
-        wait = policy.nominal_wait(luck.attempt)
+        if isinstance(policy.backoff, PluginBackoff) and not policy.waits:
+            wait = round(min(policy.backoff.wait(policy.cooloff, luck, reason), LONGEST_WAIT))
+        else:
+            wait = policy.nominal_wait(luck.attempt)
         if policy.jitter:
             wait += round(wait * policy.jitter * luck.uniform("jitter"))
         return min(wait, policy.cap)

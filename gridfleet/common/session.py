@@ -33,6 +33,8 @@ class Runtime:
     hook: Hook | None = None
     strict: bool = False
     """Let a bad row's error through, instead of setting the row aside."""
+    catch_up: Callable[[], None] | None = None
+    """Takes up settings that another process has changed, before each cycle and transaction."""
 
     async def session(self, actor: str) -> "Session":
         async with self.connection.transaction():
@@ -64,6 +66,8 @@ class Session:
         await self.passes(step)
         async with connection.transaction():
             now = await runtime.clock.read(connection)
+            if runtime.catch_up:
+                runtime.catch_up()
             tx = Transaction(connection, now, self._actor_id, strict=runtime.strict)
             yield tx
             if tx.changed:

@@ -50,9 +50,13 @@ class Unit:
 class Choice(StrEnum):
     """A word from a fixed set, read in any letter case."""
 
+    @staticmethod
+    def spelt(value: object) -> str:
+        return str(value).strip().lower().replace("_", "-")
+
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
-        word = str(value).strip().lower().replace("_", "-")
+        word = cls.spelt(value)
         return next((choice for choice in cls if choice.lower() == word), None)
 
 

@@ -21,16 +21,18 @@ from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.virtual import VirtualClock
 from gridfleet.daemons.arrivals import Arrivals, Entry
 from gridfleet.daemons.model.admission import starts_in_a_slot
+from gridfleet.daemons.plugins import Plugin
 from gridfleet.daemons.world.samples import store_samples
+from gridfleet.run.plugins import record_plugins, unread_settings
 from gridfleet.scenario.loader import Loaded
 
 RUNS = Path("runs")
 
 
 @contextmanager
-def open_record(path: Path) -> Iterator[Record]:
+def open_record(path: Path, plugins: tuple[Plugin, ...] = ()) -> Iterator[Record]:
     with schema.explaining(path), closing(schema.open_database(path)) as db:
-        record = Record(db, str(path))
+        record = Record(db, str(path), plugins)
         try:
             _ = record.scenario
         except ValidationError as error:
@@ -39,6 +41,14 @@ def open_record(path: Path) -> Iterator[Record]:
                 f"{path}: written by gridfleet {record.meta('version')}, and this one cannot read "
                 f"{key} in its scenario; open it with that version"
             ) from None
+        yield record
+
+
+@contextmanager
+def open_to_run(path: Path, plugins: tuple[Plugin, ...]) -> Iterator[Record]:
+    """Open it with the code of every plugin that it has recorded."""
+    with open_record(path, plugins) as record:
+        record.require_plugins()
         yield record
 
 
@@ -62,7 +72,7 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
             await fill(db, loaded)
         if path and not force:
             path.touch(exist_ok=False)  # another run may have taken the name meanwhile
-        path = path or _reserve(loaded.name)
+        path = path or reserve(loaded.name)
         for companion in _with_companions(path)[1:]:
             companion.unlink(missing_ok=True)
         draft.replace(path)
@@ -93,10 +103,11 @@ async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
         "seed": scenario.seed,
         "version": version("gridfleet"),
         "identity": uuid.uuid4().hex,
-        "notices": json.dumps(notices),
+        "notices": json.dumps([*notices, *unread_settings(scenario)]),
     }
     entries: list[Entry] = [*map(scenario.plan, scenario.requests)]
     entries += [*scenario.tasks, *scenario.jobs, *scenario.transfers]
+    await record_plugins(session.runtime, scenario)
     async with session.transaction("load") as tx:
         await tx.insert("meta", [{"name": key, "value": value} for key, value in meta.items()])
         actions = [{"spec": each.model_dump_json(), "due": each.at} for each in scenario.actions]
@@ -120,7 +131,7 @@ def _require_replaceable(path: Path, force: bool) -> None:
         Record(db, None).dial.require_stopped(f"replace {path}")
 
 
-def _reserve(name: str) -> Path:
+def reserve(name: str) -> Path:
     """A name under runs/ that no other run has, even one that starts in the same second."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in count(1):

@@ -3,14 +3,20 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
+from gridfleet.analysis.record import Record
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.loop import Member
 from gridfleet.common.session import Runtime
 from gridfleet.common.units import HORIZON, MINUTE
-from gridfleet.daemons.registry import DAEMONS, SERVICES
+from gridfleet.daemons.base import Daemon
+from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.model.actions import SETTING_CHANGED
+from gridfleet.daemons.registry import SERVICES
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import FaultKind
+from gridfleet.run.plugins import record_plugins
 from gridfleet.run.saboteur import Pacer, Saboteur
 
 
@@ -23,15 +29,16 @@ def known_name(name: str, known: Collection[str]) -> str:
 
 def enabled(scenario: Scenario, without: Collection[str] = ()) -> list[str]:
     """The daemons to start."""
-    left_out = {known_name(name, DAEMONS) for name in without}
-    return [n for n in DAEMONS if scenario.settings_of(n).enabled and n not in left_out]
+    daemons = scenario.daemon_names
+    left_out = {known_name(name, daemons) for name in without}
+    return [n for n in daemons if scenario.settings_of(n).enabled and n not in left_out]
 
 
 def interval(scenario: Scenario, name: str) -> int:
     """A service's interval divides every daemon's, so that its news is never what they wait for."""
-    if name in DAEMONS:
+    if name not in SERVICES:
         return scenario.settings_of(name).interval
-    intervals = [scenario.settings_of(daemon).interval for daemon in DAEMONS]
+    intervals = [scenario.settings_of(daemon).interval for daemon in scenario.daemon_names]
     return math.gcd(MINUTE, *intervals) if all(intervals) else 0
 
 
@@ -44,25 +51,50 @@ def time_limit(scenario: Scenario, until: int | None, now: int) -> int:
     return scenario.until
 
 
-async def make(runtime: Runtime, scenario: Scenario, name: str) -> Member:
-    session = await runtime.session(name)
-    if name in SERVICES:
-        return SERVICES[name](session, scenario)
-    return DAEMONS[name](session, scenario, scenario.settings_of(name))
-
-
 def twins(scenario: Scenario, daemons: Collection[str]) -> list[str]:
     """Those of the daemons that a fault runs twice."""
     faults = scenario.faults_of(FaultKind.DUPLICATE)
-    return [n for n in daemons if n in DAEMONS and any(fault.aims_at(n) for fault in faults)]
+    return [n for n in daemons if n not in SERVICES and any(fault.aims_at(n) for fault in faults)]
 
 
-async def enlist(
-    runtime: Runtime, scenario: Scenario, name: str, pacer: Pacer, *, twin: bool = False
-) -> Member:
-    """A member as it runs in a fleet: woken by the bus, and beset by the scenario's faults."""
-    saboteur = Saboteur(scenario, name, pacer, twin=twin)
-    member = saboteur.beset(await make(replace(runtime), scenario, name))
-    if scenario.bus.enabled:
-        runtime.bus.subscribe(member.listens, saboteur.deliver if saboteur.meddles else pacer.wake)
-    return member
+class Roster:
+    """Makes the members of one process, and keeps them on the settings that are in force."""
+
+    def __init__(self, record: Record, runtime: Runtime) -> None:
+        self._record = record
+        self._runtime = runtime
+        self._members: list[Service | Daemon[Any]] = []
+        self._changes = 0
+        self._scenario = record.scenario
+        self.catch_up()
+
+    async def make(self, name: str) -> Member:
+        scenario = self._scenario
+        session = await replace(self._runtime).session(name)
+        await record_plugins(session.runtime, self._record.scenario)
+        member: Service | Daemon[Any]
+        if name in SERVICES:
+            member = SERVICES[name](session, scenario)
+        else:
+            member = scenario.daemon(name)(session, scenario, scenario.settings_for(name))
+        self._members.append(member)
+        return member
+
+    async def enlist(self, name: str, pacer: Pacer, *, twin: bool = False) -> Member:
+        """A member as it runs in a fleet: woken by the bus, and beset by the scenario's faults."""
+        saboteur = Saboteur(self._scenario, name, pacer, twin=twin)
+        member = saboteur.beset(await self.make(name))
+        if self._scenario.bus.enabled:
+            # A new setting can bring forward what a daemon is sleeping for.
+            news = member.listens if name in SERVICES else (*member.listens, SETTING_CHANGED)
+            self._runtime.bus.subscribe(news, saboteur.deliver if saboteur.meddles else pacer.wake)
+        return member
+
+    def catch_up(self) -> None:
+        ((changes,),) = self._record.db.execute("SELECT count(*) FROM setting_change").fetchall()
+        if changes != self._changes:
+            self._changes, self._scenario = changes, self._record.in_force()
+            for member in self._members:
+                member.world = self._scenario
+                if isinstance(member, Daemon):
+                    member.settings = self._scenario.settings_for(member.name)

@@ -20,6 +20,7 @@ from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import ThreadedConnection
 from gridfleet.common.store.schema import explaining, open_database
+from gridfleet.daemons.plugins import read_plugins
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import members
 from gridfleet.run.child import HOPELESS
@@ -40,12 +41,14 @@ async def run_members(
     async with AsyncExitStack() as stack:
         connection = await stack.enter_async_context(ThreadedConnection.open(Path(record.file)))
         runtime, loops = Runtime(connection, clock, bus), []
+        roster = members.Roster(record, runtime)
+        runtime.catch_up = roster.catch_up
         copies = [(name, False) for name in names]
         for name, twin in copies + [(name, True) for name in members.twins(scenario, names)]:
             interval, label = members.interval(scenario, name), f"{name} twin" if twin else name
             alarm = LiveAlarm(label, interval, connection, polling=broker is None, until=until)
             pacer = LivePacer(alarm.wake, clock, stop)
-            loops.append((await members.enlist(runtime, scenario, name, pacer, twin=twin), alarm))
+            loops.append((await roster.enlist(name, pacer, twin=twin), alarm))
         if isinstance(bus, MqttBus):
             await stack.enter_async_context(bus.connected())
         tasks = [asyncio.create_task(serve(*loop)) for loop in loops]
@@ -59,10 +62,10 @@ async def run_members(
             task.result()
 
 
-async def _supervised(name: str, path: str, until: int) -> int:
+async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) -> int:
     stop = asyncio.Event()
     with stop_on_signal(stop.set), closing(open_database(Path(path))) as db:
-        record = Record(db, path)
+        record = Record(db, path, read_plugins(plugins))
         speak_as(name, lambda: record.dial.now())
         broker = Broker.parse(url) if (url := record.dial.broker) else None
         names = list(SERVICES) if name == GRID else [name]
@@ -80,10 +83,10 @@ async def _supervised(name: str, path: str, until: int) -> int:
 
 if __name__ == "__main__":
     leave_with_parent()
-    _, member_name, db_path, limit, log_options = sys.argv
+    _, member_name, db_path, limit, log_options, *plugin_paths = sys.argv
     Logging(**json.loads(log_options)).install()
     try:
-        sys.exit(asyncio.run(_supervised(member_name, db_path, int(limit))))
+        sys.exit(asyncio.run(_supervised(member_name, db_path, int(limit), plugin_paths)))
     except (BadInput, RunFailed) as failure:
         print(failure)
         sys.exit(HOPELESS)

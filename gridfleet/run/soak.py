@@ -1,11 +1,12 @@
 """Runs the whole fleet in one process, on virtual time."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable, Collection
 
 from gridfleet.analysis import checker
-from gridfleet.analysis.leftovers import finished
+from gridfleet.analysis.finish import finished
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
 from gridfleet.common.bus import Bus
@@ -14,8 +15,11 @@ from gridfleet.common.loop import serve
 from gridfleet.common.session import Hook, Runtime
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.virtual import Schedule, VirtualClock
+from gridfleet.daemons.model.actions import SETTING_CHANGED
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import members
+
+_WITHOUT = "INSERT OR REPLACE INTO meta VALUES ('without', ?)"
 
 _GLANCE = 0.2
 _COMMIT_EVERY = 1.0
@@ -37,11 +41,13 @@ class Soak:
         hook: Hook | None = None,
         fail_fast: bool = False,
     ) -> None:
+        record.require_plugins()
         self._record = record
         self._hook = hook
         self._check_at = 0.0
         self.failed_fast = False
         self._daemons = members.enabled(record.scenario, without)
+        self._left_out = [members.known_name(n, record.scenario.daemon_names) for n in without]
         self._connection = InlineConnection(record.db)
         self._stored = StoredClock()
         self.clock = VirtualClock(record.dial.now())
@@ -62,6 +68,7 @@ class Soak:
         async with self._connection.transaction():
             await self._stored.read(self._connection)
             await self._stored.claim(self._connection, Mode.SOAK)
+            await self._connection.execute(_WITHOUT, [json.dumps(self._left_out)])
         tasks = await self._start()
         try:
             await self._watch(tasks, glance)
@@ -85,12 +92,13 @@ class Soak:
 
     async def _start(self) -> list[asyncio.Task[None]]:
         scenario, loops = self._record.scenario, []
+        roster = members.Roster(self._record, self._runtime)
+        self._runtime.bus.subscribe([SETTING_CHANGED], roster.catch_up)  # no one else can write
         twins = members.twins(scenario, self._daemons)
         for name in (*SERVICES, *self._daemons):
             for twin in (False, True) if name in twins else (False,):
                 alarm = self._schedule.alarm(members.interval(scenario, name))
-                member = await members.enlist(self._runtime, scenario, name, alarm, twin=twin)
-                loops.append((member, alarm))
+                loops.append((await roster.enlist(name, alarm, twin=twin), alarm))
         return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
 
     async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:

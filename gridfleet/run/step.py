@@ -1,6 +1,6 @@
 """Single steps on a database: move its clock, cycle one daemon, or act as a person."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,13 @@ from gridfleet.common.logs import speak_as
 from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import Connection, ThreadedConnection
-from gridfleet.daemons.model import transfers
-from gridfleet.daemons.registry import DAEMONS, SERVICES
+from gridfleet.daemons.model import actions, transfers
+from gridfleet.daemons.model.actions import Action
+from gridfleet.daemons.registry import SERVICES
+from gridfleet.daemons.scenario import Scenario
 from gridfleet.run import members
+from gridfleet.scenario.changes import check_change
+from gridfleet.scenario.tables import blaming
 
 PERSON = "person"
 """The actor in history of what is done from the command line."""
@@ -42,9 +46,9 @@ async def advance(connection: Connection, duration: int) -> None:
 
 
 async def cycle_once(record: Record, runtime: Runtime, name: str) -> Cycle:
-    name = members.known_name(name, [*DAEMONS, *SERVICES])
+    name = members.known_name(name, [*record.scenario.daemon_names, *SERVICES])
     before = history.length(record.db)
-    member = await members.make(runtime, record.scenario, name)
+    member = await members.Roster(record, runtime).make(name)
     speak_as(name, lambda: member.session.now)
     await member.cycle()
     moves = [row for row in history.transitions(record.db, after=before) if row.actor == name]
@@ -53,6 +57,20 @@ async def cycle_once(record: Record, runtime: Runtime, name: str) -> Cycle:
         moves,
         {what: told[signal.topic] for signal, what in _DROPBOXES.items() if told[signal.topic]},
     )
+
+
+async def change_settings(
+    record: Record, values: Mapping[str, object]
+) -> tuple[int, Scenario, Scenario]:
+    """Set all of these keys now, or none. Returns the time, and the scenario before and after."""
+    async with attach(record) as runtime:
+        session = await runtime.session(PERSON)
+        async with session.transaction("set") as tx:
+            before = record.in_force()
+            with blaming("set"):
+                after = check_change(before, values, tx.now)
+            await actions.perform(tx, Action(set=dict(values)))
+    return tx.now, before, after
 
 
 @asynccontextmanager

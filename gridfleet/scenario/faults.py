@@ -1,13 +1,12 @@
 """What each kind of fault may be aimed at, and which keys it takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from gridfleet.common.errors import suggest
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.services import SERVICES
-from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, Victim
 from gridfleet.scenario.tables import BadKey
@@ -28,6 +27,8 @@ class _Form(NamedTuple):
     aim: _Aim
     keys: str
     words: tuple[str, ...] = ()
+    daemons: bool = False
+    """Whether each daemon's name is one of its words too."""
 
 
 FORMS = {
@@ -39,27 +40,30 @@ FORMS = {
     FaultKind.FALSE_FAILURE: _Form(_Aim.LINK, "duration rate"),
     FaultKind.LOST_REPLY: _Form(_Aim.WORD, "duration rate point", ("*", *_SERVICES)),
     FaultKind.FAILED_CANCEL: _Form(_Aim.WORD, "duration rate", ("*", "fts", "condor")),
-    FaultKind.CRASH: _Form(_Aim.WORD, "duration rate point delay", ("*", *DAEMONS)),
-    FaultKind.PAUSE: _Form(_Aim.WORD, "duration rate point delay", ("*", *DAEMONS)),
-    FaultKind.DOWN: _Form(_Aim.WORD, "duration", ("*", *DAEMONS)),
-    FaultKind.DUPLICATE: _Form(_Aim.WORD, "duration rate delay", ("*", *DAEMONS, *_TRAFFIC)),
+    FaultKind.CRASH: _Form(_Aim.WORD, "duration rate point delay", ("*",), daemons=True),
+    FaultKind.PAUSE: _Form(_Aim.WORD, "duration rate point delay", ("*",), daemons=True),
+    FaultKind.DOWN: _Form(_Aim.WORD, "duration", ("*",), daemons=True),
+    FaultKind.DUPLICATE: _Form(_Aim.WORD, "duration rate delay", ("*", *_TRAFFIC), daemons=True),
     FaultKind.DROP: _Form(_Aim.WORD, "duration rate", _TRAFFIC),
     FaultKind.DELAY: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
     FaultKind.REORDER: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
 }
 
 
-def settle_target(fault: Fault, where: str, site: Callable[[str, str], str]) -> str:
+def settle_target(
+    fault: Fault, where: str, site: Callable[[str, str], str], daemons: Sequence[str]
+) -> str:
     """The target as the rest of the scenario spells it. `site` does that for a site's name."""
     form, at, word = FORMS[fault.kind], f"{where}.target", fault.target.lower()
-    if word in form.words:
+    words = (*form.words, *daemons) if form.daemons else form.words
+    if word in words:
         return word
     if form.aim is _Aim.WORD:
-        hint = suggest(word, form.words)
+        hint = suggest(word, words)
         raise BadKey(at, f"{fault.target!r} is no target for a {fault.kind}; {hint}")
     if form.aim is _Aim.NAME or word == "*":
         return fault.target
-    if word in DAEMONS:
+    if word in daemons:
         raise BadKey(at, f'{word} is a daemon; to take it away, say kind = "down"')
     if fault.link and form.aim is _Aim.LINK:
         return "->".join(end if end == "*" else site(end, at) for end in fault.link)

@@ -12,6 +12,14 @@ from gridfleet.scenario.tables import BadKey
 
 
 def check_overrides(scenario: Scenario) -> None:
+    """What a plugin's daemon retries is known only to the plugin."""
+    if not scenario.plugin_of("reporter"):
+        _check_transfers(scenario)
+    if not scenario.plugin_of("post_job"):
+        _check_nodes(scenario)
+
+
+def _check_transfers(scenario: Scenario) -> None:
     reporter = cast(ReporterSettings, scenario.settings_of("reporter"))
     errors = {FILE_TIMEOUT, EXPIRED, *scenario.grid.fts.errors}
     errors.update(error for link in scenario.links for error in link.errors or ())
@@ -24,6 +32,9 @@ def check_overrides(scenario: Scenario) -> None:
                 f"retry.transfer.overrides.{place}",
                 f"{matched[0]!r} is never retried; change daemons.reporter.{key} first",
             )
+
+
+def _check_nodes(scenario: Scenario) -> None:
     post_job = cast(PostJobSettings, scenario.settings_of("post_job"))
     for place, override in enumerate(scenario.retry.node.overrides, start=1):
         is_code = override.error.isdecimal() and override.max_attempts != 1

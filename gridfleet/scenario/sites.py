@@ -1,6 +1,6 @@
 """Settles which sites a scenario has, and that every mention of one means one of them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 from gridfleet.common.errors import suggest
@@ -26,7 +26,8 @@ _SITE_KEYS = ("sites", "site_whitelist", "site_blacklist", "source", "destinatio
 class Sites:
     """The known sites. Without any declared, each one that is mentioned comes to exist."""
 
-    def __init__(self, declared: Iterable[Site]) -> None:
+    def __init__(self, declared: Iterable[Site], daemons: Sequence[str] = ()) -> None:
+        self._daemons = daemons
         self.all: dict[str, Site] = {}
         for site in declared:
             self._add(site, f"sites.{site.name}")
@@ -56,7 +57,7 @@ class Sites:
             elif key in _SITE_KEYS and value and (value != "*" or isinstance(entry, Delivering)):
                 changes[key] = self.name(value, at)
         if isinstance(entry, Fault):
-            changes["target"] = settle_target(entry, where, self.name)
+            changes["target"] = settle_target(entry, where, self.name, self._daemons)
         return entry.replace(**changes)
 
     def route(self, entry: S, where: str) -> S:
@@ -87,7 +88,7 @@ class Sites:
 
 def settle_sites(scenario: Scenario, notices: list[str], told: Collection[str] = ()) -> Scenario:
     """`told` are the sites that an earlier notice accounts for."""
-    sites = Sites(scenario.sites)
+    sites = Sites(scenario.sites, scenario.daemon_names)
     lists = {}
     with_work: set[str] = set()
     for key in (*_WORK, *_TROUBLE):

@@ -75,6 +75,17 @@ def _key(model: type[Settings], written: object, path: str) -> str:
     return key
 
 
+def require_key(model: type[Settings], dotted: str) -> None:
+    """Refuse a misspelt key. Within a list or a table of the user's own words, any will do."""
+    path = ""
+    for written in dotted.split("."):
+        key = _key(model, written, path)
+        path, (inner, many) = join(path, key), shapes(model)[key]
+        if many or not inner:
+            return
+        model = inner
+
+
 def respell(model: type[Settings], table: Mapping[Any, Any], path: str = "") -> Table:
     """The table with its keys as the settings spell them."""
     result: Table = {}
@@ -120,7 +131,7 @@ def merge(model: type[Settings], base: Table, over: Table) -> Table:
         result = {key: value for key, value in base.items() if key not in replaced}
     for key, value in over.items():
         (inner, many), old = shapes(model)[key], result.get(key)
-        if inner and many and model is Scenario:
+        if inner and many and issubclass(model, Scenario):
             value = merge_entries(inner, old or [], value)
         elif inner and not many and isinstance(old, dict) and isinstance(value, dict):
             value = merge(inner, old, value)

@@ -12,7 +12,7 @@ from typing import Any
 
 from gridfleet.analysis import history
 from gridfleet.analysis.checker import delivery, ending, lineage, occupancy
-from gridfleet.analysis.checker.evidence import Evidence, Finding, Findings
+from gridfleet.analysis.checker.evidence import Era, Evidence, Finding, Findings
 from gridfleet.analysis.checker.replay import Replay
 from gridfleet.analysis.checker.retries import Retries
 from gridfleet.analysis.history import Transition
@@ -66,7 +66,8 @@ def verify(record: Record, *, at_rest: bool, without: Collection[str] = ()) -> l
     if own_snapshot := not db.in_transaction:
         db.execute("BEGIN")
     try:
-        findings = _findings(Evidence(db, record.scenario, at_rest, left_out))
+        eras = [Era(0, record.scenario), *(Era(c.event, c.scenario) for c in record.changes)]
+        findings = _findings(Evidence(db, eras, at_rest, left_out))
         violations = []
         for invariant in invariants(at_rest=at_rest):
             examples = list(islice(findings[invariant], EXAMPLES))

@@ -1,7 +1,7 @@
 """What the checker may look at, and the form in which its checks report."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,12 +21,23 @@ class Finding(NamedTuple):
 Findings = Iterator[Finding]
 
 
+class Era(NamedTuple):
+    after: int
+    """The id of the last event before it."""
+    scenario: Scenario
+
+
 @dataclass(frozen=True)
 class Evidence:
     db: sqlite3.Connection
-    scenario: Scenario
+    eras: Sequence[Era]
+    """The scenario as it began, and as each change of a setting left it."""
     at_rest: bool
     without: frozenset[str]
+
+    @property
+    def scenario(self) -> Scenario:
+        return self.eras[-1].scenario
 
     def tuples(self, query: str, **parameters: Any) -> sqlite3.Cursor:
         """Plain tuples, which are much cheaper than named rows."""

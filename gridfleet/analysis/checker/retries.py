@@ -1,6 +1,10 @@
-"""No cooloff is cut short, and no attempt limit passed. The waits are worked out afresh here."""
+"""No cooloff is cut short, and no attempt limit passed. The waits are worked out afresh here.
+
+Each wait is judged by the settings that were in force when it began.
+"""
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
@@ -22,15 +26,18 @@ from gridfleet.common.units import HORIZON, SECOND, show_duration
 _ROUNDING = 1
 
 _MOVES = """
-    SELECT e.subject, e.attempt, e.source, e.target, e.reason, iif(e.source, e.time, x.created)
+    SELECT e.id, e.subject, e.attempt, e.source, e.target, e.reason,
+           iif(e.source, e.time, x.created)
     FROM event e CROSS JOIN {entity} x ON x.id = e.subject
     WHERE e.target = {cooloff} OR (e.source = {cooloff} AND e.target = {release})
     ORDER BY e.id
 """
 """A row that starts in its cooloff has waited since `created`, which shows its age."""
 
+_STORED_WAITS = "SELECT subject, attempt, wait FROM cooloff WHERE state = :state"
+
 _JOB_MOVES = f"""
-    SELECT e.subject, e.target, e.time, r.ending = 'cache_miss',
+    SELECT e.id, e.subject, e.target, e.time, r.ending = 'cache_miss',
            json_extract(task.profile, '$.max_tries')
     FROM event e
     CROSS JOIN job ON job.id = e.subject CROSS JOIN task ON task.id = job.task
@@ -42,17 +49,19 @@ _JOB_MOVES = f"""
 
 
 class _Terms(NamedTuple):
-    wait: float
+    wait: float | None
+    """None if only a plugin can work it out."""
     max_attempts: int
 
 
 class Retries:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
+        self._starts = [era.after for era in evidence.eras[1:]]
         self._early: list[Finding] = []
         self._beyond: list[Finding] = []
         for machine in (NODE, TRANSFER, PUBLICATION):
-            self._follow(machine, getattr(evidence.scenario.retry, machine.entity))
+            self._follow(machine)
         self._follow_jobs()
 
     def cooloff(self) -> Findings:
@@ -67,20 +76,26 @@ class Retries:
             most=self._evidence.setting("submitd", "max_stage_requests"),
         )
 
-    def _follow(self, machine: Machine, policy: RetryPolicy) -> None:
+    def _follow(self, machine: Machine) -> None:
+        policies = [getattr(era.scenario.retry, machine.entity) for era in self._evidence.eras]
+
         @cache
-        def terms_after(attempt: int, reason: str | None) -> _Terms:
-            keys = _keys(policy, re.sub(r"^exit \d: ", "", reason or ""))
+        def terms_after(era: int, attempt: int, reason: str | None) -> _Terms:
+            keys = _keys(policies[era], re.sub(r"^exit \d: ", "", reason or ""))
+            if not (keys["waits"] or isinstance(keys["backoff"], Backoff)):
+                return _Terms(None, keys["max_attempts"])
             return _Terms(min(_wait(keys, attempt), keys["cap"], HORIZON), keys["max_attempts"])
 
         assert machine.cooloff
         release = machine.targets(machine.cooloff)[0]
         query = _MOVES.format(entity=machine.entity, cooloff=machine.cooloff, release=release)
         waiting: dict[int, tuple[int, float]] = {}
-        for id_, attempt, source, target, reason, time in self._evidence.tuples(query):
+        notes = self._evidence.tuples(_STORED_WAITS, state=machine.cooloff)
+        stored = {(id_, attempt): wait for id_, attempt, wait in notes}
+        for event, id_, attempt, source, target, reason, time in self._evidence.tuples(query):
             if target == machine.cooloff:
-                wait, limit = terms_after(attempt, reason)
-                waiting[id_] = time, wait
+                wait, limit = terms_after(bisect_left(self._starts, event), attempt, reason)
+                waiting[id_] = time, stored.get((id_, attempt), 0) if wait is None else wait
                 if source and attempt >= limit:
                     message = f"attempt {attempt} was retried, but max_attempts is {limit}"
                     self._beyond.append(Finding(message, ((machine, id_),)))
@@ -89,16 +104,17 @@ class Retries:
 
     def _follow_jobs(self) -> None:
         """Reschedules and restages have a limit each, and a reset starts both counts again."""
-        delays = self._evidence.setting("job_wrapper", "reschedule_delays") or (0,)
+        wrappers = [dict(era.scenario.settings_of("job_wrapper")) for era in self._evidence.eras]
         max_reschedules = self._evidence.setting("job_wrapper", "max_reschedules")
         reschedules, restages = Counter[int](), Counter[int]()
         waiting: dict[int, tuple[int, float]] = {}
-        for job, target, time, missed, max_tries in self._evidence.tuples(_JOB_MOVES):
+        for event, job, target, time, missed, max_tries in self._evidence.tuples(_JOB_MOVES):
             if target == Job.CREATED:
                 del reschedules[job], restages[job]
             elif target == Job.RETRY:
                 counts, limit = (restages, max_tries) if missed else (reschedules, max_reschedules)
                 counts[job] += 1
+                delays = wrappers[bisect_left(self._starts, event)]["reschedule_delays"] or (0,)
                 waiting[job] = time, 0 if missed else delays[min(counts[job], len(delays)) - 1]
                 if counts[job] > limit:
                     what = "restage" if missed else "reschedule"

@@ -13,7 +13,7 @@ from gridfleet.daemons.model import transfers
 
 # A result for an earlier attempt, or for a transfer that was killed, changes nothing.
 _RESULTS = f"""
-    SELECT t.id, t.attempt, t.key, t.job, o.failure
+    SELECT {{columns}}, o.failure
     FROM dropbox_output o CROSS JOIN transfer t ON t.id = o.transfer AND t.attempt = o.attempt
     WHERE t.state = {Transfer.ACQUIRED} AND t.error IS NULL
 """
@@ -39,8 +39,8 @@ class Reporter(Daemon[ReporterSettings]):
 
     async def cycle(self) -> int:
         async with self.session.transaction("report") as tx:
-            await tx.batch(TRANSFER, await tx.rows(_RESULTS), self._report)
-            await tx.execute("DELETE FROM dropbox_output WHERE transfer > 0")
+            results = await take_results(tx, "t.id, t.attempt, t.key, t.job")
+            await tx.batch(TRANSFER, results, self._report)
         return NEVER
 
     async def _report(self, tx: Transaction, results: list[Row]) -> None:
@@ -60,3 +60,10 @@ class Reporter(Daemon[ReporterSettings]):
         await transfers.succeed(tx, done)
         await tx.move_each(Transfer.ACQUIRED, Transfer.RETRY, retries)
         await transfers.fail(tx, failed)
+
+
+async def take_results(tx: Transaction, columns: str) -> list[Row]:
+    """Empty the output dropbox. Each row has these columns of its transfer `t`, and `failure`."""
+    results = await tx.rows(_RESULTS.format(columns=columns))
+    await tx.execute("DELETE FROM dropbox_output WHERE transfer > 0")
+    return results

@@ -1,12 +1,43 @@
 """What a person does, whether typed at the command line or timed in a scenario."""
 
-from typing import Any
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from gridfleet.common.settings import Choice, Duration, Name, Names, Settings, setting
+from pydantic import BeforeValidator
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.settings import Choice, Duration, Name, Names, Settings, Unit, setting
 from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.daemons.model import jobs, requests, tasks
 from gridfleet.daemons.model.work import Priority, RequestStatus
+
+SETTING_CHANGED = Signal("setting/changed")
+
+_SET = """
+    INSERT INTO setting_change (at, event, key, value, actor)
+    SELECT :now, coalesce(max(id), 0), :key, :value, :actor FROM event
+"""
+
+
+def dotted(table: object) -> dict[str, Any]:
+    """TOML reads `a.b = 1` as a table in a table, and `"a.b" = 1` as one key. Both mean a.b."""
+    if not isinstance(table, Mapping) or not table:
+        raise ValueError('expected a table such as { "retry.transfer.cooloff" = "30m" }')
+    flat = {}
+    for written, value in table.items():
+        key = str(written).strip().lower().replace("-", "_")
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{rest}": inner for rest, inner in dotted(value).items()}
+        elif isinstance(value, list | tuple):
+            flat[key] = [dotted(each) if isinstance(each, Mapping) else each for each in value]
+        else:
+            flat[key] = value
+    return flat
+
+
+NewValues = Annotated[dict[str, Any], BeforeValidator(dotted), Unit("table")]
 
 
 class Command(Choice):
@@ -29,6 +60,7 @@ class Action(Settings):
     task: Name | None = setting(None, "The CRAB task to kill.")
     job: Name | None = setting(None, "The job to kill, reset or submit.")
     command: Command | None = setting(None, "What to do with the task or job.")
+    set: NewValues | None = setting(None, "[Settings to change](changing-settings.md), by key.")
 
     @property
     def edits(self) -> dict[str, Any]:
@@ -41,7 +73,11 @@ _JOB_COMMANDS = {Command.KILL: jobs.kill, Command.RESET: jobs.reset, Command.SUB
 
 async def perform(tx: Transaction, action: Action) -> None:
     """Raises BadInput, having changed nothing, if the action is refused."""
-    if action.request:
+    if action.set:
+        for key, value in action.set.items():
+            await tx.execute(_SET, key=key, value=json.dumps(value), actor=tx.actor)
+        tx.announce(SETTING_CHANGED, len(action.set))
+    elif action.request:
         status = Request.labelled(action.status) if action.status else None
         await requests.update(tx, action.request, status, action.edits)
     elif action.task:

@@ -1,0 +1,11 @@
+"""A backoff: any wait from none to the exponential one, which spreads a burst of retries most.
+
+gridfleet soak retry-soak --plugin examples/full_jitter.py --set retry.transfer.backoff=full-jitter
+"""
+
+from gridfleet.plugin import backoff
+
+
+@backoff("full-jitter")
+def full_jitter(attempt: int, cooloff: int, reason: str, draw: float) -> float:
+    return draw * cooloff * 2.0 ** min(attempt - 1, 30)

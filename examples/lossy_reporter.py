@@ -1,0 +1,25 @@
+"""A Reporter with a deliberate bug, which no run without a crash can show.
+
+    gridfleet chaos --plugin examples/lossy_reporter.py --seeds 20
+
+It empties the dropbox in one transaction and records the results in another. If it dies between
+the two, the results are gone, and their transfers stay `ACQUIRED` for ever.
+"""
+
+from gridfleet.plugin import NEVER, RESULTS, Daemon, Settings
+
+
+class LossyReporter(Daemon[Settings]):
+    name = "reporter"
+    listens = (RESULTS,)
+
+    async def cycle(self) -> int:
+        async with self.transaction("take") as tx:
+            results = await self.take_results(tx)
+        async with self.transaction("record") as tx:
+            for transfer in results:
+                if transfer["failure"] is None:
+                    await self.succeed(tx, transfer)
+                else:
+                    await self.retry(tx, transfer, transfer["failure"])
+        return NEVER
