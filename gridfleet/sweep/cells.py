@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import islice
 
 from gridfleet.analysis.metrics import Dimension, Metric
 from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
-from gridfleet.sweep.measures import sibling
+from gridfleet.sweep.measures import needed, sibling
 from gridfleet.sweep.plan import Plan, Setting
 from gridfleet.sweep.runs import Run
 
@@ -71,6 +72,12 @@ class Sweep:
     """In the order of `plan.settings`."""
 
     @property
+    def groups(self) -> list[list[Cell]]:
+        """As in the plan."""
+        cells = iter(self.cells)
+        return [list(islice(cells, len(group))) for group in self.plan.groups]
+
+    @property
     def finished(self) -> bool:
         return all(len(cell.runs) == len(self.plan.seeds) for cell in self.cells)
 
@@ -80,11 +87,22 @@ class Sweep:
         verdicts = {cell.verdict for cell in self.cells}
         if Verdict.CRASHED in verdicts:
             return 1
-        if Verdict.VIOLATES in verdicts or verdicts == {Verdict.MISSES}:
+        hope = verdicts & {Verdict.MEETS, Verdict.INCOMPLETE}
+        if Verdict.VIOLATES in verdicts or (Verdict.MISSES in verdicts and not hope):
             return 3
-        return (
-            0 if self.finished and (Verdict.MEETS in verdicts or verdicts == {Verdict.RAN}) else 4
-        )
+        answered = Verdict.MEETS in verdicts or verdicts == {Verdict.RAN}
+        return 0 if self.finished and answered else 4
+
+    @property
+    def outstanding(self) -> list[tuple[int, int]]:
+        """The seed and the cell's index of each run that has no result yet, or that crashed.
+
+        Seed by seed, so that a sweep that is cut short still compares every setting.
+        """
+        done = [{run.seed for run in cell.runs if not run.error} for cell in self.cells]
+        return [
+            (seed, i) for seed in self.plan.seeds for i, of in enumerate(done) if seed not in of
+        ]
 
 
 def tabulate(plan: Plan, runs_of: Callable[[Setting], Sequence[Run]]) -> Sweep:
@@ -96,7 +114,8 @@ def tabulate(plan: Plan, runs_of: Callable[[Setting], Sequence[Run]]) -> Sweep:
 
 
 def _cell(plan: Plan, setting: Setting, stored: Sequence[Run], baseline: Cell | None) -> Cell:
-    runs = [run for run in stored if run.seed in plan.seeds and run.answers(plan.metrics)]
+    wanted = needed(plan.metrics)
+    runs = [run for run in stored if run.seed in plan.seeds and run.answers(wanted)]
     missed = Counter(text for run in runs for text, met in run.expectations.items() if not met)
     return Cell(
         setting=setting,

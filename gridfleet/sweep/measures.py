@@ -42,7 +42,7 @@ def show_value(name: str, value: float | None) -> str:
     match Metric.parse(name).dimension:
         case Dimension.TIME:
             time = value * SECOND
-            step = HOUR if time >= 10 * DAY else MINUTE if time >= HOUR else 1
+            step = HOUR if time >= 10 * DAY else MINUTE if time >= 10 * MINUTE else 1
             return show_duration(round(time / step) * step)
         case Dimension.SHARE:
             return f"{_figures(value * 100)}%"

@@ -1,7 +1,7 @@
 """What a sweep is asked to do: the settings that it tries, over which seeds, and what it shows."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -19,14 +19,21 @@ class Axis:
 class Plan:
     name: str
     """The scenario's."""
-    arguments: tuple[str, ...]
-    """Those of `gridfleet soak` that all runs share."""
+    scenario: str
+    """As it was typed, like the two that follow."""
+    changes: tuple[str, ...]
+    plugins: tuple[str, ...]
     axes: tuple[Axis, ...]
     by: tuple[str, ...]
     """The varied keys that are conditions. The others make up a policy."""
     seeds: range
     metrics: tuple[str, ...]
     """Those to show."""
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """Those of `gridfleet soak` that all runs share."""
+        return (self.scenario, *_each("--plugin", self.plugins), *_each("--set", self.changes))
 
     @property
     def groups(self) -> list[list[Setting]]:
@@ -45,12 +52,16 @@ class Plan:
 
     def command(self, setting: Setting, seed: int) -> str:
         """The shell command that replays one run."""
-        changes = (word for key, value in setting.items() for word in ("--set", f"{key}={value}"))
+        changes = _each("--set", (f"{key}={value}" for key, value in setting.items()))
         return shlex.join(["gridfleet", "soak", *self.arguments, *changes, "--seed", str(seed)])
 
 
 def spell(setting: Setting) -> str:
     return " ".join(f"{key}={value}" for key, value in setting.items())
+
+
+def _each(option: str, values: Iterable[str]) -> list[str]:
+    return [word for value in values for word in (option, value)]
 
 
 def _product(axes: list[Axis]) -> list[dict[str, str]]:

@@ -1,25 +1,27 @@
 """A sweep's results file: SQLite, with a row for each run, committed as it arrives."""
 
 import json
+import shlex
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields
+from importlib.metadata import version
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput
-from gridfleet.common.store.schema import explaining
+from gridfleet.common.store.schema import SWEEP_APPLICATION_ID, explaining
+from gridfleet.run.database import RUNS, reserve
 from gridfleet.sweep.cells import Sweep, tabulate
 from gridfleet.sweep.plan import Axis, Plan, Setting
 from gridfleet.sweep.runs import Run
 
-APPLICATION_ID = b"GrSw"
 FORMAT = 1
 
 _TABLES = f"""
     BEGIN IMMEDIATE;
-    PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};
+    PRAGMA application_id = {SWEEP_APPLICATION_ID};
     PRAGMA user_version = {FORMAT};
     CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE setting (setting TEXT PRIMARY KEY, fingerprint TEXT NOT NULL);
@@ -29,6 +31,7 @@ _TABLES = f"""
         metrics TEXT NOT NULL, expectations TEXT NOT NULL, violations TEXT NOT NULL,
         notices TEXT NOT NULL, error TEXT, command TEXT NOT NULL,
         PRIMARY KEY (setting, seed));
+    COMMIT;
 """
 _IN_JSON = ("metrics", "expectations", "violations", "notices")
 
@@ -40,7 +43,10 @@ def is_sweep(path: Path) -> bool:
             header = file.read(72)
     except OSError:
         return False
-    return header.startswith(b"SQLite format 3\0") and header[68:] == APPLICATION_ID
+    return (
+        header.startswith(b"SQLite format 3\0")
+        and int.from_bytes(header[68:]) == SWEEP_APPLICATION_ID
+    )
 
 
 def read(path: Path) -> Sweep:
@@ -49,10 +55,28 @@ def read(path: Path) -> Sweep:
         return results.tabulate(results.plan)
 
 
+def create(path: Path | None, name: str) -> Path:
+    """Make a results file, unless `path` is one. Without a path, it is a new file under runs/."""
+    try:
+        (path.parent if path else RUNS).mkdir(parents=True, exist_ok=True)
+        path = path or reserve(f"sweep-{name}")
+        if is_sweep(path):
+            return path
+        if path.exists() and (not path.is_file() or path.stat().st_size):
+            raise BadInput(f"{path}: exists, and is not the results of a sweep; name another file")
+    except OSError as error:
+        raise BadInput(f"{path or RUNS}: cannot be written: {error.strerror}") from None
+    with explaining(path), closing(sqlite3.connect(path)) as db:
+        db.executescript(_TABLES)
+    return path
+
+
 @contextmanager
 def opened(path: Path) -> Iterator["Results"]:
     if not is_sweep(path):
-        raise BadInput(f"{path}: not the results of a sweep")
+        raise BadInput(
+            f"{path}: {'not the results of a sweep' if path.exists() else 'no such file'}"
+        )
     with explaining(path), closing(sqlite3.connect(path)) as db:
         ((found,),) = db.execute("PRAGMA user_version")
         if found != FORMAT:
@@ -60,24 +84,59 @@ def opened(path: Path) -> Iterator["Results"]:
                 f"{path}: written by a newer gridfleet (format {found}; this one reads {FORMAT}); "
                 "upgrade gridfleet to open it"
             )
-        yield Results(db)
+        yield Results(db, path)
 
 
 class Results:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
         self._db = db
+        self._path = path
 
     @property
     def plan(self) -> Plan:
         stored = json.loads(self._meta("plan"))
         return Plan(
             name=stored["name"],
-            arguments=tuple(stored["arguments"]),
+            scenario=stored["scenario"],
+            changes=tuple(stored["changes"]),
+            plugins=tuple(stored["plugins"]),
             axes=tuple(Axis(each["key"], tuple(each["values"])) for each in stored["axes"]),
             by=tuple(stored["by"]),
             seeds=range(*stored["seeds"]),
             metrics=tuple(stored["metrics"]),
         )
+
+    def begin(self, plan: Plan, fingerprints: Sequence[str], *, afresh: bool) -> None:
+        """Take up a plan. Runs that are here count toward it, so they must be of its scenarios."""
+        stored = asdict(plan) | {"seeds": [plan.seeds.start, plan.seeds.stop]}
+        with self._db:
+            if afresh:
+                for table in ("run", "setting", "meta"):
+                    self._db.execute(f"DELETE FROM {table}")
+            elif self._db.execute("SELECT 1 FROM run").fetchone():
+                self._require_same(plan, fingerprints)
+            rows = zip(map(_key, plan.settings), fingerprints, strict=True)
+            self._db.executemany("REPLACE INTO setting VALUES (?, ?)", rows)
+            meta = {"plan": json.dumps(stored), "version": version("gridfleet")}
+            self._db.executemany("REPLACE INTO meta VALUES (?, ?)", meta.items())
+
+    def _require_same(self, plan: Plan, fingerprints: Sequence[str]) -> None:
+        old = self.plan
+        used = "SELECT * FROM setting WHERE setting IN (SELECT setting FROM run)"
+        known = dict(self._db.execute(used))
+        pairs = zip(map(_key, plan.settings), fingerprints, strict=True)
+        if (maker := self._meta("version")) != version("gridfleet"):
+            why = f"its runs were made by gridfleet {maker}"
+        elif _subject(old) != _subject(plan):
+            why = f"it holds a sweep of {_subject(old)}"
+        elif any(known.get(setting, new) != new for setting, new in pairs):
+            why = (
+                f"the scenario, a file that it names, or a plugin is not as it was for its runs "
+                f"({shlex.join(old.arguments)})"
+            )
+        else:
+            return
+        raise BadInput(f"{self._path}: {why}; name another file, or add --force to start afresh")
 
     def tabulate(self, plan: Plan) -> Sweep:
         names, runs = [each.name for each in fields(Run)], defaultdict(list)
@@ -96,8 +155,13 @@ class Results:
             )
 
     def _meta(self, name: str) -> str:
-        ((value,),) = self._db.execute("SELECT value FROM meta WHERE name = ?", [name])
-        return str(value)
+        for (value,) in self._db.execute("SELECT value FROM meta WHERE name = ?", [name]):
+            return str(value)
+        raise BadInput(f"{self._path}: its sweep has not begun; run the sweep's command again")
+
+
+def _subject(plan: Plan) -> str:
+    return f"{plan.name} over {', '.join(sorted(axis.key for axis in plan.axes)) or 'seeds'}"
 
 
 def _key(setting: Setting) -> str:

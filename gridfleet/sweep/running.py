@@ -1,0 +1,32 @@
+"""Does the runs that a results file lacks."""
+
+from collections.abc import Callable, Sequence
+
+from gridfleet.run.workers import Pool
+from gridfleet.scenario.loader import Loaded
+from gridfleet.sweep.measures import needed
+from gridfleet.sweep.plan import Plan
+from gridfleet.sweep.results import Results
+from gridfleet.sweep.runs import Run
+from gridfleet.sweep.trial import Order, attempt
+
+
+async def complete(
+    plan: Plan,
+    scenarios: Sequence[Loaded],
+    results: Results,
+    pool: Pool,
+    glance: Callable[[int], None],
+) -> None:
+    """`glance` is told how many runs are left. It may be cancelled at any time."""
+    settings, metrics = plan.settings, needed(plan.metrics)
+    outstanding = results.tabulate(plan).outstanding
+    left = len(outstanding)
+
+    def keep(order: Order, run: Run) -> None:
+        nonlocal left
+        results.add(order.setting, run, plan.command(order.setting, run.seed))
+        left -= 1
+
+    orders = (Order(settings[i], scenarios[i], seed, metrics) for seed, i in outstanding)
+    await pool.map(attempt, orders, keep, lambda: glance(left))

@@ -1,0 +1,62 @@
+"""One run of a sweep, as a worker does it: in memory, and from nothing but its order."""
+
+import asyncio
+import hashlib
+from contextlib import closing
+from typing import NamedTuple
+
+from gridfleet.analysis.metrics import Metric, Metrics
+from gridfleet.analysis.record import Record
+from gridfleet.analysis.summary import summarise
+from gridfleet.common.errors import BadInput
+from gridfleet.common.store import schema
+from gridfleet.run import database
+from gridfleet.run.soak import Soak
+from gridfleet.scenario.loader import Loaded
+from gridfleet.sweep.plan import Setting, spell
+from gridfleet.sweep.runs import Run
+
+
+class Order(NamedTuple):
+    setting: Setting
+    loaded: Loaded
+    seed: int
+    metrics: list[str]
+    """To measure, besides those of every summary."""
+
+
+def fingerprint(loaded: Loaded) -> str:
+    """Of all that decides a run, but for its seed and gridfleet itself."""
+    text = loaded.scenario.model_dump_json(exclude={"seed", "description", "speed"})
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def attempt(order: Order) -> Run:
+    try:
+        return asyncio.run(_soak(order))
+    except BadInput as error:
+        raise BadInput(
+            f"with {spell({**order.setting, 'seed': str(order.seed)})}: {error}"
+        ) from None
+    except Exception as error:
+        return Run(order.seed, exit_status=1, error=f"{type(error).__name__}: {error}")
+
+
+async def _soak(order: Order) -> Run:
+    scenario = order.loaded.scenario.replace(seed=order.seed)
+    with closing(schema.connect(None)) as db:
+        await database.fill(db, order.loaded._replace(scenario=scenario))
+        record = Record(db, None)
+        summary = summarise(record, await Soak(record).run())
+        metrics = Metrics(db, record.dial.now(), record.scenario.farm)
+        missing = [name for name in order.metrics if name not in summary.metrics]
+        return Run(
+            seed=order.seed,
+            exit_status=summary.exit_status,
+            end=summary.end,
+            digest=summary.digest,
+            metrics=summary.metrics | {name: metrics.value(Metric.parse(name)) for name in missing},
+            expectations={each["expect"]: each["ok"] for each in summary.expectations},
+            violations=list(dict.fromkeys(each["invariant"] for each in summary.violations)),
+            notices=summary.notices,
+        )
