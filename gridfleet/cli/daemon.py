@@ -1,5 +1,6 @@
 """`gridfleet init` and `gridfleet daemon`."""
 
+import asyncio
 from pathlib import Path
 
 import click
@@ -13,7 +14,7 @@ from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.units import SECOND
 from gridfleet.daemons.registry import DAEMONS, SERVICES
-from gridfleet.run import members, step
+from gridfleet.run import courier, members, step
 from gridfleet.run.database import open_record
 from gridfleet.run.lone import run_daemon
 
@@ -76,7 +77,8 @@ async def daemon(
             if advance is not None:
                 await step.advance(runtime.connection, advance)
             if once:
-                cycle = await step.cycle_once(record, runtime, name)
+                async with courier.beside(record.scenario, [name], runtime, asyncio.Event()):
+                    cycle = await step.cycle_once(record, runtime, name)
                 _print_cycle(name, cycle, runtime.clock.now, as_json)
                 return
         await run_daemon(record, name, address, speed)

@@ -12,7 +12,7 @@ from gridfleet.cli.output import console
 from gridfleet.cli.summary import conclude
 from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.units import HORIZON
-from gridfleet.run import members
+from gridfleet.run import courier, members
 from gridfleet.run.database import open_record
 from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.soak import Soak
@@ -45,6 +45,7 @@ async def soak(
         path = run.to_resume()
     else:
         loaded = run.load()
+        courier.refuse_in_a_soak(loaded.scenario)
         members.enabled(loaded.scenario, without)
         path = await run.create(loaded)
     with open_record(path) as record:

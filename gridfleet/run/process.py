@@ -22,7 +22,7 @@ from gridfleet.common.store.connection import ThreadedConnection
 from gridfleet.common.store.schema import explaining, open_database
 from gridfleet.daemons.plugins import read_plugins
 from gridfleet.daemons.registry import SERVICES
-from gridfleet.run import members
+from gridfleet.run import courier, members
 from gridfleet.run.child import HOPELESS
 from gridfleet.run.orphan import leave_with_parent
 from gridfleet.run.saboteur import LivePacer
@@ -51,6 +51,7 @@ async def run_members(
             loops.append((await roster.enlist(name, pacer, twin=twin), alarm))
         if isinstance(bus, MqttBus):
             await stack.enter_async_context(bus.connected())
+        await stack.enter_async_context(courier.beside(scenario, names, runtime, stop))
         tasks = [asyncio.create_task(serve(*loop)) for loop in loops]
         stopped = asyncio.create_task(stop.wait())
         await asyncio.wait([*tasks, stopped], return_when=asyncio.FIRST_COMPLETED)

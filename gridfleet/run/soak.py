@@ -17,7 +17,7 @@ from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.virtual import Schedule, VirtualClock
 from gridfleet.daemons.model.actions import SETTING_CHANGED
 from gridfleet.daemons.registry import SERVICES
-from gridfleet.run import members
+from gridfleet.run import courier, members
 
 _WITHOUT = "INSERT OR REPLACE INTO meta VALUES ('without', ?)"
 
@@ -41,6 +41,7 @@ class Soak:
         hook: Hook | None = None,
         fail_fast: bool = False,
     ) -> None:
+        courier.refuse_in_a_soak(record.scenario)
         record.require_plugins()
         self._record = record
         self._hook = hook

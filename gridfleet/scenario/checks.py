@@ -38,6 +38,10 @@ _SIZED_BY = {
     "files_per_job": Algorithm.FILE_BASED,
     "runs": Algorithm.HARVEST,
 }
+_OF_A_SIMULATED_RUN = (
+    *("runtime", "cores", "failure_rate", "exit_codes", "max_tries"),
+    *("site_whitelist", "site_blacklist"),
+)
 
 
 def check(scenario: Scenario) -> None:
@@ -61,6 +65,14 @@ def check(scenario: Scenario) -> None:
         check_fault(scenario, fault)
     for text in scenario.expect:
         _check_expectation(scenario, text)
+
+
+def unused_keys(scenario: Scenario) -> Iterator[str]:
+    """Notices, not errors, so that `external = true` can be added to jobs that a fleet also runs."""
+    plain = JobSpec()
+    for spec in (spec for spec in scenario.jobs if spec.external):
+        if keys := [key for key in _OF_A_SIMULATED_RUN if getattr(spec, key) != getattr(plain, key)]:
+            yield f"jobs.{spec.name} is external, so these have no effect: {', '.join(keys)}."
 
 
 def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:
@@ -250,6 +262,8 @@ def _check_action(scenario: Scenario, action: Action, where: str) -> None:
 
 
 def _action_problems(scenario: Scenario, action: Action) -> Problems:
+    if action.set:
+        return  # see changes.py
     if sum(map(bool, (action.request, action.task, action.job))) != 1:
         yield "", "name one request, task or job"
     if action.request:

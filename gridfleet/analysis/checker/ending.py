@@ -236,7 +236,7 @@ class _Judge:
                          AND state = {Element.CANCEL_REQUESTED} AND stage >= 0))"""
         held = f"""({self._never("post_job", "held_limit")}
                     AND EXISTS (SELECT 1 FROM job WHERE id = x.job AND state = {Job.HELD}))"""
-        patient = self._never("post_job", "timeout")
+        patient = f"coalesce(x.deadline >= {NEVER}, {self._never('post_job', 'timeout')})"
         if_wanted = {
             Node.UNSUBMITTED: _any(dagman),
             Node.COOLOFF: _any(dagman),

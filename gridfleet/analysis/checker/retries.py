@@ -42,10 +42,13 @@ _JOB_MOVES = f"""
     FROM event e
     CROSS JOIN job ON job.id = e.subject CROSS JOIN task ON task.id = job.task
     LEFT JOIN condor_run r ON r.job = e.subject AND r.attempt = e.attempt
-    WHERE e.source IS NOT NULL AND (e.target IN ({Job.RETRY}, {Job.CREATED})
-                                    OR (e.source = {Job.RETRY} AND e.target = {Job.QUEUED}))
+    WHERE e.source IS NOT NULL AND (
+        e.target IN ({Job.RETRY}, {Job.CREATED})
+        OR (e.source = {Job.RETRY} AND e.target = {Job.QUEUED}
+            AND e.subject NOT IN (SELECT job FROM external_job)))
     ORDER BY e.id
 """
+"""DiracX reschedules an external job without delay, so its releases are left out."""
 
 
 class _Terms(NamedTuple):
