@@ -71,7 +71,9 @@ def unused_keys(scenario: Scenario) -> Iterator[str]:
     """Notices, not errors, so that `external = true` can be added to jobs that a fleet also runs."""
     plain = JobSpec()
     for spec in (spec for spec in scenario.jobs if spec.external):
-        if keys := [key for key in _OF_A_SIMULATED_RUN if getattr(spec, key) != getattr(plain, key)]:
+        if keys := [
+            key for key in _OF_A_SIMULATED_RUN if getattr(spec, key) != getattr(plain, key)
+        ]:
             yield f"jobs.{spec.name} is external, so these have no effect: {', '.join(keys)}."
 
 
@@ -262,6 +264,8 @@ def _check_action(scenario: Scenario, action: Action, where: str) -> None:
 
 
 def _action_problems(scenario: Scenario, action: Action) -> Problems:
+    if action.set:
+        return  # see changes.py
     if action.set:
         return  # see changes.py
     if sum(map(bool, (action.request, action.task, action.job))) != 1:
