@@ -68,7 +68,7 @@ def check(scenario: Scenario) -> None:
 
 
 def unused_keys(scenario: Scenario) -> Iterator[str]:
-    """Notices, not errors, so that `external = true` can be added to jobs that a fleet also runs."""
+    """Notices, not errors, so that a second fleet can hold the same jobs as external ones."""
     plain = JobSpec()
     for spec in (spec for spec in scenario.jobs if spec.external):
         if keys := [
@@ -264,8 +264,6 @@ def _check_action(scenario: Scenario, action: Action, where: str) -> None:
 
 
 def _action_problems(scenario: Scenario, action: Action) -> Problems:
-    if action.set:
-        return  # see changes.py
     if action.set:
         return  # see changes.py
     if sum(map(bool, (action.request, action.task, action.job))) != 1:

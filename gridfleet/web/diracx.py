@@ -1,5 +1,0 @@
-"""DiracX's job routes."""
-
-from fastapi import APIRouter
-
-router = APIRouter()

@@ -1,0 +1,5 @@
+"""DiracX's job routes."""
+
+from gridfleet.web.diracx.routes import router
+
+__all__ = ["router"]

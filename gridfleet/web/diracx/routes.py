@@ -1,0 +1,197 @@
+"""The routes themselves: discovery, status, heartbeat, reschedule, search and summary."""
+
+import sqlite3
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Depends, HTTPException, Query
+from fastapi.responses import JSONResponse
+
+from gridfleet.analysis.record import Record
+from gridfleet.common.clock import Mode
+from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.states import Report
+from gridfleet.daemons.grid.diracx import RESCHEDULED, Diracx
+from gridfleet.daemons.model import external
+from gridfleet.daemons.model.hearing import Said
+from gridfleet.daemons.model.outsiders import Desk, Written
+from gridfleet.daemons.world.faults import FaultKind, Outages
+from gridfleet.run.database import open_record
+from gridfleet.run.step import attach
+from gridfleet.web.database import Database
+from gridfleet.web.diracx import search, wire
+from gridfleet.web.diracx.search import Document
+
+ACTOR = "diracx client"
+MAX_PER_PAGE = 10_000
+
+_JOBS_AT_ONCE = 100
+"""In one transaction, so that a large request does not lock the fleet out."""
+
+router = APIRouter(tags=["DiracX"])
+
+
+@router.get("/.well-known/openid-configuration")
+def discovery() -> Document:
+    """diracx-client reads this one key. No tokens are issued here."""
+    return {"token_endpoint": ""}
+
+
+@router.patch("/api/jobs/status")
+async def set_job_statuses(
+    database: Database, updates: Annotated[wire.StatusUpdates, Body()], force: bool = False
+) -> Document:
+    reports = {
+        number: [_said(number, time, update, force) for time, update in timed.items()]
+        for number, timed in updates.items()
+    }
+
+    async def report(desk: Desk, job: sqlite3.Row) -> Document:
+        return _fields(await desk.set_status(job, reports[job["id"]]))
+
+    with _available(database) as record:
+        return await _for_each(record, list(reports), report, if_none=404)
+
+
+@router.patch("/api/jobs/heartbeat")
+async def add_heartbeat(
+    database: Database, heartbeats: Annotated[wire.Heartbeats, Body()]
+) -> list[Document]:
+    with _available(database) as record:
+        async with _service(record) as diracx, _desk(diracx) as desk:
+            jobs = await desk.find(list(heartbeats))
+            if unknown := [number for number in heartbeats if number not in jobs]:
+                raise HTTPException(404, f"Job {unknown[0]} not found")
+            if own := [number for number, job in jobs.items() if not job["external"]]:
+                raise HTTPException(403, f"the fleet's own wrapper runs job {own[0]}")
+            return [
+                {"job_id": number, "command": "Kill", "arguments": ""}
+                for number, job in jobs.items()
+                if await desk.heartbeat(job)
+            ]
+
+
+@router.post("/api/jobs/reschedule")
+async def reschedule_jobs(
+    database: Database, body: wire.Reschedule, reset_jobs: bool = False
+) -> Document:
+    async def reschedule(desk: Desk, job: sqlite3.Row) -> Document:
+        if (count := await desk.reschedule(job, limit, reset=reset_jobs)) is None:
+            raise BadInput(f"Maximum number of reschedules exceeded ({limit})")
+        written = Written(Report.RECEIVED, RESCHEDULED, "Unknown", updated=desk.wall)
+        return _fields(written) | {
+            "InputData": f"[JobID = {job['id']};]",
+            "Site": "ANY",
+            "UserPriority": job["priority"],
+            "RescheduleTime": wire.spelled(desk.wall),
+            "RescheduleCounter": count,
+        }
+
+    with _available(database) as record:
+        limit = record.in_force().settings_of("job_wrapper").max_reschedules
+        return await _for_each(record, list(dict.fromkeys(body.job_ids)), reschedule, if_none=400)
+
+
+async def _caught_up(database: Database) -> Path:
+    """So that a search shows what `gridfleet job` has done, also where no fleet runs."""
+    with _available(database) as record:
+        soaking = (dial := record.dial).owned and dial.mode == Mode.SOAK
+        if not soaking and record.db.execute(external.BEHIND).fetchone()[0]:
+            async with _service(record) as diracx, _desk(diracx) as desk:
+                await desk.find([])
+    return database
+
+
+@router.post("/api/jobs/search")
+def search_jobs(
+    database: Annotated[Path, Depends(_caught_up)],
+    body: wire.SearchParams | None = None,
+    page: Annotated[int, Query(ge=1, le=10**12)] = 1,
+    per_page: Annotated[int, Query(ge=1, le=MAX_PER_PAGE)] = 100,
+) -> JSONResponse:
+    first = (page - 1) * per_page
+    with open_record(database) as record:
+        record.db.execute("BEGIN")
+        jobs, total = search.search(record.db, body or wire.SearchParams(), first, per_page)
+    if len(jobs) == total:
+        return JSONResponse(jobs)
+    span = f"{first}-{first + len(jobs) - 1}" if jobs else "*"
+    return JSONResponse(jobs, 206 if jobs else 416, {"Content-Range": f"jobs {span}/{total}"})
+
+
+@router.post("/api/jobs/summary")
+def summarise_jobs(
+    database: Annotated[Path, Depends(_caught_up)], body: wire.SummaryParams
+) -> list[Document]:
+    with open_record(database) as record:
+        return search.summary(record.db, body)
+
+
+def _said(job: int, time: datetime, update: wire.JobStatusUpdate, force: bool) -> Said:
+    if time.utcoffset() != timedelta(0):
+        raise BadInput(f"Timestamp {time} of job {job} is not in UTC; end it with +00:00")
+    fields = update.status, update.minor_status, update.application_status, update.source
+    return Said(wire.microseconds(time), *fields, force)
+
+
+def _fields(written: Written) -> Document:
+    return {
+        "Status": written.status.label if written.status else None,
+        "MinorStatus": written.minor,
+        "ApplicationStatus": written.application,
+        "HeartBeatTime": wire.spelled(written.heard),
+        "StartExecTime": wire.spelled(written.started),
+        "EndExecTime": wire.spelled(written.ended),
+        "LastUpdateTime": wire.spelled(written.updated),
+    }
+
+
+async def _for_each(
+    record: Record,
+    numbers: Sequence[int],
+    act: Callable[[Desk, sqlite3.Row], Awaitable[Document]],
+    *,
+    if_none: int,
+) -> Document:
+    success, failed = {}, {}
+    async with _service(record) as diracx:
+        for start in range(0, len(numbers), _JOBS_AT_ONCE):
+            async with _desk(diracx) as desk:
+                jobs = await desk.find(some := numbers[start : start + _JOBS_AT_ONCE])
+                for number in some:
+                    try:
+                        if number not in jobs:
+                            raise BadInput("Not found")
+                        success[number] = await act(desk, jobs[number])
+                    except BadInput as refusal:
+                        failed[number] = {"detail": str(refusal)}
+    result = {"success": success, "failed": failed}
+    if not success:
+        raise HTTPException(if_none, result)
+    return result
+
+
+@contextmanager
+def _available(database: Path) -> Iterator[Record]:
+    """The scenario's outages of DiracX hold for outside clients too."""
+    with open_record(database) as record:
+        faults = record.scenario.faults_of(FaultKind.OUTAGE)
+        outages = Outages([f for f in faults if f.target == Diracx.name], all_hang=True)
+        if outages.finish(now := record.dial.now(), 0) > now:
+            raise RunFailed("DiracX is in an outage, as the scenario's faults say")
+        yield record
+
+
+@asynccontextmanager
+async def _service(record: Record) -> AsyncIterator[Diracx]:
+    async with attach(record) as runtime:
+        yield Diracx(await runtime.session(ACTOR), record.scenario)
+
+
+@asynccontextmanager
+async def _desk(diracx: Diracx) -> AsyncIterator[Desk]:
+    async with diracx.call("outside") as tx:
+        yield Desk(tx, diracx, wire.microseconds(datetime.now(UTC)))
