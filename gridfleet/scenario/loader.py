@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from gridfleet.common.errors import BadInput
-from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.plugins import Plugin
+from gridfleet.daemons.scenario import Scenario, form
 from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario import files, tables
-from gridfleet.scenario.checks import check
+from gridfleet.scenario.changes import check_actions
+from gridfleet.scenario.checks import check, unused_keys
 from gridfleet.scenario.samples import anchor_samples, settle_samples
 from gridfleet.scenario.series import expand_series
 from gridfleet.scenario.sites import settle_sites
@@ -48,14 +50,17 @@ class Loaded(NamedTuple):
 
 
 def load_scenario(
-    source: Source, changes: Sequence[tuple[str, object]] = (), samples: Sequence[Samples] = ()
+    source: Source,
+    changes: Sequence[tuple[str, object]] = (),
+    samples: Sequence[Samples] = (),
+    plugins: tuple[Plugin, ...] = (),
 ) -> Loaded:
     """`changes` are pairs of a dotted key and its value, as `--set` gives them.
 
     `samples` are those of an earlier load, and stand in for their files, which need not be there.
     """
     work = WorkFiles()
-    reader = _Reader(work)
+    reader = _Reader(work, plugins)
     if isinstance(source, Mapping):
         name = origin = "scenario"
         table = reader.layer(source, origin, Path(), ())
@@ -67,20 +72,24 @@ def load_scenario(
         table = _name_entries(work.expand(table))
     for key, value in changes:
         with blaming("--set"):
-            table = tables.assign(Scenario, table, key, value)
-            validate(table)
+            table = tables.assign(form(plugins), table, key, value)
+            validate(table, plugins)
             table = _name_entries(work.expand(table))
     with blaming(origin):
-        scenario = expand_series(work.fit(validate(table)))
+        scenario = expand_series(work.fit(validate(table, plugins)))
         notices = work.notices
         scenario = settle_sites(scenario, notices, work.sites)
         check(scenario)
+        check_actions(scenario)
+        notices += unused_keys(scenario)
         scenario, samples = settle_samples(scenario, notices, samples)
     return Loaded(name, scenario, notices, samples)
 
 
 class _Reader:
-    def __init__(self, work: WorkFiles) -> None:
+    def __init__(self, work: WorkFiles, plugins: tuple[Plugin, ...]) -> None:
+        self._plugins = plugins
+        self._form = form(plugins)
         self._work = work
         self._seen: set[Path] = set()
 
@@ -114,8 +123,8 @@ class _Reader:
         with blaming(origin):
             if not isinstance(parents, list) or not all(isinstance(p, str | Path) for p in parents):
                 raise BadKey("extends", "expected a name or a path in quotes, or a list of them")
-            table = tables.respell(Scenario, own)
-            validate(table)
+            table = tables.respell(self._form, own)
+            validate(table, self._plugins)
             table = anchor_samples(self._work.name(table, folder), folder)
         base: Table = {}
         for parent in parents:
@@ -123,8 +132,8 @@ class _Reader:
                 path = files.locate(str(parent), folder, unless=chain[-1] if chain else None)
             except BadInput as error:
                 raise BadInput(f"{origin}: extends: {error}") from None
-            base = tables.merge(Scenario, base, self.file(path, chain))
-        return tables.merge(Scenario, base, table)
+            base = tables.merge(self._form, base, self.file(path, chain))
+        return tables.merge(self._form, base, table)
 
 
 def _hint(text: str, error: ValueError) -> str:
@@ -135,9 +144,9 @@ def _hint(text: str, error: ValueError) -> str:
     return ""
 
 
-def validate(table: Table) -> Scenario:
+def validate(table: Table, plugins: tuple[Plugin, ...] = ()) -> Scenario:
     try:
-        return Scenario.model_validate(table)
+        return Scenario.written(table, plugins)
     except ValidationError as failure:
         error = failure.errors(include_url=False)[0]
     path, at = "", table

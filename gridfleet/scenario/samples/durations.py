@@ -88,7 +88,7 @@ class _Notation:
                 whole, part = re.split("[.,]", text)
                 raise ValueError(
                     f"{text!r} could have a decimal mark or a thousands separator; "
-                    f"write {whole}{part} or {text}0, or save the column without separators"
+                    f"write {whole}{part} or {whole}.{part}0, or save the column as plain numbers"
                 )
             marks = [self._mark]
         for mark in marks:
@@ -102,6 +102,6 @@ class _Notation:
 def _is_decimal(mark: str, text: str) -> bool:
     """Whether one of the lines has a number that can only be read with this decimal mark."""
     group = f"[{_OTHER[mark]}]"
-    fraction = rf"(?!{_AMBIGUOUS}(?![\deE]))[\d{_OTHER[mark]}{_SPACERS}]*[{mark}]\d+(?![\d.,])"
+    fraction = rf"(?!{_AMBIGUOUS}(?![\deE.,]))[\d{_OTHER[mark]}{_SPACERS}]*[{mark}]\d+(?![\d.,])"
     millions = rf"\d+{group}\d{{3}}{group}\d{{3}}"
     return bool(re.search(rf"^(?:{fraction}|{millions})", text, re.MULTILINE))

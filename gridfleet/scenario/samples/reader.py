@@ -20,12 +20,13 @@ T = TypeVar("T")
 _NOTHING = {"", "-", "--", "null", "none", "nan", "na", "n/a", "#n/a", r"\n", "(empty)", "(null)"}
 """What tools write for an empty cell."""
 _SUCCESS = {"0", "0.0", "ok", "success", "done", "finished", "false", "no error"}
+_SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "average", "mean"}
 
 
 def read_samples(service: Sampled, file: str, columns: Mapping[str, str]) -> Samples:
     """`columns` names the sites, then the duration, then the outcome."""
     path = Path(file)
-    sheet = read_sheet(path, columns)
+    sheet = read_sheet(path, columns, ends_in_text=service is Sampled.FTS)
     *ends, times, outcomes = sheet.columns
     sites = []
     for end in ends:
@@ -92,6 +93,10 @@ def _each(read: Callable[[str], T], column: Column) -> list[T]:
 def _site(text: str) -> str:
     if not text:
         raise ValueError("is empty; fill it in or delete the row")
+    if not text.isprintable():
+        raise ValueError(f"{text!r:.40} has characters that a site's name cannot have")
+    if text.lower().rstrip(":") in _SUMMARIES:
+        raise ValueError(f"{text!r} is no site; delete the row")
     return text.lower().removesuffix(DISK.lower())
 
 

@@ -53,8 +53,11 @@ class _Header(NamedTuple):
     headings: list[str]
 
 
-def read_sheet(path: Path, wanted: Mapping[str, str]) -> Sheet:
-    """`wanted` has the heading of each key. A row may leave out the last of them at its end."""
+def read_sheet(path: Path, wanted: Mapping[str, str], *, ends_in_text: bool) -> Sheet:
+    """`wanted` has the heading of each key. Its last two are a number, and one that may be empty.
+
+    If that last one is text, digits in it can be the decimals of the number before.
+    """
     try:
         if not path.is_file():
             raise ValueError("no such file")
@@ -69,7 +72,7 @@ def read_sheet(path: Path, wanted: Mapping[str, str]) -> Sheet:
             if len(set(places)) < len(places):
                 raise ValueError("two keys of `columns` name the same column")
             file.seek(0)
-            return _read_rows(file, header, places)
+            return _read_rows(file, header, places, ends_in_text and header.delimiter == ",")
     except UnicodeDecodeError:
         raise BadInput(f"{path}: is not UTF-8 text; save it as CSV in UTF-8") from None
     except OSError as error:
@@ -124,7 +127,7 @@ def _place(header: _Header, key: str, name: str) -> int:
     return places[0]
 
 
-def _read_rows(file: TextIO, header: _Header, places: list[int]) -> Sheet:
+def _read_rows(file: TextIO, header: _Header, places: list[int], may_split: bool) -> Sheet:
     lines: Iterator[str] = islice(file, header.row, None)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     pick, width, first = itemgetter(*places), len(header.headings), places[0]
@@ -136,7 +139,7 @@ def _read_rows(file: TextIO, header: _Header, places: list[int]) -> Sheet:
             if len(row) != width or not row[first].strip():
                 if not any(map(str.strip, row)):
                     continue
-                _fit(row, number, header, places)
+                _fit(row, number, header, places, may_split)
             if row[first].endswith(title) and _repeats(row, header):
                 continue
             cells += pick(row)
@@ -159,10 +162,10 @@ def _repeats(row: list[str], header: _Header) -> bool:
     return all(_plain(a) == _plain(b) for a, b in zip(row, header.headings, strict=False))
 
 
-def _fit(row: list[str], number: int, header: _Header, places: list[int]) -> None:
+def _fit(row: list[str], number: int, header: _Header, places: list[int], may_split: bool) -> None:
     """Pad a row whose empty end was left out. Refuse one whose cells may have shifted."""
     width = len(header.headings)
-    split_number = header.delimiter == "," and all(
+    split_number = may_split and all(
         cell.strip().isdigit() for cell in row[places[-2] : places[-2] + 2]
     )
     if any(map(str.strip, row[width:])) or (len(row) > width and split_number):
