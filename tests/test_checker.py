@@ -133,7 +133,7 @@ DAMAGE = {
         "a report of run 1 moved run 4": put(
             "report", "again", "state = {Report.RUNNING}, attempt = 1"
         ),
-        "no report of run 4 gave": f"DELETE FROM diracx_log WHERE job = {AGAIN} AND attempt = 4",
+        "no report of run 4 gave": f"DELETE FROM diracx_burst WHERE job = {AGAIN} AND attempt = 4",
     },
     "no-work-vanishes": {
         "has 1 of its 2 transfers": f"DELETE FROM transfer WHERE id = {FILE}",

@@ -15,7 +15,8 @@ from gridfleet.common.clock import StoredClock
 from gridfleet.common.session import Runtime
 from gridfleet.common.states import Report
 from gridfleet.common.store.connection import InlineConnection
-from gridfleet.daemons.grid.diracx import VERDICT, Diracx, Line
+from gridfleet.daemons.grid.diracx import Diracx
+from gridfleet.daemons.grid.status_log import VERDICT, Line
 from gridfleet.run.database import open_record
 from gridfleet.run.soak import Soak
 

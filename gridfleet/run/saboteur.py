@@ -16,7 +16,7 @@ from gridfleet.common.loop import Member
 from gridfleet.common.session import Session
 from gridfleet.common.units import HOUR, NEVER, SECOND
 from gridfleet.daemons.grid.service import REPLY, CallFailed
-from gridfleet.daemons.registry import DAEMONS
+from gridfleet.daemons.registry import SERVICES
 from gridfleet.daemons.world.faults import MESSAGES, Fault, FaultKind
 from gridfleet.daemons.world.settings import World
 
@@ -54,7 +54,7 @@ class Saboteur(Member):
         self._pacer = pacer
         self._twin = twin
         self._passes = 0
-        faults = world.faults if name in DAEMONS else ()
+        faults = () if name in SERVICES else world.faults
         self._own = [fault for fault in faults if fault.aims_at(name)]
         self._on_messages = [fault for fault in faults if fault.target == MESSAGES]
         self._at_points = [

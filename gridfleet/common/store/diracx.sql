@@ -1,25 +1,39 @@
 -- The tables of the DiracX status service.
 
 -- A job's status in DIRAC; it has the job's id, and `reason` is the minor status. While the job
--- runs, `due` is the last time that it was heard from.
+-- runs, `due` is the last time that it was heard from. One update can stand for several reports,
+-- so the service writes this entity's history itself.
 CREATE TABLE report (
     {ENTITY},
     step        INTEGER NOT NULL,  -- of the latest report of this run that was not late
     application TEXT
 );
 
-CREATE TABLE diracx_log (
-    job         INTEGER NOT NULL,
-    attempt     INTEGER NOT NULL,
-    at          INTEGER NOT NULL,
-    step        INTEGER NOT NULL,
+-- The reports that a job made at one moment. Their words are stored once, as notes.
+CREATE TABLE diracx_burst (
+    job     INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    at      INTEGER NOT NULL,
+    step    INTEGER NOT NULL,  -- of its first note
+    wording INTEGER NOT NULL,
+    ignored TEXT,              -- 'late' or 'illegal'
+    PRIMARY KEY (job, attempt, at, step, wording)
+) WITHOUT ROWID;
+
+CREATE TABLE diracx_note (
+    wording     INTEGER NOT NULL,  -- a hash of all its notes
+    place       INTEGER NOT NULL,  -- from 0
+    previous    INTEGER,           -- the status of the note before
     status      INTEGER NOT NULL,
     minor       TEXT NOT NULL,
     application TEXT,
     source      TEXT NOT NULL,
-    ignored     TEXT,              -- 'late' or 'illegal'
-    PRIMARY KEY (job, attempt, at, step, status)
+    PRIMARY KEY (wording, place)
 ) WITHOUT ROWID;
+
+CREATE VIEW diracx_log AS
+SELECT job, attempt, at, step + place AS step, status, minor, application, source, ignored
+FROM diracx_burst CROSS JOIN diracx_note USING (wording);
 
 -- Reports that are on their way.
 CREATE TABLE diracx_inbox (id INTEGER PRIMARY KEY, due INTEGER NOT NULL, line TEXT NOT NULL);

@@ -42,9 +42,9 @@ def change(row: Row, **columns: Any) -> dict[str, Any]:
 
 
 def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
-    """Every statement may use :now, and a list is passed as JSON."""
+    """Every statement may use :now, and a list or a dict is passed as JSON."""
     for name, value in parameters.items():
-        if isinstance(value, list):
+        if isinstance(value, (list, dict)):
             parameters[name] = _as_json(value)
     parameters["now"] = now
     return parameters

@@ -34,14 +34,21 @@ TIMED_OUT = "Cancelled ASO transfer after timeout"
 _FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
 _DUE = """
-    SELECT n.id, n.attempt, n.key, n.task, n.job, n.deadline, {},
-           (SELECT min(created) FROM transfer WHERE job = n.job) AS injected
+    SELECT n.id, n.attempt, n.key, n.task, n.job, n.deadline, {}
     FROM node n LEFT JOIN job ON job.id = n.job
     WHERE n.state = :state AND n.due <= :now
 """
-_WITH_JOB = _DUE.format("""n.deferrals, job.state AS job_state, job.since AS job_since,
-                           job.reason AS job_reason, job.exit_code""")
-_WAITING = _DUE.format("n.since, n.due")
+_INJECTED = "(SELECT min(created) FROM transfer WHERE job = n.job) AS injected"
+_PENDING = f"""EXISTS (
+    SELECT 1 FROM transfer WHERE job = n.job AND +state BETWEEN {Transfer.NEW} AND {Transfer.RETRY}
+) AS pending"""
+_WITH_JOB = _DUE.format(f"""n.deferrals, job.state AS job_state, job.since AS job_since,
+                            job.reason AS job_reason, job.exit_code, {_INJECTED}, {_PENDING}""")
+_WAITING = _DUE.format(f"n.since, n.due, {_INJECTED}, {_PENDING}")
+_ERRORS = f"""
+    SELECT job, coalesce(nullif(reason, ''), 'no reason') FROM transfer
+    WHERE job IN {IDS} AND state != {Transfer.DONE}
+"""
 _ENDED_NODES = f"""
     SELECT (SELECT count(*) FROM node WHERE task = :task AND state = {Node.DONE}),
            (SELECT count(*) FROM node WHERE task = :task AND state = {Node.FAILED}),
@@ -150,7 +157,8 @@ class PostJob(Daemon[PostJobSettings]):
         for node in nodes:
             deadline = self._deadline(node, tx.now)
             if node["injected"] is not None:
-                waiting.append(change(node, deadline=deadline, due=tx.now))
+                due = max(deadline, tx.now) if node["pending"] else tx.now
+                waiting.append(change(node, deadline=deadline, due=due))
             elif deadline <= tx.now:
                 failures.append(Failure(node, "injection timed out", recoverable=False))
             elif self._luck(node).happens(
@@ -170,16 +178,15 @@ class PostJob(Daemon[PostJobSettings]):
 
     async def _await_transfers(self, tx: Transaction, nodes: list[Row]) -> None:
         settings = self.settings
-        files = defaultdict(list)
-        query = f"SELECT job, state, reason FROM transfer WHERE job IN {IDS}"
-        for file in await tx.rows(query, ids=ids(nodes, "job")):
-            files[file["job"]].append(file)
+        errors = defaultdict(list)
+        for job, error in await tx.rows(_ERRORS, ids=ids(nodes, "job")):
+            errors[job].append(error)
         good, failures, late, looks = [], [], [], []
         for node in nodes:
             period = settings.defer if settings.defer_while_waiting else 0
             look = node["since"] + next_multiple(node["due"] - node["since"], period)
             deadline = self._deadline(node, tx.now)
-            pending = any(file["state"] in TRANSFER.live for file in files[node["job"]])
+            pending = node["pending"]
             if look > tx.now:
                 looks.append((node, look))
             elif pending and deadline > tx.now:
@@ -187,7 +194,7 @@ class PostJob(Daemon[PostJobSettings]):
             elif pending:
                 late.append(node["job"])
                 failures.append(Failure(node, TIMED_OUT, recoverable=False))
-            elif failure := self._judge(node, files[node["job"]]):
+            elif failure := self._judge(node, errors.get(node["job"])):
                 failures.append(failure)
             else:
                 good.append(node)
@@ -207,10 +214,9 @@ class PostJob(Daemon[PostJobSettings]):
         start: int = now if node["injected"] is None else node["injected"]
         return min(start + self.settings.timeout, NEVER)
 
-    def _judge(self, node: Row, files: list[Row]) -> Failure | None:
+    def _judge(self, node: Row, errors: list[str] | None) -> Failure | None:
         """Metadata goes up last, so that only the output of a good attempt is ever published."""
         settings = self.settings
-        errors = [file["reason"] or "no reason" for file in files if file["state"] != Transfer.DONE]
         if errors:
             permanent = [error for error in errors if mentions(error, settings.permanent_errors)]
             recoverable = settings.retry_on_transfer_failure and not permanent

@@ -17,8 +17,9 @@ from gridfleet.daemons.crs import staging
 from gridfleet.daemons.crs.shares import allot, queue_target
 from gridfleet.daemons.grid import condor, hpss
 from gridfleet.daemons.grid.condor import Run, Submission
-from gridfleet.daemons.grid.diracx import Line, verdict
+from gridfleet.daemons.grid.diracx import verdict
 from gridfleet.daemons.grid.service import CallFailed
+from gridfleet.daemons.grid.status_log import Line
 from gridfleet.daemons.grid.timeline import Cut
 from gridfleet.daemons.model import external, jobs, tasks
 
@@ -27,8 +28,8 @@ _QUEUED, _RUNNING = 1, 3
 
 # A job's next run waits until its last one is out of Condor.
 _DUE = """
-    SELECT * FROM job WHERE state = :state AND due <= :now
-      AND NOT EXISTS (SELECT 1 FROM withdrawal WHERE job = job.id)
+    SELECT id, attempt, since, task, name, key, node, pool, events, avoid FROM job
+    WHERE state = {} AND due <= :now AND NOT EXISTS (SELECT 1 FROM withdrawal WHERE job = job.id)
 """
 _TO_QUEUE = f"""
     SELECT id, state FROM job WHERE state IN ({Job.CREATED}, {Job.RETRY}) AND due <= :now
@@ -125,7 +126,7 @@ class Submitd(Daemon[SubmitdSettings]):
             runs.extend((job["id"], job["attempt"]) for job in due)
 
         step = state.label.lower()
-        if not await self.session.batch(f"read {step}", JOB, _DUE, prepare, state=state):
+        if not await self.session.batch(f"read {step}", JOB, _DUE.format(state), prepare):
             return
         await self.grid.diracx.report(lines)
         if submissions:

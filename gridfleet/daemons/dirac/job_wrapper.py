@@ -4,32 +4,34 @@ Condor fixed each run's timeline at the match, so this daemon's downtime delays 
 """
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from sqlite3 import Row
 from typing import NamedTuple
 
 from gridfleet.common.retry import Waits
 from gridfleet.common.settings import Count, Share, setting
-from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report, among
-from gridfleet.common.store.transaction import IDS, Transaction, change, ids
+from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report
+from gridfleet.common.store.transaction import IDS, Transaction, change
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings
 from gridfleet.daemons.dirac import outbox
-from gridfleet.daemons.dirac.script import Circumstances, Fate, Script, script
+from gridfleet.daemons.dirac.script import Fate, Script, script_for
 from gridfleet.daemons.grid import condor
-from gridfleet.daemons.grid.diracx import Line
-from gridfleet.daemons.grid.timeline import Ending, Failover, Milestone
+from gridfleet.daemons.grid.status_log import Burst, lines_of
+from gridfleet.daemons.grid.timeline import Ending, Milestone
 from gridfleet.daemons.model import jobs, tasks, transfers
 from gridfleet.daemons.model.tasks import Profile
 
-SOURCE = "JobWrapper"
-
-_FIRST_STEP = 10
 _IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
-_TIME_OF = {milestone: milestone.name.lower() for milestone in Milestone}
 _IN_CONDOR = f"""
-    SELECT * FROM job WHERE id IN {IDS} AND +state IN {among(jobs.IN_CONDOR)} AND error IS NULL
+    FROM job WHERE id IN {IDS} AND +state BETWEEN {Job.SUBMITTED} AND {Job.EXPORTING}
+      AND error IS NULL
 """
+_JOBS = f"SELECT id, attempt, task, key, restages, reschedules {_IN_CONDOR}"
+_RUNS = f"SELECT id, attempt {_IN_CONDOR}"
 _CRS_ERRORS = {
     Ending.CACHE_MISS: "HPSS retry (30)",
     Ending.INPUT_DATA: "import (40)",
@@ -54,13 +56,12 @@ class JobWrapperSettings(DaemonSettings):
 
 
 class Progress(NamedTuple):
-    """A job, its run in Condor, and the milestones that are yet to be relayed."""
+    """A job, and one milestone that its run in Condor has passed."""
 
     job: Row
     run: Row
     profile: Profile
     script: Script
-    passed: list[Milestone]
 
 
 class JobWrapper(Daemon[JobWrapperSettings]):
@@ -70,72 +71,80 @@ class JobWrapper(Daemon[JobWrapperSettings]):
     listens = (condor.PROGRESS,)
 
     async def cycle(self) -> int:
-        rows, now = await self.grid.condor.progress()
-        if not rows:
+        if not (passed := await self.grid.condor.progress()):
             return NEVER
-        runs = {(run["job"], run["attempt"]): (run, _passed(run, now)) for run in rows}
-        progress: dict[int, Progress] = {}
+        runs = defaultdict(list)
+        for run in passed:
+            # The end of a run that was cut short is submitd's to tell.
+            if not run["cut"] or run["milestone"] != Milestone.ENDS:
+                runs[run[:2]].append(run)
+        progress: dict[tuple[int, ...], list[Progress]] = {}
 
         async def read(tx: Transaction, current: list[Row]) -> None:
             task_of = await tasks.of(tx, current)
             for job in current:
-                if news := runs.get((job["id"], job["attempt"])):
-                    profile = task_of[job["task"]].profile
-                    progress[job["id"]] = self._progress(job, profile, *news)
+                key, profile = job[:2], task_of[job["task"]].profile
+                progress[key] = [self._progress(job, run, profile) for run in runs[key]]
 
-        await self.session.batch("read", JOB, _IN_CONDOR, read, ids=ids(rows, "job"))
+        await self.session.batch("read", JOB, _JOBS, read, ids=[job for job, _ in runs])
         # DIRAC first: should we die before CRS is told, the same reports are simply sent again.
-        await self.grid.diracx.report([line for p in progress.values() for line in self._lines(p)])
+        await self.grid.diracx.report_bursts(self._bursts(chain(*progress.values())))
         relay = partial(self._relay, progress)
-        await self.session.batch("relay", JOB, _IN_CONDOR, relay, ids=list(progress))
-        reached = [(*key, passed[-1]) for key, (_, passed) in runs.items()]
-        await self.grid.condor.acknowledge_progress(reached)
+        await self.session.batch("relay", JOB, _RUNS, relay, ids=[job for job, _ in progress])
+        await self.grid.condor.acknowledge_progress(passed)
         return NEVER
 
-    def _progress(self, job: Row, profile: Profile, run: Row, passed: list[Milestone]) -> Progress:
-        ending = Ending(run["ending"])
-        if ending is Ending.CACHE_MISS:
-            may_reschedule = job["restages"] < profile.max_tries
+    def _progress(self, job: Row, run: Row, profile: Profile) -> Progress:
+        ending, failover, detail = run[6:9]
+        if detail and ending == Ending.CACHE_MISS:
+            detail, may_reschedule = None, job["restages"] < profile.max_tries
         else:
             may_reschedule = job["reschedules"] < self.settings.max_reschedules
-        circumstances = Circumstances(
+        script = script_for(
             ending,
-            run["failover"] and Failover(run["failover"]),
-            run["detail"] if ending is Ending.WATCHDOG else None,
+            failover,
+            detail,
             self.world.grid.wrapper.sandbox_lfns,
             profile.outputs > 0,
             self.settings.reschedule_after_watchdog,
             may_reschedule,
         )
-        # The end of a run that was cut short is submitd's to tell.
-        told = [each for each in passed if each is not Milestone.ENDS or not run["cut"]]
-        return Progress(job, run, profile, script(circumstances), told)
+        return Progress(job, run, profile, script)
 
-    def _lines(self, progress: Progress) -> list[Line]:
-        job, run, profile, (entries, _, _), passed = progress
-        if profile.local:
-            return []
-        lines = []
-        for step, (milestone, status, minor, application) in enumerate(entries, start=_FIRST_STEP):
-            if milestone in passed:
-                at = run[_TIME_OF[milestone]]
-                if status is Report.DONE and run["failover"]:
-                    luck = self.world.luck(job["key"], job["attempt"])
-                    at += self.world.grid.wrapper.failover_time.draw(luck, "failover time")
-                line = Line(job["id"], job["attempt"], at, step, status, minor, application, SOURCE)
-                lines.append(line)
-        return lines
+    def _bursts(self, progress: Iterable[Progress]) -> list[Burst]:
+        alike: defaultdict[tuple[int, int, Script], dict[int, int]] = defaultdict(dict)
+        done_at = {}
+        for job, run, profile, script in progress:
+            id_, attempt, _, milestone, at, _, _, failover = run[:8]
+            if not profile.local:
+                alike[milestone, attempt, script][id_] = at
+            if failover and milestone == Milestone.ENDS:
+                luck, wrapper = self.world.luck(job["key"], attempt), self.world.grid.wrapper
+                done_at[id_] = at + wrapper.failover_time.draw(luck, "failover time")
+        bursts = []
+        for (milestone, attempt, script), times in sorted(alike.items(), key=lambda x: x[0][0]):
+            step, notes = script.said_at[milestone]
+            if any(note.status is Report.COMPLETED for note in notes):  # Done waits for failover
+                bursts.append(Burst(attempt, step, notes[:-1], times))
+                step, notes = step + len(notes) - 1, notes[-1:]
+                times = {job: done_at[job] for job in times}
+            if notes:
+                bursts.append(Burst(attempt, step, notes, times))
+        return bursts
 
-    async def _relay(self, known: dict[int, Progress], tx: Transaction, current: list[Row]) -> None:
-        progress = [
-            p for job in current if (p := known[job["id"]]).job["attempt"] == job["attempt"]
-        ]
+    async def _relay(
+        self, known: dict[tuple[int, ...], list[Progress]], tx: Transaction, current: list[Row]
+    ) -> None:
+        progress = [each for job in current for each in known.get(job[:], ())]
         if self.settings.diracx_url:
-            await outbox.post(tx, [line for each in progress for line in self._lines(each)])
+            await outbox.post(tx, lines_of(self._bursts(progress)))
+        reached = defaultdict(list)
+        for each in progress:
+            reached[each.run["milestone"]].append(each)
         steps = (_start_import, _start_payload, _start_export, self._finish)
         for milestone, step in zip(Milestone, steps, strict=True):
-            if concerned := [each for each in progress if milestone in each.passed]:
-                await step(tx, concerned)
+            if milestone in reached:
+                await step(tx, reached[milestone])
 
     async def _finish(self, tx: Transaction, ended: list[Progress]) -> None:
         done = [each for each in ended if each.script.fate is Fate.DONE]
@@ -158,9 +167,8 @@ class JobWrapper(Daemon[JobWrapperSettings]):
         await jobs.end(tx, _IN_A_SLOT, Job.ERROR, failed)
 
     def _injects(self, job: Row) -> bool:
-        luck = self.world.luck(job["key"], job["attempt"])
-        fails = luck.happens("injection", self.settings.injection_failure_rate)
-        return job["node"] is not None and not fails
+        rate = self.settings.injection_failure_rate
+        return not (rate and self.world.luck(job["key"], job["attempt"]).happens("injection", rate))
 
     def _again(self, tx: Transaction, ended: Progress) -> dict[str, object]:
         job, missed = ended.job, ended.run["ending"] == Ending.CACHE_MISS
@@ -173,14 +181,6 @@ class JobWrapper(Daemon[JobWrapperSettings]):
             restages=job["restages"] + missed,
             reschedules=job["reschedules"] + (not missed),
         )
-
-
-def _passed(run: Row, now: int) -> list[Milestone]:
-    return [
-        milestone
-        for milestone, column in _TIME_OF.items()
-        if milestone > run["relayed"] and run[column] is not None and run[column] <= now
-    ]
 
 
 def _ids(progress: list[Progress]) -> list[int]:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AnyHttpUrl
 
 from gridfleet.common.settings import Unit
 from gridfleet.common.store.transaction import Transaction
-from gridfleet.daemons.grid.diracx import Line
+from gridfleet.daemons.grid.status_log import Line
 
 _POST = """
     INSERT OR IGNORE INTO diracx_outbox

@@ -1,13 +1,18 @@
 """What DIRAC's JobWrapper reports, step by step, for each way that a run can go."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from gridfleet.common.states import Report
+from gridfleet.daemons.grid.status_log import Note
 from gridfleet.daemons.grid.timeline import Ending, Failover, Milestone
 
+SOURCE = "JobWrapper"
+
+_FIRST_STEP = 10
 _SANDBOX = "Downloading InputSandbox"
 _SANDBOX_LFN = "Downloading InputSandbox LFN(s)"
 _INPUT_DATA = "Input Data Resolution"
@@ -64,14 +69,27 @@ class Entry(NamedTuple):
     application: str | None = None
 
 
-class Script(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Script:
     entries: tuple[Entry, ...]
     fate: Fate
     cause: str
 
+    @cached_property
+    def said_at(self) -> dict[int, tuple[int, tuple[Note, ...]]]:
+        """By milestone: the step of its first report, and all of its reports."""
+        said, step = {}, _FIRST_STEP
+        for milestone in Milestone:
+            notes = [Note(*entry[1:], SOURCE) for entry in self.entries if entry[0] is milestone]
+            said[milestone.value] = step, (*notes,)
+            step += len(notes)
+        return said
+
 
 @cache
-def script(run: Circumstances) -> Script:
+def script_for(ending: str, failover: str | None, *rest: Any) -> Script:
+    """Takes the fields of Circumstances, as they are stored."""
+    run = Circumstances(Ending(ending), Failover(failover) if failover else None, *rest)
     entries = list(_steps(run))
     minor = _RESCHEDULED_AS.get(run.ending)
     if minor and (minor != _EXCEPTION or run.reschedule_after_watchdog):

@@ -7,7 +7,8 @@ from gridfleet.common.states import JOB, REPORT, Job, Report, among
 from gridfleet.common.store.transaction import IDS
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
-from gridfleet.daemons.grid.diracx import INBOX_READ, VERDICT, Line
+from gridfleet.daemons.grid.diracx import INBOX_READ
+from gridfleet.daemons.grid.status_log import VERDICT, Line
 
 SOURCE = "StalledJobAgent"
 

@@ -1,6 +1,7 @@
 """Condor: owns the slots, and what runs in them."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from sqlite3 import Row
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.errors import BadInput
-from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.hpss import Hpss
 from gridfleet.daemons.grid.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
@@ -30,10 +31,21 @@ _RUNS = """
     json_each(:runs) wanted CROSS JOIN condor_run r
     ON r.job = json_extract(wanted.value, '$[0]') AND r.attempt = json_extract(wanted.value, '$[1]')
 """
-_NEXT_MILESTONE = f"""
-    CASE WHEN ?3 < {Milestone.IMPORTED} AND imported IS NOT NULL THEN imported
-         WHEN ?3 < {Milestone.EXECUTED} AND executed IS NOT NULL THEN executed
-         WHEN ?3 < {Milestone.ENDS} THEN ends END
+_TIMES = " ".join(f"WHEN {milestone} THEN {milestone.name}" for milestone in Milestone)
+_PASSED = f"""
+    WITH milestones (milestone) AS (VALUES {", ".join(f"({each})" for each in Milestone)})
+    SELECT job, attempt, id, milestone, CASE milestone {_TIMES} END AS at,
+           site, ending, failover, detail, exit_code, cut
+    FROM condor_run CROSS JOIN milestones
+    WHERE {_NEWS} AND milestone > relayed AND at <= :now
+"""
+_MARK_RELAYED = f"""
+    UPDATE condor_run
+    SET relayed = :reached, news = CASE
+        WHEN :reached < {Milestone.IMPORTED} AND imported IS NOT NULL THEN imported
+        WHEN :reached < {Milestone.EXECUTED} AND executed IS NOT NULL THEN executed
+        WHEN :reached < {Milestone.ENDS} THEN ends END
+    WHERE id IN {IDS} AND relayed < :reached AND +news IS NOT NULL
 """
 
 
@@ -88,8 +100,10 @@ class Condor(Service):
         worker = await replaying(tx, self.world, self._workers[site], site, ad.payload, luck)
         timeline = worker.resume(ad, job.events, luck, tx.now, reached, age)
         await self._insert(tx, [job], idle=False)
-        await start_runs(tx, [(await tx.value("SELECT max(id) FROM condor_run"), site, timeline)])
-        await self._mark_relayed(tx, [(job.job, job.attempt, reached)])
+        run = await tx.value("SELECT max(id) FROM condor_run")
+        await start_runs(tx, [(run, site, timeline)])
+        await tx.execute(_MARK_RELAYED, ids=[run], reached=reached)
+        self.reschedule(tx)
         await tx.execute(
             """INSERT INTO condor_site VALUES (:site, 1, NULL)
                ON CONFLICT DO UPDATE SET busy = busy + 1""",
@@ -118,15 +132,19 @@ class Condor(Service):
             )
             await self.advance(tx)
 
-    async def progress(self) -> tuple[list[Row], int]:
-        """The runs that have passed a milestone since the last one acknowledged, and the time."""
+    async def progress(self) -> list[Row]:
+        """Each `milestone` that a run has passed, and `at` what time, until it is acknowledged."""
         async with self.call("progress") as tx:
-            query = f"SELECT * FROM condor_run WHERE {_NEWS} ORDER BY news, id"
-            return await tx.rows(query), tx.now
+            return await tx.rows(_PASSED)
 
-    async def acknowledge_progress(self, reached: Sequence[tuple[int, int, Milestone]]) -> None:
+    async def acknowledge_progress(self, passed: Sequence[Row]) -> None:
+        reached = defaultdict(list)
+        for each in passed:
+            reached[each["milestone"]].append(each["id"])
         async with self.call("acknowledge_progress") as tx:
-            await self._mark_relayed(tx, reached)
+            for milestone in sorted(reached, reverse=True):
+                await tx.execute(_MARK_RELAYED, ids=reached[milestone], reached=milestone)
+            self.reschedule(tx)
 
     async def losses(self) -> list[Row]:
         """The runs that were held, vanished or died in an outage, until they are acknowledged."""
@@ -149,16 +167,6 @@ class Condor(Service):
             for run in await tx.rows(f"SELECT r.* FROM {_RUNS}", runs=json.dumps(runs)):
                 beats[run["job"], run["attempt"]] = _last_beat(run, tx.now, period)
         return beats
-
-    async def _mark_relayed(
-        self, tx: Transaction, reached: Sequence[tuple[int, int, Milestone]]
-    ) -> None:
-        await tx.execute_many(
-            f"""UPDATE condor_run SET relayed = ?3, news = {_NEXT_MILESTONE}
-                WHERE {_RUN} AND relayed < ?3 AND news IS NOT NULL""",
-            reached,
-        )
-        self.reschedule(tx)
 
     async def _insert(
         self, tx: Transaction, submissions: Sequence[Submission], *, idle: bool = True

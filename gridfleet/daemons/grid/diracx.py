@@ -1,67 +1,22 @@
-"""The DiracX status service: each job's status, and the log of reports behind it."""
+"""The DiracX status service: how reports reach it, and what it tells of silent jobs."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from sqlite3 import Row
-from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.chance import child_key
 from gridfleet.common.states import REPORT, Report, among
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
+from gridfleet.daemons.grid import status_log
 from gridfleet.daemons.grid.service import Service
-from gridfleet.daemons.world.faults import REPORTS, Outages
-
-HEARD = (Report.RUNNING, Report.COMPLETING, Report.STALLED)
-"""The statuses in which a job is expected to send heartbeats."""
+from gridfleet.daemons.grid.status_log import HEARD, VERDICT, Burst, Line, bursts_of, lines_of
+from gridfleet.daemons.world.faults import REPORTS, Fault, Outages
 
 INBOX_READ = Signal("diracx/delivered")
 
-RESCHEDULED = "Job Rescheduled"
-
-VERDICT = 1_000_000_000
-"""The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
-
 _TO_RUNNING: tuple[Report, ...] = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
-
-# ?1 to ?8 are the fields of a Line; then come the due time, now and the actor.
-_INSERT = """
-    INSERT INTO report (id, attempt, step, state, reason, application, due, created, since, actor)
-    VALUES (?1, ?2, ?4, ?5, ?6, ?7, ?9, ?10, ?10, ?11)
-"""
-_UPDATE = """
-    UPDATE report
-    SET attempt = ?2, step = ?4, state = ?5, reason = ?6, application = coalesce(?7, application),
-        due = ?9, since = ?10, actor = ?11
-    WHERE id = ?1
-"""
-_RECORD_IGNORED = """
-    INSERT INTO event (time, subject, attempt, source, target, actor, reason)
-    VALUES (:now, :job, :attempt, :state, :state, :actor, :minor)
-"""
-_LOG = "INSERT OR IGNORE INTO diracx_log VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-
-
-class Line(NamedTuple):
-    """One report. Its first five fields identify it, so a resent one changes nothing."""
-
-    job: int
-    attempt: int
-    at: int
-    step: int
-    """Orders the reports of one run."""
-    status: Report
-    minor: str
-    application: str | None
-    source: str
-
-
-class _Status(NamedTuple):
-    state: Report
-    attempt: int
-    step: int
 
 
 class Diracx(Service):
@@ -75,9 +30,18 @@ class Diracx(Service):
             async with self.call("report") as tx:
                 await self.receive(tx, lines)
 
+    async def report_bursts(self, bursts: Sequence[Burst]) -> None:
+        """The same as to report their lines."""
+        if bursts:
+            async with self.call("report") as tx:
+                early = any(max(burst.times.values()) > tx.now for burst in bursts)
+                if early or self._faults_in_transit() or self._is_out(tx.now):
+                    await self.receive(tx, lines_of(bursts))
+                else:
+                    await self._take(tx, bursts)
+
     async def receive(self, tx: Transaction, lines: Sequence[Line]) -> None:
-        outages = self._outages()
-        reachable = outages.finish(tx.now, 0) == tx.now
+        outages, reachable = self._outages(), not self._is_out(tx.now)
         arrived, later = [], []
         for line, at in await self._in_transit(tx, lines):
             if reachable and at <= tx.now:
@@ -90,11 +54,11 @@ class Diracx(Service):
             later = [each for each in later if (each["due"], each["line"]) not in queued]
         if await tx.insert("diracx_inbox", later):
             self.reschedule(tx)
-        await self._apply(tx, arrived)
+        await self.accept(tx, arrived)
 
     async def accept(self, tx: Transaction, lines: Sequence[Line]) -> None:
-        """Take reports that did not come over the simulated network, so meet no fault."""
-        await self._apply(tx, lines)
+        """Take reports that are past the simulated network and its faults, or never met it."""
+        await self._take(tx, bursts_of(lines))
 
     async def hear(self, tx: Transaction, job: int, *, watched: bool) -> None:
         """An external job gave a sign of life. Without a due time, no stall timer sees it."""
@@ -107,8 +71,7 @@ class Diracx(Service):
 
     async def _in_transit(self, tx: Transaction, lines: Sequence[Line]) -> list[tuple[Line, int]]:
         """Each copy of a report that will arrive, and when."""
-        faults = [fault for fault in self.world.faults if fault.target == REPORTS]
-        if not faults:
+        if not (faults := self._faults_in_transit()):
             return [(line, line.at) for line in lines]
         query = f"""SELECT id, key FROM job  -- only to key the draws
                     WHERE id IN {IDS} AND id NOT IN (SELECT job FROM external_job)"""
@@ -129,12 +92,12 @@ class Diracx(Service):
         if due:
             tx.announce(INBOX_READ, await tx.execute("DELETE FROM diracx_inbox WHERE due <= :now"))
             lines = [Line(*json.loads(text)) for (text,) in due]
-            await self._apply(tx, [line._replace(status=Report(line.status)) for line in lines])
+            await self.accept(tx, [line._replace(status=Report(line.status)) for line in lines])
 
     async def silent(self, duration: int) -> list[Row]:
         """The jobs not heard from for `duration`. In an outage, nobody can tell."""
         async with self.call("silent") as tx:
-            if self._outages().finish(tx.now, 0) > tx.now:
+            if self._is_out(tx.now):
                 return []
             return await tx.rows(
                 f"""SELECT id, attempt, state, step, reason AS minor, due AS heard FROM report
@@ -151,7 +114,7 @@ class Diracx(Service):
         async with self.call("presume_running") as tx:
             if (back := self._outages().finish(tx.now, 0)) > tx.now:
                 return back
-            known, lines = await self._statuses(tx, [job["id"] for job in jobs]), []
+            known, lines = await status_log.statuses(tx, [job["id"] for job in jobs]), []
             for job, attempt, since in jobs:
                 status, step, missing = known.get(job), 0, _TO_RUNNING
                 if status and status.attempt >= attempt:
@@ -162,7 +125,7 @@ class Diracx(Service):
                     Line(job, attempt, since, step, each, "Reports missing", None, "Heartbeat")
                     for each in missing
                 ]
-            await self._apply(tx, lines)
+            await self.accept(tx, lines)
         return NEVER
 
     async def open_jobs(self) -> list[Row]:
@@ -182,7 +145,7 @@ class Diracx(Service):
     async def judge(self, lines: Sequence[Line], heard: dict[tuple[int, int], int]) -> None:
         """Take the stalled job agent's reports, and the time each (job, run) was last heard."""
         async with self.call("judge") as tx:
-            await self._apply(tx, lines)
+            await self.accept(tx, lines)
             await tx.execute_many(
                 f"""UPDATE report SET due = ?1
                     WHERE id = ?2 AND attempt = ?3 AND state IN {among(HEARD)} AND due != ?1""",
@@ -222,73 +185,17 @@ class Diracx(Service):
         """Senders keep what they cannot deliver, so any outage only delays."""
         return Outages(self.own_faults(), all_hang=True)
 
-    async def _statuses(self, tx: Transaction, jobs: list[int]) -> dict[int, _Status]:
-        query = f"SELECT id, state, attempt, step FROM report WHERE id IN {IDS}"
-        rows = await tx.rows(query, ids=jobs)
-        return {job: _Status(Report(state), attempt, step) for job, state, attempt, step in rows}
+    def _is_out(self, now: int) -> bool:
+        return self._outages().finish(now, 0) > now
 
-    async def _apply(self, tx: Transaction, lines: Sequence[Line]) -> None:
-        if not lines:
-            return
-        known = await self._statuses(tx, list({line.job for line in lines}))
-        first: list[Line] = []
-        fresh: list[Line] = []
-        for line in lines:
-            status = known.get(line.job)
-            if status and line.step == VERDICT and status[1:] == (line.attempt, VERDICT):
-                continue  # a run is ended from outside only once
-            if status and line.attempt > status.attempt and line.status is not Report.RECEIVED:
-                fresh.append(_opening(line))  # the run ended before submitd had told of it
-                status = known[line.job] = _Status(Report.RECEIVED, line.attempt, 0)
-            ignored = status and _objection(status, line)
-            if (
-                status
-                and line.attempt < status.attempt
-                and not self.world.safeguards.check_report_run
-            ):
-                ignored = None
-            if status and (ignored or (line.attempt, line.step) == status[1:]):
-                # Only these can be resends, and only the log knows.
-                await self._write(tx, first, fresh)
-                if not await tx.execute_many(_LOG, [(*line, ignored)]):
-                    continue
-            if status and ignored:
-                about = {"job": line.job, "attempt": line.attempt, "minor": line.minor}
-                await tx.execute(_RECORD_IGNORED, state=status.state, actor=tx.actor, **about)
-            else:
-                (fresh if status else first).append(line)
-                known[line.job] = _Status(line.status, line.attempt, line.step)
-        await self._write(tx, first, fresh)
+    def _faults_in_transit(self) -> list[Fault]:
+        return [fault for fault in self.world.faults if fault.target == REPORTS]
 
-    async def _write(self, tx: Transaction, first: list[Line], fresh: list[Line]) -> None:
-        """Store the accepted lines, and empty the lists. A job's first line makes its record."""
-        for statement, lines in ((_INSERT, first), (_UPDATE, fresh)):
-            await tx.execute_many(statement, [(*x, _due(x), tx.now, tx.actor) for x in lines])
-            await tx.execute_many(_LOG, [(*line, None) for line in lines])
-            for status, count in Counter(line.status for line in lines).items():
-                tx.announce(status, count)
-            lines.clear()
+    async def _take(self, tx: Transaction, bursts: Sequence[Burst]) -> None:
+        await status_log.take(tx, bursts, check_run=self.world.safeguards.check_report_run)
 
 
 def verdict(withdrawal: Row) -> Line:
     """The line that ends a run which CRS has withdrawn."""
     job, attempt, at, status, reason = withdrawal[:5]
     return Line(job, attempt, at, VERDICT, Report(status), reason, None, "submitd")
-
-
-def _opening(line: Line) -> Line:
-    """Every new run of a job begins as Received."""
-    return line._replace(step=0, status=Report.RECEIVED, minor=RESCHEDULED, application="Unknown")
-
-
-def _objection(status: _Status, line: Line) -> str | None:
-    if (line.attempt, line.step) < (status.attempt, status.step):
-        return "late"
-    legal = line.status in (status.state, *REPORT.targets(status.state))
-    return None if legal or line.attempt > status.attempt else "illegal"
-
-
-def _due(line: Line) -> int | None:
-    if line.status in HEARD:
-        return line.at
-    return None if line.status in REPORT.settled else NEVER

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gridfleet.common.chance import Luck
 from gridfleet.common.distributions import Distribution
@@ -117,7 +117,7 @@ class Timeline:
             self.executed = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Worker:
     """A slot at one site."""
 
@@ -245,6 +245,10 @@ class Worker:
 
     def _first_failure(self, luck: Luck, steps: tuple[Ending, ...]) -> Ending | None:
         for step in steps:
-            if luck.happens(step, getattr(self.grid.wrapper.failures, step)):
+            if step in self._risks and luck.happens(step, self._risks[step]):
                 return step
         return None
+
+    @cached_property
+    def _risks(self) -> dict[str, float]:
+        return {step: share for step, share in self.grid.wrapper.failures if share}

@@ -10,7 +10,7 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.states import JOB, InputFile, Job, Node, OutputFile, Report, State
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.daemons.grid.condor import Submission
-from gridfleet.daemons.grid.diracx import RESCHEDULED, Line
+from gridfleet.daemons.grid.status_log import RESCHEDULED, Line
 from gridfleet.daemons.grid.timeline import Ad
 from gridfleet.daemons.model import tasks
 from gridfleet.daemons.model.tasks import Task
