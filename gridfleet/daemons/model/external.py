@@ -10,7 +10,8 @@ from sqlite3 import Row
 from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER
-from gridfleet.daemons.grid.diracx import Diracx, Line, verdict
+from gridfleet.daemons.grid.diracx import Diracx, verdict
+from gridfleet.daemons.grid.status_log import Line
 from gridfleet.daemons.model import jobs, tasks
 
 _MATCHER = "Matcher"

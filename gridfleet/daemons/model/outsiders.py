@@ -12,7 +12,8 @@ from typing import NamedTuple
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import REPORT, Job, Report
 from gridfleet.common.store.transaction import IDS, Transaction
-from gridfleet.daemons.grid.diracx import VERDICT, Diracx, Line, verdict
+from gridfleet.daemons.grid.diracx import Diracx, verdict
+from gridfleet.daemons.grid.status_log import VERDICT, Line
 from gridfleet.daemons.model import external, jobs
 from gridfleet.daemons.model.hearing import Ruling, Said, judge
 

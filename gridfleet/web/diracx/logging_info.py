@@ -14,7 +14,7 @@ _LOG = """
     SELECT l.*, x.stamp, x.content
     FROM diracx_log l LEFT JOIN external_report x USING (job, attempt, step, status)
     WHERE l.job = :job AND (l.source != :force OR x.stamp IS NOT NULL)
-    ORDER BY l.attempt, l.at, l.step
+    ORDER BY l.attempt, l.at, l.step, l.status
 """
 
 

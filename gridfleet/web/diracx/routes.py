@@ -14,7 +14,8 @@ from gridfleet.analysis.record import Record
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import Report
-from gridfleet.daemons.grid.diracx import RESCHEDULED, Diracx
+from gridfleet.daemons.grid.diracx import Diracx
+from gridfleet.daemons.grid.status_log import RESCHEDULED
 from gridfleet.daemons.model import external
 from gridfleet.daemons.model.hearing import Said
 from gridfleet.daemons.model.outsiders import Desk, Written
