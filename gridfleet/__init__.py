@@ -3,7 +3,8 @@
     async with gridfleet.load("demo") as fleet:
         summary = await fleet.soak()
 
-The names below are the public Python interface. Everything in the submodules is internal.
+The names below, and those of `gridfleet.plugin`, are the public Python interface. Everything in the
+other submodules is internal.
 """
 
 import importlib

@@ -114,7 +114,8 @@ class Record:
             if fault.name not in struck
         ]
         changes = [
-            f"At {show_duration(at)} the {actor} set {key} = {value}."
+            f"At {show_duration(at)}, {key} was set to {value} "
+            f"by {'an action' if actor == 'operator' else 'hand'}."
             for at, _, key, value, actor in self.db.execute(_CHANGES)
         ]
         return [
@@ -131,9 +132,8 @@ class Record:
             does = [f"{'replaces' if name in DAEMONS else 'adds'} {name}" for name in daemons]
             does += [f"adds the backoff {name}" for name in backoffs]
             since = f" from {show_duration(row['since'])} on" if row["since"] else ""
-            yield (
-                f"The plugin {row['name']} (sha256 {row['sha256'][:12]}) {' and '.join(does)}{since}."
-            )
+            which = f"{row['name']} (sha256 {row['sha256'][:12]})"
+            yield f"The plugin {which} {' and '.join(does)}{since}."
             if backoffs:
                 yield (
                     "The checker does not run a plugin's backoff. It holds each such wait to the "

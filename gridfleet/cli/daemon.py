@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End, summarise
 from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
@@ -13,22 +14,24 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.units import SECOND
+from gridfleet.daemons.plugins import Plugin
 from gridfleet.daemons.registry import DAEMONS, SERVICES
 from gridfleet.run import courier, members, step
-from gridfleet.run.database import open_record
+from gridfleet.run.database import open_record, open_to_run
 from gridfleet.run.lone import run_daemon
 
 
 @click.command()
 @options.new_run
+@options.plugins
 @options.json_output
 @options.asynchronous
-async def init(run: NewRun, as_json: bool) -> None:
+async def init(run: NewRun, plugins: tuple[Plugin, ...], as_json: bool) -> None:
     """Make a test database: SCENARIO's work loaded, the clock stopped, nothing run.
 
     Work may start in any state; see `state`, `attempt` and `age` in the scenario reference.
     """
-    with open_record(await run.create(run.load())) as record:
+    with open_record(await run.create(run.load(plugins))) as record:
         summary = summarise(record, End.STOPPED)
     if as_json:
         print_json(summary.as_dict())
@@ -42,6 +45,7 @@ async def init(run: NewRun, as_json: bool) -> None:
 )
 @click.argument("name")
 @options.db_to_change
+@options.plugins
 @click.option("--once", is_flag=True, help="Do one cycle now, and print what it changed.")
 @click.option("--advance", type=options.duration, help="First move the stopped clock, such as 2h.")
 @options.broker
@@ -52,6 +56,7 @@ async def init(run: NewRun, as_json: bool) -> None:
 async def daemon(
     name: str,
     db: Path,
+    plugins: tuple[Plugin, ...],
     once: bool,
     advance: int | None,
     broker: str | None,
@@ -64,13 +69,16 @@ async def daemon(
     Without --once it loops until Ctrl-C: as the missing member of `up --without NAME`, or else
     alone, running the clock and the grid itself.
     """
-    name = members.known_name(name, [*DAEMONS, *SERVICES] if once else DAEMONS)
     if once and (broker or speed):
         raise BadInput("--broker and --speed are for a daemon that loops; leave out --once")
     if as_json and not once:
         raise BadInput("--json needs --once; a daemon that loops takes --log-format json")
     address = Broker.parse(broker) if broker is not None else None
-    with open_record(db) as record:
+    with open_to_run(db, plugins) as record:
+        name = members.known_name(
+            name, [*record.scenario.daemon_names, *(SERVICES if once else ())]
+        )
+        _require_room(record, name)
         if address:
             await address.check()
         async with step.attach(record) as runtime:
@@ -82,6 +90,13 @@ async def daemon(
                 _print_cycle(name, cycle, runtime.clock.now, as_json)
                 return
         await run_daemon(record, name, address, speed)
+
+
+def _require_room(record: Record, name: str) -> None:
+    """A live fleet would never learn of a new plugin, so one may only stand in for this daemon."""
+    for plugin in record.joining:
+        if plugin.daemons != (name,) or name not in DAEMONS or plugin.backoffs:
+            record.dial.require_stopped(f"add {plugin.name}, which does more than replace {name}")
 
 
 def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:

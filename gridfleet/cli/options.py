@@ -15,7 +15,7 @@ import click
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import parse_duration, spell_duration
-from gridfleet.daemons.plugins import read_plugins
+from gridfleet.daemons.plugins import Plugin, read_plugins
 from gridfleet.run import database
 from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.tables import read_value
@@ -121,7 +121,7 @@ class NewRun:
     db: Path | None
     force: bool
 
-    def load(self) -> Loaded:
+    def load(self, plugins: tuple[Plugin, ...] = ()) -> Loaded:
         changes: list[tuple[str, object]] = []
         for change in self.changes:
             key, equals, value = change.partition("=")
@@ -132,7 +132,7 @@ class NewRun:
             changes.append(("seed", self.seed))
         if self.until is not None:
             changes.append(("until", spell_duration(self.until)))
-        return load_scenario(self.scenario or "demo", changes)
+        return load_scenario(self.scenario or "demo", changes, plugins=plugins)
 
     async def create(self, loaded: Loaded) -> Path:
         return await database.create(loaded, self.db, force=self.force)

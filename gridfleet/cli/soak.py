@@ -12,8 +12,9 @@ from gridfleet.cli.output import console
 from gridfleet.cli.summary import conclude
 from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.units import HORIZON
+from gridfleet.daemons.plugins import Plugin
 from gridfleet.run import courier, members
-from gridfleet.run.database import open_record
+from gridfleet.run.database import open_to_run
 from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.soak import Soak
 
@@ -22,6 +23,7 @@ FAILED_FAST = "--fail-fast stopped the run at the first check that found a viola
 
 @click.command()
 @options.new_run
+@options.plugins
 @options.without
 @options.resume
 @click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
@@ -30,6 +32,7 @@ FAILED_FAST = "--fail-fast stopped the run at the first check that found a viola
 @options.asynchronous
 async def soak(
     run: NewRun,
+    plugins: tuple[Plugin, ...],
     without: tuple[str, ...],
     resume: bool,
     fail_fast: bool,
@@ -44,11 +47,11 @@ async def soak(
     if resume:
         path = run.to_resume()
     else:
-        loaded = run.load()
+        loaded = run.load(plugins)
         courier.refuse_in_a_soak(loaded.scenario)
         members.enabled(loaded.scenario, without)
         path = await run.create(loaded)
-    with open_record(path) as record:
+    with open_to_run(path, plugins) as record:
         soaking = Soak(record, until=run.until, without=without, fail_fast=fail_fast)
         with stop_on_signal(soaking.stop):
             end = await _with_progress(soaking, record)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from gridfleet.common.bus import Event
 from gridfleet.common.errors import BadInput
 from gridfleet.common.retry import Backoff, Curve
+from gridfleet.common.settings import Settings
 from gridfleet.daemons.base import Daemon
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.daemons.world.faults import MESSAGES, REPORTS
@@ -149,6 +150,10 @@ def _daemons(module: ModuleType) -> Iterator[tuple[str, type[Daemon[Any]]]]:
             raise ValueError(f"{where}.name: {name!r} is taken by something that is no daemon")
         if not isinstance(listens, tuple | list) or not all(isinstance(e, Event) for e in listens):
             raise ValueError(f"{where}.listens: expected a tuple, such as (Transfer.RETRY,)")
+        if not (
+            inspect.isclass(daemon.settings_type) and issubclass(daemon.settings_type, Settings)
+        ):
+            raise ValueError(f"{where}: Daemon[...] takes a subclass of Settings")
         if inspect.isabstract(daemon) or not inspect.iscoroutinefunction(daemon.cycle):
             raise ValueError(f"{where} needs an `async def cycle(self)`")
         yield name, daemon

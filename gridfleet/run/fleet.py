@@ -1,6 +1,6 @@
 """The Python interface: a fleet on virtual time, driven step by step."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from gridfleet.common.session import Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.units import SECOND, parse_duration
+from gridfleet.daemons.plugins import read_plugins
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
 from gridfleet.run.step import advance, cycle_once
@@ -70,21 +71,25 @@ async def load(
     db: str | Path | None = None,
     force: bool = False,
     overrides: Mapping[str, object] | None = None,
+    plugins: str | Path | Iterable[str | Path] = (),
 ) -> AsyncIterator[Fleet]:
     """Load a scenario: a bundled name, a path or a dict.
 
     The database is in memory, unless `db` names a new file to keep; `force` replaces an old one.
-    `overrides` maps dotted keys to values, as `--set` does. Bad input raises `BadInput`.
+    `overrides` maps dotted keys to values, as `--set` does. `plugins` names Python files to run,
+    as `--plugin` does. Bad input raises `BadInput`.
     """
     if not structlog.is_configured():
         Logging().install()
-    loaded = load_scenario(scenario, list((overrides or {}).items()))
+    code = read_plugins([plugins] if isinstance(plugins, str | Path) else plugins)
+    loaded = load_scenario(scenario, list((overrides or {}).items()), plugins=code)
     if db is None:
         with closing(schema.connect(None)) as connection:
             await database.fill(connection, loaded)
-            yield Fleet(Record(connection, None))
+            yield Fleet(Record(connection, None, code))
     else:
-        with database.open_record(await database.create(loaded, Path(db), force=force)) as record:
+        path = await database.create(loaded, Path(db), force=force)
+        with database.open_record(path, code) as record:
             yield Fleet(record)
 
 
