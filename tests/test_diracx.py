@@ -2,9 +2,11 @@
 
 import json
 import math
+import random
 
 import pytest
 from commands import ask, contents, init, run
+from DIRACCommon.WorkloadManagementSystem.Client.JobStatus import JobsStateMachine
 from servers import client
 
 EXTERNAL = '[[jobs]]\nname = "ext"\ncount = 3\nexternal = true\n'
@@ -355,3 +357,23 @@ def test_a_malformed_body_gets_a_4xx_and_changes_nothing(serve):
         )
         assert reply.status_code == status, (route, body, reply.text)
     assert contents() == before
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_batches_of_reports_leave_the_status_that_diracs_own_code_gives(serve, seed):
+    jobs, draw = range(1, 31), random.Random(seed)
+    server = serve(f"[[jobs]]\ncount = {len(jobs)}\nexternal = true")
+    words = [None, *["Running"] * 4, "Completing", "Completed", "Done", "Failed", "Failed"]
+    words += ["Rescheduled", "Rescheduled", "Received", "Waiting", "Matched", "Stalled"]
+    expected, watermarks = dict.fromkeys(jobs, "Matched"), dict.fromkeys(jobs, 0)
+    unused = {job: sorted(range(60), key=lambda s: s + draw.gauss(0, 2)) for job in jobs}
+    for _ in range(8):
+        batches = {job: {unused[job].pop(0): draw.choice(words) for _ in "ab"} for job in jobs}
+        body = {j: {at(s): said(word) for s, word in batch.items()} for j, batch in batches.items()}
+        server.call("PATCH", "status", body, 200)
+        for job, batch in batches.items():
+            for second in sorted(second for second in batch if second >= watermarks[job]):
+                current = expected[job].replace("Stalled", "Running")
+                state = JobsStateMachine(current).getNextState(batch[second] or current)
+                expected[job], watermarks[job] = state["Value"], second
+        assert {row["JobID"]: row["Status"] for row in server.search()} == expected
