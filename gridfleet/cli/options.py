@@ -18,7 +18,7 @@ from gridfleet.common.units import parse_duration, spell_duration
 from gridfleet.daemons.plugins import Plugin, read_plugins
 from gridfleet.run import database
 from gridfleet.scenario.loader import Loaded, load_scenario
-from gridfleet.scenario.tables import read_value
+from gridfleet.scenario.tables import read_change
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,12 +122,7 @@ class NewRun:
     force: bool
 
     def load(self, plugins: tuple[Plugin, ...] = ()) -> Loaded:
-        changes: list[tuple[str, object]] = []
-        for change in self.changes:
-            key, equals, value = change.partition("=")
-            if not equals:
-                raise BadInput(f"--set takes KEY=VALUE, not {change!r}")
-            changes.append((key.strip(), read_value(value)))
+        changes = list(map(read_change, self.changes))
         if self.seed is not None:
             changes.append(("seed", self.seed))
         if self.until is not None:

@@ -16,7 +16,7 @@ from gridfleet.daemons.model.actions import dotted
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.run import step
 from gridfleet.run.database import open_record
-from gridfleet.scenario.tables import read_value
+from gridfleet.scenario.tables import read_change
 
 _DAEMON_KEYS = "\n".join(key for key in CHANGEABLE if key.startswith("daemons."))
 
@@ -33,12 +33,9 @@ async def set(changes: tuple[str, ...], db: Path, as_json: bool) -> None:
     """
     values: dict[str, object] = {}
     for text in changes:
-        key, equals, value = text.partition("=")
         try:
-            if not equals:
-                raise ValueError
-            values |= dotted({key: read_value(value)})
-        except ValueError:
+            values |= dotted(dict([read_change(text)]))
+        except (BadInput, ValueError):
             raise BadInput(f"set takes KEY=VALUE, not {text!r}") from None
     with open_record(db) as record:
         now, before, after = await step.change_settings(record, values)

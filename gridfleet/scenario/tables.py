@@ -158,6 +158,13 @@ def read_value(text: str) -> object:
         return text.strip()
 
 
+def read_change(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise BadInput(f"--set takes KEY=VALUE, not {text!r}")
+    return key.strip(), read_value(value)
+
+
 def assign(
     model: type[Settings], table: Table, dotted: str, value: object, path: str = ""
 ) -> Table:

@@ -25,7 +25,7 @@ def dotted(table: object) -> dict[str, Any]:
     """TOML reads `a.b = 1` as a table in a table, and `"a.b" = 1` as one key. Both mean a.b."""
     if not isinstance(table, Mapping) or not table:
         raise ValueError('expected a table such as { "retry.transfer.cooloff" = "30m" }')
-    flat = {}
+    flat: dict[str, Any] = {}
     for written, value in table.items():
         key = str(written).strip().lower().replace("-", "_")
         if isinstance(value, Mapping):
