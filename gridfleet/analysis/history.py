@@ -61,12 +61,17 @@ def named(machine: Machine) -> str:
     return f"SELECT x.*, {name} AS public_id FROM {machine.entity} x {join}"
 
 
-def find(db: sqlite3.Connection, machine: Machine, id_: str) -> sqlite3.Row:
+def lookup(db: sqlite3.Connection, machine: Machine, id_: str) -> sqlite3.Row | None:
     """By its id. A job, and so its report, may also be given by its number."""
     row: sqlite3.Row | None = db.execute(f"{named(machine)} WHERE public_id = ?", [id_]).fetchone()
     if row is None and machine.entity in ("job", "report") and id_.isdecimal() and len(id_) < 18:
         row = db.execute(f"{named(machine)} WHERE x.id = ?", [int(id_)]).fetchone()
-    if row is None:
+    return row
+
+
+def find(db: sqlite3.Connection, machine: Machine, id_: str) -> sqlite3.Row:
+    """As `lookup`, but there must be one."""
+    if (row := lookup(db, machine, id_)) is None:
         known = [each["public_id"] for each in db.execute(f"{named(machine)} LIMIT 2000")]
         raise BadInput(f"no {machine.entity} {id_!r}; {suggest(id_, known)}")
     return row

@@ -1,5 +1,0 @@
-"""The pages of a run."""
-
-from fastapi import APIRouter
-
-router = APIRouter()
