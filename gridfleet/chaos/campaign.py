@@ -1,25 +1,23 @@
 """A campaign: many seeds, then each crash point, and what all of them found and missed."""
 
-import asyncio
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 import tomli_w
 
-from gridfleet.chaos import workers
-from gridfleet.chaos.cases import NET, Case, Drawn, Given, as_written
+from gridfleet.chaos.cases import NET, Case, Drawn, Given, Supplies, as_written
 from gridfleet.chaos.points import ALL_POINTS, Moment, Point
-from gridfleet.chaos.trial import Failure
-from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.chaos.trial import Failure, Verdict, judge, rehearse
+from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import HORIZON, HOUR, spell_duration
-from gridfleet.daemons.scenario import Scenario
 from gridfleet.run.database import RUNS
+from gridfleet.run.workers import Pool
+from gridfleet.scenario.loader import Loaded
 
 RESTART_DELAYS = ("0s", "11m", "2h")
 """Each point is crashed once with each, in different seeds."""
@@ -40,8 +38,12 @@ class Found:
 class Campaign:
     """Its results can be read at any time, also after `run` was cancelled."""
 
-    def __init__(self, source: Drawn | Scenario, seeds: range, *, crash_points: bool) -> None:
-        self._source = source
+    def __init__(self, source: Drawn | Loaded, seeds: range, *, crash_points: bool) -> None:
+        loaded = source.case(seeds.start).load() if isinstance(source, Drawn) else source
+        self._supplies = Supplies(loaded.scenario.plugins, loaded.samples)
+        self._source = (
+            Drawn(source.changes, self._supplies) if isinstance(source, Drawn) else source
+        )
         self.seeds = seeds
         self.crash_points = crash_points
         self.seeds_run = 0
@@ -53,23 +55,26 @@ class Campaign:
         self._crashed: set[Point] = set()
         self._moments: defaultdict[Point, list[tuple[Moment, int]]] = defaultdict(list)
 
-    async def run(self, jobs: int, glance: Callable[[], None]) -> None:
-        """`glance` is called after each case."""
-        with workers.workers(jobs) as pool:
-            try:
-                source = await self._cases(pool)
-                await self._run_all(pool, jobs, map(source.case, self.seeds), glance)
-                if self.crash_points:
-                    crashes = [
-                        source.case(seed).crashing(point, moment.time, delay)
-                        for point, moments in sorted(self._moments.items())
-                        for n, delay in enumerate(RESTART_DELAYS)
-                        for moment, seed in [moments[n % len(moments)]]
-                    ]
-                    self.crashes_planned = len(crashes)
-                    await self._run_all(pool, jobs, iter(crashes), glance)
-            except BrokenExecutor:
-                raise RunFailed("a worker died; if memory ran out, lower --jobs") from None
+    async def run(self, pool: Pool, glance: Callable[[], None]) -> None:
+        """`glance` is called a few times a second."""
+        source = await self._cases(pool, glance)
+        await pool.map(judge, map(source.case, self.seeds), self._note, glance)
+        if self.crash_points:
+            crashes = [
+                source.case(seed).crashing(point, moment.time, delay)
+                for point, moments in sorted(self._moments.items())
+                for n, delay in enumerate(RESTART_DELAYS)
+                for moment, seed in [moments[n % len(moments)]]
+            ]
+            self.crashes_planned = len(crashes)
+            await pool.map(judge, crashes, self._note, glance)
+
+    @property
+    def points(self) -> list[Point]:
+        """Those of a plugin's daemon are the ones that some run has passed."""
+        plugged = {name for plugin in self._supplies.plugins for name in plugin.daemons}
+        declared = [point for point in ALL_POINTS if point.daemon not in plugged]
+        return declared + sorted(point for point in self._reached if point.daemon in plugged)
 
     @property
     def transitions_missed(self) -> list[tuple[State, State]]:
@@ -77,39 +82,25 @@ class Campaign:
 
     @property
     def points_missed(self) -> list[Point]:
-        return [point for point in ALL_POINTS if point not in self._reached]
+        return [point for point in self.points if point not in self._reached]
 
     @property
     def points_spared(self) -> list[Point]:
         """Where no daemon crashed. With `crash_points`, only the planned crashes count."""
-        return [point for point in ALL_POINTS if point not in self._crashed]
+        return [point for point in self.points if point not in self._crashed]
 
-    async def _cases(self, pool: Executor) -> Drawn | Given:
+    async def _cases(self, pool: Pool, glance: Callable[[], None]) -> Drawn | Given:
         """A given scenario is first run as it is, to learn when faults would meet its work."""
         if isinstance(self._source, Drawn):
             return self._source
-        table = as_written(self._source)
-        calm = await asyncio.wrap_future(pool.submit(workers.survey, Case(1, table)))
-        span = max(calm.busy_until, HOUR)
-        net = min(10 * max(calm.ended, span) + NET, HORIZON)
-        return Given(table | {"until": spell_duration(net)}, span)
+        table, calm = as_written(self._source.scenario), []
+        case = Case(1, table, self._supplies)
+        await pool.map(rehearse, [case], lambda _, outcome: calm.append(outcome), glance)
+        span = max(calm[0].busy_until, HOUR)
+        net = min(10 * max(calm[0].ended, span) + NET, HORIZON)
+        return Given(table | {"until": spell_duration(net)}, span, self._supplies)
 
-    async def _run_all(
-        self, pool: Executor, jobs: int, cases: Iterator[Case], glance: Callable[[], None]
-    ) -> None:
-        async def feed() -> None:
-            for case in cases:
-                self._note(case, await asyncio.wrap_future(pool.submit(workers.judge, case)))
-                glance()
-
-        feeders = [asyncio.create_task(feed()) for _ in range(jobs)]
-        try:
-            await asyncio.gather(*feeders)
-        finally:
-            for feeder in feeders:
-                feeder.cancel()
-
-    def _note(self, case: Case, verdict: workers.Verdict) -> None:
+    def _note(self, case: Case, verdict: Verdict) -> None:
         outcome = verdict.outcome
         self._moves |= outcome.moves
         self._reached |= outcome.reached
@@ -140,6 +131,8 @@ def legal_transitions() -> Sequence[tuple[State, State]]:
 def _keep(drawn: Case, case: Case, failure: Failure) -> Found:
     about = f"Seed {case.seed} of gridfleet chaos. {failure.kind}: {failure.message}"
     path = _write(f"chaos-{case.seed}", tomli_w.dumps(case.table | {"description": about}))
+    plugins = [word for each in case.supplies.plugins for word in ("--plugin", str(each.path))]
+    options = [*plugins, *["--fail-fast"] * case.fail_fast]
     return Found(
         seed=case.seed,
         crash_point=" at ".join(case.crash) if case.crash else None,
@@ -148,7 +141,7 @@ def _keep(drawn: Case, case: Case, failure: Failure) -> Found:
         faults_drawn=len(drawn.faults),
         faults_kept=len(case.faults),
         file=str(path),
-        command=shlex.join(["gridfleet", "soak", str(path), *["--fail-fast"] * case.fail_fast]),
+        command=shlex.join(["gridfleet", "soak", str(path), *options]),
     )
 
 

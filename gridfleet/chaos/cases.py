@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gridfleet.chaos.dice import Dice
 from gridfleet.chaos.faults import draw_faults
@@ -11,10 +12,13 @@ from gridfleet.chaos.workload import SPAN, draw_workload
 from gridfleet.common.units import DAY, SECOND, spell_duration
 from gridfleet.daemons.model.requests import INHERITED
 from gridfleet.daemons.model.work import KINDS
-from gridfleet.daemons.scenario import Scenario
+from gridfleet.daemons.plugins import Plugin
+from gridfleet.daemons.scenario import Scenario, form
 from gridfleet.daemons.world.faults import FaultKind
+from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario import tables
-from gridfleet.scenario.loader import validate
+from gridfleet.scenario.loader import Loaded, load_scenario, validate
+from gridfleet.scenario.samples import anchor_samples
 from gridfleet.scenario.tables import Table, blaming
 
 PLANNED_CRASH = "chaos-crash-point"
@@ -27,9 +31,18 @@ _WATCHED = 10
 
 
 @dataclass(frozen=True)
+class Supplies:
+    """What tables name but do not hold. It travels with each case, so a worker opens no file."""
+
+    plugins: tuple[Plugin, ...] = ()
+    samples: tuple[Samples, ...] = ()
+
+
+@dataclass(frozen=True)
 class Case:
     seed: int
     table: Table
+    supplies: Supplies = Supplies()
     crash: Point | None = None
 
     @property
@@ -39,6 +52,11 @@ class Case:
     @property
     def faults(self) -> list[Table]:
         return list(self.table.get("faults", []))
+
+    def load(self) -> Loaded:
+        return load_scenario(
+            self.table, samples=self.supplies.samples, plugins=self.supplies.plugins
+        )
 
     def with_faults(self, faults: list[Table]) -> "Case":
         return replace(self, table=self.table | {"faults": faults})
@@ -55,15 +73,17 @@ class Drawn:
     """Cases whose settings and workload are drawn too. `changes` are as `--set` gives them."""
 
     changes: Sequence[tuple[str, object]] = ()
+    supplies: Supplies = Supplies()
 
     def case(self, seed: int) -> Case:
-        dice = Dice(f"scenario {seed}")
+        dice, plugins = Dice(f"scenario {seed}"), self.supplies.plugins
         table = {"until": spell_duration(NET)} | draw_settings(dice)
         with blaming("--set"):
             for key, value in self.changes:
-                table = tables.assign(Scenario, table, key, value)
-            table = tables.merge(Scenario, table, draw_workload(dice, validate(table)))
-        return Given(table, SPAN * SECOND).case(seed)
+                table = tables.assign(form(plugins), table, key, value)
+            workload = draw_workload(dice, validate(table, plugins))
+            table = anchor_samples(tables.merge(form(plugins), table, workload), Path())
+        return Given(table, SPAN * SECOND, self.supplies).case(seed)
 
 
 @dataclass(frozen=True)
@@ -72,10 +92,12 @@ class Given:
 
     table: Table
     span: int
+    supplies: Supplies = Supplies()
 
     def case(self, seed: int) -> Case:
-        faults = draw_faults(Dice(f"faults {seed}"), validate(self.table), self.span // SECOND)
-        case = Case(seed, self.table | {"seed": seed})
+        scenario = validate(self.table, self.supplies.plugins)
+        faults = draw_faults(Dice(f"faults {seed}"), scenario, self.span // SECOND)
+        case = Case(seed, self.table | {"seed": seed}, self.supplies)
         taken = {fault.get("name") for fault in case.faults}  # as in a file that chaos wrote
         for fault in faults:
             while fault["name"] in taken:

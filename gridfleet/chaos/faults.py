@@ -36,14 +36,15 @@ def draw_faults(dice: Dice, scenario: Scenario, span: int) -> list[Table]:
 
 
 def _busy_daemons(scenario: Scenario) -> list[str]:
-    """Those that the work passes through."""
+    """Those that the work passes through, and any that a plugin adds."""
     packages = {"aso"} if scenario.transfers else set()
     if scenario.jobs:
         packages |= {"crs", "dirac"}
     if scenario.tasks:
         packages |= {"crab", "crs", "dirac", "aso"}
     busy = [name for name, daemon in DAEMONS.items() if packages & {*daemon.__module__.split(".")}]
-    return list(DAEMONS) if scenario.requests or not busy else busy
+    added = [name for name in scenario.daemon_names if name not in DAEMONS]
+    return [*(DAEMONS if scenario.requests or not busy else busy), *added]
 
 
 def _particulars(dice: Dice, scenario: Scenario, kind: FaultKind) -> Table:
@@ -80,7 +81,7 @@ def _particulars(dice: Dice, scenario: Scenario, kind: FaultKind) -> Table:
             return delay | dice.one(
                 {"target": "*", "rate": dice.one(0.02, 0.1)},
                 {"target": daemon, "rate": dice.one(0.1, 0.3)},
-                {"target": daemon, "point": dice.choice(POINTS[daemon])} | rate,
+                {"target": daemon} | _point(dice, scenario, daemon) | rate,
             )
         case FaultKind.DOWN:
             return {"target": dice.one("*", daemon, daemon)}
@@ -90,3 +91,8 @@ def _particulars(dice: Dice, scenario: Scenario, kind: FaultKind) -> Table:
             return {"target": traffic} | rate
         case FaultKind.DELAY | FaultKind.REORDER:
             return {"target": traffic} | rate | delay
+
+
+def _point(dice: Dice, scenario: Scenario, daemon: str) -> Table:
+    """A plugin's points are not known before it has run."""
+    return {} if scenario.plugin_of(daemon) else {"point": dice.choice(POINTS[daemon])}

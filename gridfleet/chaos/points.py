@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -78,7 +78,8 @@ class _Pass:
 class Survey:
     """Notes every point that a soak passes, through its hook."""
 
-    def __init__(self) -> None:
+    def __init__(self, daemons: Collection[str]) -> None:
+        self._daemons = frozenset(daemons)
         self.reached: set[Point] = set()
         self._moments: defaultdict[Point, list[Moment]] = defaultdict(list)
         self._instant: list[_Pass] = []
@@ -109,7 +110,7 @@ class Survey:
         """A timed crash strikes at a point's first pass of an instant, so only that one counts."""
         seen = set()
         for daemon, turn in groupby(self._instant, lambda each: each.point.daemon):
-            if daemon not in POINTS:
+            if daemon not in self._daemons:
                 continue
             passes = list(turn)
             busy, before = any(each.changed for each in passes), False

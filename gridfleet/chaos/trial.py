@@ -1,5 +1,6 @@
 """Runs one case in memory, judges it, and shrinks it if it fails."""
 
+import asyncio
 import sqlite3
 import traceback
 from contextlib import closing
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gridfleet.analysis import checker
-from gridfleet.analysis.leftovers import finished, leftovers
+from gridfleet.analysis.finish import finished
+from gridfleet.analysis.leftovers import leftovers
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
 from gridfleet.chaos.cases import PLANNED_CRASH, Case
@@ -19,7 +21,6 @@ from gridfleet.common.store import schema
 from gridfleet.daemons.world.faults import FaultKind
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
-from gridfleet.scenario.loader import load_scenario
 
 NEVER_RESTS, SET_ASIDE = "never-rests", "set-aside"
 
@@ -48,14 +49,31 @@ class Outcome:
     ended: int
 
 
+class Verdict(NamedTuple):
+    outcome: Outcome
+    shrunk: tuple[Case, Failure] | None
+
+
+def rehearse(case: Case) -> Outcome:
+    """For a worker, like `judge`."""
+    return asyncio.run(attempt(case))
+
+
+def judge(case: Case) -> Verdict:
+    outcome = rehearse(case)
+    shrunk = asyncio.run(shrink(case, outcome.failures[0])) if outcome.failures else None
+    return Verdict(outcome, shrunk)
+
+
 async def attempt(case: Case) -> Outcome:
-    loaded, survey = load_scenario(case.table), Survey()
+    loaded = case.load()
+    survey = Survey(loaded.scenario.daemon_names)
 
     async def note(point: str) -> None:
         survey.note(point, soak.clock)
 
     with closing(schema.connect(None)) as db:
-        record, moments = Record(db, None), {}
+        record, moments = Record(db, None, case.supplies.plugins), {}
         try:
             await database.fill(db, loaded)
             soak = Soak(record, hook=note, fail_fast=case.fail_fast)

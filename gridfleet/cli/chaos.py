@@ -1,29 +1,25 @@
 """`gridfleet chaos`."""
 
-import asyncio
-import os
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import click
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from gridfleet.chaos.campaign import Campaign, legal_transitions
-from gridfleet.chaos.cases import Drawn
-from gridfleet.chaos.points import ALL_POINTS
-from gridfleet.cli import options
-from gridfleet.cli.output import console, print_json, show, table
+from gridfleet.chaos.cases import Drawn, Supplies
+from gridfleet.cli import batch, options
+from gridfleet.cli.output import print_json, show, table
 from gridfleet.common.errors import BadInput
-from gridfleet.run.signals import stop_on_signal
+from gridfleet.daemons.plugins import Plugin
+from gridfleet.run.workers import open_pool
 from gridfleet.scenario.loader import load_scenario
-from gridfleet.scenario.tables import read_value
+from gridfleet.scenario.tables import read_change
 
 
 @click.command()
@@ -35,9 +31,9 @@ from gridfleet.scenario.tables import read_value
     "--seed", type=click.IntRange(0, 10**14), default=1, metavar="S", help="The first; else 1."
 )
 @click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key.")
-@click.option(
-    "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Processes; else one per core."
-)
+@options.plugins
+@batch.jobs
+@batch.scheduler
 @click.option("--crash-points", is_flag=True, help="Then crash each daemon at every boundary.")
 @options.json_output
 @options.asynchronous
@@ -46,7 +42,9 @@ async def chaos(
     seeds: int,
     seed: int,
     changes: tuple[str, ...],
+    plugins: tuple[Plugin, ...],
     jobs: int | None,
+    scheduler: str | None,
     crash_points: bool,
     as_json: bool,
 ) -> None:
@@ -56,17 +54,15 @@ async def chaos(
     fails is shrunk, and written under runs/ for `soak` to replay. Exits 3 on any failure.
     """
     pairs = list(map(_change, changes))
-    source = load_scenario(scenario, pairs).scenario if scenario else Drawn(pairs)
+    source = (
+        load_scenario(scenario, pairs, plugins=plugins)
+        if scenario
+        else Drawn(pairs, Supplies(plugins))
+    )
     campaign = Campaign(source, range(seed, seed + seeds), crash_points=crash_points)
     began = time.monotonic()
-    running = asyncio.create_task(_with_progress(campaign, jobs or os.cpu_count() or 1))
-
-    def stop() -> None:
-        running.cancel()
-
-    with stop_on_signal(stop), suppress(asyncio.CancelledError):
-        await running
-    report = _report(campaign, not running.cancelled(), time.monotonic() - began)
+    finished = await batch.unless_stopped(_with_progress(campaign, jobs, scheduler))
+    report = _report(campaign, finished, time.monotonic() - began)
     if as_json:
         print_json(report)
     else:
@@ -75,32 +71,21 @@ async def chaos(
 
 
 def _change(text: str) -> tuple[str, object]:
-    key, equals, value = map(str.strip, text.partition("="))
-    if not equals:
-        raise BadInput(f"--set takes KEY=VALUE, not {text!r}")
+    key, value = read_change(text)
     if key.lower() == "seed":
         raise BadInput("--set: seed: each run has its own; give the first with --seed")
-    return key, read_value(value)
+    return key, value
 
 
-async def _with_progress(campaign: Campaign, jobs: int) -> None:
-    columns = (
-        *(TextColumn("chaos"), BarColumn(), MofNCompleteColumn()),
-        *(TextColumn("{task.description}"), TimeElapsedColumn()),
-    )
-    out = console(stderr=True)
-    with Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as progress:
-        bar = progress.add_task("", total=len(campaign.seeds))
+async def _with_progress(campaign: Campaign, jobs: int | None, scheduler: str | None) -> None:
+    def glance() -> None:
+        done = campaign.seeds_run + campaign.crashes_run
+        total = len(campaign.seeds) + campaign.crashes_planned
+        update(done, total, f"{len(campaign.found):,} failed")
 
-        def glance() -> None:
-            progress.update(
-                bar,
-                total=len(campaign.seeds) + campaign.crashes_planned,
-                completed=campaign.seeds_run + campaign.crashes_run,
-                description=f"{len(campaign.found):,} failed",
-            )
-
-        await campaign.run(jobs, glance)
+    async with open_pool(jobs, scheduler) as pool:
+        with batch.progress("chaos", pool) as update:
+            await campaign.run(pool, glance)
 
 
 def _report(campaign: Campaign, finished: bool, seconds: float) -> dict[str, Any]:
@@ -117,7 +102,7 @@ def _report(campaign: Campaign, finished: bool, seconds: float) -> dict[str, Any
             (source.machine.entity, f"{source.label} -> {target.label}")
             for source, target in campaign.transitions_missed
         ),
-        "crash_points": len(ALL_POINTS),
+        "crash_points": len(campaign.points),
         "crash_points_never_reached": _grouped(campaign.points_missed),
         "crash_points_never_crashed": _grouped(campaign.points_spared),
         "exit_status": 3 if found else 0 if finished else 4,

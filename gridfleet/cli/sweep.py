@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
@@ -12,9 +13,11 @@ from gridfleet.cli.output import print_csv, print_json
 from gridfleet.cli.sweep_table import print_sweep
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.units import spell_duration
+from gridfleet.daemons.plugins import Plugin
 from gridfleet.run.workers import open_pool
 from gridfleet.sweep import export, results
 from gridfleet.sweep.cells import Sweep
+from gridfleet.sweep.plan import Plan
 from gridfleet.sweep.question import MAX_RUNS, SEEDS, Question, prepare, read_axis
 from gridfleet.sweep.running import complete
 from gridfleet.sweep.trial import fingerprint
@@ -33,6 +36,7 @@ from gridfleet.sweep.trial import fingerprint
 @click.option("--until", type=options.duration, help="Stop each run at this simulated time.")
 @click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key.")
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Show this metric.")
+@options.plugins
 @batch.jobs
 @batch.scheduler
 @click.option(
@@ -55,6 +59,7 @@ async def sweep(
     until: int | None,
     changes: tuple[str, ...],
     metrics: tuple[str, ...],
+    plugins: tuple[Plugin, ...],
     jobs: int | None,
     scheduler: str | None,
     db: Path | None,
@@ -81,26 +86,35 @@ async def sweep(
         stored = results.read(db)
         if question == Question() and not stored.outstanding and not force:
             _conclude(stored, db, as_csv, as_json)  # which needs none of the scenario's files
+        if stored.plan.plugins and not plugins:
+            needs = " ".join(f"--plugin {shlex.quote(path)}" for path in stored.plan.plugins)
+            raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
         question = question.continuing(stored.plan)
-    plan, scenarios = prepare(question)
-    total = len(scenarios) * len(plan.seeds)
+    plan, scenarios = prepare(question, plugins)
     async with open_pool(jobs, scheduler) as pool:
         db = results.create(db, plan.name)
-        with results.opened(db) as kept, batch.progress("sweep", pool) as update:
+        with results.opened(db) as kept:
             kept.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
-            again = ["gridfleet", "sweep", "--resume", "--db", str(db)]
-            advice = f"What has run is kept. To carry on: {shlex.join(again)}"
-            work = complete(
-                plan, scenarios, kept, pool, lambda n: update(total - n, total, str(db))
-            )
+            advice = _how_to_resume(plan, db, jobs, scheduler)
             try:
-                finished = await batch.unless_stopped(work)
+                with batch.progress("sweep", pool) as update:
+                    ended = await batch.unless_stopped(
+                        complete(plan, scenarios, kept, pool, update)
+                    )
             except RunFailed as error:
                 raise RunFailed(f"{error}. {advice}") from None
             found = kept.tabulate(plan)
-    if not finished:
+    if not ended:
         click.echo(f"Stopped. {advice}", err=True)
     _conclude(found, db, as_csv, as_json)
+
+
+def _how_to_resume(plan: Plan, db: Path, jobs: int | None, scheduler: str | None) -> str:
+    words = ["gridfleet", "sweep", "--resume", "--db", str(db)]
+    given = [("--plugin", path) for path in plan.plugins]
+    for option, value in (*given, ("--jobs", jobs), ("--scheduler", scheduler)):
+        words += [option, str(value)] if value else []
+    return f"What has run is kept. To carry on:\n  {shlex.join(words)}"
 
 
 def _to_resume(db: Path | None) -> Path:
@@ -109,7 +123,7 @@ def _to_resume(db: Path | None) -> Path:
     raise BadInput("--resume needs --db FILE, or GRIDFLEET_DB")
 
 
-def _conclude(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> None:
+def _conclude(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> NoReturn:
     if as_json:
         print_json(export.document(found, db))
     elif as_csv:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gridfleet.common.errors import BadInput, suggest
+from gridfleet.daemons.plugins import Plugin
+from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario.loader import Loaded, load_scenario
-from gridfleet.scenario.tables import read_value
+from gridfleet.scenario.tables import read_change, read_value
 from gridfleet.sweep import measures
 from gridfleet.sweep.plan import Axis, Plan, Setting, spell
 
@@ -59,7 +61,7 @@ def read_axis(text: str) -> Axis:
     return Axis(key, tuple(values))
 
 
-def prepare(question: Question) -> tuple[Plan, list[Loaded]]:
+def prepare(question: Question, plugins: tuple[Plugin, ...]) -> tuple[Plan, list[Loaded]]:
     """The plan, and the scenario of each of its settings."""
     _require_sensible(question)
     count = question.seeds or SEEDS
@@ -67,17 +69,17 @@ def prepare(question: Question) -> tuple[Plan, list[Loaded]]:
         name="",
         scenario=question.scenario or "demo",
         changes=question.changes,
-        plugins=(),
+        plugins=tuple(str(plugin.path) for plugin in plugins),
         axes=question.axes,
         by=tuple(dict.fromkeys(_varied(key, question.axes) for key in question.by)),
         seeds=range(count),
         metrics=(),
     )
     loaded: list[Loaded] = []
-    samples: list = []
+    samples: dict[int, Samples] = {}  # so that a large file is read once
     for setting in draft.settings:
-        loaded.append(_load(draft, setting, samples))
-        samples += [each for each in loaded[-1].samples if not any(each is s for s in samples)]
+        loaded.append(_load(draft, setting, [*samples.values()], plugins))
+        samples |= {id(each): each for each in loaded[-1].samples}
     first = loaded[0].scenario.seed if question.seed is None else question.seed
     metrics = measures.choose(question.metrics, [each.scenario for each in loaded])
     seeds = range(first, first + count)
@@ -118,19 +120,14 @@ def _varied(key: str, axes: Sequence[Axis]) -> str:
     return keys[_plain(key)]
 
 
-def _load(plan: Plan, setting: Setting, samples) -> Loaded:
+def _load(
+    plan: Plan, setting: Setting, samples: list[Samples], plugins: tuple[Plugin, ...]
+) -> Loaded:
     fixed = list(map(read_change, plan.changes))
     varied = [(key, read_value(value)) for key, value in setting.items()]
     try:
-        return load_scenario(plan.scenario, [*fixed, *varied], samples)
+        return load_scenario(plan.scenario, [*fixed, *varied], samples=samples, plugins=plugins)
     except BadInput as error:
         problem = str(error)
-    load_scenario(plan.scenario, fixed, samples)  # it raises, unless the setting is to blame
+    load_scenario(plan.scenario, fixed, samples=samples, plugins=plugins)  # or is it bad anyway?
     raise BadInput(f"with {spell(setting)}: {problem.removeprefix('--set: ')}")
-
-
-def read_change(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise BadInput(f"--set takes KEY=VALUE, not {text!r}")
-    return key.strip(), read_value(value)

@@ -90,7 +90,7 @@ def opened(path: Path) -> Iterator["Results"]:
 class Results:
     def __init__(self, db: sqlite3.Connection, path: Path) -> None:
         self._db = db
-        self._path = path
+        self.path = path
 
     @property
     def plan(self) -> Plan:
@@ -136,7 +136,7 @@ class Results:
             )
         else:
             return
-        raise BadInput(f"{self._path}: {why}; name another file, or add --force to start afresh")
+        raise BadInput(f"{self.path}: {why}; name another file, or add --force to start afresh")
 
     def tabulate(self, plan: Plan) -> Sweep:
         names, runs = [each.name for each in fields(Run)], defaultdict(list)
@@ -157,7 +157,7 @@ class Results:
     def _meta(self, name: str) -> str:
         for (value,) in self._db.execute("SELECT value FROM meta WHERE name = ?", [name]):
             return str(value)
-        raise BadInput(f"{self._path}: its sweep has not begun; run the sweep's command again")
+        raise BadInput(f"{self.path}: its sweep has not begun; run the sweep's command again")
 
 
 def _subject(plan: Plan) -> str:

@@ -16,17 +16,18 @@ async def complete(
     scenarios: Sequence[Loaded],
     results: Results,
     pool: Pool,
-    glance: Callable[[int], None],
+    glance: Callable[[int, int, str], None],
 ) -> None:
-    """`glance` is told how many runs are left. It may be cancelled at any time."""
+    """`glance` is told the runs done, their total, and where they go."""
     settings, metrics = plan.settings, needed(plan.metrics)
     outstanding = results.tabulate(plan).outstanding
-    left = len(outstanding)
+    total = len(settings) * len(plan.seeds)
+    done = total - len(outstanding)
 
     def keep(order: Order, run: Run) -> None:
-        nonlocal left
+        nonlocal done
         results.add(order.setting, run, plan.command(order.setting, run.seed))
-        left -= 1
+        done += 1
 
     orders = (Order(settings[i], scenarios[i], seed, metrics) for seed, i in outstanding)
-    await pool.map(attempt, orders, keep, lambda: glance(left))
+    await pool.map(attempt, orders, keep, lambda: glance(done, total, str(results.path)))

@@ -10,6 +10,7 @@ from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import summarise
 from gridfleet.common.errors import BadInput
 from gridfleet.common.store import schema
+from gridfleet.daemons.world.samples import Sampled
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
 from gridfleet.scenario.loader import Loaded
@@ -27,17 +28,19 @@ class Order(NamedTuple):
 
 def fingerprint(loaded: Loaded) -> str:
     """Of all that decides a run, but for its seed and gridfleet itself."""
-    text = loaded.scenario.model_dump_json(exclude={"seed", "description", "speed"})
-    return hashlib.sha256(text.encode()).hexdigest()
+    paths = {service.value: {"samples"} for service in Sampled}  # their hashes stay in
+    idle = {"seed": True, "description": True, "speed": True, "grid": paths}
+    parts = [loaded.scenario.model_dump_json(exclude=idle)]
+    parts += [plugin.sha256 for plugin in loaded.scenario.plugins]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
 def attempt(order: Order) -> Run:
     try:
         return asyncio.run(_soak(order))
     except BadInput as error:
-        raise BadInput(
-            f"with {spell({**order.setting, 'seed': str(order.seed)})}: {error}"
-        ) from None
+        which = spell({**order.setting, "seed": str(order.seed)})
+        raise BadInput(f"with {which}: {error}") from None
     except Exception as error:
         return Run(order.seed, exit_status=1, error=f"{type(error).__name__}: {error}")
 
@@ -46,7 +49,7 @@ async def _soak(order: Order) -> Run:
     scenario = order.loaded.scenario.replace(seed=order.seed)
     with closing(schema.connect(None)) as db:
         await database.fill(db, order.loaded._replace(scenario=scenario))
-        record = Record(db, None)
+        record = Record(db, None, scenario.plugins)
         summary = summarise(record, await Soak(record).run())
         metrics = Metrics(db, record.dial.now(), record.scenario.farm)
         missing = [name for name in order.metrics if name not in summary.metrics]
