@@ -57,13 +57,13 @@ class Distribution(Settings):
     def draw(self, luck: Luck, purpose: str) -> int:
         if self.fixed is not None:
             return self.fixed
-        return min(round(self._quantile(luck.uniform(purpose))), HORIZON)
+        return min(round(self.quantile(luck.uniform(purpose))), HORIZON)
 
     @property
     def median(self) -> float:
-        return self._quantile(0.5)
+        return self.quantile(0.5)
 
-    def _quantile(self, share: float) -> float:
+    def quantile(self, share: float) -> float:
         if self.lognormal:
             spread = self.lognormal.sigma * _STANDARD_NORMAL.inv_cdf(share)
             return self.lognormal.median * math.exp(spread)

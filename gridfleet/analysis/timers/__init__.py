@@ -1,0 +1,1 @@
+"""What a scenario's timers imply, worked out without running it."""
