@@ -14,15 +14,17 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from sqlite3 import Row
-from typing import Any
+from typing import Any, cast
 
 import structlog
+from pydantic import AnyHttpUrl
 
 from gridfleet.common.bus import Bus
 from gridfleet.common.errors import BadInput
 from gridfleet.common.session import Runtime, Session
 from gridfleet.common.states import Report
 from gridfleet.common.store.connection import is_busy
+from gridfleet.daemons.dirac.job_wrapper import JobWrapperSettings
 from gridfleet.daemons.scenario import Scenario
 
 _KEY = "daemons.job_wrapper.diracx_url"
@@ -50,7 +52,7 @@ Refusals = dict[int, str]
 
 
 def refuse_in_a_soak(scenario: Scenario) -> None:
-    if scenario.settings_of("job_wrapper").diracx_url:
+    if _url(scenario):
         raise BadInput(
             f"{_KEY}: only a live fleet sends reports, and a soak would send none; "
             f"use `gridfleet up`, or --set {_KEY}="
@@ -62,7 +64,7 @@ async def beside(
     scenario: Scenario, names: Collection[str], runtime: Runtime, stop: asyncio.Event
 ) -> AsyncIterator[None]:
     """Deliver while these members run, if the wrapper is one. A crash sets `stop`."""
-    url = scenario.settings_of("job_wrapper").diracx_url
+    url = _url(scenario)
     if not (url and "job_wrapper" in names):
         yield
         return
@@ -77,6 +79,10 @@ async def beside(
         with suppress(asyncio.CancelledError):
             await task
         await courier.finish()
+
+
+def _url(scenario: Scenario) -> str:
+    return cast(JobWrapperSettings, scenario.settings_of("job_wrapper")).diracx_url
 
 
 class _Unreachable(Exception):
@@ -94,7 +100,7 @@ class _Server:
         # A scenario may be a stranger's, so a person's own token goes only where they say.
         credentials = Path(os.environ.get(_CREDENTIALS) or Path(os.devnull, "none"))
         self._connect = lambda: AsyncDiracClient(
-            diracx_preferences=DiracxPreferences(url=url, credentials_path=credentials),
+            diracx_preferences=DiracxPreferences(url=AnyHttpUrl(url), credentials_path=credentials),
             retry_total=0,
             connection_timeout=_TIMEOUT,
             read_timeout=_TIMEOUT,
@@ -217,7 +223,7 @@ class _Courier:
     async def _pack(self) -> Parcels:
         """A job's next run is dated after its reschedule, or DiracX would take it as late."""
         async with self._session.transaction("pack") as tx:
-            now, stamps = time.time_ns() // 1000, []
+            now, stamps = time.time_ns() // 1000, list[tuple[int, int]]()
             for job, lines in _up_to_a_reschedule(await tx.rows(_DUE)).items():
                 if new := [line["id"] for line in lines if line["stamp"] is None]:
                     first = max(now, await tx.value(_LAST_STAMP, job=job) + 1)

@@ -78,7 +78,7 @@ def _is_legal(source: Report, target: Report) -> bool:
 
 
 def _between(source: Report, target: Report) -> tuple[Report, ...]:
-    ways = deque([(source,)])
+    ways = deque[tuple[Report, ...]]([(source,)])
     while ways:
         way = ways.popleft()
         if target in REPORT.targets(way[-1]):

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import APIRouter, Body, Depends, HTTPException, Query
 from fastapi.responses import JSONResponse
@@ -14,6 +14,7 @@ from gridfleet.analysis.record import Record
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import Report
+from gridfleet.daemons.dirac.job_wrapper import JobWrapperSettings
 from gridfleet.daemons.grid.diracx import Diracx
 from gridfleet.daemons.grid.status_log import RESCHEDULED
 from gridfleet.daemons.model import external
@@ -92,7 +93,8 @@ async def reschedule_jobs(
         }
 
     with _available(database) as record:
-        limit = record.in_force().settings_of("job_wrapper").max_reschedules
+        wrapper = cast(JobWrapperSettings, record.in_force().settings_of("job_wrapper"))
+        limit = wrapper.max_reschedules
         return await _for_each(record, list(dict.fromkeys(body.job_ids)), reschedule, if_none=400)
 
 

@@ -89,11 +89,11 @@ class SortSpec(BaseModel):
 
 class SearchParams(BaseModel):
     parameters: Annotated[list[Text], Field(max_length=MAX_TERMS)] | None = None
-    search: list[SearchSpec] = Field([], max_length=MAX_TERMS)
-    sort: list[SortSpec] = Field([], max_length=MAX_TERMS)
+    search: list[SearchSpec] = Field(default=[], max_length=MAX_TERMS)
+    sort: list[SortSpec] = Field(default=[], max_length=MAX_TERMS)
     distinct: bool = False
 
 
 class SummaryParams(BaseModel):
     grouping: list[Text] = Field(max_length=MAX_TERMS)
-    search: list[SearchSpec] = Field([], max_length=MAX_TERMS)
+    search: list[SearchSpec] = Field(default=[], max_length=MAX_TERMS)
