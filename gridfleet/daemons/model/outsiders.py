@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import REPORT, Job, Report
-from gridfleet.common.store.transaction import IDS, Transaction
+from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.daemons.grid.diracx import Diracx, verdict
 from gridfleet.daemons.grid.status_log import VERDICT, Line
 from gridfleet.daemons.model import external, jobs
@@ -83,16 +83,27 @@ class Desk:
             await self._tx.execute(_TIMES, job=job["id"], **times)
         return written
 
-    async def heartbeat(self, job: Row) -> bool:
-        """Says whether the wrapper is to kill its payload, which it is told once."""
+    async def heartbeat(self, job: Row) -> None:
         if job["status"] in (Report.MATCHED, Report.STALLED) and not _is_over(job):
             said = Said(self.wall, Report.RUNNING.label, None, None, "Heartbeat")
             await self._enter(job, [Ruling(said, Report.RUNNING)], from_client=False)
             await self._set(job, updated=self.wall, started=job["started"] or self.wall)
         await self._diracx.hear(self._tx, job["id"], watched=job["watched"])
-        killed = job["status"] == Report.KILLED or job["state"] == Job.KILLED
-        await self._set(job, heard=self.wall, killed=job["run"] if killed else job["killed"])
-        return bool(killed and job["killed"] != job["run"])
+        await self._set(job, heard=self.wall)
+
+    async def kill_orders(self, numbers: Sequence[int]) -> list[int]:
+        """The jobs whose wrappers are to kill their payloads. Each is told once."""
+        doomed = [
+            job
+            for job in (await self.find(numbers)).values()
+            if (job["status"] == Report.KILLED or job["state"] == Job.KILLED)
+            and job["killed"] != job["run"]
+        ]
+        await self._tx.execute_many(
+            "UPDATE external_job SET killed = ? WHERE job = ?",
+            [(job["run"], job["id"]) for job in doomed],
+        )
+        return ids(doomed)
 
     async def reschedule(self, job: Row, limit: int, *, reset: bool) -> int | None:
         """Returns the job's new count of reschedules; None if it had none left, and is failed."""

@@ -31,7 +31,6 @@ ACTOR = "diracx client"
 MAX_PER_PAGE = 10_000
 
 _JOBS_AT_ONCE = 100
-"""In one transaction, so that a large request does not lock the fleet out."""
 
 router = APIRouter(tags=["DiracX"])
 
@@ -62,18 +61,22 @@ async def set_job_statuses(
 async def add_heartbeat(
     database: Database, heartbeats: Annotated[wire.Heartbeats, Body()]
 ) -> list[Document]:
+    numbers = list(heartbeats)
     with _available(database) as record:
-        async with _service(record) as diracx, _desk(diracx) as desk:
-            jobs = await desk.find(list(heartbeats))
-            if unknown := [number for number in heartbeats if number not in jobs]:
+        async with _service(record) as diracx:
+            async with _desk(diracx) as desk:
+                jobs = await desk.find(numbers)
+            if unknown := [number for number in numbers if number not in jobs]:
                 raise HTTPException(404, f"Job {unknown[0]} not found")
-            if own := [number for number, job in jobs.items() if not job["external"]]:
+            if own := [number for number in numbers if not jobs[number]["external"]]:
                 raise HTTPException(403, f"the fleet's own wrapper runs job {own[0]}")
-            return [
-                {"job_id": number, "command": "Kill", "arguments": ""}
-                for number, job in jobs.items()
-                if await desk.heartbeat(job)
-            ]
+            for some in _shares(numbers):
+                async with _desk(diracx) as desk:
+                    for job in (await desk.find(some)).values():
+                        await desk.heartbeat(job)
+            async with _desk(diracx) as desk:  # last, so that no failure can lose one
+                doomed = await desk.kill_orders(numbers)
+    return [{"job_id": number, "command": "Kill", "arguments": ""} for number in doomed]
 
 
 @router.post("/api/jobs/reschedule")
@@ -161,9 +164,9 @@ async def _for_each(
 ) -> Document:
     success, failed = {}, {}
     async with _service(record) as diracx:
-        for start in range(0, len(numbers), _JOBS_AT_ONCE):
+        for some in _shares(numbers):
             async with _desk(diracx) as desk:
-                jobs = await desk.find(some := numbers[start : start + _JOBS_AT_ONCE])
+                jobs = await desk.find(some)
                 for number in some:
                     try:
                         if number not in jobs:
@@ -175,6 +178,11 @@ async def _for_each(
     if not success:
         raise HTTPException(if_none, result)
     return result
+
+
+def _shares(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
+    """A transaction for each, so that a large request does not lock the fleet out."""
+    return (numbers[at : at + _JOBS_AT_ONCE] for at in range(0, len(numbers), _JOBS_AT_ONCE))
 
 
 @contextmanager
