@@ -5,15 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
+from typing import TypeVar
 
 from gridfleet.analysis.timers.routes import has_work, links
 from gridfleet.common.retry import mentions
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.aso.reporter import ReporterSettings
 from gridfleet.daemons.crab.post_job import PostJobSettings
+from gridfleet.daemons.dirac.job_wrapper import JobWrapperSettings
 from gridfleet.daemons.grid.timeline import RESCHEDULE_CODES
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.samples import Measured, Sampled, Samples
+
+S = TypeVar("S")
 
 _REPLAYED = ("duration", "throughput", "failure_rate", "errors")
 """The keys of a link that samples stand in for."""
@@ -38,9 +42,9 @@ class Classified:
     error: str | int
     rows: int
     verdict: str
-    """`recoverable`, `permanent` or `rescheduled`; `unknown` if the deciding daemon is not ours."""
+    """`recoverable`, `permanent` or `rescheduled`; `unknown` if a plugin decides."""
     attempts: int | None
-    """Of the transfer, or for an exit code of the node, if all fail so. None if unlimited."""
+    """Of the transfer, node or rescheduled job, if all fail so. None if unlimited or unknown."""
     node_retried: bool | None
     """For a transfer's error: whether PostJob runs the job again once the transfer has failed."""
 
@@ -133,23 +137,45 @@ def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) 
 
 
 def _classify(scenario: Scenario, error: str | int, rows: int) -> Classified:
-    reporter, post_job = scenario.settings_of("reporter"), scenario.settings_of("post_job")
-    if not (isinstance(reporter, ReporterSettings) and isinstance(post_job, PostJobSettings)):
-        return Classified(error, rows, "unknown", None, None)
-    node_retried = None
-    if isinstance(error, int):
-        recoverable = post_job.recoverable(error)
-        attempts = scenario.retry.node.for_error(f"exit code {error}").max_attempts
+    if isinstance(error, str):
+        verdict, attempts = _judge_error(scenario, error)
+        node_retried = _retries_node(scenario, error)
     else:
-        recoverable = reporter.recoverable(error)
-        attempts = scenario.retry.transfer.for_error(error).max_attempts
-        node_retried = (
-            post_job.retry_on_transfer_failure
-            and not mentions(error, post_job.permanent_errors)
-            and scenario.retry.node.for_error(f"transfer failed: {error}").max_attempts > 1
-        )
-    verdict = "recoverable" if recoverable else "permanent"
-    if error in RESCHEDULE_CODES:
-        verdict = "rescheduled"
-    attempts = attempts if recoverable else 1
+        verdict, attempts = _judge_exit_code(scenario, error)
+        node_retried = None
     return Classified(error, rows, verdict, None if attempts == NEVER else attempts, node_retried)
+
+
+def _judge_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
+    if not (reporter := _unless_replaced(scenario, "reporter", ReporterSettings)):
+        return "unknown", None
+    if not reporter.recoverable(error):
+        return "permanent", 1
+    return "recoverable", scenario.retry.transfer.for_error(error).max_attempts
+
+
+def _retries_node(scenario: Scenario, error: str) -> bool | None:
+    if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
+        return None
+    return (
+        post_job.retry_on_transfer_failure
+        and not mentions(error, post_job.permanent_errors)
+        and scenario.retry.node.for_error(f"transfer failed: {error}").max_attempts > 1
+    )
+
+
+def _judge_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:
+    if code in RESCHEDULE_CODES:
+        wrapper = _unless_replaced(scenario, "job_wrapper", JobWrapperSettings)
+        return ("rescheduled", wrapper.max_reschedules + 1) if wrapper else ("unknown", None)
+    if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
+        return "unknown", None
+    if not post_job.recoverable(code):
+        return "permanent", 1
+    return "recoverable", scenario.retry.node.for_error(f"exit code {code}").max_attempts
+
+
+def _unless_replaced(scenario: Scenario, daemon: str, kind: type[S]) -> S | None:
+    """A plugin's daemon may have the same keys and judge by other rules."""
+    settings = scenario.settings_of(daemon)
+    return settings if isinstance(settings, kind) and not scenario.plugin_of(daemon) else None

@@ -9,6 +9,8 @@ from gridfleet.scenario.samples.sheet import BadCell, Column
 
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _LAST_WORD = re.compile(r"(?<=[\s_./-])[A-Za-z]+$|(?<=[a-z])[A-Z][a-z]+$")
+_UNIT_ALIASES = {"millis": "ms", "msecs": "ms", "hh:mm:ss": "s", "h:mm:ss": "s"}
+_TOO_FINE = re.compile(r"[un]s(?:ecs?)?|(?:micro|nano)s(?:econds?)?")
 _CLOCK = re.compile(r"(?:(\d+)(?:[+-]| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _WITH_UNIT = re.compile(r"(\d(?:.*?\d)??)\s*([^\W\d]+)")
 _AMBIGUOUS = r"[1-9]\d{0,2}[.,]\d{3}"
@@ -17,16 +19,13 @@ _OTHER = {".": ",", ",": "."}
 
 def unit_of(column: Column) -> int:
     """That of a heading such as `duration (ms)`, `transfer_time_ms` or `WallClockHr`."""
-    if remark := column.remark:
-        if re.fullmatch(r"h+:mm:ss", remark, re.IGNORECASE):
-            return SECOND
-        try:
-            return parse_duration(f"1 {remark.lower().removeprefix('in ')}")
-        except ValueError:
-            raise ValueError(f"{remark!r} is not a unit like s, ms, min or h") from None
-    if word := _LAST_WORD.search(column.heading):
-        with suppress(ValueError):
-            return parse_duration(f"1 {word[0].lower()}")
+    last = _LAST_WORD.search(column.heading)
+    word = (column.remark or (last[0] if last else "")).lower().removeprefix("in ")
+    try:
+        return parse_duration(f"1 {_UNIT_ALIASES.get(word, word)}")
+    except ValueError:
+        if column.remark or _TOO_FINE.fullmatch(word):
+            raise ValueError(f"{word!r} is not one of the units ms, s, min, h and d") from None
     return SECOND
 
 
@@ -54,9 +53,9 @@ class _Notation:
 
     def __init__(self, cells: list[str], delimiter: str) -> None:
         text = "\n".join(cells)
-        marks = [mark for mark in _OTHER if mark in text and _is_decimal(mark, text)]
-        if not marks and delimiter != ";" and "," not in text:
-            marks = ["."]  # where a comma is the decimal mark, files have semicolons
+        marks = [mark for mark in _OTHER if _is_decimal(mark, text)]
+        if not marks and delimiter == "," and "," not in text:
+            marks = ["."]  # where a comma is the decimal mark, files have another delimiter
         self._mark = marks[0] if len(marks) == 1 else None
         plain = rf"\d+(?:[{self._mark}]\d+)?" if self._mark else r"\d+"
         self.is_plain = re.compile(plain).fullmatch
