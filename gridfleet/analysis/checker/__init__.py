@@ -107,7 +107,7 @@ def _describe(db: sqlite3.Connection, invariant: str, finding: Finding, count: i
         for machine, id_ in finding.rows
     )
     query = f"""SELECT subject, {", ".join(Transition._fields)} FROM numbered_history
-                WHERE {theirs or "FALSE"} ORDER BY seq"""
+                WHERE {theirs or "FALSE"} ORDER BY move"""
     moves = (
         Transition._make(row[1:])._replace(id=names[row["entity"], row["subject"]])
         for row in db.execute(query)

@@ -4,6 +4,7 @@ One pass in the order of writing serves all three invariants. It needs no sort, 
 several times faster than SQLite's window functions.
 """
 
+import json
 from array import array
 from collections.abc import Iterator
 from itertools import compress, count
@@ -68,6 +69,14 @@ class _Places:
         return (self.states[id_], self.attempts[id_], self.times[id_]) if known else None
 
 
+def _ordinary_start(source: int | None, target: int, attempt: int) -> tuple[int, int]:
+    """The state and attempt that a row has before this move. None has those of an illegal one."""
+    if source is None:
+        return 0, 0
+    step = _STEP.get((source, target))
+    return (-1, 0) if step is None else (source, attempt - step)
+
+
 class Replay:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
@@ -93,35 +102,29 @@ class Replay:
 
     def _rows(self, machine: Machine) -> int:
         """Ids are dense, so none that has a history is above the count of its moves."""
-        query = f"""SELECT max(0, coalesce(min(max(id), (SELECT max(id) FROM event)), 0))
+        query = f"""SELECT max(0, coalesce(min(max(id), (SELECT max(id) FROM move)), 0))
                     FROM {machine.entity}"""
         return int(self._evidence.tuples(query).fetchone()[0])
 
     def _play(self) -> None:
         places_of = {code: self._places[state.machine] for code, state in STATES.items()}
         vanished = set()
-        query = "SELECT time, subject, attempt, source, target FROM event ORDER BY id"
-        for time, subject, attempt, source, target in self._evidence.tuples(query):
-            places = places_of.get(target)
-            if places is None:
+        query = "SELECT time, attempt, source, target, subjects FROM move ORDER BY id"
+        for time, attempt, source, target, subjects in self._evidence.tuples(query):
+            if (places := places_of.get(target)) is None:
                 self._illegal.append(Finding(f"history has a move to {label(target)}"))
                 continue
             states, attempts, times = places.states, places.attempts, places.times
-            if not 0 <= subject < len(states):
-                vanished.add((STATES[target].machine, subject))
-                continue
-            if source is None:
-                ordinary = not states[subject]
-            else:
-                ordinary = (
-                    states[subject] == source
-                    and attempt - attempts[subject] == _STEP.get((source, target))
-                    and times[subject] <= time
-                )
-            if not ordinary:
-                place = target, attempt, time
-                target, attempt, time = self._examine(subject, places.of(subject), source, place)
-            states[subject], attempts[subject], times[subject] = target, attempt, time
+            size, place = len(states), (target, attempt, time)
+            state, before = _ordinary_start(source, target, attempt)
+            for id_ in json.loads(subjects):
+                if not 0 <= id_ < size:
+                    vanished.add((STATES[target].machine, id_))
+                elif states[id_] == state and attempts[id_] == before and times[id_] <= time:
+                    states[id_], attempts[id_], times[id_] = place
+                else:
+                    examined = self._examine(id_, places.of(id_), source, place)
+                    states[id_], attempts[id_], times[id_] = examined
         by_name = sorted(vanished, key=lambda row: (row[0].entity, row[1]))
         self._broken += [Finding(_VANISHED, (row,)) for row in by_name]
 
@@ -135,7 +138,8 @@ class Replay:
             findings.append(Finding(message, ((machine, subject),)))
 
         if last is None:
-            note(self._broken, f"its history begins with {move}, not with its creation")
+            if source is not None:
+                note(self._broken, f"its history begins with {move}, not with its creation")
             return place
         if source is None:
             note(self._broken, "it was created twice")

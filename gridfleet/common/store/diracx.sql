@@ -1,8 +1,7 @@
 -- The tables of the DiracX status service.
 
 -- A job's status in DIRAC; it has the job's id, and `reason` is the minor status. While the job
--- runs, `due` is the last time that it was heard from. One update can stand for several reports,
--- so the service writes this entity's history itself.
+-- runs, `due` is the last time that it was heard from.
 CREATE TABLE report (
     {ENTITY},
     step        INTEGER NOT NULL,  -- of the latest report of this run that was not late
@@ -23,7 +22,6 @@ CREATE TABLE diracx_burst (
 CREATE TABLE diracx_note (
     wording     INTEGER NOT NULL,  -- a hash of all its notes
     place       INTEGER NOT NULL,  -- from 0
-    previous    INTEGER,           -- the status of the note before
     status      INTEGER NOT NULL,
     minor       TEXT NOT NULL,
     application TEXT,

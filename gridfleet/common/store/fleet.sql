@@ -5,7 +5,7 @@
 --   created, since   when it came to be, and when it entered this state
 --   due              when a daemon must next look at it; NEVER while it waits for something else;
 --                    null when no daemon has anything more to do
---   actor, reason    who made the last move and why; triggers copy each move into `event`
+--   actor, reason    who made the last move, and why
 --   error            why it was set aside
 -- A `key` is the identity that chance is drawn from.
 
@@ -53,16 +53,24 @@ CREATE INDEX strike_daemon ON strike (daemon, fault, until);
 CREATE TABLE actor (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 CREATE TABLE state (id INTEGER PRIMARY KEY, entity TEXT NOT NULL, name TEXT NOT NULL);
 
-CREATE TABLE event (
-    id      INTEGER PRIMARY KEY,
-    time    INTEGER NOT NULL,
-    subject INTEGER NOT NULL,  -- a row of the entity that `target` belongs to
-    attempt INTEGER NOT NULL,
-    source  INTEGER,
-    target  INTEGER NOT NULL,
-    actor   INTEGER NOT NULL,
-    reason  TEXT
+-- History. A row stands for all the rows of one entity that made the same move together.
+CREATE TABLE move (
+    id       INTEGER PRIMARY KEY,  -- the number of its last event; those count up from 1
+    time     INTEGER NOT NULL,
+    attempt  INTEGER NOT NULL,
+    source   INTEGER,
+    target   INTEGER NOT NULL,
+    actor    INTEGER NOT NULL,
+    count    INTEGER NOT NULL,
+    reason   TEXT,
+    subjects TEXT NOT NULL         -- JSON: ids of the entity that `target` belongs to
 );
+
+-- The same, subject by subject. A condition on any other column than `id` and `subject` is quick.
+CREATE VIEW event AS
+SELECT move.id - count + each.key + 1 AS id, time, CAST(each.value AS INTEGER) AS subject, attempt,
+       source, target, actor, reason, move.id AS move, subjects
+FROM move CROSS JOIN json_each(subjects) each;
 
 -- The scenario's work and actions that are still to come.
 CREATE TABLE stream (
@@ -300,10 +308,11 @@ CREATE TABLE publication (
 CREATE INDEX publication_task ON publication (task, state) WHERE due IS NOT NULL;
 
 CREATE VIEW numbered_history
-    (seq, code, subject, time, entity, id, attempt, from_state, to_state, actor, reason) AS
-SELECT e.id,
+    (move, code, subject, subjects, time, entity, id, attempt, from_state, to_state, actor, reason) AS
+SELECT e.move,
        e.target,
        e.subject,
+       e.subjects,
        e.time / 1000.0,
        target.entity,
        CASE target.entity
@@ -333,4 +342,4 @@ LEFT JOIN actor ON actor.id = e.actor;
 -- The public one.
 CREATE VIEW history AS
 SELECT time, entity, id, attempt, from_state, to_state, actor, reason
-FROM numbered_history ORDER BY seq;
+FROM numbered_history ORDER BY move;

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput, RunFailed
-from gridfleet.common.states import MACHINES, REPORT, STATES, Job
+from gridfleet.common.states import MACHINES, STATES, Job
 from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMIT, pragmas
 from gridfleet.common.units import NEVER
 
@@ -27,17 +27,6 @@ _ENTITY_COLUMNS = """id INTEGER PRIMARY KEY,
 _ENTITY_INDEXES = """
     CREATE INDEX {0}_due ON {0} (state, due) WHERE due IS NOT NULL;
     CREATE INDEX {0}_set_aside ON {0} (id) WHERE error IS NOT NULL;
-"""
-
-_HISTORY_TRIGGERS = """
-    CREATE TRIGGER {0}_created AFTER INSERT ON {0} BEGIN
-        INSERT INTO event (time, subject, attempt, source, target, actor, reason)
-        VALUES (new.since, new.id, new.attempt, NULL, new.state, new.actor, new.reason);
-    END;
-    CREATE TRIGGER {0}_moved AFTER UPDATE OF state ON {0} BEGIN
-        INSERT INTO event (time, subject, attempt, source, target, actor, reason)
-        VALUES (new.since, new.id, new.attempt, old.state, new.state, new.actor, new.reason);
-    END;
 """
 
 _LANE_COLUMNS = """id INTEGER PRIMARY KEY,
@@ -77,7 +66,6 @@ def create_tables(db: sqlite3.Connection) -> None:
         for name in ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql")
     ]
     script += map(_ENTITY_INDEXES.format, MACHINES)
-    script += (_HISTORY_TRIGGERS.format(entity) for entity in MACHINES if entity != REPORT.entity)
     script += map(_LANE_EXTRAS.format, ("rucio_replica", "hpss_recall", "fts_file"))
     db.executescript(f"""
         PRAGMA page_size = {PAGE_SIZE};

@@ -2,9 +2,10 @@
 
 import json
 import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import repeat
 from operator import itemgetter
 from sqlite3 import Row
 from typing import Any
@@ -22,6 +23,11 @@ IDS = "(SELECT value FROM json_each(:ids))"
 _INSERT, _UPDATE = "INSERT OR FAIL", "UPDATE OR FAIL"
 
 _as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+
+_RECORD = f"""
+    {_INSERT} INTO move
+    VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+"""
 
 Sources = State | tuple[State, ...]
 Columns = Mapping[str, Any]
@@ -63,16 +69,31 @@ def _in_order(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str
     return dict.fromkeys(defaults, "NULL") | marks, [each + tail for each in values]
 
 
+def _alike(
+    rows: Sequence[Columns], defaults: Columns, *names: str
+) -> Iterable[tuple[tuple[Any, ...], list[int]]]:
+    """The values that rows have in these columns, each with the places of the rows."""
+    columns = [
+        map(itemgetter(name), rows) if name in rows[0] else repeat(defaults[name], len(rows))
+        for name in names
+    ]
+    groups = defaultdict(list)
+    for place, values in enumerate(zip(*columns, strict=True)):
+        groups[values].append(place)
+    return groups.items()
+
+
 @cache
-def _move_statement(sources: Sources, target: State, columns: tuple[str, ...], where: str) -> str:
+def _movers(sources: Sources, target: State, where: str) -> str:
+    """A query for the rows that can make a move, in groups that leave one state on one attempt."""
     sources = sources if isinstance(sources, tuple) else (sources,)
     for source in sources:
         if target not in source.machine.targets(source):
             raise IllegalTransition(f"{source.topic} -> {target.label}")
     in_a_source = " OR ".join(f"+state = {source}" for source in sources)  # IN would build a table
     return f"""
-        {_UPDATE} {target.machine.entity} SET state = {target}, {", ".join(columns)}
-        WHERE {where} AND ({in_a_source}) AND error IS NULL
+        SELECT state, attempt, count(*), json_group_array(id) FROM {target.machine.entity}
+        WHERE {where} AND ({in_a_source}) AND error IS NULL GROUP BY +state, +attempt
     """
 
 
@@ -128,8 +149,12 @@ class Transaction:
         table = state.machine.entity
         first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
         entry = self._entry(state) | {"state": state.value, "created": self.now} | defaults
-        self.announce(state, await self.insert(table, rows, **entry))
-        return [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
+        await self.insert(table, rows, **entry)
+        made = [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
+        for (attempt, reason), group in _alike(rows, {"attempt": 1} | entry, "attempt", "reason"):
+            subjects = [made[place] for place in group]
+            await self.record(None, state, attempt, reason, len(subjects), _as_json(subjects))
+        return made
 
     async def move(
         self,
@@ -142,32 +167,65 @@ class Transaction:
         next_attempt: bool = False,
         **columns: Any,
     ) -> int:
-        """With one statement, move the rows in a source state whose `by` is in `ids`."""
-        if not ids:
-            return 0
-        values = self._entry(target) | columns
-        assignments = [f"{name} = :{name}" for name in values]
-        if next_attempt:
-            assignments.append("attempt = attempt + 1")
-        statement = _move_statement(sources, target, (*assignments,), f"{by} IN {IDS} AND {where}")
-        count = await self.execute(statement, ids=ids, **values)
-        self.announce(target, count)
-        return count
+        """Move together the rows in a source state whose `by` is in `ids`. Counts them."""
+        query, moved = _movers(sources, target, f"{by} IN {IDS} AND {where}"), 0
+        for source, attempt, count, subjects in await self.rows(query, ids=ids) if ids else ():
+            values = self._entry(target) | {"attempt": attempt + next_attempt} | columns
+            assignments = ", ".join(f"{name} = :{name}" for name in values)
+            await self.execute(
+                f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
+                    WHERE id IN {IDS}""",
+                ids=subjects,
+                **values,
+            )
+            await self.record(source, target, values["attempt"], values["reason"], count, subjects)
+            moved += count
+        return moved
 
     async def move_each(
         self, sources: Sources, target: State, changes: Sequence[Columns], **defaults: Any
     ) -> int:
-        """Move rows with values of their own, made by `change`."""
+        """Move rows with values of their own, made by `change`. Counts them."""
         if not changes:
             return 0
-        marks, values = _in_order(changes, self._entry(target) | defaults)
+        query, moved = _movers(sources, target, f"id IN {IDS} AND attempt = :expected"), 0
+        values = {"attempt": None} | self._entry(target) | defaults
+        for kind, group in _alike(changes, values, "expected", "attempt", "reason"):
+            expected, attempt, reason = kind[0], kind[1] or kind[0], kind[2]
+            wanted = {changes[place]["id"]: changes[place] for place in group}
+            for source, _, count, subjects in await self.rows(
+                query, ids=list(wanted), expected=expected
+            ):
+                rows = [wanted[id_] for id_ in json.loads(subjects)]
+                await self._update(target, rows, values | {"attempt": attempt})
+                await self.record(source, target, attempt, reason, count, subjects)
+                moved += count
+        return moved
+
+    async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
+        marks, values = _in_order(changes, defaults)
         where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
-        assignments = (f"{name} = {mark}" for name, mark in marks.items())
-        count = await self.execute_many(
-            _move_statement(sources, target, (*assignments,), where), values
+        assignments = ", ".join(f"{name} = {mark}" for name, mark in marks.items())
+        await self.execute_many(
+            f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
+                WHERE {where}""",
+            values,
         )
+
+    async def record(
+        self,
+        source: int | None,
+        target: State,
+        attempt: int,
+        reason: str | None,
+        count: int,
+        subjects: str,
+    ) -> None:
+        """Write the history of a move that so many rows have made, given as a JSON list."""
+        row = self.now, attempt, source, target.value, self.actor, count, reason, subjects
+        await self._connection.execute(_RECORD, row)
+        self.changed = True
         self.announce(target, count)
-        return count
 
     async def set_due(self, machine: Machine, ids: list[int], due: int | None) -> None:
         if ids:

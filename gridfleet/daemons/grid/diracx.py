@@ -11,7 +11,15 @@ from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid import status_log
 from gridfleet.daemons.grid.service import Service
-from gridfleet.daemons.grid.status_log import HEARD, VERDICT, Burst, Line, bursts_of, lines_of
+from gridfleet.daemons.grid.status_log import (
+    HEARD,
+    VERDICT,
+    Burst,
+    Line,
+    Status,
+    bursts_of,
+    lines_of,
+)
 from gridfleet.daemons.world.faults import REPORTS, Fault, Outages
 
 INBOX_READ = Signal("diracx/delivered")
@@ -114,11 +122,15 @@ class Diracx(Service):
         async with self.call("presume_running") as tx:
             if (back := self._outages().finish(tx.now, 0)) > tx.now:
                 return back
-            known, lines = await status_log.statuses(tx, [job["id"] for job in jobs]), []
-            for job, attempt, since in jobs:
+            runs = {job: (attempt, since) for job, attempt, since in jobs}
+            known: dict[int, Status] = {}
+            for each, theirs in await status_log.statuses(tx, list(runs)):
+                known |= dict.fromkeys(theirs, each)
+            lines = []
+            for job, (attempt, since) in runs.items():
                 status, step, missing = known.get(job), 0, _TO_RUNNING
                 if status and status.attempt >= attempt:
-                    if status.attempt > attempt or status.state not in missing:
+                    if status.attempt > attempt or status.state not in missing[:-1]:
                         continue
                     step, missing = status.step, missing[missing.index(status.state) + 1 :]
                 lines += [

@@ -1,10 +1,10 @@
 """The status service's log of reports, and the statuses and history that follow from it.
 
 A wrapper says several things at once, and most wrappers say the same. So reports are taken and
-stored as bursts, and a burst costs five statements however many jobs send it.
+stored as bursts, and a burst costs the same few statements however many jobs send it.
 """
 
-from collections import Counter
+import json
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -23,9 +23,9 @@ VERDICT = 1_000_000_000
 """The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
 
 _SENDERS = "json_each(:times) sender"
-_OUT_OF_TURN = f"""
-    SELECT id, state, attempt, step FROM report
-    WHERE id IN {IDS} AND NOT (attempt = :attempt AND step < :step AND ({{}}))
+_STATUSES = f"""
+    SELECT state, attempt, step, json_group_array(id) FROM report WHERE id IN {IDS}
+    GROUP BY +state, attempt, step
 """
 _IS_LOGGED = """
     SELECT 1 FROM diracx_log
@@ -35,14 +35,6 @@ _LOG = f"""
     INSERT OR IGNORE INTO diracx_burst
     SELECT sender.key, :attempt, sender.value, :step, :wording, :ignored FROM {_SENDERS}
 """
-_EVENT = "INSERT OR FAIL INTO event (time, subject, attempt, source, target, actor, reason)"
-_RECORD = f"""
-    {_EVENT}
-    SELECT :now, sender.key, :attempt, coalesce(previous, report.state), status, :actor, minor
-    FROM {_SENDERS} LEFT JOIN report ON report.id = sender.key
-    CROSS JOIN diracx_note ON wording = :wording
-"""
-_RECORD_IGNORED = f"{_EVENT} VALUES (:now, :job, :attempt, :state, :state, :actor, :minor)"
 _SET_STATUS = f"""
     INSERT OR FAIL INTO report
         (id, attempt, step, state, reason, application, due, created, since, actor)
@@ -88,6 +80,12 @@ class Burst(NamedTuple):
     times: dict[int, int]
     """By job."""
 
+    def of(self, jobs: list[int]) -> "Burst":
+        """That of some of its jobs."""
+        if len(jobs) == len(self.times):
+            return self
+        return self._replace(times={job: self.times[job] for job in jobs})
+
     def lines(self, jobs: Iterable[int]) -> Iterator[Line]:
         for job in jobs:
             for step, note in enumerate(self.notes, start=self.step):
@@ -117,30 +115,30 @@ def bursts_of(lines: Iterable[Line]) -> list[Burst]:
     ]
 
 
-async def statuses(tx: Transaction, jobs: list[int]) -> dict[int, Status]:
-    rows = await tx.rows(f"SELECT id, state, attempt, step FROM report WHERE id IN {IDS}", ids=jobs)
-    return {job: Status(Report(state), attempt, step) for job, state, attempt, step in rows}
+async def statuses(tx: Transaction, jobs: list[int]) -> list[tuple[Status, list[int]]]:
+    """Those of the jobs that are known, by their status."""
+    return [
+        (Status(Report(state), attempt, step), json.loads(ids))
+        for state, attempt, step, ids in await tx.rows(_STATUSES, ids=jobs)
+    ]
 
 
 async def take(tx: Transaction, bursts: Iterable[Burst], *, check_run: bool) -> None:
     """Without `check_run`, a report of an earlier run counts as if it were of this one."""
     for burst in bursts:
-        query = _out_of_turn(burst.notes[0].status)
-        rows = await tx.rows(query, ids=list(burst.times), attempt=burst.attempt, step=burst.step)
-        in_turn = burst.times.copy() if rows else burst.times
-        for job, state, attempt, step in rows:
-            del in_turn[job]
-            status = Status(Report(state), attempt, step)
-            for line in burst.lines([job]):
-                status = await _examine(tx, status, line, check_run)
-        if in_turn:
-            await _accept(tx, burst._replace(times=in_turn))
-
-
-@lru_cache
-def _out_of_turn(status: Report) -> str:
-    before = [state for state in Report if status in (state, *REPORT.targets(state))]
-    return _OUT_OF_TURN.format(" OR ".join(f"state = {state}" for state in before))
+        known = await statuses(tx, list(burst.times))
+        for status, jobs in known:
+            in_turn = status.attempt == burst.attempt and status.step < burst.step
+            if in_turn and _may_follow(status.state, burst.notes[0].status):
+                await _accept(tx, status.state, burst.of(jobs))
+                continue
+            for job in jobs:
+                latest = status
+                for line in burst.lines([job]):
+                    latest = await _examine(tx, latest, line, check_run)
+        if sum(len(jobs) for _, jobs in known) < len(burst.times):
+            new = set(burst.times).difference(*(jobs for _, jobs in known))
+            await _accept(tx, None, burst.of(sorted(new)))
 
 
 async def _examine(tx: Transaction, status: Status, line: Line, check_run: bool) -> Status:
@@ -148,7 +146,8 @@ async def _examine(tx: Transaction, status: Status, line: Line, check_run: bool)
     if line.step == VERDICT and status[1:] == (line.attempt, VERDICT):
         return status  # a run is ended from outside only once
     if line.attempt > status.attempt and line.status is not Report.RECEIVED:
-        await _accept(tx, *bursts_of([_opening(line)]))  # it ended before submitd had told of it
+        # The run ended before submitd had told of it.
+        await _accept(tx, status.state, *bursts_of([_opening(line)]))
         status = Status(Report.RECEIVED, line.attempt, 0)
     ignored = _objection(status, line) if check_run or line.attempt >= status.attempt else None
     may_be_resent = ignored or (line.attempt, line.step) == status[1:]
@@ -157,48 +156,54 @@ async def _examine(tx: Transaction, status: Status, line: Line, check_run: bool)
     (burst,) = bursts_of([line])
     if ignored:
         await _log(tx, burst, ignored)
-        await tx.execute(_RECORD_IGNORED, state=status.state, actor=tx.actor, **line._asdict())
+        await tx.record(status.state, status.state, line.attempt, line.minor, 1, f"[{line.job}]")
         return status
-    await _accept(tx, burst)
+    await _accept(tx, status.state, burst)
     return Status(line.status, line.attempt, line.step)
 
 
-async def _accept(tx: Transaction, burst: Burst) -> None:
-    wording, last = await _log(tx, burst), burst.notes[-1]
-    said = [note.application for note in burst.notes if note.application is not None]
-    senders = {"times": burst.times, "attempt": burst.attempt, "actor": tx.actor}
-    await tx.execute(_RECORD, wording=wording, **senders)
+async def _accept(tx: Transaction, source: Report | None, burst: Burst) -> None:
+    attempt, step, notes, times = burst
+    senders, application = json.dumps(list(times), separators=(",", ":")), None
+    for note in notes:
+        await tx.record(source, note.status, attempt, note.minor, len(times), senders)
+        source = note.status
+        application = application if note.application is None else note.application
+    await _log(tx, burst)
+    last = notes[-1]
     await tx.execute(
         _SET_STATUS,
-        step=burst.step + len(burst.notes) - 1,
+        times=times,
+        attempt=attempt,
+        step=step + len(notes) - 1,
         state=last.status.value,
         minor=last.minor,
-        application=said[-1] if said else None,
+        application=application,
         heard=last.status in HEARD,
         due=None if last.status in REPORT.settled else NEVER,
-        **senders,
+        actor=tx.actor,
     )
-    for status, count in Counter(note.status for note in burst.notes).items():
-        tx.announce(status, count * len(burst.times))
 
 
-async def _log(tx: Transaction, burst: Burst, ignored: str | None = None) -> int:
-    """Returns the key of the burst's wording."""
-    wording, notes = _wording(burst.notes)
-    await tx.execute_many("INSERT OR IGNORE INTO diracx_note VALUES (?, ?, ?, ?, ?, ?, ?)", notes)
-    attempt, step, _, times = burst
+async def _log(tx: Transaction, burst: Burst, ignored: str | None = None) -> None:
+    attempt, step, notes, times = burst
+    wording, rows = _wording(notes)
+    await tx.execute_many("INSERT OR IGNORE INTO diracx_note VALUES (?, ?, ?, ?, ?, ?)", rows)
     await tx.execute(
         _LOG, times=times, attempt=attempt, step=step, wording=wording, ignored=ignored
     )
-    return wording
 
 
 @lru_cache(maxsize=1024)
 def _wording(notes: tuple[Note, ...]) -> tuple[int, list[tuple[Any, ...]]]:
     """The key of these notes, and their rows."""
     words = [(note.status.value, *note[1:]) for note in notes]
-    key, previous = key_of(ascii(words)), [None, *(each[0] for each in words)]
-    return key, [(key, place, previous[place], *each) for place, each in enumerate(words)]
+    key = key_of(ascii(words))
+    return key, [(key, place, *each) for place, each in enumerate(words)]
+
+
+def _may_follow(state: Report, status: Report) -> bool:
+    return status is state or status in REPORT.targets(state)
 
 
 def _opening(line: Line) -> Line:
@@ -209,5 +214,5 @@ def _opening(line: Line) -> Line:
 def _objection(status: Status, line: Line) -> str | None:
     if (line.attempt, line.step) < (status.attempt, status.step):
         return "late"
-    legal = line.status in (status.state, *REPORT.targets(status.state))
-    return None if legal or line.attempt > status.attempt else "illegal"
+    legal = line.attempt > status.attempt or _may_follow(status.state, line.status)
+    return None if legal else "illegal"

@@ -17,7 +17,7 @@ SETTING_CHANGED = Signal("setting/changed")
 
 _SET = """
     INSERT INTO setting_change (at, event, key, value, actor)
-    SELECT :now, coalesce(max(id), 0), :key, :value, :actor FROM event
+    SELECT :now, coalesce(max(id), 0), :key, :value, :actor FROM move
 """
 
 
