@@ -1,10 +1,7 @@
 """Entities and their transitions, as users see them."""
 
-import hashlib
 import sqlite3
-from collections.abc import Iterator
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gridfleet.common.errors import BadInput, suggest
@@ -94,36 +91,26 @@ def describe(row: sqlite3.Row) -> Entity:
 def transitions(
     db: sqlite3.Connection, entity: str | None = None, id_: str | None = None, *, after: int = 0
 ) -> Iterator[Transition]:
-    """History in order: all of it, an entity's, or one row's. `after` counts rows to leave out."""
+    """History in order: all of it, an entity's, or one row's. `after` is an earlier `length`."""
     if id_ is not None and not entity:
         raise BadInput(f"say what kind of entity {id_!r} is")
-    conditions, parameters = ["seq > ?"], [after]
+    conditions, parameters = ["move > ?"], [after]
     if entity:
         machine = machine_of(entity)
         conditions.append("code BETWEEN ? AND ?")
         parameters += [min(machine.states), max(machine.states)]
         if id_ is not None:
-            conditions.append("subject = ?")
-            parameters.append(find(db, machine, id_)["id"])
+            conditions.append(concerning([find(db, machine, id_)["id"]]))
     query = f"""SELECT {", ".join(Transition._fields)} FROM numbered_history
-                WHERE {" AND ".join(conditions)} ORDER BY seq"""
+                WHERE {" AND ".join(conditions)} ORDER BY move"""
     return map(Transition._make, db.execute(query, parameters))
 
 
+def concerning(ids: Collection[int]) -> str:
+    """A condition on `event` or `numbered_history`. It spares most batches their unpacking."""
+    mentioned = " OR ".join(f"instr(subjects, '{id_:d}')" for id_ in ids) or "FALSE"
+    return f"({mentioned}) AND subject IN ({', '.join(map(str, ids))})"
+
+
 def length(db: sqlite3.Connection) -> int:
-    return int(db.execute("SELECT coalesce(max(id), 0) FROM event").fetchone()[0])
-
-
-def digest(db: sqlite3.Connection) -> str:
-    """A hash of the history that does not depend on row ids, or on the order within an instant."""
-    cursor = db.cursor()
-    cursor.row_factory = None
-    cursor.execute("""
-        SELECT time, printf('%s|%s|%d|%s|%s|%s|%s',
-                            entity, id, attempt, from_state, to_state, actor, reason)
-        FROM history
-    """)
-    sha = hashlib.sha256()
-    for time, rows in groupby(cursor, key=itemgetter(0)):
-        sha.update("\n".join([f"\n@{time}", *sorted(map(itemgetter(1), rows))]).encode())
-    return sha.hexdigest()[:32]
+    return int(db.execute("SELECT coalesce(max(id), 0) FROM move").fetchone()[0])
