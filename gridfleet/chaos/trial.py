@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gridfleet.analysis import checker
 from gridfleet.analysis.finish import finished
-from gridfleet.analysis.leftovers import leftovers
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
+from gridfleet.analysis.why import diagnose
 from gridfleet.chaos.cases import PLANNED_CRASH, Case
 from gridfleet.chaos.dice import Dice
 from gridfleet.chaos.points import Moment, Point, Survey
@@ -126,8 +126,8 @@ def _judge(record: Record, end: End) -> list[Failure]:
         about = "".join(f"{entity} {id_}: " for entity, id_ in violation.entities[:1])
         failures.append(Failure(violation.invariant, about + violation.message))
     if end is End.LIMIT:
-        left = ", ".join(f"{count} {what}" for what, count, _ in leftovers(db))
-        failures.append(Failure(NEVER_RESTS, f"at its time limit it still has {left}"))
+        left = "; ".join(group.cause.reason for group in diagnose(record).groups)
+        failures.append(Failure(NEVER_RESTS, f"at its time limit work is left: {left}"))
     return failures
 
 

@@ -121,14 +121,18 @@ def _with_interval(name: str, found: Estimate) -> str:
 
 def _remarks(sweep: Sweep, about: Callable[[Run], Iterable[str]]) -> Iterator[str]:
     """Each once, with the rows that it holds for."""
-    rows: dict[str, list[str]] = defaultdict(list)
+    rows: dict[str, dict[int, int]] = defaultdict(dict)
     for number, cell in enumerate(sweep.cells, 1):
         seeds = Counter(remark for run in cell.runs for remark in dict.fromkeys(about(run)))
         for remark, count in seeds.items():
-            some = f" ({count} of {len(cell.runs)} seeds)" * (count < len(cell.runs))
-            rows[remark].append(f"{number}{some}")
-    for remark, where in rows.items():
-        yield f"{_rows(where, len(sweep.cells))}: {remark}"
+            rows[remark][number] = count
+    for remark, counts in rows.items():
+        runs = {number: len(sweep.cells[number - 1].runs) for number in counts}
+        if counts == runs:
+            yield f"{_rows([*counts], len(sweep.cells))}: {remark}"
+        else:
+            where = [f"{row} ({count} of {runs[row]} seeds)" for row, count in counts.items()]
+            yield f"{_rows(where)}: {remark}"
 
 
 def _troubles(run: Run) -> Iterator[str]:
@@ -141,8 +145,8 @@ def _troubles(run: Run) -> Iterator[str]:
         yield f"left work {'stuck' if run.end == 'stuck' else 'at the time limit'}"
 
 
-def _rows(where: Sequence[object], total: int) -> str:
-    if total > 1 and list(map(str, where)) == [str(number + 1) for number in range(total)]:
+def _rows(where: Sequence[object], total: int = 0) -> str:
+    if 1 < total == len(where):
         return "Every row"
     return f"Row{'s' * (len(where) > 1)} {', '.join(map(str, where))}"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import traceback
 from contextlib import closing
 from typing import NamedTuple
 
@@ -42,7 +43,8 @@ def attempt(order: Order) -> Run:
         which = spell({**order.setting, "seed": str(order.seed)})
         raise BadInput(f"with {which}: {error}") from None
     except Exception as error:
-        return Run(order.seed, exit_status=1, error=f"{type(error).__name__}: {error}")
+        where = traceback.extract_tb(error.__traceback__)[-1].name
+        return Run(order.seed, exit_status=1, error=f"{type(error).__name__}: {error} (in {where})")
 
 
 async def _soak(order: Order) -> Run:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import CancelledError
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 from uuid import uuid4
 
@@ -50,17 +50,17 @@ class Cluster:
 @asynccontextmanager
 async def cluster(address: str) -> AsyncIterator[Cluster]:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its failures are explained here
-    with dask.config.set(_SETTINGS):
+    async with AsyncExitStack() as stack:
+        stack.enter_context(dask.config.set(_SETTINGS))
         try:
-            client = await distributed.Client(
+            client = distributed.Client(
                 address, asynchronous=True, set_as_default=False, timeout=_CONNECT_SECONDS
             )
+            stack.push_async_callback(client.close)
+            await client
         except (OSError, ValueError, TypeError) as error:
             raise BadInput(
                 f"--scheduler: no Dask scheduler at {address!r}, which should be like "
                 f"tcp://HOST:8786: {error}"
             ) from None
-        try:
-            yield Cluster(client, address)
-        finally:
-            await client.close()
+        yield Cluster(client, address)
