@@ -62,7 +62,7 @@ async def farm(source, overrides=None, *, polled=True, finished=True):
     overrides = _ONLY_JOBS | (overrides or {})
     db = Path(f"{len(list(Path().glob('*.db')))}.db")
     run = FarmRun(await soak(source, overrides, db), db)
-    assert run.summary.finished == finished, run.summary.left
+    assert run.summary.finished == finished, run.summary.why
     assert not run.summary.violations
     _assert_legal(run.history)
     for each in scenario(source).get("sites", []):

@@ -10,7 +10,7 @@ import pytest
 from support import cli, cli_json, scenario, soak
 
 from gridfleet.analysis.checker import EXAMPLES, invariants, verify
-from gridfleet.analysis.leftovers import finished
+from gridfleet.analysis.finish import finished
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End, summarise
 from gridfleet.cli.summary import print_summary
@@ -93,11 +93,21 @@ def said(record, invariant, at_rest=True, **options):
 
 
 def move(source, target, subject, attempt=1, time="1000 * {HOUR}"):
-    return f"INSERT INTO event VALUES (NULL, {time}, {subject}, {attempt}, {source}, {target}, 1, NULL)"  # noqa: E501
+    row = f"NULL, {time}, {attempt}, {source}, {target}, 1, 1, NULL, json_array({subject})"
+    return f"INSERT INTO move VALUES ({row});"
 
 
 def put(entity, name, columns):
-    return f"UPDATE {entity} SET {columns} WHERE id = [{_NAMED_BY.get(entity, entity)} {name}];"
+    """A new state goes into history too, as if a daemon had made the move."""
+    row = f"WHERE id = [{_NAMED_BY.get(entity, entity)} {name}]"
+    change = f"UPDATE {entity} SET {columns} {row};"
+    if not columns.startswith("state"):
+        return change
+    return f"""
+        CREATE TEMP TABLE was AS SELECT state FROM {entity} {row}; {change}
+        INSERT INTO move SELECT NULL, since, attempt, (SELECT * FROM was), state, actor, 1, reason,
+                                json_array(id) FROM {entity} {row};
+        DROP TABLE was;"""
 
 
 _NAMED_BY = {"publication": "transfer", "report": "job"}
@@ -115,18 +125,18 @@ def _refusals(count, error=EXISTS):
 DAMAGE = {
     "legal-transitions": {
         "DONE -> NEW is not a legal": put("transfer", "file/1", "state = {Transfer.NEW}"),
-        "led to attempt 1, not to 2": "UPDATE event SET attempt = 1",
+        "led to attempt 1, not to 2": "UPDATE move SET attempt = 1",
         "run 2 began as Running": put("report", "bare", "state = {Report.RUNNING}, attempt = 2"),
         "the unknown state 999": move("NULL", 999, 1),
     },
     "history-replays": {
-        "not with its creation": "DELETE FROM event WHERE target = {Job.CREATED}",
+        "not with its creation": "DELETE FROM move WHERE target = {Job.CREATED}",
         "created twice": move("NULL", "{Transfer.DONE}", FILE),
-        "while it was NEW": "DELETE FROM event WHERE target = {Transfer.ACQUIRED}",
-        "dated before": "UPDATE event SET time = -1 WHERE target = {Transfer.DONE}",
-        "history leaves it ACQUIRED": "DELETE FROM event WHERE target = {Transfer.DONE}",
+        "while it was NEW": "DELETE FROM move WHERE target = {Transfer.ACQUIRED}",
+        "dated before": "UPDATE move SET time = -1 WHERE target = {Transfer.DONE}",
+        "history leaves it ACQUIRED": "DELETE FROM move WHERE target = {Transfer.DONE}",
         "stored as DONE on attempt 7": put("transfer", "file/1", "attempt = 7"),
-        "it has no history": "DELETE FROM event WHERE target >= {Publication.NEW}",
+        "it has no history": "DELETE FROM move WHERE target >= {Publication.NEW}",
         "no longer stored": f"DELETE FROM transfer WHERE id = {FILE}",
     },
     "current-run": {
@@ -308,8 +318,8 @@ async def test_a_wait_may_be_exact_but_not_a_millisecond_short(policy, third):
     await Soak(record).run()
     assert verify(record, at_rest=True) == []
     retry = states.Transfer.RETRY
-    wait_for = f"""UPDATE event SET time = ? + (
-                       SELECT time FROM event WHERE target = {retry} AND attempt = 3)
+    wait_for = f"""UPDATE move SET time = ? + (
+                       SELECT time FROM move WHERE target = {retry} AND attempt = 3)
                    WHERE source = {retry} AND attempt = 4"""
     record.db.execute(wait_for, [third * MINUTE])
     assert said(record, "cooloff") == ""

@@ -23,7 +23,7 @@ MIXED = DATA | {
 async def survive(work, *faults, db=None, **changes):
     run = await soak(work | {"faults": list(faults)}, changes, db)
     assert run.summary.violations == []
-    assert run.summary.finished, run.summary.left
+    assert run.summary.finished, run.summary.why
     return run
 
 

@@ -141,13 +141,15 @@ async def test_a_request_that_waits_for_lost_files_cannot_finish(seed, fraction,
     summary = (await soak("lost-input-file", changes)).summary
     dataset = "/Muon/Run2024/RAW"
     scenario = load_scenario("lost-input-file", [("seed", seed)]).scenario
-    first, second = lost = sorted(scenario.lost_files(dataset, 20, HOUR))
+    first, second = sorted(scenario.lost_files(dataset, 20, HOUR))
     assert (summary.states["request"], summary.exit_status) == ({status: 1}, 4)
-    assert summary.cannot_finish == [{"request": "reprocessing", "dataset": dataset, "files": lost}]
+    assert {(each["cause"]["verdict"], each["cause"]["code"]) for each in summary.why} == {
+        ("impossible", "lost-input")
+    }
     print_summary(summary, as_json=False)
     shown = capsys.readouterr().out
-    assert "Request reprocessing cannot finish" in shown
-    assert f"files {first}, {second} of {dataset}" in shown
+    assert f"request reprocessing {status}" in shown
+    assert f"files {first} and {second} of {dataset}" in shown
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ async def test_a_request_that_waits_for_lost_files_cannot_finish(seed, fraction,
 )
 async def test_a_lost_file_is_not_blamed_for_a_request_that_is_not_waiting_for_it(changes):
     run = await soak("lost-input-file", changes | {"until": "2h"})
-    assert run.summary.cannot_finish == []
+    assert "lost-input" not in [each["cause"]["code"] for each in run.summary.why]
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])

@@ -69,10 +69,9 @@ def test_a_run_in_which_nothing_more_can_happen_ends_at_once_and_says_what_is_le
     (tmp_path / "s.toml").write_text('until = "3000d"\n[[transfers]]\nname = "t"\ncount = 2')
     summary = cli_json("soak", "s.toml", "--without", "reporter", status=4)
     assert (summary["end"], summary["simulated_seconds"]) == ("stuck", 600)
-    assert summary["left"][0] | {"example": ""} == {
-        "what": "transfer ACQUIRED", "count": 2, "example": ""
-    }  # fmt: skip
-    assert "transfer ACQUIRED" in cli("status").stdout
+    ((cause, counts),) = [(group["cause"], group["counts"]) for group in summary["why"]]
+    assert (cause["verdict"], cause["daemon"], counts) == ("orphaned", "reporter", {"transfer": 2})
+    assert "2 transfers: reporter was left out of the run" in cli("status").stdout
 
 
 def test_ctrl_c_ends_a_soak_with_its_summary_and_a_database_that_can_be_resumed(tmp_path):

@@ -9,10 +9,11 @@ ERRANDS = {
     "action": "action WHERE due IS NOT NULL",
     "withdrawal": "withdrawal",
     "message": "diracx_inbox",
+    "outgoing": "diracx_outbox WHERE NOT sent",
     "copy": "dropbox_input WHERE reported = 1",
 }
 """What keeps a run going though it is no entity: work and actions to come, runs to be taken out
-of Condor, status reports on their way, and copies that the fleet has given up and FTS has not."""
+of Condor, status reports on their way in or out, and copies that only FTS has not given up."""
 
 _ANYTHING = "SELECT " + " OR ".join(
     f"EXISTS (SELECT 1 FROM {rows})"

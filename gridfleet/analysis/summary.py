@@ -1,19 +1,20 @@
 """The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
 from gridfleet.analysis import checker, history
+from gridfleet.analysis.digest import digest
 from gridfleet.analysis.expectations import Expectation
-from gridfleet.analysis.leftovers import finished, leftovers, lost_input
 from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
 from gridfleet.analysis.record import Record
-from gridfleet.common.retry import RetryPolicy
+from gridfleet.analysis.timers.nesting import unnested
+from gridfleet.analysis.why import diagnose
 from gridfleet.common.states import MACHINES
-from gridfleet.common.units import NEVER, SECOND, show_duration
+from gridfleet.common.units import SECOND
 from gridfleet.daemons.scenario import Unfinished
 
 TIMED = ("request", "node", "job", "transfer", "publication")
@@ -60,9 +61,8 @@ class Summary:
     """By entity: how many rows are on each attempt."""
     cooloffs: dict[str, dict[str, Any]]
     """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
-    left: list[dict[str, Any]]
-    cannot_finish: list[dict[str, Any]]
-    """Each `request` that waits for lost input, with the `dataset` and its lost `files`."""
+    why: list[dict[str, Any]]
+    """What has not finished, by root cause: the groups of `gridfleet why --json`."""
     invariants: list[str]
     """Those that were checked."""
     violations: list[dict[str, Any]]
@@ -87,7 +87,8 @@ def summarise(
     db, scenario = record.db, record.scenario
     db.execute("BEGIN")  # one snapshot, though a live fleet writes on
     try:
-        now, done = record.dial.now(), finished(db)
+        now, diagnosis = record.dial.now(), diagnose(record)
+        done = diagnosis.finished
         metrics = Metrics(db, now, scenario.farm)
         values = {name: metrics.value(Metric.parse(name)) for name in STANDARD_METRICS}
         expectations = []
@@ -109,7 +110,7 @@ def summarise(
             end=(End.FINISHED if done else end).value,
             simulated_seconds=now / SECOND,
             transitions=history.length(db),
-            digest=history.digest(db),
+            digest=digest(db),
             states={
                 entity: {state.label: n for state, n in metrics.of(entity).states.items()}
                 for entity in MACHINES
@@ -119,44 +120,40 @@ def summarise(
                 entity: {str(k): n for k, n in Counter(metrics.of(entity).attempts).items()}
                 for entity in RETRIED
             },
-            cooloffs={
-                entity: _cooloffs(metrics.of(entity), getattr(scenario.retry, entity))
-                for entity in RETRIED
-            },
-            left=[{"what": what, "count": n, "example": id_} for what, n, id_ in leftovers(db)],
-            cannot_finish=[each._asdict() for each in lost_input(db)],
+            cooloffs={entity: _cooloffs(metrics.of(entity), record) for entity in RETRIED},
+            why=[asdict(group) for group in diagnosis.groups],
             invariants=list(checker.invariants(at_rest=at_rest)),
             violations=[each.as_dict() for each in violations],
             expectations=expectations,
-            notices=[*record.notices, *_timers_that_do_not_nest(record), *notices],
+            notices=[
+                *record.notices,
+                *_timers_that_do_not_nest(record),
+                *diagnosis.notes,
+                *notices,
+            ],
             exit_status=status,
         )
     finally:
         db.rollback()
 
 
-def _timers_that_do_not_nest(record: Record) -> Iterator[str]:
-    outer, inner = (
-        dict(record.scenario.settings_of(daemon))["timeout"]
-        for daemon in ("post_job", "fts_monitor")
-    )
+def _timers_that_do_not_nest(record: Record) -> list[str]:
+    scenarios = (record.scenario, *(change.scenario for change in record.changes))
+    warnings = list(filter(None, dict.fromkeys(map(unnested, scenarios))))
     awaited = "SELECT 1 FROM transfer WHERE job IS NOT NULL LIMIT 1"
-    if outer < inner and record.db.execute(awaited).fetchone():
-        patience = "never" if inner >= NEVER else show_duration(inner)
-        yield (
-            f"The timers do not nest: daemons.post_job.timeout ({show_duration(outer)}) is shorter "
-            f"than daemons.fts_monitor.timeout ({patience}), so PostJob can give up on files that "
-            "FTS still holds."
-        )
+    return warnings if warnings and record.db.execute(awaited).fetchone() else []
 
 
-def _cooloffs(population: Population, policy: RetryPolicy) -> dict[str, Any]:
-    configured = sorted(
-        policy.for_error(each.reason).nominal_wait(each.attempt) / SECOND
-        for each in population.cooloffs
-    )
+def _cooloffs(population: Population, record: Record) -> dict[str, Any]:
+    """A wait that a plugin's backoff set has no configured length."""
+    configured = []
+    for each in population.cooloffs:
+        policy = getattr(record.scenario.retry, population.machine.entity).for_error(each.reason)
+        if policy.computable:
+            configured.append(policy.nominal_wait(each.attempt) / SECOND)
+    configured.sort()
     return {
-        "count": len(configured),
+        "count": len(population.cooloffs),
         "waited": {how: statistic(how, population.cooloff) for how in SPREAD},
         "configured": {how: statistic(how, configured) for how in SPREAD},
     }

@@ -14,6 +14,7 @@ from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.history import Transition
 from gridfleet.analysis.metrics import Dimension
 from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, End, Summary
+from gridfleet.cli.causes import causes
 from gridfleet.cli.output import (
     percent,
     print_json,
@@ -34,7 +35,7 @@ _VERDICTS = {
 }
 _ATTEMPTS_SHOWN = 8
 _MOVES_SHOWN = 16
-_FILES_SHOWN = 20
+_CAUSES_SHOWN = 8
 
 Parts = Iterator[Table | Text | str]
 
@@ -104,17 +105,16 @@ def _parts(summary: Summary) -> Parts:
         "Cooloff": _cooloffs(summary),
         f"Latency, from creation to {' or '.join(goals)}": _latencies(summary),
         "Cost": _cost(summary),
-        "Left": _left(summary),
         "Expectations": _expectations(summary),
     }
     for title, body in sections.items():
         if body.row_count:
             yield from ("", Text(title, "bold underline"), body)
     yield ""
-    yield from map(_cannot_finish, summary.cannot_finish)
-    if summary.cannot_finish:
-        yield ""
     yield from invariant_report(summary.invariants, summary.violations)
+    if summary.why:
+        title = "Resting for a person" if summary.finished else "Why it has not finished"
+        yield from ("", Text(title, "bold underline"), *causes(summary.why, _CAUSES_SHOWN))
     if summary.notices:
         yield ""
     for notice in summary.notices:
@@ -170,26 +170,6 @@ def _cost(summary: Summary) -> Table:
     if restarts := metrics["daemon.restarts"]:
         result.add_row("restarts", f"{restarts:g} of daemons that died")
     return result
-
-
-def _left(summary: Summary) -> Table:
-    result = table("", "", "", right=[0])
-    for left in summary.left:
-        example = f"such as {left['example']}" if left["count"] > 1 else left["example"]
-        result.add_row(f"{left['count']:,}", left["what"], example if left["example"] else "")
-    return result
-
-
-def _cannot_finish(lost: dict[str, Any]) -> Text:
-    files = lost["files"]
-    numbers = ", ".join(map(str, files[:_FILES_SHOWN]))
-    if len(files) > _FILES_SHOWN:
-        numbers += f" and {len(files) - _FILES_SHOWN:,} more, listed in --json,"
-    which = f"file {numbers} of" if len(files) == 1 else f"files {numbers} of"
-    return Text.assemble(
-        (f"Request {lost['request']} cannot finish", "bold red"),
-        f": no replica is left of {which} {lost['dataset']} (counting from 0).",
-    )
 
 
 def _expectations(summary: Summary) -> Table:

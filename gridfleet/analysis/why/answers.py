@@ -1,6 +1,6 @@
 """What `why` answers with. The fields are the keys of `--json`; times are simulated seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 
@@ -8,7 +8,7 @@ class Verdict(StrEnum):
     """In the order in which they deserve attention."""
 
     IMPOSSIBLE = "impossible"
-    """It cannot happen in this scenario, however long the run."""
+    """It will never succeed, however long the run, unless a person steps in."""
     SET_ASIDE = "set-aside"
     """A daemon failed on the row, and no longer looks at it."""
     ORPHANED = "orphaned"
@@ -39,6 +39,11 @@ class Cause:
     settings: tuple[str, ...] = ()
     """The remedy as `KEY=VALUE` for `--set`, where settings are enough."""
 
+    def unless(self, way_out: str) -> "Cause":
+        """The same cause, where something that is yet to happen may lift it."""
+        verdict = Verdict.BLOCKED if self.verdict is Verdict.IMPOSSIBLE else self.verdict
+        return replace(self, verdict=verdict, reason=f"{self.reason}; but {way_out}")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -61,9 +66,9 @@ class Group:
     holds_up: dict[str, int]
     """By entity: how many more wait for those."""
     until: float | None
-    """When the first of them can next move, if that is known."""
+    """None of them moves on before this, unless it is cancelled. None if that is not known."""
     chain: tuple[Step, ...]
-    """An example, from the top down to the entity that the cause holds."""
+    """An example, from the top down to the entity that the cause holds. An errand has none."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Diagnosis:
     finished: bool
     groups: tuple[Group, ...]
     """The gravest first. A finished run has none, unless work rests for a person."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,3 +87,4 @@ class Explanation:
     ended: bool
     groups: tuple[Group, ...]
     """At least one, the gravest first. Every chain starts at the subject."""
+    notes: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """Which work may move on. The daemons decide by these rules, and `why` explains by them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from sqlite3 import Row
 
 from gridfleet.common.states import NODE, TRANSFER, Element, Node, Publication, Request, among
@@ -66,10 +66,11 @@ class SiteLoad:
         WHERE e.state BETWEEN {Element.NEGOTIATING} AND {Element.RUNNING} AND e.due IS NOT NULL
     """
 
-    def __init__(self, charges: Iterable[Row], farm: Mapping[str, int], depth: float) -> None:
+    def __init__(self, charges: Sequence[Row], farm: Mapping[str, int], depth: float) -> None:
         self._farm = farm
         self._depth = depth
         self._jobs: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._charges = charges
         for each in charges:
             self.charge(each["site"], each["priority"], each["jobs"])
 
@@ -83,3 +84,11 @@ class SiteLoad:
         """As in WMCore, an element's own size is not checked, and lower priorities do not count."""
         ahead = sum(jobs for other, jobs in self._jobs[site].items() if other >= priority)
         return ahead < self.limit(site)
+
+    def ahead(self, site: str, priority: int) -> Counter[str]:
+        """By request, the stored charges that count against this priority."""
+        jobs = Counter[str]()
+        for each in self._charges:
+            if each["site"] == site and each["priority"] >= priority:
+                jobs[each["request"]] += each["jobs"]
+        return jobs

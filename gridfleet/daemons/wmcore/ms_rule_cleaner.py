@@ -12,11 +12,11 @@ _ARCHIVE = {
     Request.REJECTED: Request.REJECTED_ARCHIVED,
     Request.ABORTED_COMPLETED: Request.ABORTED_ARCHIVED,
 }
-_QUIET = f"""
+ARCHIVABLE = f"""
     FROM request r WHERE state IN {among(_ARCHIVE)} AND due IS NOT NULL AND NOT EXISTS (
         SELECT 1 FROM element WHERE request = r.id AND +state IN {among(ELEMENT.live)})
 """
-_RIPE = f"SELECT id, attempt, state, name {_QUIET} AND due <= :now - :delay"
+_RIPE = f"SELECT id, attempt, state, name {ARCHIVABLE} AND due <= :now - :delay"
 
 # A dataset is let go by the last of its readers, which releases the rules of them all.
 _INPUT_NO_LONGER_NEEDED = f"""
@@ -50,5 +50,5 @@ class MsRuleCleaner(Daemon[CleanerSettings]):
                 for source, target in _ARCHIVE.items():
                     changes = [change(request) for request in ripe if request["state"] == source]
                     await tx.move_each(source, target, changes)
-        ((oldest,),) = await self.session.read(f"SELECT min(due) {_QUIET}")
+        ((oldest,),) = await self.session.read(f"SELECT min(due) {ARCHIVABLE}")
         return NEVER if oldest is None else oldest + delay

@@ -1,0 +1,58 @@
+"""How work that is over came to its end."""
+
+from sqlite3 import Row
+
+from gridfleet.analysis.why.answers import Cause, Group, Step, Verdict
+from gridfleet.analysis.why.groups import Key, step
+from gridfleet.analysis.why.scene import Scene
+from gridfleet.common.states import STATES, Node, Request, Transfer
+
+_LAST_REASON = f"""
+    SELECT reason FROM event
+    WHERE subject = :id AND target IN ({Request.REJECTED}, {Request.FAILED}) AND reason IS NOT NULL
+    ORDER BY id DESC LIMIT 1
+"""
+_FAILED_NODES = f"""
+    SELECT n.reason, count(*), min(n.id), n.element
+    FROM element e CROSS JOIN node n ON n.element = e.id
+    WHERE e.{{}} = :id AND n.state = {Node.FAILED}
+    GROUP BY n.reason ORDER BY count(*) DESC, n.reason
+"""
+_TO_BLAME = f"""
+    SELECT 'job', job.id FROM node CROSS JOIN job ON job.id = node.job WHERE node.id = :id
+    UNION ALL
+    SELECT * FROM (
+        SELECT 'transfer', t.id FROM node CROSS JOIN transfer t ON t.job = node.job
+        WHERE node.id = :id AND t.state IN ({Transfer.FAILED}, {Transfer.KILLED}) LIMIT 1)
+"""
+
+
+def ending(scene: Scene, row: Row, subject: Step) -> tuple[Group, ...]:
+    """For a request or an element, its failed nodes follow, by their reasons."""
+    state, entity = STATES[row["state"]], subject.entity
+    if state is state.machine.success:
+        cause, below = Cause(Verdict.SUCCEEDED, "succeeded", f"it ended {state.label}"), []
+    else:
+        why = row["reason"] or (state is Request.REJECTED_ARCHIVED and _verdict_on(scene, row))
+        cause = Cause(Verdict.FAILED, "failed", f"it ended {state.label}{f': {why}' * bool(why)}")
+        below = _to_blame(scene, row["id"]) if state is Node.FAILED else []
+    own = Group(cause, {entity: 1}, {}, None, (subject, *(step(scene, key) for key in below)))
+    if entity not in ("request", "element") or cause.verdict is Verdict.SUCCEEDED:
+        return (own,)
+    groups = [own]
+    query = _FAILED_NODES.format("request" if entity == "request" else "id")
+    for why, count, node, element in scene.rows(query, id=row["id"]):
+        keys = [("element", element)] * (entity == "request") + [("node", node)]
+        chain = (subject, *(step(scene, key) for key in (*keys, *_to_blame(scene, node))))
+        cause = Cause(Verdict.FAILED, "failed", f"it ended FAILED: {why}")
+        groups.append(Group(cause, {"node": count}, {}, None, chain))
+    return tuple(groups)
+
+
+def _verdict_on(scene: Scene, request: Row) -> str | None:
+    """Archiving wipes the reason for which a request was rejected."""
+    return next((reason for (reason,) in scene.tuples(_LAST_REASON, id=request["id"])), None)
+
+
+def _to_blame(scene: Scene, node: int) -> list[Key]:
+    return list(scene.tuples(_TO_BLAME, id=node))

@@ -1,0 +1,239 @@
+"""What jobs wait for: a place in the queue, tape, a slot, their payload, or a person."""
+
+import json
+from collections import Counter
+from functools import cached_property, partial
+
+from gridfleet.analysis.why.answers import Cause, Verdict
+from gridfleet.analysis.why.outages import Outage, having, of_service
+from gridfleet.analysis.why.scene import (
+    Hold,
+    Link,
+    Rule,
+    Rules,
+    Scene,
+    always,
+    fillers,
+    listed,
+    turn,
+)
+from gridfleet.analysis.why.slots import Slots, nowhere_to_run
+from gridfleet.common.states import InputFile, Job, Node, Report, among
+from gridfleet.common.units import NEVER, show_duration, spell_size
+from gridfleet.daemons.crab.post_job import PostJob
+from gridfleet.daemons.crs.shares import HEAD_OF_QUEUE, Tally
+from gridfleet.daemons.crs.submitd import Submitd
+from gridfleet.daemons.dirac.job_wrapper import JobWrapper
+from gridfleet.daemons.dirac.stalled_job_agent import StalledJobAgent
+from gridfleet.daemons.grid import lanes
+from gridfleet.daemons.grid.condor import Condor
+from gridfleet.daemons.grid.hpss import Hpss
+from gridfleet.daemons.grid.negotiator import BUSY, IDLE
+from gridfleet.daemons.grid.timeline import read_ad
+from gridfleet.daemons.model.jobs import IN_CONDOR
+from gridfleet.daemons.model.tasks import Kind
+from gridfleet.daemons.model.work import JobSpec
+from gridfleet.daemons.world.faults import Effect
+
+_THRASHING = 2
+"""Evictions of one job's input that are no longer bad luck."""
+
+_SUBMITD_IS_TO = {
+    Job.CREATED: "queue it",
+    Job.QUEUED: "tell DIRAC of it",
+    Job.SUBMITTED: "hand it to Condor",
+    Job.RETRY: "queue it again",
+    Job.DONE: "remove it",
+}
+_DUE = f"SELECT id, due, state FROM job WHERE state IN {among(_SUBMITD_IS_TO)} AND due < {NEVER}"
+_GIVEN_UP = f"""
+    SELECT job.id, 0 FROM report r CROSS JOIN job ON job.id = r.id AND job.attempt = r.attempt
+    WHERE r.state = {Report.FAILED} AND r.due IS NOT NULL AND +job.state IN {among(IN_CONDOR)}
+"""
+_QUEUED = f"FROM job INDEXED BY job_queued WHERE state = {Job.QUEUED} AND due = {NEVER}"
+_RECALLS = f"""
+    SELECT job.id, iif(r.phase = {lanes.ACTIVE}, r.ends, 0), r.phase FROM job
+    CROSS JOIN input_file f ON f.job = job.id
+    LEFT JOIN hpss_request q ON q.file = f.id AND q.attempt = f.attempt
+    LEFT JOIN hpss_recall r ON r.id = q.recall
+    WHERE job.state = {Job.STAGING} AND job.due IS NOT NULL
+      AND f.tape AND f.state != {InputFile.READY} AND f.error IS NULL
+"""
+_BAD_FILES = f"""
+    SELECT f.id, f.job FROM input_file f CROSS JOIN job ON job.id = f.job
+    WHERE f.error IS NOT NULL AND job.state = {Job.STAGING}
+"""
+_RESTAGED = f"""
+    SELECT id, {NEVER} FROM job
+    WHERE state IN ({Job.STAGING}, {Job.SUBMITTED}, {Job.RETRY}) AND due IS NOT NULL
+      AND restages >= {_THRASHING}
+"""
+_RUNS = f"""
+    FROM job CROSS JOIN condor_run r ON r.job = job.id AND r.attempt = job.attempt
+    WHERE job.state IN {among(IN_CONDOR)} AND job.due = {NEVER}
+"""
+_FROZEN = f"r.phase = {BUSY} AND r.silent_from <= :now AND :now < r.silent_until"
+_IDLE = f"SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {IDLE}"
+_MATCHED = f"""
+    SELECT job.id, coalesce(r.news, r.lost, {NEVER}), r.site,
+           CASE WHEN r.news <= :now THEN 'news' WHEN r.news IS NULL AND r.lost <= :now THEN 'lost'
+                WHEN {_FROZEN} THEN 'frozen' END
+    {_RUNS} AND r.phase != {IDLE} AND r.site IS NOT NULL
+"""
+_SILENT = f"""
+    SELECT job.id, {NEVER}, r.silent_until >= {NEVER},
+           (SELECT json_extract(profile, '$.local') FROM task WHERE id = job.task)
+    FROM condor_run r CROSS JOIN job ON r.job = job.id AND r.attempt = job.attempt
+    WHERE {_FROZEN} AND +job.state IN {among(IN_CONDOR)} AND job.error IS NULL
+"""
+_OUTSIDE = f"""
+    SELECT job.id, {NEVER}, job.state = {Job.SUBMITTED}, e.watched
+    FROM external_job e CROSS JOIN job ON job.id = e.job
+    WHERE +job.state IN {among(IN_CONDOR)} AND job.due IS NOT NULL
+"""
+_RESTING = f"""
+    SELECT id, min(since + {{held_limit}}, {NEVER}), state, EXISTS (
+        SELECT 1 FROM node WHERE id = job.node AND state = {Node.RUNNING} AND +job = job.id)
+    FROM job WHERE state IN ({Job.CREATED}, {Job.HELD}) AND due IS NULL
+"""
+_AHEAD = f"""
+    SELECT task.name, count(*) FROM job CROSS JOIN task ON task.id = job.task
+    WHERE job.state IN ({Job.STAGING}, {Job.SUBMITTED}) AND job.due IS NOT NULL AND job.pool = :pool
+    GROUP BY task.name
+"""
+
+
+def rules(scene: Scene) -> Rules:
+    slots, submitd = Slots(scene), partial(turn, Submitd.name)
+    queues, limit = _Queues(scene, slots), scene.settings(PostJob).held_limit
+    yield Rule("job", _DUE, lambda state: submitd(_SUBMITD_IS_TO[state]))
+    yield Rule("job", _GIVEN_UP, always(submitd("end it, now that DIRAC has failed it")))
+    heads = ", ".join(map(str, queues.admissible()))
+    yield Rule("job", f"SELECT id, 0 FROM job WHERE id IN ({heads})", always(submitd("admit it")))
+    yield Rule("job", f"SELECT id, 0, pool {_QUEUED} AND +id NOT IN ({heads})", queues.judge)
+    nowhere = "pool IN (SELECT id FROM pool WHERE sites = '[]')"
+    yield Rule("job", f"SELECT id, 0, task {_QUEUED} AND {nowhere}", partial(_siteless, scene))
+    yield Rule("job", _RECALLS, partial(_on_tape, scene))
+    yield Rule("job", _RESTAGED, partial(_thrashing, scene))
+    yield Rule("job", _IDLE, partial(_idle, scene, slots))
+    yield Rule("job", _MATCHED, partial(_matched, slots))
+    yield Rule("job", _SILENT, partial(_frozen, scene))
+    yield Rule("job", _OUTSIDE, _outside)
+    yield Rule("job", _RESTING.format(held_limit=limit), partial(_resting, limit))
+    yield Link("job", "input_file", _BAD_FILES)
+
+
+class _Queues:
+    def __init__(self, scene: Scene, slots: Slots) -> None:
+        self._scene = scene
+        self._slots = slots
+        settings = scene.settings(Submitd)
+        rows = scene.rows(Tally.QUERY)
+        self._tally = Tally(rows, scene.scenario, settings.q_empty, settings.q_full)
+
+    def admissible(self) -> list[int]:
+        return [
+            job
+            for pool in self._tally.backlog
+            for queue, count in self._tally.places(pool, self._sites[pool]).items()
+            for (job,) in self._scene.tuples(HEAD_OF_QUEUE, pool=pool, queue=queue, count=count)
+        ]
+
+    def judge(self, pool: int) -> Hold | None:
+        """If the jobs ahead of these have no slot, that is the root cause."""
+        if not (sites := self._sites[pool]):
+            return None
+        if shortage := self._slots.shortage(sites):
+            return shortage._replace(until=NEVER)
+        ahead = Counter(dict(self._scene.tuples(_AHEAD, pool=pool)))
+        reason = (
+            f"submitd keeps {self._tally.target(sites):,} jobs staging or idle for {listed(sites)}"
+            f", and those places {f'are taken by {fillers(ahead)}' if ahead else 'go to others'}"
+        )
+        remedy = "raise daemons.submitd.q_empty and q_full, or the priority of its queue"
+        return Hold(Cause(Verdict.BLOCKED, "queue-limit", reason, Submitd.name, remedy), NEVER)
+
+    @cached_property
+    def _sites(self) -> dict[int, list[str]]:
+        return {pool: json.loads(text) for pool, text in self._scene.tuples("SELECT * FROM pool")}
+
+
+def _siteless(scene: Scene, task: int) -> Hold:
+    ((kind, name),) = scene.tuples("SELECT kind, name FROM task WHERE id = :id", id=task)
+    key = "tasks" if kind == Kind.CRAB else "jobs"
+    for entry in getattr(scene.scenario, key):
+        if entry.name == name or entry.makes(name):
+            return nowhere_to_run(scene, key, entry, Submitd.name)
+    return nowhere_to_run(scene, key, JobSpec(name=name), Submitd.name)
+
+
+def _on_tape(scene: Scene, phase: int | None) -> Hold:
+    if phase not in (lanes.QUEUED, lanes.ACTIVE):
+        return turn(Submitd.name, "ask HPSS for its input, or hear the answer")
+    if outage := Outage(having(Effect.HANG, of_service(scene, Hpss.name)), scene.now):
+        return Hold(outage.cause("no file comes from tape", Hpss.name), outage.end)
+    if phase == lanes.ACTIVE:
+        cause = Cause(Verdict.WAITING, "recalling", "its input is read from tape", Submitd.name)
+        return Hold(cause, relayed=True)
+    reason = f"its input is on tape, and all {scene.scenario.grid.hpss.drives:,} drives are busy"
+    cause = Cause(Verdict.BLOCKED, "drives-busy", reason, Hpss.name, "raise grid.hpss.drives")
+    return Hold(cause, NEVER)
+
+
+def _thrashing(scene: Scene) -> Hold:
+    cache = scene.scenario.grid.hpss.cache
+    reason = f"its input keeps being evicted from the {spell_size(cache)} tape cache before it runs"
+    remedy = "stage less far ahead, by daemons.submitd.q_empty and q_full, or enlarge the cache"
+    settings = ("grid.hpss.cache=unlimited",)
+    return Hold(Cause(Verdict.LOOPING, "tape-thrash", reason, None, remedy, settings))
+
+
+def _idle(scene: Scene, slots: Slots, cluster: int) -> Hold:
+    ((ad,),) = scene.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
+    return slots.shortage(read_ad(ad).sites) or turn(Condor.name, "match it")
+
+
+def _matched(slots: Slots, site: str, turning_point: str | None) -> Hold | None:
+    if turning_point == "news":
+        return turn(JobWrapper.name, "report what it has done in its slot")
+    if turning_point == "lost":
+        return turn(Submitd.name, "learn that Condor has lost it")
+    if outage := slots.outage(site):
+        return Hold(outage.cause("no job runs there", Condor.name))
+    if turning_point == "frozen":
+        return None
+    return Hold(Cause(Verdict.WAITING, "running", "it is running", JobWrapper.name), relayed=True)
+
+
+def _frozen(scene: Scene, for_good: bool, local: bool) -> Hold:
+    reason = "it has frozen in its slot"
+    if not local:
+        patience = show_duration(scene.settings(StalledJobAgent).failed_after)
+        reason += f", and is failed once it has been silent for {patience}"
+        daemon = StalledJobAgent.name if for_good else JobWrapper.name
+        return Hold(Cause(Verdict.BLOCKED, "frozen", reason, daemon, "`gridfleet job kill`"))
+    reason += f"{' for good' * for_good}, and a local job is not watched by DIRAC"
+    verdict = Verdict.IMPOSSIBLE if for_good else Verdict.BLOCKED
+    settings = ("grid.condor.stall_duration=1h",) if for_good else ()
+    remedy = "`gridfleet job kill`, or let frozen runs carry on"
+    return Hold(Cause(verdict, "frozen", reason, None, remedy, settings))
+
+
+def _outside(unstarted: bool, watched: bool) -> Hold:
+    reason = f"it is for a wrapper outside gridfleet to {'start' if unstarted else 'finish'} it"
+    if watched and not unstarted:
+        reason += ", or for stalled_job_agent to fail it for its silence"
+    remedy = "send its reports to the DiracX routes of `gridfleet serve` or `up`"
+    return Hold(Cause(Verdict.WAITING, "outside-wrapper", reason, None, remedy))
+
+
+def _resting(held_limit: int, state: int, has_node: bool) -> Hold:
+    if state == Job.CREATED:
+        reason, remedy = "nobody has submitted it", "`gridfleet job submit`"
+        return Hold(Cause(Verdict.RESTING, "unsubmitted", reason, None, remedy), NEVER)
+    if has_node and held_limit < NEVER:
+        reason = f"Condor has held it, and PostJob kills it after {show_duration(held_limit)}"
+        return Hold(Cause(Verdict.WAITING, "held", reason, PostJob.name))
+    remedy = "`gridfleet job reset` and then `job submit`, or `job kill`"
+    settings = ("daemons.post_job.held_limit=7m",) if has_node else ()
+    return Hold(Cause(Verdict.RESTING, "held", "Condor has held it", None, remedy, settings), NEVER)
