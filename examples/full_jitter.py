@@ -1,6 +1,8 @@
 """A backoff: any wait from none to the exponential one, which spreads a burst of retries most.
 
-gridfleet soak retry-soak --plugin examples/full_jitter.py --set retry.transfer.backoff=full-jitter
+    gridfleet soak --plugin examples/full_jitter.py --set retry.transfer.backoff=full-jitter
+
+While `jitter` only lengthens a wait, this halves it on average.
 """
 
 from gridfleet.plugin import backoff

@@ -1,6 +1,6 @@
-"""A Reporter with a deliberate bug, which no run without a crash can show.
+"""A Reporter with a deliberate bug, which loses nothing until it crashes.
 
-    gridfleet chaos --plugin examples/lossy_reporter.py --seeds 20
+    gridfleet chaos --plugin examples/lossy_reporter.py --seeds 3 --crash-points
 
 It empties the dropbox in one transaction and records the results in another. If it dies between
 the two, the results are gone, and their transfers stay `ACQUIRED` for ever.

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from pydantic import PydanticUserError, ValidationError
+
 from gridfleet.common.bus import Event
 from gridfleet.common.errors import BadInput
 from gridfleet.common.retry import Backoff, Curve
@@ -150,13 +152,23 @@ def _daemons(module: ModuleType) -> Iterator[tuple[str, type[Daemon[Any]]]]:
             raise ValueError(f"{where}.name: {name!r} is taken by something that is no daemon")
         if not isinstance(listens, tuple | list) or not all(isinstance(e, Event) for e in listens):
             raise ValueError(f"{where}.listens: expected a tuple, such as (Transfer.RETRY,)")
-        if not (
-            inspect.isclass(daemon.settings_type) and issubclass(daemon.settings_type, Settings)
-        ):
-            raise ValueError(f"{where}: Daemon[...] takes a subclass of Settings")
         if inspect.isabstract(daemon) or not inspect.iscoroutinefunction(daemon.cycle):
             raise ValueError(f"{where} needs an `async def cycle(self)`")
+        _check_settings(daemon.settings_type, where)
         yield name, daemon
+
+
+def _check_settings(table: object, daemon: str) -> None:
+    if not (inspect.isclass(table) and issubclass(table, Settings)):
+        raise ValueError(f"{daemon}: Daemon[...] takes a subclass of Settings")
+    try:
+        table()
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        key = ".".join(map(str, (table.__name__, *error["loc"])))
+        raise ValueError(f"{key} needs a valid default: {error['msg']}") from None
+    except PydanticUserError as error:
+        raise ValueError(f"{table.__name__}: {error.message.splitlines()[0]}") from None
 
 
 def _backoffs(module: ModuleType) -> Iterator[tuple[str, Curve]]:

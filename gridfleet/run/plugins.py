@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from gridfleet.common.session import Runtime
 from gridfleet.common.states import NODE, PUBLICATION, TRANSFER
 from gridfleet.daemons.base import DaemonSettings
+from gridfleet.daemons.plugins import Plugin
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 
-_PLUGIN = """
-    INSERT INTO plugin (name, sha256, daemons, backoffs, since) VALUES (?, ?, ?, ?, ?)
-    ON CONFLICT DO NOTHING
-"""
+_PLUGIN = "INSERT INTO plugin (name, sha256, daemons, backoffs, since) VALUES (?, ?, ?, ?, ?)"
+_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', ?) WHERE name = 'notices'"
 _SCENARIO = "UPDATE meta SET value = ? WHERE name = 'scenario'"
 
 # Work that starts in a cooloff is first backdated, which is not yet its deadline.
@@ -33,24 +32,22 @@ async def record_plugins(runtime: Runtime, scenario: Scenario) -> None:
     connection = runtime.connection
     async with connection.transaction():
         now = await runtime.clock.read(connection)
-        rows = [
-            (each.name, each.sha256, json.dumps(each.daemons), json.dumps(each.backoffs), now)
-            for each in scenario.plugins
-        ]
-        if not await connection.execute_many(_PLUGIN, rows):
-            return
-        await connection.execute(_SCENARIO, [scenario.model_dump_json()])
-        if any(plugin.backoffs for plugin in scenario.plugins):
-            for each in (NODE, TRANSFER, PUBLICATION):
+        recorded = {sha256 for (sha256,) in await connection.fetch("SELECT sha256 FROM plugin")}
+        for plugin in (each for each in scenario.plugins if each.sha256 not in recorded):
+            supplies = json.dumps(plugin.daemons), json.dumps(plugin.backoffs)
+            await connection.execute(_PLUGIN, [plugin.name, plugin.sha256, *supplies, now])
+            await connection.execute(_SCENARIO, [scenario.model_dump_json()])
+            for notice in _unread_settings(scenario, plugin):
+                await connection.execute(_NOTICE, [notice])
+            for each in (NODE, TRANSFER, PUBLICATION) if plugin.backoffs else ():
                 trigger = _NOTE_COOLOFFS.format(entity=each.entity, cooloff=each.cooloff)
                 await connection.execute(trigger)
 
 
-def unread_settings(scenario: Scenario) -> Iterator[str]:
+def _unread_settings(scenario: Scenario, plugin: Plugin) -> Iterator[str]:
     """A notice for each key that the scenario gives to an original, and its replacement lacks."""
-    for name, original in DAEMONS.items():
-        if plugin := scenario.plugin_of(name):
-            read = {*DaemonSettings.model_fields, *plugin.daemon(name).settings_type.model_fields}
-            for key, default in original.settings_type():
-                if key not in read and getattr(scenario.settings_of(name), key) != default:
-                    yield f"daemons.{name}.{key} has no effect: {plugin.name} has no such setting."
+    for name in filter(DAEMONS.__contains__, plugin.daemons):
+        read = {*DaemonSettings.model_fields, *plugin.daemon(name).settings_type.model_fields}
+        for key, default in DAEMONS[name].settings_type():
+            if key not in read and getattr(scenario.settings_of(name), key) != default:
+                yield f"daemons.{name}.{key} has no effect: {plugin.name} has no such setting."
