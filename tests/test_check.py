@@ -160,6 +160,13 @@ def test_polls_that_seldom_line_up_give_safe_bounds_and_a_note():
     assert any("safe but not tight" in note for note in report["notes"])
 
 
+def test_more_attempts_than_are_followed_give_a_note_only_if_post_job_would_allow_them():
+    unlimited = ["retry.transfer.max_attempts=unlimited", "retry.transfer.cooloff=0s"]
+    for timeout, noted in (("1d", False), ("4d", True)):  # 1,000 polls are 3d11h
+        notes = check(TASK, *unlimited, f"daemons.post_job.timeout={timeout}")["notes"]
+        assert any("Only 1,000 attempts" in note for note in notes) == noted
+
+
 def test_a_disabled_daemon_leaves_its_entity_without_bounds():
     report = check(TASK, "daemons.reporter.enabled=false")
     assert report["periods"][0]["transfer"] is None

@@ -22,6 +22,7 @@ from gridfleet.analysis.timers.report import examine
 from gridfleet.cli import options
 from gridfleet.cli.coverage import coverage_parts
 from gridfleet.cli.output import print_json, show, table
+from gridfleet.common.retry import LONGEST_WAIT
 from gridfleet.common.units import SECOND, YEAR, spell_duration
 from gridfleet.daemons.plugins import Plugin
 
@@ -189,5 +190,6 @@ def _time(value: Seconds) -> str:
     """Not rounded, short of centuries: a rounded bound would not be one."""
     if value is None:
         return "no limit"
-    time = round(value * SECOND)
+    if (time := round(value * SECOND)) >= LONGEST_WAIT:
+        return f"over {LONGEST_WAIT // YEAR:,} years"
     return f"{time / YEAR:,.0f} years" if time > 100 * YEAR else spell_duration(time)

@@ -28,6 +28,9 @@ class _Cooloffs:
         least = sum(map(self._polled, curve.shortest[: attempt - 1]))
         return Span(least, NEVER if attempt > 1 else 0)
 
+    def follows(self, curve: Curve) -> bool:
+        return curve.followed_to_the_end or curve.attempts >= NEVER
+
     def _at_least(self, wait: int) -> int:
         begins, ends = self.daemons
         return self.polls.span(

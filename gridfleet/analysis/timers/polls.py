@@ -13,7 +13,7 @@ from gridfleet.common.units import NEVER, SECOND, next_multiple
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 
-MAX_PHASES = 60
+MAX_PHASES = 25
 """Intervals that take more cycles than this to line up again are not followed one by one."""
 
 ANY_TIME = 0
@@ -56,7 +56,8 @@ class Polls:
         loose = Span(path(_at_once, origin).time, path(self._at_worst, origin).time)
         if not self.line_up or loose.least == loose.most:
             return loose
-        lengths = self._lengths(path, math.gcd(every or 1, self._period))
+        if not (lengths := self._lengths(path, math.gcd(every or 1, self._period))):
+            return loose
         # A millisecond short of a poll would be true, and hard to read.
         most = next_multiple(max(lengths), 1 if every else SECOND)
         return Span(min(lengths), min(most, loose.most))
@@ -74,18 +75,22 @@ class Polls:
         return cause.later(self.intervals[daemon])
 
     def _lengths(self, path: Path, step: int) -> list[int]:
-        """Polls make a path's end a staircase of its origin, so extremes are at stairs' edges."""
+        """Polls make a path's end a staircase of its origin, so extremes are at stairs' edges.
+
+        Empty if there are too many stairs, as when the end hangs only on daemons that never pause.
+        """
 
         def end(origin: int) -> int:
             return path(self._next, Moment(origin)).time
 
         origins, lengths, first = range(0, self._period, step), [], 0
-        while first < len(origins):
+        for _ in range(MAX_PHASES + 1):
             level = end(origins[first])
             last = bisect_right(origins, level, lo=first, key=end) - 1
             lengths += [NEVER if level >= NEVER else level - origins[i] for i in (first, last)]
-            first = last + 1
-        return lengths
+            if (first := last + 1) == len(origins):
+                return lengths
+        return []
 
 
 def _at_once(daemon: str, cause: Moment) -> Moment:

@@ -90,7 +90,7 @@ class _Period:
             safe = "so its bounds are safe but not tight."
             if not part.polls.line_up:
                 yield f"The intervals of a {part.entity}'s daemons seldom line up, {safe}"
-            if any(MAX_FOLLOWED < each.curve.attempts < NEVER for each in part.curves.branches):
+            if not all(part.follows(branch.curve) for branch in part.curves.branches):
                 yield f"Only {MAX_FOLLOWED:,} attempts of a {part.entity} are followed, {safe}"
 
 
@@ -155,7 +155,7 @@ def _warnings(periods: Sequence[_Period]) -> Iterator[Finding]:
 def _left_out(scenario: Scenario, verdicts: Sequence[OutageVerdict]) -> Iterator[str]:
     judged = {verdict.fault for verdict in verdicts}
     if names := [f.name for f in scenario.faults_of(*outages.OUTAGES) if f.name not in judged]:
-        yield f"These outages meet no work that has a bound, and are not judged: {', '.join(names)}."
+        yield f"Outages that meet no work with a bound are not judged: {', '.join(names)}."
     if faults := [f"{fault.name} ({fault.kind})" for fault in outages.uncounted(scenario)]:
         yield f"The bounds do not hold for work that these faults strike: {', '.join(faults)}."
     if work := outages.head_starts(scenario):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gridfleet.common.distributions import Distribution
-from gridfleet.common.units import NEVER, SECOND, next_multiple
+from gridfleet.common.units import HORIZON, NEVER, SECOND, next_multiple
 from gridfleet.daemons.model.work import RequestSpec, TaskSpec, Work
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import Fault, FaultKind
@@ -88,7 +88,7 @@ def _longest(duration: Distribution) -> tuple[int, bool]:
         return duration.uniform.max, True
     if (longest := duration.quantile(QUANTILE)) == duration.median:
         return round(longest), True
-    return next_multiple(int(longest) + 1, SECOND), False
+    return min(next_multiple(int(longest) + 1, SECOND), HORIZON), False
 
 
 def _flows(scenario: Scenario) -> Iterator[_Flow]:

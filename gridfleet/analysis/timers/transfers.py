@@ -54,6 +54,13 @@ class Transfers:
         curve = self.curves.of(FILE_TIMEOUT if hangs else outage.complaint)
         return min(bound(self._of(each), curve, each.copy) for each in _slowest_by_kind(routes))
 
+    def follows(self, curve: Curve) -> bool:
+        """Whether every attempt that could matter to a bound is followed."""
+        patience = self._awaited.patience.least if self._of_jobs else NEVER
+        if patience >= NEVER:
+            return curve.followed_to_the_end or curve.attempts >= NEVER
+        return curve.followed_to_the_end or self.starts(curve, curve.followed).least >= patience
+
     def can_time_out(self, route: Route) -> bool:
         return not route.bounded or route.copy > self._bare.monitor.timeout
 
