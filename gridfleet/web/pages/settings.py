@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from gridfleet.daemons.scenario import Scenario
 
 _MOST_ENTRIES = 50
+_ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
 _SHOWN_ELSEWHERE = ("description", "expect")
 
 
@@ -35,35 +36,40 @@ class Entries(NamedTuple):
 
 def settings(scenario: Scenario) -> list[Setting]:
     defaults = {key: value for key, value, _ in _leaves(Scenario())}
+    left_out = (*_SHOWN_ELSEWHERE, *_lists(scenario))
     return [
         Setting(key, value, defaults.get(key, "-"), meaning)
         for key, value, meaning in _leaves(scenario)
-        if key.partition(".")[0] not in (*_SHOWN_ELSEWHERE, *_lists(scenario))
+        if key.partition(".")[0] not in left_out
     ]
 
 
 def entries(scenario: Scenario) -> Iterator[Entries]:
     for name, listed in _lists(scenario).items():
-        if not listed:
-            continue
-        rows = [entry.model_dump(mode="json") for entry in listed[:_MOST_ENTRIES]]
-        defaults = {f.alias or key: f.default for key, f in type(listed[0]).model_fields.items()}
-        keys = [
-            key
-            for key in sorted(rows[0], key=lambda key: key != "name")
-            if (name == "faults" and key in ("name", "kind", "target", "at", "duration"))
-            or any(row[key] != defaults.get(key) for row in rows)
-        ]
-        cells = [[_spell(row[key]) for key in keys] for row in rows]
-        yield Entries(name, keys, cells, len(listed) - len(rows))
+        if shown := listed[:_MOST_ENTRIES]:
+            wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_chosen, shown))
+            rows = [entry.model_dump(mode="json") | _chosen(entry) for entry in shown]
+            columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
+            cells = [[_spell(row.get(key)) for key in columns] for row in rows]
+            yield Entries(name, columns, cells, len(listed) - len(shown))
+
+
+def _chosen(entry: BaseModel) -> dict[str, Any]:
+    """The keys that do not have their default, also in a list of entries such as a chain."""
+    written, chosen = entry.model_dump(mode="json"), {}
+    for name, field in type(entry).model_fields.items():
+        key, value = field.alias or name, getattr(entry, name)
+        if written.get(key, field.default) != field.default:
+            chosen[key] = list(map(_chosen, value)) if _are_entries(value) else written[key]
+    return chosen
 
 
 def _lists(scenario: Scenario) -> dict[str, tuple[BaseModel, ...]]:
-    return {
-        name: value
-        for name, value in scenario
-        if isinstance(value, tuple) and all(isinstance(entry, BaseModel) for entry in value)
-    }
+    return {name: value for name, value in scenario if _are_entries(value)}
+
+
+def _are_entries(value: object) -> bool:
+    return isinstance(value, tuple) and all(isinstance(each, BaseModel) for each in value)
 
 
 def _leaves(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]]:
