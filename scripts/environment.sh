@@ -31,3 +31,15 @@ ensure_environment() {
         --editable "$ROOT${extra:+[$extra]}" >&2
     echo "$wanted" >"$stamp"
 }
+
+# ensure_wmcore: gives WMCore's client an environment of its own, inside ours, for one test.
+ensure_wmcore() {
+    local home="$VENV/wmcore" requirements="$ROOT/tests/wmcore-requirements.txt"
+    cmp -s "$requirements" "$home/installed" && return
+
+    echo "Setting up $home ..." >&2
+    "$VENV/bin/python" -m venv --clear --without-pip "$home" &&
+        "$VENV/bin/python" -m pip --python "$home/bin/python" install --quiet --no-deps \
+            --disable-pip-version-check --requirement "$requirements" >&2 &&
+        cp "$requirements" "$home/installed"
+}

@@ -1,5 +1,6 @@
 """Live fleets and brokers as real processes, for the tests that need them."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -8,18 +9,26 @@ import sqlite3
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 from click.testing import CliRunner
-from support import command
+from support import command, scenario
 
+import gridfleet
 from gridfleet.cli.main import main
-from gridfleet.daemons.registry import DAEMONS
+from gridfleet.common import clock
+from gridfleet.common.clock import Mode
+from gridfleet.common.units import NEVER
+from gridfleet.daemons.registry import DAEMONS, SERVICES
+from gridfleet.run.database import open_record
+from gridfleet.run.keeper import Keeper
+from gridfleet.run.process import run_members
 
 PATIENCE = 120
 ASO = ("asynch_transfer", "fts_monitor", "reporter", "retry_manager", "dbs_publisher")
@@ -171,24 +180,54 @@ class Live:
                 child.kill()
 
 
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+@asynccontextmanager
+async def running(broker, speed=14400, text=STAGE_OUT, daemons=ASO):
+    """A live fleet on a.db, all in this process. Its lease on the clock needs no renewal."""
+    async with gridfleet.load(scenario(text), db="a.db"):
+        pass
+    stop = asyncio.Event()
+    with patch.multiple(clock, LEASE=3600, COAST=3600), open_record(Path("a.db")) as record:
+        async with Keeper.open(Path("a.db"), NEVER) as keeper, asyncio.TaskGroup() as tasks:
+            await keeper.claim(Mode.UP)
+            if broker:
+                await keeper.announce(broker)
+            tasks.create_task(run_members(record, [*SERVICES, *daemons], broker, NEVER, stop))
+            await until(lambda: value("a.db", "SELECT count(*) FROM member"))
+            await keeper.renew(speed)
+            yield record
+            stop.set()
+
+
 def closed_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
+def lacks(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name, package):
+    found = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    return found or lacks(f"{name} is not installed (on Debian: apt-get install {package})")
+
+
 @contextmanager
-def mosquitto(port=None):
+def mosquitto(port=None, settings="allow_anonymous true"):
     """A real broker on a loopback port. Yields its URL."""
-    program = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")
-    if not program:
-        reason = "mosquitto is not installed (on Debian: apt-get install mosquitto)"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    port = port or closed_port()
-    Path("mosquitto.conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\n")
+    server, port = program("mosquitto", "mosquitto"), port or closed_port()
+    # Started by root, it would become a user that cannot read the test's folder.
+    Path("mosquitto.conf").write_text(f"user root\nlistener {port} 127.0.0.1\n{settings}\n")
     with ExitStack() as stack:
         log = stack.enter_context(Path("mosquitto.log").open("w"))
-        broker = subprocess.Popen([program, "-c", "mosquitto.conf"], stdout=log, stderr=log)
+        broker = subprocess.Popen([server, "-c", "mosquitto.conf"], stdout=log, stderr=log)
         stack.callback(broker.wait)
         stack.callback(broker.kill)
 

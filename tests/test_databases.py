@@ -127,7 +127,7 @@ def test_a_server_that_does_not_answer_is_no_broker(monkeypatch):
     assert value(DB, "SELECT seen FROM clock") == 0
 
 
-@pytest.mark.parametrize("url", ["", "mqtt://", "mqtt://a:b@c", "mqtt://a:0", "mqtt://a:70000"])
+@pytest.mark.parametrize("url", ["", "mqtt://", "mqtt://:b@c", "mqtt://a:0", "mqtt://a:70000"])
 def test_a_broker_needs_a_host_and_a_real_port(url):
     with pytest.raises(BadInput, match="mqtt://HOST:PORT"):
         Broker.parse(url)

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 from commands import ask, contents, init, run
@@ -273,6 +274,14 @@ def test_a_client_kills_and_reschedules_the_fleets_own_jobs_but_does_not_speak_f
     assert server.job()["RescheduleCounter"] == 1
     assert server.log().count("Killed") == 1
     assert "1970-01-01T01" < server.job()["LastUpdateTime"] < "1970-01-01T02"
+
+
+def test_keys_that_cannot_apply_to_an_external_job_are_named(serve):
+    serve(EXTERNAL + 'runtime = "5m"')
+    assert "jobs.ext is external, so these have no effect: runtime." in ask("status")["notices"]
+    for keys in ("stall_timers = true", "external = true\nlocal = true"):
+        Path("bad.toml").write_text(f"[[jobs]]\n{keys}")
+        assert "bad.toml: jobs.job." in run("init", "bad.toml", "--force", status=2).stderr
 
 
 def test_search_pages_as_diracx_does(serve):

@@ -1,8 +1,11 @@
 """The unmodified diracx-client: as a user's program, and as the courier between two gridfleets."""
 
+import json
 import os
 import sqlite3
+import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -27,6 +30,11 @@ def second_gridfleet(jobs):
     """Its database is remote.db."""
     init(f"[[jobs]]\ncount = {jobs}\nexternal = true")
     return Path("t.db").rename("remote.db")
+
+
+def all_sent():
+    run("daemon", "job_wrapper", "--once")
+    return value("t.db", "SELECT min(sent) FROM diracx_outbox")
 
 
 def test_the_real_client_needs_only_diracx_url(monkeypatch, tmp_path):
@@ -87,10 +95,6 @@ def test_a_live_fleet_keeps_its_reports_in_order_through_an_outage():
 
 
 def test_a_courier_that_forgets_what_it_sent_changes_nothing_twice():
-    def all_sent():
-        run("daemon", "job_wrapper", "--once")
-        return value("t.db", "SELECT min(sent) FROM diracx_outbox")
-
     remote = second_gridfleet(1)
     with serving(remote) as url:
         init(f"""
@@ -112,6 +116,45 @@ def test_a_courier_that_forgets_what_it_sent_changes_nothing_twice():
     assert client(remote).post("/api/jobs/search").json()[0]["RescheduleCounter"] == 1
     (notice,) = (text for text in ask("status")["notices"] if "refused" in text)
     assert "job number 2 (Not found)" in notice
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_foreign_job_spoils_no_other_and_a_token_goes_only_if_named(named, monkeypatch, tmp_path):
+    """As the real server does, this one refuses a whole request that names another's job."""
+    taken, tokens = set(), set()
+
+    class Strict(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200, {"token_endpoint": ""})
+
+        def do_PATCH(self):
+            jobs = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            tokens.add(self.headers["Authorization"])
+            if "2" in jobs:
+                return self.answer(403, {"detail": "Forbidden"})
+            taken.update(jobs)
+            return self.answer(200, {"success": {job: {} for job in jobs}, "failed": {}})
+
+        def answer(self, status, body):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    usual = tmp_path / ".cache/diracx/credentials.json"
+    usual.parent.mkdir(parents=True)
+    usual.write_text('{"access_token": "t", "refresh_token": null, "expires_on": 4000000000}')
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("DIRACX_CREDENTIALS_PATH", str(usual) if named else "")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Strict) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        init(f'{URL} = "{url}"\n[[jobs]]\ncount = 3\nstate = "SUBMITTED"')
+        run("daemon", "job_wrapper", "--once", "--advance", "1d")
+        wait_for(all_sent, "the reports")
+        server.shutdown()
+    assert (taken, tokens) == ({"1", "3"}, {"Bearer t" if named else None})
+    assert query("t.db", "SELECT DISTINCT job FROM diracx_outbox WHERE refusal NOT NULL") == [(2,)]
 
 
 async def test_a_soak_refuses_to_pretend_that_it_sends():

@@ -1,61 +1,24 @@
 """Live members in this process, against a real Mosquitto: what wakes them, what they survive."""
 
-import asyncio
 import sqlite3
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, closing
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
-from fleets import ASO, PATIENCE, STAGE_OUT, closed_port, mosquitto, value
-from support import scenario, soak
+from fleets import STAGE_OUT, closed_port, mosquitto, running, until, value
+from support import soak
 
-import gridfleet
-from gridfleet.analysis.leftovers import finished
-from gridfleet.common import clock, live
+from gridfleet.analysis.finish import finished
+from gridfleet.common import live
 from gridfleet.common.bus import Signal
-from gridfleet.common.clock import Mode
 from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.store.connection import ThreadedConnection
-from gridfleet.common.units import NEVER
-from gridfleet.daemons.registry import SERVICES
-from gridfleet.run.database import open_record
-from gridfleet.run.keeper import Keeper
-from gridfleet.run.process import run_members
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
-@asynccontextmanager
-async def running(broker, speed=14400):
-    async with gridfleet.load(scenario(STAGE_OUT), db="a.db"):
-        pass
-    stop = asyncio.Event()
-    with open_record(Path("a.db")) as record:
-        async with Keeper.open(Path("a.db"), NEVER) as keeper, asyncio.TaskGroup() as tasks:
-            await keeper.claim(Mode.UP)
-            tasks.create_task(run_members(record, [*SERVICES, *ASO], broker, NEVER, stop))
-            await until(lambda: value("a.db", "SELECT count(*) FROM member"))
-            await keeper.renew(speed)
-            yield record
-            stop.set()
 
 
 async def assert_ends_like_a_soak(record):
     await until(lambda: finished(record.db))
     count = "SELECT count(*) FROM history"
     assert value("a.db", count) == (await soak(STAGE_OUT)).summary.transitions
-
-
-@pytest.fixture(autouse=True)
-def _lease_needs_no_renewal(monkeypatch):
-    monkeypatch.setattr(clock, "LEASE", 3600)
-    monkeypatch.setattr(clock, "COAST", 3600)
 
 
 async def test_messages_and_due_times_carry_a_run_without_any_safety_poll(monkeypatch):
@@ -86,6 +49,7 @@ async def test_a_cycle_that_cannot_get_the_write_lock_is_tried_again(monkeypatch
             await until(locks)
             await until(lambda: "cycle failed; trying again" in capsys.readouterr().err)
         await assert_ends_like_a_soak(record)
+    assert value("a.db", "SELECT total(errors) FROM member") >= 1
 
 
 async def test_a_bus_hears_only_its_own_run_and_reconnects_by_itself():

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from pydantic import ValidationError
+
 from gridfleet.common.chance import key_of
 from gridfleet.common.clock import Dial
 from gridfleet.common.errors import BadInput
@@ -37,12 +39,17 @@ class Record:
         """As it began, with the plugins that it has recorded and any that join it now."""
         # In this order, since another process may be recording the same plugins just now.
         joining, recorded = self.joining, self._recorded_plugins()
-        plugins, table = (
-            tuple(dict.fromkeys((*recorded, *joining))),
-            json.loads(self.meta("scenario")),
-        )
+        table = json.loads(self.meta("scenario"))
+        if not joining:
+            return Scenario.stored(table, recorded)
+        plugins = tuple(dict.fromkeys((*recorded, *joining)))
         require_distinct(plugins)
-        return (Scenario.written if joining else Scenario.stored)(table, plugins)
+        try:
+            return Scenario.written(table, plugins)
+        except ValidationError as failure:
+            error, names = failure.errors()[0], ", ".join(plugin.name for plugin in joining)
+            key = ".".join(map(str, error["loc"]))
+            raise BadInput(f"{names} cannot take this run's {key}: {error['msg']}") from None
 
     @property
     def joining(self) -> list[Plugin]:
@@ -113,20 +120,10 @@ class Record:
             for fault in self.scenario.faults_of(*AT_POINTS)
             if fault.name not in struck
         ]
-        changes = [
-            f"At {show_duration(at)}, {key} was set to {value} "
-            f"by {'an action' if actor == 'operator' else 'hand'}."
-            for at, _, key, value, actor in self.db.execute(_CHANGES)
-        ]
-        return [
-            *json.loads(self.meta("notices")),
-            *self._plugin_notices(),
-            *changes,
-            *refused,
-            *spared,
-        ]
+        return [*json.loads(self.meta("notices")), *self.departures(), *refused, *spared]
 
-    def _plugin_notices(self) -> Iterator[str]:
+    def departures(self) -> Iterator[str]:
+        """A notice for each way in which the run is not that of its scenario alone."""
         for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
             daemons, backoffs = json.loads(row["daemons"]), json.loads(row["backoffs"])
             does = [f"{'replaces' if name in DAEMONS else 'adds'} {name}" for name in daemons]
@@ -139,3 +136,6 @@ class Record:
                     "The checker does not run a plugin's backoff. It holds each such wait to the "
                     "length that was stored when the wait began."
                 )
+        for at, _, key, value, actor in self.db.execute(_CHANGES).fetchall():
+            how = "by an action" if actor == "operator" else "by hand"
+            yield f"At {show_duration(at)}, {key} was set to {value} {how}."

@@ -106,7 +106,8 @@ class _Board:
 
     def _where(self) -> str:
         supervisor = self._supervisor
-        bus = f"broker {supervisor.broker}" if supervisor.broker else "no broker"
+        topics = f"topics gridfleet/{self._record.run_id}/#"
+        bus = f"broker {supervisor.broker}, {topics}" if supervisor.broker else "no broker"
         return f"database {self._record.path}, {bus}"
 
     def _recount(self) -> bool:

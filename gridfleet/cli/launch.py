@@ -16,9 +16,10 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.units import SECOND
+from gridfleet.daemons.plugins import Plugin
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.run import members
-from gridfleet.run.database import open_record
+from gridfleet.run.database import open_to_run
 from gridfleet.run.listener import listen
 from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.supervisor import Launch, Supervisor
@@ -26,6 +27,7 @@ from gridfleet.run.supervisor import Launch, Supervisor
 
 @click.command()
 @options.new_run
+@options.plugins
 @options.speed
 @options.broker
 @listening
@@ -39,6 +41,7 @@ from gridfleet.run.supervisor import Launch, Supervisor
 @options.asynchronous
 async def up(
     run: NewRun,
+    plugins: tuple[Plugin, ...],
     speed: float | None,
     broker: str | None,
     host: str,
@@ -61,13 +64,13 @@ async def up(
     listener = click.get_current_context().with_resource(listen(host, port, token_file))
     if resume:
         path = run.to_resume()
-        with open_record(path) as record:
+        with open_to_run(path, plugins) as record:
             await _check(record.scenario, address, without)
     else:
-        loaded = run.load()
+        loaded = run.load(plugins)
         await _check(loaded.scenario, address, without)
         path = await run.create(loaded)
-    with open_record(path) as record:
+    with open_to_run(path, plugins) as record:
         launch = Launch(
             speed=speed or record.scenario.speed,
             broker=address,

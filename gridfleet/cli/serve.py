@@ -49,11 +49,13 @@ async def serve(db: Path, host: str, port: int, token_file: Path | None, logs: L
 
     The database may be live or stopped. Serving does not run its clock.
     """
-    with open_record(db):
-        pass
+    from gridfleet.sweep.results import is_sweep  # not above, as `up` shares this module's options
+    from gridfleet.web import server
+
+    if not is_sweep(db):
+        with open_record(db):
+            pass
     stop = asyncio.Event()
     with listen(host, port, token_file) as listener, stop_on_signal(stop.set):
-        from gridfleet.web import server  # not above, since `up` shares this module's options
-
         click.echo(f"serving {listener.url} for {db}; Ctrl-C stops")
         await server.serve(db.absolute(), listener, stop)

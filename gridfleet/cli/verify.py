@@ -26,11 +26,12 @@ def verify(db: Path, as_json: bool) -> None:
         record.db.execute("BEGIN")  # one snapshot, though a live fleet writes on
         done = finished(record.db)
         violations = [each.as_dict() for each in checker.verify(record, at_rest=done)]
+        notices = list(record.departures())
     checked = list(checker.invariants(at_rest=done))
     if as_json:
-        print_json(
-            {"db": str(db), "finished": done, "invariants": checked, "violations": violations}
-        )
+        verdict = {"invariants": checked, "violations": violations, "notices": notices}
+        print_json({"db": str(db), "finished": done, **verdict})
     else:
-        show(*invariant_report(checked, violations), Text(f"database {db}", "dim"))
+        notes = (f"Note: {notice}" for notice in notices)
+        show(*invariant_report(checked, violations), *notes, Text(f"database {db}", "dim"))
     sys.exit(3 if violations else 0)

@@ -18,7 +18,7 @@ from gridfleet.common.settings import state_of
 from gridfleet.common.states import Machine, State
 from gridfleet.common.units import SECOND
 from gridfleet.run.database import open_record
-from gridfleet.scenario.tables import read_value
+from gridfleet.scenario.tables import read_change
 
 _TIMES = ("time", "since", "created", "released")
 
@@ -33,7 +33,7 @@ def from_file(function: options.F) -> options.F:
             "changes",
             multiple=True,
             metavar="KEY=VALUE",
-            callback=lambda _context, _option, texts: list(map(_change, texts)),
+            callback=lambda _context, _option, texts: list(map(read_change, texts)),
             help="Override the file with a key of its scenario table.",
         ),
         click.option("--name", help="Else the name in the file, or that of the file."),
@@ -41,13 +41,6 @@ def from_file(function: options.F) -> options.F:
     ):
         function = decorator(function)
     return function
-
-
-def _change(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise BadInput(f"--set takes KEY=VALUE, not {text!r}")
-    return key.strip(), read_value(value)
 
 
 def states(machine: Machine, words: Sequence[str]) -> list[State]:

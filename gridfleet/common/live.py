@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 
 import structlog
 
@@ -20,12 +21,23 @@ _CLOCK_POLL = 0.1
 _FASTEST_POLL = 0.05
 
 _BEAT = """
-    INSERT INTO member (name, pid, beat, due, seen, cycles, late, lag)
-    VALUES (:name, :pid, :beat, :due, :seen, :cycles, :late, :lag)
+    INSERT INTO member (name, pid, beat, due, seen, cycles, late, lag, busy, errors)
+    VALUES (:name, :pid, :beat, :due, :seen, :cycles, :late, :lag, :busy, :errors)
     ON CONFLICT (name) DO UPDATE
-    SET pid = :pid, beat = :beat, due = :due, seen = :seen,
-        cycles = cycles + :cycles, late = late + :late, lag = :lag
+    SET pid = :pid, beat = :beat, due = :due, seen = :seen, lag = :lag, cycles = cycles + :cycles,
+        late = late + :late, busy = busy + :busy, errors = errors + :errors
 """
+
+
+@dataclass
+class _Effort:
+    """What a member has done since its last heartbeat."""
+
+    cycles: int = 0
+    late: int = 0
+    lag: int = 0
+    busy: float = 0
+    errors: int = 0
 
 
 class LiveAlarm:
@@ -50,7 +62,8 @@ class LiveAlarm:
         self._reported: int | None = None
         """`_seen`, as the heartbeat that began a safety poll gave it."""
         self._beaten = -HEARTBEAT
-        self._cycles = self._late = self._lag = 0
+        self._effort = _Effort()
+        self._awake_since = 0.0
 
     def wake(self) -> None:
         if self._woken == NEVER:
@@ -62,6 +75,7 @@ class LiveAlarm:
         self._stirred.set()
 
     def survives(self, error: Exception) -> bool:
+        self._effort.errors += is_busy(error)
         return is_busy(error)
 
     async def wait(self, due: int) -> bool:
@@ -88,6 +102,7 @@ class LiveAlarm:
                 structlog.get_logger().debug("cycle begins", slot=slot / SECOND)
                 if self._polling and not self._interval:
                     await asyncio.sleep(_FASTEST_POLL)
+                self._awake_since = time.monotonic()
                 return True
             await self._sleep(min(pause, self._beaten + HEARTBEAT - time.monotonic()))
             if time.monotonic() >= self._beaten + HEARTBEAT:
@@ -106,10 +121,11 @@ class LiveAlarm:
     def _measure_cycle(self) -> None:
         """A cycle is late if it ends more than an interval, and a minute, after its slot."""
         if self._slot is not None:
-            lag = self._clock.now - self._slot
-            self._cycles += 1
-            self._late += lag > max(self._interval, MINUTE)
-            self._lag = max(self._lag, lag)
+            effort, lag = self._effort, self._clock.now - self._slot
+            effort.cycles += 1
+            effort.busy += time.monotonic() - self._awake_since
+            effort.late += lag > max(self._interval, MINUTE)
+            effort.lag = max(effort.lag, lag)
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(TimeoutError):
@@ -126,7 +142,7 @@ class LiveAlarm:
     async def _beat(self, due: int) -> None:
         self._beaten = time.monotonic()
         beat = {"name": self._name, "pid": os.getpid(), "beat": time.time(), "due": due}
-        work = {"seen": self._seen, "cycles": self._cycles, "late": self._late, "lag": self._lag}
+        work = {"seen": self._seen, **asdict(self._effort)}
         try:
             async with self._connection.transaction():
                 await self._connection.execute(_BEAT, beat | work)
@@ -134,4 +150,4 @@ class LiveAlarm:
             if not is_busy(error):
                 raise
         else:
-            self._cycles = self._late = self._lag = 0
+            self._effort = _Effort()

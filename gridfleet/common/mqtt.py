@@ -3,12 +3,16 @@
 import asyncio
 import json
 import logging
+import os
+import re
 import socket
+import ssl
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple, Self
-from urllib.parse import urlsplit
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import quote, unquote
 
 import aiomqtt
 import structlog
@@ -16,39 +20,70 @@ import structlog
 from gridfleet.common.bus import Bus
 from gridfleet.common.errors import BadInput
 
+PASSWORD = "GRIDFLEET_BROKER_PASSWORD"
+
 _TIMEOUT = 3.0
 _RECONNECT_PAUSE = 1.0
+_PORTS = {"mqtt": 1883, "mqtts": 8883}
+_TURNED_AWAY = (134, 135)
+"""MQTT's codes for "bad user name or password" and "not authorized"."""
+# Not urlsplit, which takes part of a password for the host if it has an unescaped /, ? or #.
+_URL = re.compile(
+    r"""(?:(?P<scheme>\w+)://)?+
+    (?:(?P<user>[^:]+)(?::(?P<password>.*))?@)?
+    (?P<host>\[[0-9a-fA-F:.]+(?:%\w+)?\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?/?""",
+    re.VERBOSE,
+)
 
 # The client library logs what it also raises, and we report that ourselves.
 _QUIET = logging.getLogger(__name__)
 _QUIET.disabled = True
 
 
-class Broker(NamedTuple):
+@dataclass(frozen=True)
+class Broker:
+    """As text it is a URL without the password, fit for a log or the database."""
+
     host: str
     port: int
+    tls: bool = False
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        usage = BadInput("--broker takes a URL like mqtt://HOST:PORT, without a user or password")
-        try:
-            parts = urlsplit(url if "://" in url else f"mqtt://{url}")
-            port = parts.port
-        except ValueError:
-            raise usage from None
-        if parts.scheme != "mqtt" or not parts.hostname or "@" in parts.netloc or port == 0:
+        """A user's password is the one in the URL, or else in the environment."""
+        # It never quotes the URL: in a malformed one, any part may be the password.
+        usage = BadInput("--broker takes a URL like mqtt://HOST:PORT or mqtts://USER@HOST:PORT")
+        if not (parts := _URL.fullmatch(url.strip())):
             raise usage
-        return cls(parts.hostname, port or 1883)
+        scheme, user = (parts["scheme"] or "mqtt").lower(), unquote(parts["user"] or "")
+        if scheme not in _PORTS or not 0 < (port := int(parts["port"] or _PORTS[scheme])) < 2**16:
+            raise usage
+        password = unquote(parts["password"] or "") or os.environ.get(PASSWORD, "").strip("\r\n")
+        if user and not (user + password).isprintable():
+            raise BadInput("the broker's user name and password must be printable UTF-8 text")
+        host, tls = parts["host"].strip("[]").lower(), scheme == "mqtts"
+        return cls(host, port, tls, user, password or None) if user else cls(host, port, tls)
 
     def __str__(self) -> str:
+        user = f"{quote(self.user, safe='')}@" if self.user else ""
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"mqtt://{host}:{self.port}"
+        return f"mqtt{'s' * self.tls}://{user}{host}:{self.port}"
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """For the environment of a child, which finds the rest in the database."""
+        return {PASSWORD: self.password or ""}
 
     def client(self) -> aiomqtt.Client:
         """A client is used once: a reused one reports success without the broker's answer."""
         return aiomqtt.Client(
             self.host,
             self.port,
+            username=self.user,
+            password=self.password,
+            tls_context=ssl.create_default_context() if self.tls else None,
             identifier=f"gridfleet{uuid.uuid4().hex[:14]}",  # a duplicate deafens the first client
             timeout=_TIMEOUT,
             logger=_QUIET,
@@ -56,17 +91,31 @@ class Broker(NamedTuple):
         )
 
     async def check(self) -> None:
+        _ignore_stray_errors()
         try:
             async with self.client():
                 pass
         except (aiomqtt.MqttError, UnicodeError) as error:
-            raise BadInput(
-                f"cannot reach the MQTT broker at {self}: {error}; start it, or leave --broker out"
-            ) from None
+            advice = self.remedy(error) or "start it, check the scheme, or leave --broker out"
+            raise BadInput(f"cannot reach the MQTT broker at {self}: {error}; {advice}") from None
+
+    def remedy(self, error: BaseException) -> str | None:
+        """What to do about a broker that is there, and turns us away or is not trusted."""
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return "use the name in its certificate, and name a private CA in SSL_CERT_FILE"
+        if not any(getattr(error, "rc", None) == code for code in _TURNED_AWAY):
+            return None
+        if not self.user:
+            return f"give a user, as in mqtt://USER@HOST:PORT, and the password in {PASSWORD}"
+        return "check the user name and password" if self.password else f"set {PASSWORD}"
+
+
+def _ignore_stray_errors() -> None:
+    """When a broker dies, the client library leaves callbacks on the closed socket behind."""
+    asyncio.get_running_loop().set_exception_handler(_log_stray_error)
 
 
 def _log_stray_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """When a broker dies, the client library leaves callbacks on the closed socket behind."""
     error, log = context.get("exception"), structlog.get_logger()
     expected = isinstance(error, OSError | aiomqtt.MqttError) or "writer" in context["message"]
     (log.debug if expected else log.error)(context["message"], exc_info=error)
@@ -81,7 +130,8 @@ class MqttBus(Bus):
         self._prefix = f"gridfleet/{run}/"
         self._unsent: dict[str, dict[str, float]] = {}
         self._has_unsent = asyncio.Event()
-        self._connected = asyncio.Event()
+        self._tried = asyncio.Event()
+        self._connected = False
         self._closing = False
 
     def publish(self, topics: Mapping[str, int], now: int) -> None:
@@ -93,17 +143,17 @@ class MqttBus(Bus):
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Keep a connection up in the background. Subscribe before entering."""
-        asyncio.get_running_loop().set_exception_handler(_log_stray_error)
+        _ignore_stray_errors()
         keeper = asyncio.create_task(self._keep_connected())
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._connected.wait(), _TIMEOUT)
+                await asyncio.wait_for(self._tried.wait(), _TIMEOUT)
             yield
         finally:
             # A flag, because a publish can swallow a cancellation. What is unsent goes out first.
             self._closing = True
             self._has_unsent.set()
-            if not self._connected.is_set():
+            if not self._connected:
                 keeper.cancel()
             await asyncio.wait([keeper], timeout=_TIMEOUT)
             if keeper.done() and not keeper.cancelled():
@@ -111,26 +161,27 @@ class MqttBus(Bus):
 
     async def _keep_connected(self) -> None:
         log = structlog.get_logger(broker=str(self._broker))
-        lost = False
         while not self._closing:
             try:
                 async with self._broker.client() as client:
                     if self._listeners:
                         await client.subscribe([(self._prefix + t, 0) for t in self._listeners])
-                    if lost:
+                    if self._tried.is_set():
                         log.info("broker is back")
-                    lost = False
-                    self._connected.set()
+                    self._connected = True
+                    self._tried.set()
                     self._deliver(self._listeners)  # anything may have happened meanwhile
                     async with asyncio.TaskGroup() as tasks:
                         receiver = tasks.create_task(self._receive(client))
                         await self._send(client)
                         receiver.cancel()
-            except* aiomqtt.MqttError:
-                self._connected.clear()
-                if not lost:
-                    log.warning("no broker; relying on the safety poll until it is back")
-                lost = True
+            except* aiomqtt.MqttError as errors:
+                if self._connected or not self._tried.is_set():
+                    remedy = self._broker.remedy(errors.exceptions[0])
+                    until = f": {remedy}" if remedy else " until it is back"
+                    log.warning(f"no broker; relying on the safety poll{until}")
+                self._connected = False
+                self._tried.set()
                 await asyncio.sleep(_RECONNECT_PAUSE)
 
     async def _receive(self, client: aiomqtt.Client) -> None:

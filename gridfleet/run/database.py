@@ -23,7 +23,7 @@ from gridfleet.daemons.arrivals import Arrivals, Entry
 from gridfleet.daemons.model.admission import starts_in_a_slot
 from gridfleet.daemons.plugins import Plugin
 from gridfleet.daemons.world.samples import store_samples
-from gridfleet.run.plugins import record_plugins, unread_settings
+from gridfleet.run.plugins import record_plugins
 from gridfleet.scenario.loader import Loaded
 
 RUNS = Path("runs")
@@ -103,13 +103,14 @@ async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
         "seed": scenario.seed,
         "version": version("gridfleet"),
         "identity": uuid.uuid4().hex,
-        "notices": json.dumps([*notices, *unread_settings(scenario)]),
+        "notices": json.dumps(notices),
     }
     entries: list[Entry] = [*map(scenario.plan, scenario.requests)]
     entries += [*scenario.tasks, *scenario.jobs, *scenario.transfers]
+    async with session.transaction("describe") as tx:
+        await tx.insert("meta", [{"name": key, "value": value} for key, value in meta.items()])
     await record_plugins(session.runtime, scenario)
     async with session.transaction("load") as tx:
-        await tx.insert("meta", [{"name": key, "value": value} for key, value in meta.items()])
         actions = [{"spec": each.model_dump_json(), "due": each.at} for each in scenario.actions]
         await tx.insert("action", actions)
         for entry in sorted(entries, key=starts_in_a_slot, reverse=True):  # before slots are taken

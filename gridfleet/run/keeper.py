@@ -1,5 +1,6 @@
 """Owning a database's live clock."""
 
+import json
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
@@ -22,6 +23,7 @@ _COUNT_RESTART = """
     INSERT INTO member (name, restarts) VALUES (:name, 1)
     ON CONFLICT DO UPDATE SET restarts = restarts + 1
 """
+_LEFT_OUT = "REPLACE INTO meta VALUES ('without', :names)"
 _ADD_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', :text) WHERE name = 'notices'"
 
 
@@ -56,6 +58,9 @@ class Keeper:
     def note_restart(self, name: str) -> None:
         """Like a notice, it is stored with the next write that gets through."""
         self._unwritten.append((_COUNT_RESTART, {"name": name}))
+
+    def note_left_out(self, daemons: list[str]) -> None:
+        self._unwritten.append((_LEFT_OUT, {"names": json.dumps(daemons)}))
 
     def note(self, notice: str) -> None:
         self._unwritten.append((_ADD_NOTICE, {"text": notice}))

@@ -6,8 +6,11 @@ from contextlib import asynccontextmanager
 from itertools import count
 from pathlib import Path
 
+import structlog
+
 from gridfleet.analysis.record import Record
 from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.logs import Logging
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.daemons.grid.services import Grid
 from gridfleet.daemons.model import actions, jobs
@@ -19,7 +22,7 @@ from gridfleet.daemons.model.work import Work
 from gridfleet.run.step import PERSON, attach
 from gridfleet.scenario.loader import validate
 from gridfleet.scenario.sites import Sites
-from gridfleet.scenario.submission import read_submission
+from gridfleet.scenario.submission import Submission, read_submission
 from gridfleet.scenario.tables import BadKey, Table
 
 Changes = Sequence[tuple[str, object]]
@@ -37,36 +40,56 @@ _CURRENT_JOBS = f"""
 
 
 @asynccontextmanager
-async def _as_person(record: Record, step: str) -> AsyncIterator[tuple[Transaction, Admission]]:
+async def as_person(record: Record, step: str) -> AsyncIterator[tuple[Transaction, Admission]]:
+    if not structlog.is_configured():  # else a warning about the broker would go to stdout
+        Logging().install()
     async with attach(record) as runtime:
         session = await runtime.session(PERSON)
         async with session.transaction(step) as tx:
-            yield tx, Admission(tx, record.scenario, Grid(session, record.scenario))
+            scenario = record.in_force()
+            yield tx, Admission(tx, scenario, Grid(session, scenario))
 
 
 async def submit_requests(
     record: Record, path: Path, name: str | None, changes: Changes
 ) -> tuple[list[str], list[str]]:
     """All of a file's requests, or none. Returns their ids, and the notices."""
+    read = read_requests(record, path, name, changes)
+    async with as_person(record, "submit") as (tx, admission):
+        return await admit_requests(tx, admission, read, path), read.notices
+
+
+def read_requests(
+    record: Record,
+    path: Path,
+    name: str | None = None,
+    changes: Changes = (),
+    text: str | None = None,
+) -> Submission:
+    """The slow part of submitting, which needs no lock."""
     declared = {dataset.name for dataset in record.scenario.datasets}
     plans = record.db.execute("SELECT plan FROM request GROUP BY dataset").fetchall()
     datasets = (read_plan(plan).dataset for (plan,) in plans)
     earlier = [each for each in datasets if each and each.name not in declared]
-    read = read_submission(record.scenario, "requests", path, name, changes, earlier)
+    return read_submission(record.in_force(), "requests", path, name, changes, earlier, text)
+
+
+async def admit_requests(
+    tx: Transaction, admission: Admission, read: Submission, path: Path
+) -> list[str]:
+    names = await _names(tx)
     ids: list[str] = []
-    async with _as_person(record, "submit") as (tx, admission):
-        names = await _names(tx)
-        for spec in read.scenario.requests:
-            taken = names["request"] | names["task"]
-            if spec.name in taken and spec.name in read.named:
-                raise BadInput(f"{path}: the name {spec.name!r} is taken; give another with --name")
-            spec = spec.replace(name=_free(spec.name, "-", taken, names))
-            if spec.resubmits:
-                await _require_original(tx, path, spec.resubmits)
-            await admission.add_requests(read.scenario.plan(spec), _numbers(spec))
-            names["request"].add(spec.name)
-            ids += map(spec.id_of, _numbers(spec))
-    return ids, read.notices
+    for spec in read.scenario.requests:
+        taken = names["request"] | names["task"]
+        if spec.name in taken and spec.name in read.named:
+            raise BadInput(f"{path}: the name {spec.name!r} is taken; give another with --name")
+        spec = spec.replace(name=_free(spec.name, "-", taken, names))
+        if spec.resubmits:
+            await _require_original(tx, path, spec.resubmits)
+        await admission.add_requests(read.scenario.plan(spec), _numbers(spec))
+        names["request"].add(spec.name)
+        ids += map(spec.id_of, _numbers(spec))
+    return ids
 
 
 async def create_jobs(
@@ -76,10 +99,10 @@ async def create_jobs(
 
     A name is free again once its job is removed. The new job's id then ends in ~2, ~3, ...
     """
-    read = read_submission(record.scenario, "jobs", path, name, changes)
+    read = read_submission(record.in_force(), "jobs", path, name, changes)
     (spec,) = read.scenario.jobs
     named = spec.name in read.named
-    async with _as_person(record, "create") as (tx, admission):
+    async with as_person(record, "create") as (tx, admission):
         if named and await _holder(tx, spec.name):
             raise BadInput(
                 f"{path}: a current job is called {spec.name!r}; give another name with --name"
@@ -97,15 +120,19 @@ async def create_jobs(
 
 async def act(record: Record, keys: Table) -> str:
     """Do what the keys of an `[[actions]]` entry say, now. Returns the id that was acted on."""
-    try:
-        (action,) = validate({"actions": [keys]}).actions
-        action = Sites(record.scenario.sites).settle(action, "actions.1")
-    except BadKey as error:
-        raise BadInput(str(error).removeprefix("actions.1.")) from None
-    async with _as_person(record, "act") as (tx, _):
+    action = read_action(record, keys)
+    async with as_person(record, "act") as (tx, _):
         action = await _aimed(tx, action)
         await actions.perform(tx, action)
     return action.request or action.job or ""
+
+
+def read_action(record: Record, keys: Table) -> Action:
+    try:
+        (action,) = validate({"actions": [keys]}).actions
+        return Sites(record.scenario.sites).settle(action, "actions.1")
+    except BadKey as error:
+        raise BadInput(str(error).removeprefix("actions.1.")) from None
 
 
 async def _aimed(tx: Transaction, action: Action) -> Action:

@@ -11,8 +11,8 @@ from pathlib import Path
 import structlog
 
 from gridfleet.analysis import checker, health
+from gridfleet.analysis.finish import finished
 from gridfleet.analysis.health import Health
-from gridfleet.analysis.leftovers import finished
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
 from gridfleet.common.clock import Mode
@@ -20,6 +20,7 @@ from gridfleet.common.errors import RunFailed
 from gridfleet.common.logs import Logging, speak_as
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.states import Request, among
+from gridfleet.daemons.model import external
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import members
 from gridfleet.run.child import Child
@@ -70,6 +71,7 @@ class Supervisor:
         self.daemons = members.enabled(record.scenario, launch.without)
         self.outside = [n for n in members.enabled(record.scenario) if n not in self.daemons]
         self._until = members.time_limit(record.scenario, launch.until, record.dial.now())
+        self._secrets = launch.broker.secrets if launch.broker else {}
         self._stop = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._pace: Pace | None = None
@@ -83,6 +85,7 @@ class Supervisor:
         self.record.dial.require_stopped("run `gridfleet up` on this database")
         async with Keeper.open(Path(self.record.file), self._until) as keeper:
             await keeper.claim(Mode.UP)
+            keeper.note_left_out(self.outside)
             end = End.STOPPED
             try:
                 await self._start_broker(keeper)
@@ -131,7 +134,7 @@ class Supervisor:
                 WEB,
                 "gridfleet.web.server",
                 [self.record.file, str(descriptor), json.dumps(asdict(self.launch.logging))],
-                secrets=listener.secrets,
+                secrets=listener.secrets | self._secrets,
                 descriptors=[descriptor],
             )
             await child.keep_alive(keeper.note_restart)
@@ -140,8 +143,11 @@ class Supervisor:
         """The clock starts when every member has sent its first heartbeat."""
         began, names = time.monotonic(), (GRID, *self.daemons)
         shared = [self.record.file, str(self._until), json.dumps(asdict(self.launch.logging))]
+        shared += [str(plugin.path) for plugin in self.record.plugins]
         for name in names:
-            child = self.children[name] = Child(name, "gridfleet.run.process", [name, *shared])
+            child = self.children[name] = Child(
+                name, "gridfleet.run.process", [name, *shared], secrets=self._secrets
+            )
             await child.spawn()
             self._tasks.append(asyncio.create_task(child.keep_alive(keeper.note_restart)))
         while True:
@@ -201,13 +207,18 @@ class Supervisor:
             return End.LIMIT
         if self._tick() == 0:
             return End.LIMIT
-        if launch.keep_running or self.outside or self._awaits_a_person():
+        if launch.keep_running or self.outside:
             return None
         idle = all(member.idle_since(dial.changes) for member in self._members())
-        return End.STUCK if idle and self.record.dial.changes == dial.changes else None
+        if not idle or self._awaits_a_person() or self._awaits_an_outsider():
+            return None
+        return End.STUCK if self.record.dial.changes == dial.changes else None
+
+    def _awaits_an_outsider(self) -> bool:
+        return bool(self.record.db.execute(external.AWAITED).fetchone()[0])
 
     def _awaits_a_person(self) -> bool:
-        operator = self.record.scenario.settings_of("operator")
+        operator = self.record.in_force().settings_of("operator")
         statuses = [
             status
             for duty, waiting in _FOR_A_PERSON.items()

@@ -8,6 +8,7 @@ from pathlib import Path
 from gridfleet.common.units import SECOND, spell_duration, spell_size
 from gridfleet.daemons.model.splitting import TARGET_JOB_LENGTH
 from gridfleet.daemons.model.work import MAX_FILES_PER_JOB, Algorithm
+from gridfleet.scenario import files
 from gridfleet.scenario.reqmgr_input import Selection
 from gridfleet.scenario.reqmgr_json import Fields, read_documents
 from gridfleet.scenario.tables import Table
@@ -25,7 +26,7 @@ class RequestType(StrEnum):
     RESUBMISSION = "Resubmission"
 
 
-_ONLY_TASK = {
+ONLY_TASK = {
     RequestType.RERECO: "DataProcessing",
     RequestType.DQM_HARVEST: "EndOfRunDQMHarvest",
     RequestType.STORE_RESULTS: "StoreResults",
@@ -42,8 +43,12 @@ _BOOKKEEPING = re.compile(
 
 
 def read_requests(path: Path) -> list[Translation]:
-    """In the file's order, but with each Resubmission after its original."""
-    found = [_translate(fields, name, path.stem) for name, fields in read_documents(path)]
+    return translate_requests(files.read_text(path), path.stem)
+
+
+def translate_requests(text: str, stem: str) -> list[Translation]:
+    """In the text's order, but with each Resubmission after its original."""
+    found = [_translate(fields, name, stem) for name, fields in read_documents(text)]
     originals = {each.name: each.keys.get("resubmits") for each in found}
 
     def generation(request: Translation) -> int:
@@ -114,8 +119,8 @@ def _resubmission(top: Fields, out: Translation) -> None:
 
 def _tasks(top: Fields, kind: RequestType, out: Translation) -> Fields:
     """Returns the table that says what the first task reads."""
-    if kind in _ONLY_TASK:
-        out.keys |= {"task": _ONLY_TASK[kind], **_processing(top, top, _ONLY_TASK[kind], out)}
+    if kind in ONLY_TASK:
+        out.keys |= {"task": ONLY_TASK[kind], **_processing(top, top, ONLY_TASK[kind], out)}
         return top
     part = kind.removesuffix("Chain")
     if not (length := top.integer(kind, 1, MAX_TASKS)):
@@ -226,7 +231,7 @@ def _input(top: Fields, first: Fields, kind: RequestType, out: Translation) -> N
 
     dataset = source("InputDataset").text("InputDataset")
     if not dataset:
-        if kind in _ONLY_TASK:
+        if kind in ONLY_TASK:
             raise top.refuse("InputDataset", f"is missing; a {kind} request reads a dataset")
         out.keys["events"] = source("RequestNumEvents").integer("RequestNumEvents")
         if not out.keys["events"]:
@@ -244,7 +249,7 @@ def _input(top: Fields, first: Fields, kind: RequestType, out: Translation) -> N
     elif kind is RequestType.STORE_RESULTS:
         out.keys["splitting"] = Algorithm.FILE_BASED.value
         out.assumed.append(("splitting", "FileBased splitting stands in for merging by size"))
-    elif kind not in _ONLY_TASK and dataset.endswith("/MINIAODSIM"):
+    elif kind not in ONLY_TASK and dataset.endswith("/MINIAODSIM"):
         out.keys |= {"whole_dataset": True, "copies": 2}
     relval = (top.text("SubRequestType") or "").lower() == "relval"
     if source("IncludeParents").flag("IncludeParents") or relval:

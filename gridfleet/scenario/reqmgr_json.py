@@ -4,11 +4,9 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 from gridfleet.common.errors import suggest
-from gridfleet.scenario import files
 from gridfleet.scenario.tables import BadKey, join
 
 MAX_DEPTH = 32
@@ -120,17 +118,22 @@ def _float(value: object) -> float:
         return math.nan
 
 
-def read_documents(path: Path) -> list[tuple[str | None, Fields]]:
-    """Each request in a file, with the name that it is filed under, if any."""
+def parse(text: str) -> object:
+    """A key that is repeated with another value gets a value that `Fields` refuses to read."""
     try:
-        whole = json.loads(files.read_text(path), object_pairs_hook=_marking_repeats)
+        whole = json.loads(text, object_pairs_hook=_marking_repeats)
     except ValueError as error:
         raise BadKey("", f"is not valid JSON: {error}") from None
     except RecursionError:
         raise BadKey("", _TOO_DEEP) from None
     _require_shallow(whole)
+    return whole
+
+
+def read_documents(text: str) -> list[tuple[str | None, Fields]]:
+    """Each request in a file, with the name that it is filed under, if any."""
     found = []
-    for document in _documents(whole, None):
+    for document in _documents(parse(text), None):
         found.append(document)
         if len(found) > MAX_REQUESTS:
             raise BadKey("", f"holds more than the limit of {MAX_REQUESTS:,} requests")

@@ -46,11 +46,17 @@ def read_submission(
     name: str | None,
     changes: Sequence[tuple[str, object]],
     stand_ins: Sequence[Dataset] = (),
+    text: str | None = None,
 ) -> Submission:
-    """`stand_ins` are the datasets that earlier submissions have brought in."""
-    if not path.is_file():
-        raise BadInput(f"{path}: no such file")
+    """`stand_ins` are the datasets that earlier submissions have brought in.
+
+    Requests may come as `text`, and `path` is then only what messages call it.
+    """
     work = WorkFiles(stand_ins)
+    if text is not None:
+        work.supply(path, text)
+    elif not path.is_file():
+        raise BadInput(f"{path}: no such file")
     declared = [dataset.model_dump(mode="json") for dataset in (*fleet.datasets, *stand_ins)]
     entry = {"file": str(path)} | ({} if name is None else {"name": name})
     with blaming(path):

@@ -15,7 +15,7 @@ from gridfleet.daemons.world.datasets import Dataset
 from gridfleet.daemons.world.sites import DISK
 from gridfleet.scenario import tables
 from gridfleet.scenario.jdf import read_job
-from gridfleet.scenario.reqmgr import read_requests
+from gridfleet.scenario.reqmgr import read_requests, translate_requests
 from gridfleet.scenario.tables import BadKey, Table, blaming
 from gridfleet.scenario.translation import Translation
 
@@ -57,6 +57,12 @@ class WorkFiles:
         self._ignored: defaultdict[Path, list[str]] = defaultdict(list)
         self.sites: set[str] = set()
         """Those that a file's notice has said exist."""
+
+    def supply(self, path: Path, text: str) -> None:
+        """Let these requests stand for the file at `path`, which is then never opened."""
+        with blaming(path):
+            found = translate_requests(text, path.stem)
+        self._read["requests", path] = _by_name(path, found)
 
     def name(self, table: Table, folder: Path) -> Table:
         """Find each file, and make an entry of each request that one holds."""
@@ -104,12 +110,7 @@ class WorkFiles:
             if not path.is_file():
                 raise BadKey(f"{kind}.file", f"{path}: no such file")
             with blaming(path):
-                found = _READERS[kind](path)
-            by_name = {each.name: each for each in found}
-            if len(by_name) < len(found):
-                twice = next(each.name for each in found if by_name[each.name] is not each)
-                raise BadInput(f"{path}: RequestName: two requests are called {twice!r}")
-            self._read[kind, path] = by_name
+                self._read[kind, path] = _by_name(path, _READERS[kind](path))
         return self._read[kind, path]
 
     def _named(self, kind: str, entries: list[Table], folder: Path) -> Iterator[Table]:
@@ -227,6 +228,14 @@ class WorkFiles:
             if absent:
                 self._ignored[origin.path].append(f"undeclared sites ({' '.join(absent)})")
         return changes
+
+
+def _by_name(path: Path, found: list[Translation]) -> dict[str, Translation]:
+    by_name = {each.name: each for each in found}
+    if len(by_name) < len(found):
+        twice = next(each.name for each in found if by_name[each.name] is not each)
+        raise BadInput(f"{path}: RequestName: two requests are called {twice!r}")
+    return by_name
 
 
 def _team(spec: RequestSpec, origin: _Origin, scenario: Scenario, assumed: list[str]) -> Table:

@@ -54,6 +54,7 @@ async def serve(database: Path, listener: Listener, stop: asyncio.Event) -> None
     config = uvicorn.Config(
         app,
         lifespan="off",
+        http="h11",  # which keeps the case of headers, whatever else is installed
         ws="none",
         proxy_headers=False,
         log_config=None,

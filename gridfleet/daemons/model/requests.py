@@ -33,12 +33,19 @@ _SITE_LISTS_EDITABLE = (
     *(Request.ASSIGNMENT_APPROVED, Request.STAGING),
     *(Request.ACQUIRED, Request.RUNNING_OPEN),
 )
-_EDITABLE = {
+EDITABLE = {
     "priority": UNFINISHED,
     "site_whitelist": _SITE_LISTS_EDITABLE,
     "site_blacklist": _SITE_LISTS_EDITABLE,
     "team": (Request.ASSIGNMENT_APPROVED,),
+    "trust_sitelists": (Request.ASSIGNMENT_APPROVED,),
 }
+"""The statuses in which each key can be changed. An assignment may change any of them."""
+_NOTE_PRIORITY = """
+    INSERT INTO priority_change (request, at, actor, previous, priority)
+    SELECT id, :now, :actor, priority, :priority FROM request
+    WHERE id = :id AND priority != :priority
+"""
 _UNPUBLISHED = """
     SELECT count(*) FROM task CROSS JOIN publication p ON p.task = task.id
     WHERE task.request = :request AND p.due IS NOT NULL
@@ -93,7 +100,8 @@ async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row
             request=request,
             step=number,
         )
-    chore = Profile(payload=Payload(runtime=spec.cleanup_time), queue=spec.queue, max_tries=0)
+    payload = Payload(runtime=spec.cleanup_time, sampled=False)
+    chore = Profile(payload=payload, queue=spec.queue, max_tries=0)
     for number, step in enumerate(("LogCollect", "Cleanup")):
         await tasks.create(
             tx,
@@ -140,8 +148,8 @@ async def update(
     if status:
         await _check_move(tx, request, status)
     for key in edits if status is not Request.ASSIGNED else ():
-        if current not in _EDITABLE[key]:
-            allowed = ", ".join(state.label for state in _EDITABLE[key])
+        if current not in EDITABLE[key]:
+            allowed = ", ".join(state.label for state in EDITABLE[key])
             raise BadInput(
                 f"request {name!r} is {current.label}; its {key} can be changed when it is "
                 f"assigned anew, or while it is {allowed}"
@@ -175,6 +183,7 @@ async def _edit(tx: Transaction, request: Row, edits: Mapping[str, Any]) -> None
     if both := set(spec.site_whitelist).intersection(spec.site_blacklist):
         raise BadInput(f"request {request['name']!r}: {min(both)} would be in both site lists")
     values = {"id": request["id"], "priority": spec.priority}
+    await tx.execute(_NOTE_PRIORITY, actor=tx.actor, **values)
     await tx.execute(
         "UPDATE request SET plan = :plan, priority = :priority, team = :team WHERE id = :id",
         plan=Plan(

@@ -1,5 +1,0 @@
-"""ReqMgr2's request routes."""
-
-from fastapi import APIRouter
-
-router = APIRouter()
