@@ -126,7 +126,8 @@ def test_a_real_failure_is_found_shrunk_and_replayed_and_no_file_is_overwritten(
 
 async def test_a_run_that_reaches_its_time_limit_fails():
     (failure,) = (await trial.attempt(Case(1, ONE_RETRY | {"until": "2h"}))).failures
-    assert failure == ("never-rests", "at its time limit it still has 1 transfer RETRY")
+    assert failure.kind == "never-rests"
+    assert "cooling off after 'outage of T2_B'" in failure.message
 
 
 @pytest.mark.parametrize(

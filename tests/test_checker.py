@@ -477,7 +477,6 @@ async def test_work_that_cannot_end_is_no_violation(case):
         ("no site", {"sites.T2_C.slots": 5}, "left Available"),
         ("no person assigns", {"daemons.operator.assign": True}, "left new"),
         ("condor hangs", {"faults": []}, "left SUBMITTED"),
-        ("fts hangs", {"daemons.post_job.timeout": "24h"}, "left TRANSFERRING"),
         ("fts hangs", {"daemons.fts_monitor.timeout": "6h"}, "left ACQUIRED"),
         ("dbs hangs", {"faults": []}, "left ACQUIRED"),
         ("held for ever", {"daemons.post_job.held_limit": "7m"}, "left RUNNING"),
@@ -487,6 +486,13 @@ async def test_an_excuse_goes_with_its_cause(case, cure, words):
     record = await started(IMPOSSIBLE[case])
     await Soak(record).run()
     assert words in said(judged_by(record, IMPOSSIBLE[case], cure), "all-work-ends")
+
+
+async def test_a_node_whose_stored_deadline_has_passed_has_no_excuse():
+    record = await started(IMPOSSIBLE["fts hangs"])
+    await Soak(record).run()
+    record.db.execute("UPDATE node SET deadline = 0")
+    assert "left TRANSFERRING" in said(record, "all-work-ends")
 
 
 async def test_a_lost_input_file_excuses_only_a_request_that_needs_it():

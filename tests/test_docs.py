@@ -46,7 +46,7 @@ def anchors(page):
 
 def save(block, otherwise):
     """A block whose first line is a comment with a file's name is saved under that name."""
-    named = re.match(r"# ([\w-]+\.(?:toml|py))\n", block)
+    named = re.match(r"# ([\w-]+\.(?:toml|py|csv))\n", block)
     path = Path(named[1] if named else otherwise)
     path.write_text(block, encoding="utf-8")
     return path
@@ -88,6 +88,8 @@ def test_every_toml_block_is_a_valid_scenario(page):
     }
     Path("request.json").write_text(json.dumps(request))
     Path("reco.jdf").write_text("[main]\nnum_inputs = 0\nnum_outputs = 0\n[exec-0]\nexec = reco\n")
+    for block in blocks(page, "csv"):
+        save(block, "example.csv")
     for block in blocks(page, "toml"):
         load_scenario(save(block, "example.toml"))
 

@@ -149,7 +149,8 @@ async def test_troubled_reports_never_change_what_becomes_of_a_job(kind):
         await survive(work, {"kind": kind, "target": "reports", "rate": 0.4}),
     )
     assert run.rows("job") == calm.rows("job")
-    assert (run.rows("report") == calm.rows("report")) == (kind == "duplicate")
+    told = [sorted(each.rows("report"), key=lambda row: row.id) for each in (run, calm)]
+    assert (told[0] == told[1]) == (kind == "duplicate")
 
 
 async def test_a_job_whose_last_reports_are_lost_is_failed_in_dirac_in_the_end():

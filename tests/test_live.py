@@ -146,7 +146,7 @@ def test_a_run_ends_when_it_is_stuck_or_at_a_limit_unless_told_to_keep_running()
         stuck.says("fleet is up")
         assert "broker" not in stuck.children()
         summary = stuck.summary(4)
-        assert (summary["end"], summary["left"][0]["what"]) == ("stuck", "transfer NEW")
+        assert (summary["end"], summary["why"][0]["counts"]) == ("stuck", {"transfer": 1})
         summary = limited.summary(4)
         assert (summary["end"], summary["simulated_seconds"]) == ("limit", 119 * 60)
         assert summary["states"]["transfer"] == {"RETRY": 1}

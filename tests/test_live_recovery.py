@@ -35,7 +35,7 @@ def assert_same_outcome(summary, expected):
 
 
 def progress(db="a.db"):
-    return value(db, "SELECT count(*) FROM event")
+    return value(db, "SELECT coalesce(max(id), 0) FROM move")
 
 
 async def test_sigkill_of_daemons_the_broker_and_the_whole_fleet_loses_nothing():

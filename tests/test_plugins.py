@@ -142,6 +142,7 @@ async def test_a_backoffs_draw_is_even_and_follows_the_seed():
     source = """transfers = [{ count = 300, publish = false }]
     grid.fts = { failure_rate = 1, slots_per_link = 300 }
     retry.transfer = { backoff = "full-jitter", cooloff = "1h", max_attempts = 2 }
+    expect = ["transfer.cooloff.mean < 1h"]
     """
     first, again, other = [await soak(source, JITTER, seed=seed) for seed in (1, 1, 2)]
     assert first.summary.digest == again.summary.digest != other.summary.digest

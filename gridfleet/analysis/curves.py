@@ -21,7 +21,7 @@ ROUND_TIMES = [
 
 # A move counts from the first instant at or after it.
 _MOVES = """
-    SELECT (time + :step - 1) / :step, source, target, count(*) FROM event
+    SELECT (time + :step - 1) / :step, source, target, sum(count) FROM move
     WHERE target BETWEEN :first AND :last GROUP BY 1, 2, 3
 """
 _SLOTS = """

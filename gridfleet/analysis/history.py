@@ -1,7 +1,8 @@
 """Entities and their transitions, as users see them."""
 
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gridfleet.common.errors import BadInput, suggest
@@ -100,16 +101,24 @@ def transitions(
         conditions.append("code BETWEEN ? AND ?")
         parameters += [min(machine.states), max(machine.states)]
         if id_ is not None:
-            conditions.append(concerning([find(db, machine, id_)["id"]]))
+            conditions.append(concerning([(machine, find(db, machine, id_)["id"])], "code"))
     query = f"""SELECT {", ".join(Transition._fields)} FROM numbered_history
                 WHERE {" AND ".join(conditions)} ORDER BY move"""
     return map(Transition._make, db.execute(query, parameters))
 
 
-def concerning(ids: Collection[int]) -> str:
-    """A condition on `event` or `numbered_history`. It spares most batches their unpacking."""
-    mentioned = " OR ".join(f"instr(subjects, '{id_:d}')" for id_ in ids) or "FALSE"
-    return f"({mentioned}) AND subject IN ({', '.join(map(str, ids))})"
+def concerning(rows: Iterable[tuple[Machine, int]], state: str) -> str:
+    """A condition on `event` or `numbered_history`, whose column `state` has the state entered.
+
+    It spares most batches their unpacking.
+    """
+    ids: defaultdict[Machine, list[str]] = defaultdict(list)
+    for machine, id_ in rows:
+        ids[machine].append(f"{id_:d}")
+    kinds = {m: f"{state} BETWEEN {min(m.states)} AND {max(m.states)}" for m in ids}
+    batches = (f"{kinds[m]} AND instr(subjects, '{id_}')" for m in ids for id_ in ids[m])
+    events = (f"{kinds[m]} AND subject IN ({', '.join(ids[m])})" for m in ids)
+    return f"({' OR '.join(batches) or 'FALSE'}) AND ({' OR '.join(events) or 'FALSE'})"
 
 
 def length(db: sqlite3.Connection) -> int:

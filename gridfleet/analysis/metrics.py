@@ -172,6 +172,8 @@ class Cooloff(NamedTuple):
     waited: float
     attempt: int
     reason: str
+    began: int
+    """The number of that event in history."""
 
 
 class Population:
@@ -250,18 +252,18 @@ class Population:
         events = self._query(f"""
             SELECT subject, iif(source IS NULL, (
                        SELECT created FROM {self.machine.entity} WHERE id = subject), time),
-                   attempt, target, reason
+                   attempt, target, reason, id
             FROM event WHERE {state} IN (source, target)
               AND +subject IN (SELECT x.id {self._rows} AND x.attempt > 1) ORDER BY id
         """)
         entered, waits = {}, []
-        for subject, time, attempt, target, reason in events:
+        for subject, time, attempt, target, reason, event in events:
             if target == state:
-                entered[subject] = time, attempt, reason or ""
+                entered[subject] = time, attempt, reason or "", event
             elif attempt > entered[subject][1]:
-                since, failed_attempt, cause = entered[subject]
+                since, failed_attempt, cause, began = entered[subject]
                 cause = cause.removeprefix("exit 1: ") if self.machine is NODE else cause
-                waits.append(Cooloff((time - since) / SECOND, failed_attempt, cause))
+                waits.append(Cooloff((time - since) / SECOND, failed_attempt, cause, began))
         return waits
 
     @cached_property

@@ -101,7 +101,8 @@ def progress(db: sqlite3.Connection) -> list[Progress]:
             "SELECT id, name, state, priority FROM request"
         )
     }
-    tasks, alone = {}, []
+    tasks: dict[int, Progress] = {}
+    alone: list[Progress] = []
     for id_, kind, name, request in db.execute("SELECT id, kind, name, request FROM task"):
         task = tasks[id_] = Progress(name, kind, id_, _BARE.get(kind, "node"))
         (requests[request].tasks if request else alone).append(task)

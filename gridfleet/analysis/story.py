@@ -30,7 +30,7 @@ _CHILDREN = {
 _EVENTS = """
     SELECT e.time, e.subject, e.attempt, e.source, e.target, e.reason,
            (SELECT name FROM actor WHERE id = e.actor)
-    FROM event e WHERE e.subject IN ({}) ORDER BY e.id
+    FROM event e WHERE {} ORDER BY e.id
 """
 
 
@@ -109,11 +109,11 @@ class Story:
 
     def _tell(self) -> Iterator[Move]:
         """In one pass over the history, which has no index by subject: that would slow a soak."""
-        parts = {(part.entity, part.row["id"]): part for part in self.parts}
-        query = _EVENTS.format(", ".join(str(id_) for _, id_ in parts))
+        parts = {(part.state.machine, part.row["id"]): part for part in self.parts}
+        query = _EVENTS.format(history.concerning(parts, "target"))
         for time, subject, attempt, source, target, reason, actor in self._db.execute(query):
             state = STATES[target]
-            if part := parts.get((state.machine.entity, subject)):
+            if part := parts.get((state.machine, subject)):
                 site = self._site(subject, attempt, time) if part.entity == "job" else None
                 move = Move(time, part.id, attempt, STATES.get(source), state, actor, reason, site)
                 part.moves.append(move)

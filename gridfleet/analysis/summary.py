@@ -146,9 +146,11 @@ def _timers_that_do_not_nest(record: Record) -> list[str]:
 
 def _cooloffs(population: Population, record: Record) -> dict[str, Any]:
     """A wait that a plugin's backoff set has no configured length."""
-    configured = []
+    configured, changes = [], record.changes
     for each in population.cooloffs:
-        policy = getattr(record.scenario.retry, population.machine.entity).for_error(each.reason)
+        earlier = (change.scenario for change in reversed(changes) if change.event < each.began)
+        retry = next(earlier, record.scenario).retry
+        policy = getattr(retry, population.machine.entity).for_error(each.reason)
         if policy.computable:
             configured.append(policy.nominal_wait(each.attempt) / SECOND)
     configured.sort()

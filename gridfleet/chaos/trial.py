@@ -25,7 +25,7 @@ from gridfleet.run.soak import Soak
 NEVER_RESTS, SET_ASIDE = "never-rests", "set-aside"
 
 _BUSY_UNTIL = """
-    SELECT time FROM event ORDER BY id LIMIT 1 OFFSET (SELECT count(*) * 9 / 10 FROM event)
+    SELECT time FROM move WHERE id > (SELECT max(id) * 9 / 10 FROM move) ORDER BY id LIMIT 1
 """
 
 
@@ -85,7 +85,7 @@ async def attempt(case: Case) -> Outcome:
             where = traceback.extract_tb(error.__traceback__)[-1].name
             failures = [Failure(type(error).__name__, f"{error} (in {where})")]
         dice = Dice(f"moments {case.seed}")
-        moves = db.execute("SELECT DISTINCT source, target FROM event WHERE source IS NOT NULL")
+        moves = db.execute("SELECT DISTINCT source, target FROM move WHERE source IS NOT NULL")
         crashes = {fault.name for fault in loaded.scenario.faults_of(FaultKind.CRASH)}
         return Outcome(
             failures=failures,

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from gridfleet.analysis.why import diagnose, explain
+from gridfleet.analysis.why import Diagnosis, Explanation, diagnose, explain
 from gridfleet.cli import options
 from gridfleet.cli.causes import causes
 from gridfleet.cli.output import print_json, seconds, show
@@ -26,14 +26,15 @@ def why(entity: str | None, id_: str | None, db: Path, as_json: bool) -> None:
     """
     if entity is not None and id_ is None:
         raise click.UsageError("give an entity and its id, such as `why request mc-a`, or neither")
+    answer: Diagnosis | Explanation
     with open_record(db) as record:
         stopped = "" if record.dial.owned else ", and stopped"
         if entity is None or id_ is None:
-            answer = diagnosis = diagnose(record)
-            verdict = "Finished" if diagnosis.finished else f"Unfinished{stopped}"
+            answer = diagnose(record)
+            verdict = "Finished" if answer.finished else f"Unfinished{stopped}"
             heading = f"{verdict} at {seconds(answer.simulated_seconds)}"
-            if diagnosis.finished:
-                heading += ": some work rests" if diagnosis.groups else ": nothing is waiting"
+            if answer.finished:
+                heading += ": some work rests" if answer.groups else ": nothing is waiting"
         else:
             answer = explain(record, entity, id_)
             it = answer.subject

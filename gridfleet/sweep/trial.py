@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import traceback
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gridfleet.analysis.metrics import Metric, Metrics
 from gridfleet.analysis.record import Record
@@ -30,7 +30,7 @@ class Order(NamedTuple):
 def fingerprint(loaded: Loaded) -> str:
     """Of all that decides a run, but for its seed and gridfleet itself."""
     paths = {service.value: {"samples"} for service in Sampled}  # their hashes stay in
-    idle = {"seed": True, "description": True, "speed": True, "grid": paths}
+    idle: dict[str, Any] = {"seed": True, "description": True, "speed": True, "grid": paths}
     parts = [loaded.scenario.model_dump_json(exclude=idle)]
     parts += [plugin.sha256 for plugin in loaded.scenario.plugins]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()

@@ -28,8 +28,8 @@ from gridfleet.web.database import Database
 Moves = Counter[tuple[int | None, int]]
 """History rows, by the state left (None for a creation) and the state entered."""
 
-_MOVES_AFTER = "SELECT source, target, count(*) FROM event WHERE id > ? GROUP BY target, source"
-_EVENT = "SELECT id, time, subject, target FROM event"
+_MOVES_AFTER = "SELECT source, target, sum(count) FROM move WHERE id > ? GROUP BY target, source"
+_MOVE = "SELECT id, time, count, target FROM move"
 _SET_ASIDE = " UNION ALL ".join(
     f"""SELECT '{entity}', actor.name FROM {entity} x CROSS JOIN actor ON actor.id = x.actor
         WHERE error IS NOT NULL"""
@@ -51,12 +51,12 @@ class _Tally:
         db = record.db
         with self._lock:
             db.execute("BEGIN")
-            counted = db.execute(f"{_EVENT} WHERE id = ?", self._last[:1]).fetchone()
+            counted = db.execute(f"{_MOVE} WHERE id = ?", self._last[:1]).fetchone()
             same = (record.run_id, tuple(counted or ())) == (self._run, self._last)
             moves, after = (self._moves.copy(), self._last[0]) if same else (Counter(), 0)
             for source, target, count in db.execute(_MOVES_AFTER, [after]):
                 moves[source, target] += count
-            last = db.execute(f"{_EVENT} ORDER BY id DESC LIMIT 1").fetchone()
+            last = db.execute(f"{_MOVE} ORDER BY id DESC LIMIT 1").fetchone()
             self._moves, self._run, self._last = moves, record.run_id, tuple(last or (0,))
             return moves
 
@@ -109,7 +109,7 @@ def _work(moves: Moves, set_aside: Counter[str]) -> Iterator[Metric]:
     for (source, target), count in moves.items():
         present[source] -= count
         present[target] += count
-    legal = [(None, state) for state in STATES]
+    legal: list[tuple[int | None, int]] = [(None, state) for state in STATES]
     legal += [(old, new) for old in STATES.values() for new in old.machine.targets(old)]
     for source, target in dict.fromkeys([*legal, *moves]):
         left, entered = "" if source is None else STATES[source].label, STATES[target]

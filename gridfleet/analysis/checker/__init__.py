@@ -102,12 +102,8 @@ def _findings(evidence: Evidence) -> dict[str, Findings]:
 
 def _describe(db: sqlite3.Connection, invariant: str, finding: Finding, count: int) -> Violation:
     names = {(machine.entity, id_): _name(db, machine, id_) for machine, id_ in finding.rows}
-    theirs = " OR ".join(
-        f"(subject = {id_} AND code BETWEEN {min(machine.states)} AND {max(machine.states)})"
-        for machine, id_ in finding.rows
-    )
     query = f"""SELECT subject, {", ".join(Transition._fields)} FROM numbered_history
-                WHERE {theirs or "FALSE"} ORDER BY move"""
+                WHERE {history.concerning(finding.rows, "code")} ORDER BY move"""
     moves = (
         Transition._make(row[1:])._replace(id=names[row["entity"], row["subject"]])
         for row in db.execute(query)

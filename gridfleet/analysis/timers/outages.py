@@ -7,6 +7,7 @@ from gridfleet.analysis.timers.cooloffs import Publications
 from gridfleet.analysis.timers.routes import Route
 from gridfleet.analysis.timers.transfers import Transfers
 from gridfleet.common.units import NEVER, SECOND, spell_duration
+from gridfleet.daemons.model.work import TaskSpec, TransferSpec
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import Fault, FaultKind
 
@@ -20,7 +21,7 @@ def uncounted(scenario: Scenario) -> list[Fault]:
 
 def head_starts(scenario: Scenario) -> list[str]:
     """The work that does not start at the beginning."""
-    entries = [*scenario.tasks, *scenario.transfers]
+    entries: list[TaskSpec | TransferSpec] = [*scenario.tasks, *scenario.transfers]
     return [
         entry.name
         for entry in entries

@@ -11,6 +11,7 @@ from gridfleet.analysis.timers.transfers import Transfers
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration
 from gridfleet.daemons.changes import changed
+from gridfleet.daemons.model.work import Delivering
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.samples import Samples
@@ -106,7 +107,7 @@ def _in_force(scenario: Scenario) -> dict[int, Scenario]:
 def _daemons(scenario: Scenario, links: Sequence[Route]) -> dict[str, Sequence[str]]:
     """Each entity that the scenario retries, and the daemons whose rules its bounds rest on."""
     blank = not has_work(scenario)
-    delivering = (*scenario.requests, *scenario.tasks, *scenario.transfers)
+    delivering: tuple[Delivering, ...] = (*scenario.requests, *scenario.tasks, *scenario.transfers)
     result: dict[str, Sequence[str]] = {}
     if links:
         awaited = any(route.of_jobs for route in links)

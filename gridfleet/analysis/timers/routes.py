@@ -122,7 +122,8 @@ def _arrivals(work: Work) -> int:
 
 def _largest_output(scenario: Scenario, request: RequestSpec) -> int:
     """NEVER where the jobs are not known until others have run."""
-    if all((each.throughput or NEVER) >= NEVER for each in (scenario.grid.fts, *scenario.links)):
+    throughputs = scenario.grid.fts.throughput, *(link.throughput for link in scenario.links)
+    if all((each or NEVER) >= NEVER for each in throughputs):
         return 0  # sizes do not matter, and splitting is slow
     if request.chain or request.resubmits:
         return NEVER

@@ -88,7 +88,7 @@ class _Pull:
         self._world = scene.scenario
         self._settings = scene.settings(Agent)
         self._inputs: dict[str, _Input] = {}
-        self._full: dict[tuple[int, *tuple[str, ...]], Hold] = {}
+        self._full: dict[tuple[int, tuple[str, ...]], Hold] = {}
 
     def judge(self, text: str, block: int | None) -> Hold:
         plan = read_plan(text)
@@ -104,7 +104,7 @@ class _Pull:
                 return self._no_input(plan, name, block)
         if any(self._load.has_room(site, spec.priority) for site in sites):
             return turn(Agent.name, "pull it")
-        if (key := (spec.priority, *sites)) not in self._full:
+        if (key := (spec.priority, tuple(sites))) not in self._full:
             self._full[key] = self._no_room(spec.priority, sites)
         return self._full[key]
 

@@ -1,7 +1,7 @@
 """From a survey to groups: counts, what waits behind them, and a chain for an example."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from gridfleet.analysis import history
 from gridfleet.analysis.why.answers import Cause, Group, Step
@@ -49,9 +49,9 @@ class Grouper:
             }
             if own:
                 found.append(self._group(cause, own, subject, within))
-        return self._ranked(iter(found))
+        return self._ranked(found)
 
-    def _ranked(self, groups: Iterator[Group]) -> tuple[Group, ...]:
+    def _ranked(self, groups: Iterable[Group]) -> tuple[Group, ...]:
         return tuple(
             sorted(
                 groups, key=lambda g: (gravity(g.cause), -sum(g.counts.values()), g.cause.reason)
@@ -80,7 +80,7 @@ class Grouper:
         return Group(
             cause,
             {entity: len(times) for entity, times in held.items()},
-            {entity: behind[entity] for entity in reversed(MACHINES) if entity in behind},
+            {entity: behind[entity] for entity in reversed(list(MACHINES)) if entity in behind},
             self._until(cause, soonest),
             tuple(step(self._scene, key) for key in reversed(chain)),
         )
@@ -126,7 +126,7 @@ class Grouper:
             above = [(entity, row) for row in self._resubmissions.get(id_, set()) & within[entity]]
         if key == top or not above:
             return [key]
-        between = []
+        between: Iterable[Key] = ()
         if entity == "transfer":
             between = self._scene.tuples("SELECT 'job', job FROM transfer WHERE id = :id", id=id_)
         return [key, *between, *self._chain(above[0], top, within)]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from gridfleet.analysis.why import (
     elements,
@@ -80,7 +81,7 @@ class Survey:
                 yield from rules(self._scene)
         yield from retries.rules(self._scene)
 
-    def _select(self, entity: str, query: str) -> Iterator[tuple[int, ...]]:
+    def _select(self, entity: str, query: str) -> Iterator[Any]:
         if self._scope is None:
             return self._scene.tuples(query)
         if not (rows := self._scope.get(entity)):

@@ -1,7 +1,7 @@
 """submitd: takes jobs from their queues to Condor, and keeps CRS in step with what Condor does."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import partial
 from sqlite3 import Row
 from typing import Annotated
@@ -14,7 +14,7 @@ from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.daemons.base import Daemon, DaemonSettings
 from gridfleet.daemons.crs import staging
-from gridfleet.daemons.crs.shares import allot, queue_target
+from gridfleet.daemons.crs.shares import HEAD_OF_QUEUE, Tally
 from gridfleet.daemons.grid import condor, hpss
 from gridfleet.daemons.grid.condor import Run, Submission
 from gridfleet.daemons.grid.diracx import verdict
@@ -23,9 +23,6 @@ from gridfleet.daemons.grid.status_log import Line
 from gridfleet.daemons.grid.timeline import Cut
 from gridfleet.daemons.model import external, jobs, tasks
 
-_QUEUED, _RUNNING = 1, 3
-"""Stages in `job_tally`. The one between is idle or staging."""
-
 # A job's next run waits until its last one is out of Condor.
 _DUE = """
     SELECT id, attempt, since, task, name, key, node, pool, events, avoid FROM job
@@ -33,12 +30,6 @@ _DUE = """
 """
 _TO_QUEUE = f"""
     SELECT id, state FROM job WHERE state IN ({Job.CREATED}, {Job.RETRY}) AND due <= :now
-"""
-_TALLY = "SELECT * FROM job_tally WHERE jobs > 0"
-_HEAD_OF_QUEUE = f"""
-    SELECT id FROM job INDEXED BY job_queued
-    WHERE state = {Job.QUEUED} AND due = {NEVER} AND pool = :pool AND queue = :queue
-    ORDER BY priority DESC, id LIMIT :count
 """
 _WITHDRAWALS = """
     SELECT w.*, json_extract(task.profile, '$.local') AS local
@@ -139,29 +130,13 @@ class Submitd(Daemon[SubmitdSettings]):
             )
 
     async def _admissible(self, tx: Transaction) -> list[Row]:
-        """The queued jobs that may go on.
-
-        Jobs that may run at the same sites form a pool, and each pool is scaled as a farm of its
-        own. Else those that wait for one full site would keep all others in the queue.
-        """
-        backlog: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        waiting: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        running: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for stage, pool, queue, site, count in await tx.rows(_TALLY):
-            if stage == _RUNNING:
-                running[site][queue] += count
-            else:
-                (backlog if stage == _QUEUED else waiting)[pool][queue] += count
-        priorities = {queue.name: queue.priority for queue in self.world.queues}
-        admitted = []
-        for pool, queued in backlog.items():
+        """The queued jobs that may go on."""
+        scaling = self.settings.q_empty, self.settings.q_full
+        tally, admitted = Tally(await tx.rows(Tally.QUERY), self.world, *scaling), []
+        for pool in tally.backlog:
             sites = json.loads(await tx.value("SELECT sites FROM pool WHERE id = :id", id=pool))
-            busy = sum((running[site] for site in sites), Counter[str]())
-            slots = sum(self.world.farm[site] for site in sites)
-            target = queue_target(slots, busy.total(), self.settings.q_empty, self.settings.q_full)
-            places = allot(target - waiting[pool].total(), queued, busy + waiting[pool], priorities)
-            for queue, count in places.items():
-                admitted += await tx.rows(_HEAD_OF_QUEUE, pool=pool, queue=queue, count=count)
+            for queue, count in tally.places(pool, sites).items():
+                admitted += await tx.rows(HEAD_OF_QUEUE, pool=pool, queue=queue, count=count)
         return admitted
 
 

@@ -53,7 +53,7 @@ async def cluster(address: str) -> AsyncIterator[Cluster]:
     async with AsyncExitStack() as stack:
         stack.enter_context(dask.config.set(_SETTINGS))
         try:
-            client = distributed.Client(
+            client = distributed.Client(  # type: ignore[no-untyped-call]
                 address, asynchronous=True, set_as_default=False, timeout=_CONNECT_SECONDS
             )
             stack.push_async_callback(client.close)

@@ -109,7 +109,7 @@ def over_time(
 ) -> Figure:
     axis = _TimeAxis(0, times[-1])
     x = [axis.length(time) for time in times]
-    traces = [
+    traces: list[Figure] = [
         {"x": x, "y": counts, "name": plain(name, 30), "mode": "lines"}
         | {"line": {"color": colour, "width": 0 if stacked else 2, "shape": "hv"}}
         | ({"stackgroup": "all", "fillcolor": colour} if stacked else {})
@@ -139,7 +139,7 @@ def _counting(top: float) -> Figure:
 def bars(counts: Mapping[str, int], colour: str, ticks: Sequence[str] = ()) -> Figure:
     """With `ticks`, the bars are bins, and those are the edges between them."""
     places = list(range(len(counts)))
-    trace = {
+    trace: Figure = {
         "type": "bar",
         "x": places,
         "y": list(counts.values()),
@@ -147,6 +147,7 @@ def bars(counts: Mapping[str, int], colour: str, ticks: Sequence[str] = ()) -> F
         "hovertext": [f"{label}: {count:,}" for label, count in counts.items()],
         "hovertemplate": _ONLY_TEXT,
     }
+    axis: Figure
     if ticks:
         every = -(-len(ticks) // 6)
         edges = [place - 0.5 for place in range(len(ticks))]
@@ -247,7 +248,7 @@ def timeline(parts: Sequence[Part], marks: Iterable[Mark], now: int) -> Figure:
         "hovertext": [_told(move, "") for _, move in endings],
         "hovertemplate": _ONLY_TEXT,
     }
-    layout = axis.layout(marks) | {
+    layout: Figure = axis.layout(marks) | {
         "height": 70 + 30 * len(parts),
         "yaxis": _rows([f"<b>{part.entity}</b> {plain(part.id, 36)}" for part in parts]),
         "uniformtext": {"minsize": 10, "mode": "hide"},

@@ -40,7 +40,7 @@ Count = Annotated[int, Query(ge=0, le=10**15)]
 Text = Annotated[str, Query(max_length=2000)]
 
 
-def _page(template: str, status: int = 200, **context: Any) -> Response:
+def _page(template: str, status: int = 200, /, **context: Any) -> Response:
     return HTMLResponse(rendering.render(template, served=True, **context), status, _HEADERS)
 
 

@@ -24,7 +24,7 @@ def read(body: bytes) -> list[Document]:
         raise BadKey("body", "has a key twice, with different values") from None
     except BadKey as error:
         raise BadKey("body", str(error)) from None
-    found = whole if isinstance(whole, list) else [whole]
+    found: list[Any] = whole if isinstance(whole, list) else [whole]
     if not 0 < len(found) <= MAX_REQUESTS or not all(isinstance(each, dict) for each in found):
         raise BadKey("body", f"expected a JSON object, or a list of 1 to {MAX_REQUESTS:,}")
     return found

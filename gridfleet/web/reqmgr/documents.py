@@ -102,7 +102,7 @@ def _as_run(plan: Plan) -> Document:
     if spec.resubmits:
         return {"RequestType": RequestType.RESUBMISSION, "OriginalRequestName": spec.resubmits}
     top = {"Campaign": spec.campaign} if spec.campaign else {}
-    source = {"InputDataset": spec.input_dataset} if spec.input_dataset else {}
+    source: Document = {"InputDataset": spec.input_dataset} if spec.input_dataset else {}
     for kind, task in ONLY_TASK.items():
         if source and task == spec.task and not spec.chain:
             return {"RequestType": kind, **top, **source}

@@ -95,8 +95,8 @@ def _gathered(document: Document, key: str) -> Any:
     tasks, shared = _tasks(document), document.get(key)
     by_task = isinstance(shared, dict) and key != "LumiList" and not _TASK.fullmatch(key)
     if not any(key in task for task in tasks):
-        return list(shared.values()) if tasks and by_task else shared
-    distinct = []
+        return list(document[key].values()) if tasks and by_task else shared
+    distinct: list[Any] = []
     for task in tasks:
         value = task.get(key, None if by_task else shared)
         for each in value if isinstance(value, list) else [value]:
