@@ -52,15 +52,17 @@ class Lanes(Service):
 
     async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:
         """Start newly queued items on the slots that are free."""
+        in_lane = f"FROM {self.table} WHERE {OPEN} AND lane = :lane"
         for lane in sorted(set(lanes)):
-            active = await tx.value(
-                f"SELECT count(*) FROM {self.table} "
-                f"WHERE {OPEN} AND lane = :lane AND phase = {ACTIVE}",
+            ((active, queued),) = await tx.rows(
+                f"""SELECT (SELECT count(*) {in_lane} AND phase = {ACTIVE}),
+                           (SELECT count(*) FROM (
+                                SELECT 1 {in_lane} AND phase = {QUEUED} LIMIT :slots))""",
                 lane=lane,
+                slots=self.slots(lane),
             )
-            free = self.slots(lane) - active
             # The slot of an item that ends at once is for `advance` to pass on, and not also here.
-            slots = [tx.now] * len(await self._queue(tx, lane, free))
+            slots = [tx.now] * min(self.slots(lane) - active, queued)
             await self._fill(tx, lane, slots, again=False)
         await self.advance(tx)
         self.reschedule(tx)
@@ -70,7 +72,7 @@ class Lanes(Service):
             f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND phase = {QUEUED} "
             "ORDER BY id LIMIT :count",
             lane=lane,
-            count=max(count, 0),
+            count=count,
         )
 
     async def _fill(self, tx: Transaction, lane: str, free: list[int], *, again: bool) -> int:

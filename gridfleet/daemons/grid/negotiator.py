@@ -108,24 +108,25 @@ class Negotiation:
         return reopens == time and self._free[site] > 0
 
     async def _match(self, time: int, sites: set[str]) -> None:
-        queue = []
+        queue, free = [], self._free
         for cluster in self._clusters:
-            if cluster.idle and not sites.isdisjoint(cluster.ad.sites):
+            if cluster.idle and not sites.isdisjoint(cluster.ad.site_set):
                 await cluster.turn_page(self._tx, 0)
-                queue.append((-cluster.ad.priority, cluster.page[0]["id"], cluster))
+                allowed = sorted(sites & cluster.ad.site_set)
+                queue.append((-cluster.ad.priority, cluster.page[0]["id"], cluster, allowed))
         heapq.heapify(queue)
         while queue and sites:
-            priority, _, cluster = heapq.heappop(queue)
-            room = {site: self._free[site] for site in sorted(sites) if site in cluster.ad.sites}
+            priority, _, cluster, allowed = heapq.heappop(queue)
+            room = {site: slots for site in allowed if (slots := free[site])}
             if not room:
                 continue
             job = cluster.page.popleft()
             cluster.idle -= 1
             await cluster.turn_page(self._tx, job["id"])
             if cluster.idle:
-                heapq.heappush(queue, (priority, cluster.page[0]["id"], cluster))
+                heapq.heappush(queue, (priority, cluster.page[0]["id"], cluster, allowed))
             site = await self._start(job, cluster.ad, room, time)
-            if not self._free[site]:
+            if not free[site]:
                 sites.remove(site)
 
     async def _start(self, job: Row, ad: Ad, room: dict[str, int], time: int) -> str:

@@ -89,6 +89,10 @@ class Ad(Settings):
     priority: int
     has_output: bool
 
+    @cached_property
+    def site_set(self) -> frozenset[str]:
+        return frozenset(self.sites)
+
 
 @lru_cache(maxsize=4096)
 def read_ad(text: str) -> Ad:
