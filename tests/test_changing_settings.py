@@ -66,6 +66,14 @@ def minutes(entity, state):
     return lambda result: [time / MINUTE for time in result.times(entity, to=state)]
 
 
+def test_the_summary_gives_each_wait_the_cooloff_that_was_then_configured():
+    init("""transfers = [{}]
+    grid.fts.failure_rate = 1
+    actions = [{ at = "1h", set = { "retry.transfer.cooloff" = "30m" } }]""")
+    configured = ask("soak", "--resume")["cooloffs"]["transfer"]["configured"]
+    assert (configured["min"], configured["max"]) == (30 * MINUTE, 2 * HOUR)
+
+
 def policies(key, value, expected):
     return HOPELESS, {f"retry.{of}.{key}": value for of in RETRIED}, waits, [expected] * 3
 

@@ -15,6 +15,9 @@ ERRANDS = {
 """What keeps a run going though it is no entity: work and actions to come, runs to be taken out
 of Condor, status reports on their way in or out, and copies that only FTS has not given up."""
 
+NOTE_STUCK = "REPLACE INTO meta SELECT 'stuck', coalesce(max(id), 0) FROM move"
+"""For whoever finds that nothing more can happen. It holds until history grows."""
+
 _ANYTHING = "SELECT " + " OR ".join(
     f"EXISTS (SELECT 1 FROM {rows})"
     for rows in (
@@ -28,3 +31,9 @@ _ANYTHING = "SELECT " + " OR ".join(
 def finished(db: sqlite3.Connection) -> bool:
     """Nothing more arrives, and everything is terminal or rests for a person."""
     return not db.execute(_ANYTHING).fetchone()[0]
+
+
+def stuck(db: sqlite3.Connection) -> bool:
+    query = """SELECT 1 FROM meta
+               WHERE name = 'stuck' AND value = (SELECT coalesce(max(id), 0) FROM move)"""
+    return bool(db.execute(query).fetchone())

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import structlog
 
+from gridfleet.analysis.finish import NOTE_STUCK
 from gridfleet.common.clock import Mode, StoredClock
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.store.connection import Connection, ThreadedConnection, is_busy
@@ -61,6 +62,9 @@ class Keeper:
 
     def note_left_out(self, daemons: list[str]) -> None:
         self._unwritten.append((_LEFT_OUT, {"names": json.dumps(daemons)}))
+
+    def note_stuck(self) -> None:
+        self._unwritten.append((NOTE_STUCK, {}))
 
     def note(self, notice: str) -> None:
         self._unwritten.append((_ADD_NOTICE, {"text": notice}))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 
 from gridfleet.analysis import checker
-from gridfleet.analysis.finish import finished
+from gridfleet.analysis.finish import NOTE_STUCK, finished
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
 from gridfleet.common.bus import Bus
@@ -73,7 +73,9 @@ class Soak:
         tasks = await self._start()
         try:
             await self._watch(tasks, glance)
-            end = self._settle_clock()
+            if (end := self._settle_clock()) is End.STUCK:
+                async with self._connection.transaction():
+                    await self._connection.execute(NOTE_STUCK)
         except _Violated:
             end, self.failed_fast = End.STOPPED, True
         finally:

@@ -94,7 +94,8 @@ class Supervisor:
                 await self._start_daemons(keeper, glance)
                 if self.launch.fail_fast:
                     self._tasks.append(asyncio.create_task(self._check_invariants()))
-                end = await self._watch(keeper, glance)
+                if (end := await self._watch(keeper, glance)) is End.STUCK:
+                    keeper.note_stuck()
             finally:
                 try:
                     await keeper.halt()

@@ -36,7 +36,7 @@ def diagnose(record: Record) -> Diagnosis:
     with _snapshot(record) as scene:
         groups = Grouper(scene, Survey(scene)).everything()
         return Diagnosis(
-            scene.now / SECOND, finished(scene.db), groups, notes(scene) if groups else ()
+            scene.time / SECOND, finished(scene.db), groups, notes(scene) if groups else ()
         )
 
 
@@ -55,7 +55,7 @@ def explain(record: Record, entity: str, id: str) -> Explanation:
             ended = machine.entity == "transfer" or not groups
         said = notes(scene) if groups else ()
         return Explanation(
-            scene.now / SECOND, subject, ended, groups or ending(scene, row, subject), said
+            scene.time / SECOND, subject, ended, groups or ending(scene, row, subject), said
         )
 
 

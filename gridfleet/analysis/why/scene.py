@@ -5,14 +5,20 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from gridfleet.analysis.finish import stuck
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.why.answers import Cause, Verdict
 from gridfleet.common.store.transaction import bind
+from gridfleet.common.units import NEVER
 from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.grid.negotiator import BUSY
 
 S = TypeVar("S", bound=DaemonSettings)
 
 _LISTED = 3
+_LAST_FREEZE = f"""
+    SELECT coalesce(max(silent_from), 0) FROM condor_run WHERE phase = {BUSY} AND ends >= {NEVER}
+"""
 
 
 class Hold(NamedTuple):
@@ -53,7 +59,14 @@ class Scene:
         self.db = record.db
         self.scenario = record.in_force()
         self.dial = record.dial
-        self.now = self.dial.now()
+        self.time = self.dial.now()
+        self.now = max(self.time, *self._final_blows()) if stuck(self.db) else self.time
+        """A stuck run's clock rests at its last change, which may come before what stops it."""
+
+    def _final_blows(self) -> Iterator[int]:
+        """The beginnings of faults and freezes that never end."""
+        yield from (fault.at for fault in self.scenario.faults if fault.end >= NEVER)
+        yield self.db.execute(_LAST_FREEZE).fetchone()[0]
 
     def rows(self, query: str, **parameters: Any) -> list[sqlite3.Row]:
         return self.db.execute(query, bind(parameters, self.now)).fetchall()
