@@ -9,11 +9,10 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.metrics import Dimension, Metric
 from gridfleet.cli.output import console, show, table
 from gridfleet.sweep.cells import Cell, Change, Difference, Sweep, Verdict
 from gridfleet.sweep.intervals import Estimate
-from gridfleet.sweep.measures import show_value
+from gridfleet.sweep.measures import in_points, show_value
 from gridfleet.sweep.plan import Plan, spell
 from gridfleet.sweep.runs import Run
 
@@ -104,9 +103,7 @@ def _mean(name: str, found: Estimate, runs: int) -> Text:
 def _difference(name: str, found: Difference) -> Text:
     if found.change is Change.SAME:
         return Text("same", "dim")
-    text = "+" * ((found.mean or 0) > 0) + _with_interval(name, found)
-    if Metric.parse(name).dimension is Dimension.SHARE and found.mean is not None:
-        text = f"{text.replace('%', '')} points"
+    text = "+" * ((found.mean or 0) > 0) + in_points(_with_interval(name, found))
     return Text(f"{text}, within noise", "dim") if found.change is Change.NOISE else Text(text)
 
 

@@ -50,6 +50,11 @@ def show_value(name: str, value: float | None) -> str:
             return _figures(value)
 
 
+def in_points(text: str) -> str:
+    """A difference of shares is in percentage points, and not relative."""
+    return f"{text.replace('%', '')} points" if "%" in text else text
+
+
 def _figures(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 

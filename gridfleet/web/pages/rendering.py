@@ -17,7 +17,7 @@ from gridfleet.common.logs import show_time
 from gridfleet.common.states import MACHINES, STATES
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.sweep.cells import Sweep
-from gridfleet.sweep.measures import show_value
+from gridfleet.sweep.measures import in_points, show_value
 from gridfleet.web.pages import colours, settings, sweeps, words
 
 ASSETS = {
@@ -99,6 +99,7 @@ def _environment() -> jinja2.Environment:
         "asset": asset,
         "fingerprint": fingerprint,
         "show_value": show_value,
+        "in_points": in_points,
         "expectation": Expectation.parse,
         "version": version("gridfleet"),
         "Column": Column,
