@@ -1,4 +1,4 @@
-"""The guides to plugins and to changing settings: each command prints what the page shows."""
+"""Each command of a guide prints what the page shows."""
 
 import re
 import shlex
@@ -11,6 +11,11 @@ from gridfleet.cli.main import main
 
 ROOT = Path(__file__).resolve().parent.parent
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+GUIDES = sorted(
+    page.name
+    for page in (ROOT / "docs").glob("*.md")
+    if "```console\n$ gridfleet" in page.read_text(encoding="utf-8")
+)
 
 
 def pattern(shown):
@@ -18,8 +23,9 @@ def pattern(shown):
     return ".*".join(r"\s+".join(map(re.escape, part.split())) for part in shown.split("..."))
 
 
-@pytest.mark.parametrize("name", ["plugins.md", "changing-settings.md"])
-def test_each_command_of_the_guide_prints_what_it_shows(name):
+@pytest.mark.parametrize("name", GUIDES)
+def test_each_command_of_the_guide_prints_what_it_shows(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     Path("examples").symlink_to(ROOT / "examples")
     commands = 0
     for kind, text in FENCE.findall((ROOT / "docs" / name).read_text(encoding="utf-8")):
@@ -34,4 +40,4 @@ def test_each_command_of_the_guide_prints_what_it_shows(name):
             for line in shown:
                 assert re.search(pattern(line), result.output), f"{line}\n{result.output}"
             commands += 1
-    assert commands > 5
+    assert commands > 1
