@@ -211,6 +211,7 @@ def test_values_are_split_at_the_commas_between_them(text, values):
         (f"--vary {COOLOFF}=1h,soon", f"with {COOLOFF}=soon"),
         (f"--vary {COOLOFF}=1h --by cooloff", COOLOFF),
         ("--metric transfer.FAILD", "FAILED"),
+        ("--metric transfer[destination=T2_US_MTI].count", "T2_US_MIT"),
         ("--vary k=1,2 --seeds 60000", "limit"),
         (" ".join(f"--vary k{n}=1,2" for n in range(40)), "limit"),
         ("--scheduler nonsense://127.0.0.1:0", "tcp://HOST"),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.metrics import Metric
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
@@ -293,11 +294,16 @@ def _action_problems(scenario: Scenario, action: Action) -> Problems:
 
 
 def _check_expectation(scenario: Scenario, text: str) -> None:
-    """A misspelt filter would select nothing, and `== 0` would pass for the wrong reason."""
     try:
         metric = Expectation.parse(text).metric
     except BadInput as error:
         raise BadKey("expect", str(error)) from None
+    for problem in misspelt_filters(scenario, metric):
+        raise BadKey("expect", f"{text!r}: {problem}")
+
+
+def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
+    """One would select nothing, and `== 0` would pass for the wrong reason."""
     work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
     sites = {site.name for site in scenario.sites}
     sites |= {
@@ -313,5 +319,4 @@ def _check_expectation(scenario: Scenario, text: str) -> None:
             known = {getattr(entry, key) for entry in work if hasattr(entry, key)}
         else:
             known = sites - {""}
-        for _, problem in _unknown(key, value, sorted(known)):
-            raise BadKey("expect", f"{text!r}: {problem}")
+        yield from (problem for _, problem in _unknown(key, value, sorted(known)))

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.metrics import Dimension, Metric
+from gridfleet.common.errors import BadInput
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
 from gridfleet.daemons.scenario import Scenario
+from gridfleet.scenario.checks import misspelt_filters
 
 
 def choose(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple[str, ...]:
@@ -13,6 +15,10 @@ def choose(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple[str, ..
 
     A latency counts only what succeeded, so the share that did not is always beside it.
     """
+    for name in asked:
+        problems = [next(misspelt_filters(each, Metric.parse(name)), None) for each in scenarios]
+        if all(problems):
+            raise BadInput(f"--metric {name}: {problems[0]}")
     expected = [Expectation.parse(text).name for each in scenarios for text in each.expect]
     chosen: dict[Metric, str] = {}
     for name in asked or [*expected, *(name for each in scenarios for name in _usual(each))]:
