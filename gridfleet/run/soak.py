@@ -10,9 +10,10 @@ from gridfleet.analysis.finish import NOTE_STUCK, finished
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.summary import End
 from gridfleet.common.bus import Bus
-from gridfleet.common.clock import Mode, StoredClock
+from gridfleet.common.clock import LEASE, Mode, StoredClock
 from gridfleet.common.loop import serve
 from gridfleet.common.session import Hook, Runtime
+from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.virtual import Schedule, VirtualClock
 from gridfleet.daemons.model.actions import SETTING_CHANGED
@@ -23,6 +24,8 @@ _WITHOUT = "INSERT OR REPLACE INTO meta VALUES ('without', ?)"
 
 _GLANCE = 0.2
 _COMMIT_EVERY = 1.0
+_WORK_PER_COMMIT = 50
+"""A slow commit is followed by so many times as much work, as far as the lease allows."""
 _CHECK_GROWTH = 1.25
 """A check reads all history. Spaced like this, they cost about five final checks together."""
 
@@ -72,7 +75,8 @@ class Soak:
             await self._connection.execute(_WITHOUT, [json.dumps(self._left_out)])
         tasks = await self._start()
         try:
-            await self._watch(tasks, glance)
+            with schema.room_for(self._record.db, sum(self._record.scenario.farm.values())):
+                await self._watch(tasks, glance)
             if (end := self._settle_clock()) is End.STUCK:
                 async with self._connection.transaction():
                     await self._connection.execute(NOTE_STUCK)
@@ -105,11 +109,12 @@ class Soak:
         return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
 
     async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:
-        committed, pending = 0.0, set(tasks)
+        commit_at, pending = 0.0, set(tasks)
         while pending:
-            if time.monotonic() - committed > _COMMIT_EVERY:
+            if (began := time.monotonic()) > commit_at:
                 await self._commit()
-                committed = time.monotonic()
+                work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
+                commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
             done, pending = await asyncio.wait(
                 pending, timeout=_GLANCE, return_when=asyncio.FIRST_EXCEPTION
             )

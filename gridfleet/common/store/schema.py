@@ -17,7 +17,8 @@ FORMAT = 1
 """A released format is never edited: a change adds one to this, and comes with a migration."""
 
 _CACHED_PAGES = 6000
-"""24 MB at most: room for what a large soak changes between two commits."""
+_PAGES_PER_SLOT = 0.4
+_MOST_CACHED_PAGES = 100_000
 
 _ENTITY_COLUMNS = """id INTEGER PRIMARY KEY,
     state INTEGER NOT NULL, attempt INTEGER NOT NULL DEFAULT 1,
@@ -56,6 +57,17 @@ def connect(path: Path | None, *, mode: str = "rw") -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+@contextmanager
+def room_for(db: sqlite3.Connection, slots: int) -> Iterator[None]:
+    """Cache the rows of so many running jobs, which are spread over every table."""
+    pages = min(max(round(slots * _PAGES_PER_SLOT), _CACHED_PAGES), _MOST_CACHED_PAGES)
+    db.execute(f"PRAGMA cache_size = {pages}")
+    try:
+        yield
+    finally:
+        db.execute(f"PRAGMA cache_size = {_CACHED_PAGES}")
 
 
 def create_tables(db: sqlite3.Connection) -> None:
