@@ -85,13 +85,14 @@ def pages() -> Iterator[str]:
     crab_task(100_000)
     with _started("serving", "serve", "--db", "soak.db") as (_, line):
         web = httpx.Client(base_url=line.split()[1], trust_env=False, timeout=60)
+        web.get("/static/pages.css")  # the port is open before the server has started
         slowest, began = dict.fromkeys(PAGES, 0.0), time.perf_counter()
         waiting = True
         while waiting:
             replies = {path: web.get(path).raise_for_status() for path in PAGES}
             for path, reply in replies.items():
                 slowest[path] = max(slowest[path], reply.elapsed.total_seconds())
-            waiting = any('class="pending' in reply.text for reply in replies.values())
+            waiting = any(' pending">' in reply.text for reply in replies.values())
             time.sleep(1)
         yield f"all parts are in after {time.perf_counter() - began:.0f} s"
         for path in PAGES:
