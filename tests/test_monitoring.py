@@ -143,11 +143,12 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
     token = "s3cr3t-of-the-web-server"
     Path("token").write_text(token)
     monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
-    scenario = write_scenario('[[requests]]\nstate = "assignment-approved"', ["ms_transferor"])
+    work = '[[requests]]\nname = "work"\nstate = "assignment-approved"'
+    scenario = write_scenario(work, ["ms_transferor"])
     options = "--db", "a.db", "--log-level", "debug", "--token-file", "token", "--keep-running"
     watch = [program("mosquitto_sub", "mosquitto-clients"), "-h", "127.0.0.1", "-p", guarded]
     watch += ["--cafile", "cert.pem", "-u", "ops", "-P", PASSWORD, "-i", "watcher"]
-    watch += ["-v", "-t", "gridfleet/+/request/#", "-C", "2", "-W", str(PATIENCE)]
+    watch += ["-v", "-t", "gridfleet/+/request/#", "-C", "3", "-W", str(PATIENCE)]
     broker = f"mqtts://ops:{PASSWORD}@127.0.0.1:{guarded}"
     with ExitStack() as stack:
         watcher = stack.enter_context(subprocess.Popen(watch, stdout=subprocess.PIPE, text=True))
@@ -183,6 +184,7 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
     ((run_id,),) = series(reply, "run_info", "run")
     assert f"mqtts://ops@127.0.0.1:{guarded}, topics gridfleet/{run_id}/#" in fleet.log
     moves = query("a.db", "SELECT to_state, time FROM history WHERE from_state IS NOT NULL")
+    moves.append(("edited", moves[0][1]))  # the assignment gives a team and sites
     assert {topic: json.loads(payload) for topic, payload in heard.items()} == {
         f"gridfleet/{run_id}/request/{status}": {"count": 1, "time": time} for status, time in moves
     }
