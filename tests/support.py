@@ -7,6 +7,9 @@ import tomllib
 from collections import Counter
 
 import gridfleet
+from gridfleet.analysis.record import Record
+from gridfleet.common.store import schema
+from gridfleet.run.database import fill
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 
@@ -45,6 +48,13 @@ def scenario(source):
 async def soak(source, overrides=None, db=None):
     async with gridfleet.load(scenario(source), overrides=overrides, db=db) as fleet:
         return Run(await fleet.soak(), await fleet.history())
+
+
+async def in_memory(loaded):
+    """The record of a loaded scenario, with nothing run."""
+    db = schema.connect(None)
+    await fill(db, loaded)
+    return Record(db, None)
 
 
 def command(*arguments):

@@ -1,14 +1,13 @@
 """The pages in Chromium: they draw, show names as text, load nothing else, and follow a run."""
 
-import os
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import pytest
 import servers
 from commands import run
+from fleets import lacks
 from pictures import ERROR, FAULT, MARKUP, REQUEST, SITE, soaked
 from playwright.sync_api import expect, sync_playwright
 
@@ -19,7 +18,7 @@ PATIENCE = 60_000
 def in_chromium(*visits):
     """Each visit gets the page, and returns the prefix of the only addresses it may have asked."""
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+        lacks("Chromium is not installed")
     expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=QUIET.split())

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import cache
 
 import pytest
-from support import cli, cli_json, scenario, soak
+from support import cli, cli_json, in_memory, scenario, soak
 
 from gridfleet.analysis.checker import EXAMPLES, invariants, verify
 from gridfleet.analysis.finish import finished
@@ -18,7 +18,6 @@ from gridfleet.common import states
 from gridfleet.common.store import schema
 from gridfleet.common.units import HOUR, MINUTE
 from gridfleet.daemons.grid.fts import EXISTS
-from gridfleet.run.database import fill
 from gridfleet.run.soak import Soak
 from gridfleet.scenario.loader import load_scenario
 
@@ -47,9 +46,7 @@ _CODES = {machine.states.__name__: machine.states for machine in states.MACHINES
 
 
 async def started(source, changes=()):
-    db = schema.connect(None)
-    await fill(db, load_scenario(scenario(source), list(changes)))
-    return Record(db, None)
+    return await in_memory(load_scenario(scenario(source), list(changes)))
 
 
 @cache

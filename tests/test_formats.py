@@ -6,12 +6,11 @@ run-1 is `soak demo --until 100m`, and sweep-1 is
 
 import lzma
 import re
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 from commands import ask, init
+from fleets import query
 
 from gridfleet.common.store import schema
 from gridfleet.sweep import results
@@ -23,15 +22,10 @@ def restore(name):
     Path("t.db").write_bytes(lzma.decompress((FORMATS / f"{name}.db.xz").read_bytes()))
 
 
-def read(query):
-    with closing(sqlite3.connect("t.db")) as db:
-        return db.execute(query).fetchall()
-
-
 def layout():
-    statements = read("SELECT sql FROM sqlite_schema WHERE sql IS NOT NULL")
+    statements = query("t.db", "SELECT sql FROM sqlite_schema WHERE sql IS NOT NULL")
     tables = {tuple(re.sub(r"--.*", "", sql).split()) for (sql,) in statements}
-    return tables, read("SELECT * FROM state")
+    return tables, query("t.db", "SELECT * FROM state")
 
 
 def test_the_present_format_is_as_it_was_released():
@@ -44,11 +38,11 @@ def test_the_present_format_is_as_it_was_released():
 @pytest.mark.parametrize("number", range(1, schema.FORMAT + 1))
 def test_a_run_keeps_its_history_and_carries_on(number):
     restore(f"run-{number}")
-    before = read("SELECT * FROM history")
+    before = query("t.db", "SELECT * FROM history")
     assert len(before) > 5000
     summary = ask("soak", "--resume")
     assert (summary["states"]["request"], summary["violations"]) == ({"normal-archived": 3}, [])
-    assert read("SELECT * FROM history")[: len(before)] == before
+    assert query("t.db", "SELECT * FROM history")[: len(before)] == before
 
 
 @pytest.mark.parametrize("number", range(1, results.FORMAT + 1))

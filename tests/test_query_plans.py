@@ -2,10 +2,9 @@
 
 import re
 
-from gridfleet.analysis.record import Record
-from gridfleet.common.store import schema
+from support import in_memory
+
 from gridfleet.common.store.connection import InlineConnection
-from gridfleet.run.database import fill
 from gridfleet.run.soak import Soak
 from gridfleet.scenario.loader import load_scenario
 
@@ -28,14 +27,8 @@ def scans(db, query, parameters=()):
     return found - SIZED_BY_THE_SCENARIO - EMPTIED_AS_THEY_ARE_READ
 
 
-async def started(name):
-    db = schema.connect(None)
-    await fill(db, load_scenario(name))
-    return db
-
-
 async def test_a_scan_is_seen_also_behind_an_alias():
-    db = await started({})
+    db = (await in_memory(load_scenario({}))).db
     assert scans(db, "SELECT * FROM job j WHERE j.name = 'x'") == {"job"}
     assert scans(db, "SELECT * FROM node JOIN job ON job.name = node.name") == {"job", "node"}
     assert scans(db, "SELECT id FROM job WHERE error IS NOT NULL") == set()
@@ -54,11 +47,11 @@ async def test_no_cycle_scans_a_table_that_grows(monkeypatch):
         monkeypatch.setattr(InlineConnection, method, call)
 
     names = "demo", "unhappy-paths", "tape-thrash", "late-report", "timers-do-not-nest"
-    databases = [await started(name) for name in names]
+    records = [await in_memory(load_scenario(name)) for name in names]
     for method in ("fetch", "execute", "execute_many"):
         spy(method)
-    for db in databases:
-        await Soak(Record(db, None)).run()
+    for record in records:
+        await Soak(record).run()
     assert len(statements) > 200
-    found = {query: scans(db, query, parameters) for query, parameters in statements.items()}
+    found = {query: scans(record.db, query, parameters) for query, parameters in statements.items()}
     assert {" ".join(query.split()): tables for query, tables in found.items() if tables} == {}

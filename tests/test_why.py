@@ -6,17 +6,14 @@ from pathlib import Path
 
 import pytest
 from commands import ask, init, run
-from support import HOUR, MINUTE, soak
+from support import HOUR, MINUTE, in_memory, soak
 
 from gridfleet.analysis import history
-from gridfleet.analysis.record import Record
 from gridfleet.analysis.why import Verdict, diagnose, explain
 from gridfleet.chaos.cases import Drawn
 from gridfleet.common.states import MACHINES
-from gridfleet.common.store import schema
 from gridfleet.common.units import SECOND
 from gridfleet.daemons.world.faults import FaultKind
-from gridfleet.run.database import fill
 from gridfleet.run.soak import Soak
 from gridfleet.scenario.tables import read_change
 
@@ -175,12 +172,10 @@ CALLED_OFF = {"KILLED", "CancelRequested", "aborted", "rejected", "force-complet
 @pytest.mark.parametrize("seed", range(1, SEEDS + 1))
 async def test_what_is_foretold_of_a_drawn_run_comes_true(seed):
     """Each cause is known, nothing impossible succeeds, and nothing moves before its time."""
-    loaded, records = Drawn().case(seed).load(), []
-    for until in ((7, 50, 130, 400)[seed % 4] * MINUTE * SECOND, None):
-        await fill(db := schema.connect(None), loaded)
-        records.append(Record(db, None))
-        await Soak(records[-1], until=until).run()
-    cut, whole = records
+    loaded = Drawn().case(seed).load()
+    cut, whole = await in_memory(loaded), await in_memory(loaded)
+    await Soak(cut, until=(7, 50, 130, 400)[seed % 4] * MINUTE * SECOND).run()
+    await Soak(whole).run()
     on_schedule = not loaded.scenario.faults_of(FaultKind.PAUSE)
     for group in diagnose(cut).groups:
         assert group.cause.code != "unexplained"

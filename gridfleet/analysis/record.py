@@ -18,6 +18,9 @@ from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import AT_POINTS
 
+NOTE_LEFT_OUT = "REPLACE INTO meta VALUES ('without', :names)"
+ADD_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', :text) WHERE name = 'notices'"
+
 _CHANGES = """
     SELECT at, event, key, value, actor.name FROM setting_change c JOIN actor ON actor.id = c.actor
     ORDER BY c.id

@@ -10,6 +10,7 @@ from pathlib import Path
 import structlog
 
 from gridfleet.analysis.finish import NOTE_STUCK
+from gridfleet.analysis.record import ADD_NOTICE, NOTE_LEFT_OUT
 from gridfleet.common.clock import Mode, StoredClock
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.store.connection import Connection, ThreadedConnection, is_busy
@@ -24,8 +25,6 @@ _COUNT_RESTART = """
     INSERT INTO member (name, restarts) VALUES (:name, 1)
     ON CONFLICT DO UPDATE SET restarts = restarts + 1
 """
-_LEFT_OUT = "REPLACE INTO meta VALUES ('without', :names)"
-_ADD_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', :text) WHERE name = 'notices'"
 
 
 class Keeper:
@@ -61,13 +60,13 @@ class Keeper:
         self._unwritten.append((_COUNT_RESTART, {"name": name}))
 
     def note_left_out(self, daemons: list[str]) -> None:
-        self._unwritten.append((_LEFT_OUT, {"names": json.dumps(daemons)}))
+        self._unwritten.append((NOTE_LEFT_OUT, {"names": json.dumps(daemons)}))
 
     def note_stuck(self) -> None:
         self._unwritten.append((NOTE_STUCK, {}))
 
     def note(self, notice: str) -> None:
-        self._unwritten.append((_ADD_NOTICE, {"text": notice}))
+        self._unwritten.append((ADD_NOTICE, {"text": notice}))
 
     async def renew(self, speed: float, *, head_start: float = 0) -> None:
         """At speed 0 the clock stays at rest."""

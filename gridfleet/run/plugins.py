@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from gridfleet.analysis.record import ADD_NOTICE
 from gridfleet.common.session import Runtime
 from gridfleet.common.states import NODE, PUBLICATION, TRANSFER
 from gridfleet.daemons.base import DaemonSettings
@@ -11,7 +12,6 @@ from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
 
 _PLUGIN = "INSERT INTO plugin (name, sha256, daemons, backoffs, since) VALUES (?, ?, ?, ?, ?)"
-_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', ?) WHERE name = 'notices'"
 _SCENARIO = "UPDATE meta SET value = ? WHERE name = 'scenario'"
 
 # Work that starts in a cooloff is first backdated, which is not yet its deadline.
@@ -38,7 +38,7 @@ async def record_plugins(runtime: Runtime, scenario: Scenario) -> None:
             await connection.execute(_PLUGIN, [plugin.name, plugin.sha256, *supplies, now])
             await connection.execute(_SCENARIO, [scenario.model_dump_json()])
             for notice in _unread_settings(scenario, plugin):
-                await connection.execute(_NOTICE, [notice])
+                await connection.execute(ADD_NOTICE, {"text": notice})
             for each in (NODE, TRANSFER, PUBLICATION) if plugin.backoffs else ():
                 trigger = _NOTE_COOLOFFS.format(entity=each.entity, cooloff=each.cooloff)
                 await connection.execute(trigger)

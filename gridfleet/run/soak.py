@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from gridfleet.analysis import checker
 from gridfleet.analysis.finish import NOTE_STUCK, finished
-from gridfleet.analysis.record import Record
+from gridfleet.analysis.record import NOTE_LEFT_OUT, Record
 from gridfleet.analysis.summary import End
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import LEASE, Mode, StoredClock
@@ -19,8 +19,6 @@ from gridfleet.common.virtual import Schedule, VirtualClock
 from gridfleet.daemons.model.actions import SETTING_CHANGED
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import courier, members
-
-_WITHOUT = "INSERT OR REPLACE INTO meta VALUES ('without', ?)"
 
 _GLANCE = 0.2
 _COMMIT_EVERY = 1.0
@@ -72,7 +70,7 @@ class Soak:
         async with self._connection.transaction():
             await self._stored.read(self._connection)
             await self._stored.claim(self._connection, Mode.SOAK)
-            await self._connection.execute(_WITHOUT, [json.dumps(self._left_out)])
+            await self._connection.execute(NOTE_LEFT_OUT, {"names": json.dumps(self._left_out)})
         tasks = await self._start()
         try:
             with schema.room_for(self._record.db, sum(self._record.scenario.farm.values())):

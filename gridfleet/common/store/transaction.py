@@ -148,8 +148,7 @@ class Transaction:
             return []
         table = state.machine.entity
         first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
-        entry = self._entry(state) | defaults
-        entry = {"state": state.value, "created": self.now, **entry}
+        entry = {**self._entry(state), "state": state.value, "created": self.now, **defaults}
         await self.insert(table, rows, **entry)
         made = [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
         for (attempt, reason), group in _alike(rows, {"attempt": 1} | entry, "attempt", "reason"):

@@ -71,15 +71,18 @@ class Tally:
                 (self.backlog if stage == _QUEUED else self._waiting)[pool][queue] += count
 
     def target(self, sites: Sequence[str]) -> int:
-        slots = sum(self._world.farm[site] for site in sites)
-        return queue_target(slots, self._busy(sites).total(), *self._scaling)
+        return self._target(sites, self._busy(sites))
 
     def places(self, pool: int, sites: Sequence[str]) -> Counter[str]:
         """By queue, how many of a pool's jobs may go on now."""
-        waiting = self._waiting[pool]
+        busy, waiting = self._busy(sites), self._waiting[pool]
         priorities = {queue.name: queue.priority for queue in self._world.queues}
-        room = self.target(sites) - waiting.total()
-        return allot(room, self.backlog[pool], self._busy(sites) + waiting, priorities)
+        room = self._target(sites, busy) - waiting.total()
+        return allot(room, self.backlog[pool], busy + waiting, priorities)
+
+    def _target(self, sites: Sequence[str], busy: Counter[str]) -> int:
+        slots = sum(self._world.farm[site] for site in sites)
+        return queue_target(slots, busy.total(), *self._scaling)
 
     def _busy(self, sites: Sequence[str]) -> Counter[str]:
         return sum((self._running[site] for site in sites), Counter[str]())
