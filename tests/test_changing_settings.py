@@ -157,7 +157,8 @@ async def started(table):
 
 async def finish(db):
     record = Record(db, None)
-    summary = summarise(record, await Soak(record).run())
+    await Soak(record).run()
+    summary = summarise(record)
     return Run(summary, list(history.transitions(db)))
 
 

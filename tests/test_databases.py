@@ -1,6 +1,7 @@
 """Bad databases and brokers get a clear message, and no file is harmed or left half made."""
 
 import json
+import resource
 import socket
 import sqlite3
 from contextlib import closing, nullcontext
@@ -75,14 +76,45 @@ def test_a_file_that_cannot_be_used_is_named_and_left_as_it_is(spoil, message):
     assert files() == before
 
 
+@pytest.mark.usefixtures("_made")
 def test_nothing_is_overwritten_without_force():
-    DB.write_text("my notes")
+    before = files()
     for command in ("init", "soak", "up"):
         assert "a.db: exists; add --force" in refused(command, "--db", DB)
     assert "sead" in refused("init", "--db", DB, "--force", "--set", "sead=2")
-    assert files() == {DB: b"my notes"}
+    assert files() == before
     assert cli_json("init", "--db", DB, "--force", "--seed", 7)["seed"] == 7
     assert list(files()) == [DB]
+
+
+@pytest.mark.parametrize("make", [lambda: DB.write_text("seed = 2"), of_another_program])
+def test_force_replaces_nothing_but_a_gridfleet_database(make):
+    DB.touch()
+    make()
+    before = files()
+    for command in ("init", "soak", "up"):
+        assert "a.db: is not a gridfleet database" in refused(command, "--db", DB, "--force")
+    assert files() == before
+
+
+@pytest.mark.usefixtures("_made")
+def test_force_keeps_the_old_file_if_the_disk_fills_as_the_new_one_is_closed():
+    """Its journal fits, and the file itself does not: SQLite empties the journal as it grows."""
+    rows = "".join(f"A,B,{n},\n" for n in range(1, 350_000))
+    Path("m.csv").write_text(f"source,destination,duration,error\n{rows}")
+    Path("s.toml").write_text(
+        'grid.fts.samples = "m.csv"\nsites = [{name = "A"}, {name = "B"}]\n'
+        'transfers = [{source = "A", destination = "B"}]'
+    )
+    cli("init", "s.toml", "--db", "whole.db")
+    limit, before = Path("whole.db").stat().st_size - 4096, files()
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    done = cli("init", "s.toml", "--db", DB, "--force", status=1, preexec_fn=fill_the_disk)
+    assert "no database was made" in done.stderr
+    assert files() == before
 
 
 def test_readers_take_the_latest_run_and_writers_must_name_one():

@@ -115,7 +115,8 @@ async def test_dying_after_any_commit_changes_no_path_and_repeats_no_report(grid
         while not finished:
             soak = Soak(record, hook=die_after_a_change)
             with suppress(Crash):
-                finished = await soak.run()
+                await soak.run()
+                finished = True
     assert len(crashes) > 5
     assert paths("crashing.db") == paths(calm.db)
     assert reports("crashing.db") == calm.reports()

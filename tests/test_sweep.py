@@ -173,8 +173,8 @@ def test_a_sweep_that_is_cut_short_says_how_to_carry_on(added, mischief, status)
 
 
 def test_a_run_that_crashes_is_reported_and_the_others_go_on(monkeypatch, added):
-    def brittle(record, end):
-        return summarise(record, end) if record.scenario.seed == 1 else 1 / 0
+    def brittle(record):
+        return summarise(record) if record.scenario.seed == 1 else 1 / 0
 
     with monkeypatch.context() as patch:
         patch.setattr("gridfleet.sweep.trial.summarise", brittle)

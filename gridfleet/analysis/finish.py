@@ -1,7 +1,13 @@
-"""Whether a run has finished."""
+"""A run's verdict: how it ended, and which invariants held. Every reader asks `verdict`."""
 
+import json
 import sqlite3
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
 
+from gridfleet.analysis import checker
+from gridfleet.analysis.record import Record
 from gridfleet.common.states import MACHINES
 
 ERRANDS = {
@@ -15,8 +21,16 @@ ERRANDS = {
 """What keeps a run going though it is no entity: work and actions to come, runs to be taken out
 of Condor, status reports on their way in or out, and copies that only FTS has not given up."""
 
-NOTE_STUCK = "REPLACE INTO meta SELECT 'stuck', coalesce(max(id), 0) FROM move"
-"""For whoever finds that nothing more can happen. It holds until history grows."""
+_VERSION = "json_array((SELECT coalesce(max(id), 0) FROM move), (SELECT changes FROM clock))"
+NOTE_END = f"""
+    REPLACE INTO meta VALUES (
+        'end', json_object('end', :end, 'violations', json(:violations), 'version', {_VERSION}))
+"""
+"""Takes an `end_note`, which holds until the database is changed or run again."""
+FORGET_END = "DELETE FROM meta WHERE name = 'end'"
+_NOTED_END = f"""
+    SELECT value FROM meta WHERE name = 'end' AND json_extract(value, '$.version') = {_VERSION}
+"""
 
 _ANYTHING = "SELECT " + " OR ".join(
     f"EXISTS (SELECT 1 FROM {rows})"
@@ -28,12 +42,53 @@ _ANYTHING = "SELECT " + " OR ".join(
 )
 
 
+class End(StrEnum):
+    FINISHED = "finished"
+    STUCK = "stuck"
+    LIMIT = "limit"
+    """`until`, `--wall-limit` or the ten-year horizon."""
+    STOPPED = "stopped"
+    RUNNING = "running"
+
+
+class Verdict(NamedTuple):
+    end: End
+    invariants: list[str]
+    """Those that were checked."""
+    violations: list[dict[str, Any]]
+    failed_fast: bool
+
+
 def finished(db: sqlite3.Connection) -> bool:
     """Nothing more arrives, and everything is terminal or rests for a person."""
     return not db.execute(_ANYTHING).fetchone()[0]
 
 
-def stuck(db: sqlite3.Connection) -> bool:
-    query = """SELECT 1 FROM meta
-               WHERE name = 'stuck' AND value = (SELECT coalesce(max(id), 0) FROM move)"""
-    return bool(db.execute(query).fetchone())
+def end_note(end: End, violations: Sequence[checker.Violation]) -> dict[str, object]:
+    """The parameters of NOTE_END. The violations are those at which `--fail-fast` stopped."""
+    return {"end": end.value, "violations": json.dumps([each.as_dict() for each in violations])}
+
+
+def end_of(record: Record) -> End:
+    if finished(record.db):
+        return End.FINISHED
+    if record.dial.owned:
+        return End.RUNNING
+    noted = End(_noted(record.db)["end"])
+    return End.STOPPED if noted is End.FINISHED else noted
+
+
+def verdict(record: Record) -> Verdict:
+    """Call it within a transaction, since a live fleet writes on."""
+    end, stopped_at = end_of(record), _noted(record.db)["violations"]
+    at_rest = end in (End.FINISHED, End.STUCK)
+    found = [each.as_dict() for each in checker.verify(record, at_rest=at_rest)]
+    # A violation can heal while the fleet is stopping.
+    return Verdict(
+        end, list(checker.invariants(at_rest=at_rest)), found or stopped_at, bool(stopped_at)
+    )
+
+
+def _noted(db: sqlite3.Connection) -> dict[str, Any]:
+    row = db.execute(_NOTED_END).fetchone()
+    return json.loads(row[0]) if row else {"end": End.STOPPED, "violations": []}

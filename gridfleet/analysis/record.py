@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -33,6 +34,21 @@ class Record:
     path: str | None
     plugins: tuple[Plugin, ...] = ()
     """The code that the caller has brought, to run it with. A reader needs none."""
+
+    def __post_init__(self) -> None:
+        self._inode = self._inode_now()
+
+    @property
+    def moved(self) -> bool:
+        """Whether its file was moved, deleted or replaced since it was opened."""
+        return self._inode_now() != self._inode
+
+    def _inode_now(self) -> tuple[int, int] | None:
+        try:
+            status = Path(self.file).stat() if self.file else None
+        except OSError:
+            return None
+        return (status.st_dev, status.st_ino) if status else None
 
     def meta(self, name: str) -> str:
         return str(self.db.execute("SELECT value FROM meta WHERE name = ?", [name]).fetchone()[0])

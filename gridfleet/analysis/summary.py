@@ -1,14 +1,13 @@
 """The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import asdict, dataclass
-from enum import StrEnum
 from typing import Any
 
-from gridfleet.analysis import checker, history
+from gridfleet.analysis import history
 from gridfleet.analysis.digest import digest
 from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.finish import verdict
 from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.timers.nesting import unnested
@@ -22,6 +21,8 @@ RETRIED = ("node", "transfer", "publication")
 PERCENTILES = ("p50", "p95", "p99", "max")
 SPREAD = ("min", "median", "max")
 
+_FAILED_FAST = "--fail-fast stopped the run at the first check that found a violation."
+
 STANDARD_METRICS = [
     *(f"{entity}.{end}" for entity in TIMED for end in ("count", "unsuccessful.share")),
     *(f"{entity}.latency.{how}" for entity in TIMED for how in PERCENTILES),
@@ -32,15 +33,6 @@ STANDARD_METRICS = [
     *("input_file.recalls.mean", "input_file.recalls.max"),
     *("daemon.restarts", "run.duration"),
 ]
-
-
-class End(StrEnum):
-    FINISHED = "finished"
-    STUCK = "stuck"
-    LIMIT = "limit"
-    """`until`, `--wall-limit` or the ten-year horizon."""
-    STOPPED = "stopped"
-    RUNNING = "running"
 
 
 @dataclass(frozen=True)
@@ -77,13 +69,7 @@ class Summary:
         return asdict(self)
 
 
-def summarise(
-    record: Record, end: End, notices: tuple[str, ...] = (), *, without: Collection[str] = ()
-) -> Summary:
-    """`end` is why the run ended, unless it turns out to have finished.
-
-    `without` names the daemons that were left out.
-    """
+def summarise(record: Record) -> Summary:
     db, scenario = record.db, record.scenario
     db.execute("BEGIN")  # one snapshot, though a live fleet writes on
     try:
@@ -96,8 +82,7 @@ def summarise(
             expectation = Expectation.parse(text)
             value = values[expectation.name] = metrics.value(expectation.metric)
             expectations.append({"expect": text, "value": value, "ok": expectation.met_by(value)})
-        at_rest = done or end is End.STUCK
-        violations = checker.verify(record, at_rest=at_rest, without=without)
+        end, invariants, violations, failed_fast = verdict(record)
         if violations or not all(each["ok"] for each in expectations):
             status = 3
         else:
@@ -107,7 +92,7 @@ def summarise(
             scenario=record.meta("name"),
             seed=scenario.seed,
             finished=done,
-            end=(End.FINISHED if done else end).value,
+            end=end.value,
             simulated_seconds=now / SECOND,
             transitions=history.length(db),
             digest=digest(db),
@@ -122,14 +107,14 @@ def summarise(
             },
             cooloffs={entity: _cooloffs(metrics.of(entity), record) for entity in RETRIED},
             why=[asdict(group) for group in diagnosis.groups],
-            invariants=list(checker.invariants(at_rest=at_rest)),
-            violations=[each.as_dict() for each in violations],
+            invariants=invariants,
+            violations=violations,
             expectations=expectations,
             notices=[
                 *record.notices,
                 *_timers_that_do_not_nest(record),
                 *diagnosis.notes,
-                *notices,
+                *([_FAILED_FAST] if failed_fast else []),
             ],
             exit_status=status,
         )

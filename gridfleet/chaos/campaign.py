@@ -11,7 +11,7 @@ import tomli_w
 
 from gridfleet.chaos.cases import NET, Case, Drawn, Given, Supplies, as_written
 from gridfleet.chaos.points import ALL_POINTS, Moment, Point
-from gridfleet.chaos.trial import Failure, Verdict, judge, rehearse
+from gridfleet.chaos.trial import RESUMED, ROW_ORDER, Failure, Verdict, judge, rehearse
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import HORIZON, HOUR, spell_duration
@@ -38,7 +38,16 @@ class Found:
 class Campaign:
     """Its results can be read at any time, also after `run` was cancelled."""
 
-    def __init__(self, source: Drawn | Loaded, seeds: range, *, crash_points: bool) -> None:
+    def __init__(
+        self,
+        source: Drawn | Loaded,
+        seeds: range,
+        *,
+        crash_points: bool,
+        arguments: Sequence[str] = (),
+    ) -> None:
+        """`arguments` give the source on the command line."""
+        self._arguments = arguments
         loaded = source.case(seeds.start).load() if isinstance(source, Drawn) else source
         self._supplies = Supplies(loaded.scenario.plugins, loaded.samples)
         self._source = (
@@ -111,7 +120,7 @@ class Campaign:
         else:
             self.seeds_run += 1
         if verdict.shrunk:
-            self.found.append(_keep(case, *verdict.shrunk))
+            self.found.append(_keep(case, *verdict.shrunk, self._arguments))
         elif not case.crash:
             for point, moment in outcome.moments.items():
                 best = [*self._moments[point], (moment, case.seed)]
@@ -128,11 +137,14 @@ def legal_transitions() -> Sequence[tuple[State, State]]:
     ]
 
 
-def _keep(drawn: Case, case: Case, failure: Failure) -> Found:
+def _keep(drawn: Case, case: Case, failure: Failure, arguments: Sequence[str]) -> Found:
     about = f"Seed {case.seed} of gridfleet chaos. {failure.kind}: {failure.message}"
     path = _write(f"chaos-{case.seed}", tomli_w.dumps(case.table | {"description": about}))
     plugins = [word for each in case.supplies.plugins for word in ("--plugin", str(each.path))]
-    options = [*plugins, *["--fail-fast"] * case.fail_fast]
+    if failure.kind in (RESUMED, ROW_ORDER):  # a single soak cannot show these
+        command = ["chaos", *arguments, *plugins, "--seed", str(case.seed), "--seeds", "1"]
+    else:
+        command = ["soak", str(path), *plugins, *(["--fail-fast"] if case.fail_fast else [])]
     return Found(
         seed=case.seed,
         crash_point=" at ".join(case.crash) if case.crash else None,
@@ -141,7 +153,7 @@ def _keep(drawn: Case, case: Case, failure: Failure) -> Found:
         faults_drawn=len(drawn.faults),
         faults_kept=len(case.faults),
         file=str(path),
-        command=shlex.join(["gridfleet", "soak", str(path), *options]),
+        command=shlex.join(["gridfleet", *command]),
     )
 
 

@@ -5,12 +5,13 @@ import sqlite3
 import traceback
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count, zip_longest
 from typing import NamedTuple
 
-from gridfleet.analysis import checker
-from gridfleet.analysis.finish import finished
+from gridfleet.analysis import history
+from gridfleet.analysis.finish import End, verdict
+from gridfleet.analysis.history import Transition
 from gridfleet.analysis.record import Record
-from gridfleet.analysis.summary import End
 from gridfleet.analysis.why import diagnose
 from gridfleet.chaos.cases import PLANNED_CRASH, Case
 from gridfleet.chaos.dice import Dice
@@ -18,11 +19,15 @@ from gridfleet.chaos.points import Moment, Point, Survey
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES
 from gridfleet.common.store import schema
+from gridfleet.common.units import HORIZON, MINUTE, SECOND, spell_duration
 from gridfleet.daemons.world.faults import FaultKind
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
 
 NEVER_RESTS, SET_ASIDE = "never-rests", "set-aside"
+RESUMED, ROW_ORDER = "resume-differs", "row-order-differs"
+
+_STOPS = 4
 
 _BUSY_UNTIL = """
     SELECT time FROM move WHERE id > (SELECT max(id) * 9 / 10 FROM move) ORDER BY id LIMIT 1
@@ -31,7 +36,7 @@ _BUSY_UNTIL = """
 
 class Failure(NamedTuple):
     kind: str
-    """An invariant, the type of an exception, `set-aside` or `never-rests`."""
+    """An invariant, the type of an exception, or one of the four kinds above."""
     message: str
 
 
@@ -77,7 +82,10 @@ async def attempt(case: Case) -> Outcome:
         try:
             await database.fill(db, loaded)
             soak = Soak(record, hook=note, fail_fast=case.fail_fast)
-            failures = _judge(record, await soak.run())
+            await soak.run()
+            failures = _judge(record)
+            if not failures and not case.crash:
+                failures = await _repeat(case, record)
             moments = dict(survey.moments(soak.clock))
         except BadInput:
             raise
@@ -114,21 +122,85 @@ async def shrink(case: Case, failure: Failure) -> tuple[Case, Failure]:
     return case, failure
 
 
-def _judge(record: Record, end: End) -> list[Failure]:
-    db = record.db
-    at_rest = finished(db) or end is End.STUCK
+def _judge(record: Record) -> list[Failure]:
+    db, (end, _, violations, _) = record.db, verdict(record)
     failures = [
         Failure(SET_ASIDE, f"a {entity}: {error}")
         for entity in MACHINES
         for (error,) in db.execute(f"SELECT error FROM {entity} WHERE error IS NOT NULL LIMIT 1")
     ]
-    for violation in checker.verify(record, at_rest=at_rest):
-        about = "".join(f"{entity} {id_}: " for entity, id_ in violation.entities[:1])
-        failures.append(Failure(violation.invariant, about + violation.message))
+    for violation in violations:
+        about = "".join(f"{each['entity']} {each['id']}: " for each in violation["entities"][:1])
+        failures.append(Failure(violation["invariant"], about + violation["message"]))
     if end is End.LIMIT:
         left = "; ".join(group.cause.reason for group in diagnose(record).groups)
         failures.append(Failure(NEVER_RESTS, f"at its time limit work is left: {left}"))
     return failures
+
+
+async def _repeat(case: Case, first: Record) -> list[Failure]:
+    """Run it again, stopped and resumed, on a SQLite that gives unordered rows in reverse."""
+    stops = _draw_stops(Dice(f"stops {case.seed}"), first)
+    if not await _difference(case, first, stops, reverse=False):
+        return []
+    if difference := await _difference(case, first, [], reverse=False):
+        return [Failure(ROW_ORDER, f"under PRAGMA reverse_unordered_selects, {difference}")]
+    times = ", ".join(spell_duration(stop.time) for stop in stops)
+    difference = await _difference(case, first, stops, reverse=False)
+    return [Failure(RESUMED, f"stopped at {times} and resumed, {difference}")]
+
+
+class _Stop(NamedTuple):
+    time: int
+    points: int | None
+    """So many points after that time, as by Ctrl-C or a kill. None is at it, as by `--until`."""
+
+
+def _draw_stops(dice: Dice, run: Record) -> list[_Stop]:
+    """At or just after the instants in which something moved, or a fault struck a daemon."""
+    moves = [time for (time,) in run.db.execute("SELECT DISTINCT time FROM move ORDER BY 1")]
+    strikes = [time for (time,) in run.db.execute("SELECT DISTINCT at FROM strike ORDER BY 1")]
+    times = {
+        dice.choice(instants) + dice.one(0, 0, dice.randrange(10 * MINUTE))
+        for instants in (moves, strikes)
+        if instants
+        for _ in range(_STOPS)
+    }
+    return [_Stop(time, dice.one(None, dice.randrange(20))) for time in sorted(times)]
+
+
+async def _difference(case: Case, first: Record, stops: list[_Stop], *, reverse: bool) -> str:
+    with closing(schema.connect(None)) as db:
+        db.execute(f"PRAGMA reverse_unordered_selects = {reverse}")
+        await database.fill(db, case.load())
+        for stop in (*stops, _Stop(first.scenario.until or HORIZON, None)):
+            await _soak_until(Record(db, None, case.supplies.plugins), stop)
+        db.execute("PRAGMA reverse_unordered_selects = OFF")
+        pairs = zip_longest(history.transitions(first.db), history.transitions(db))
+        for number, (was, now) in enumerate(pairs, start=1):
+            if was != now:
+                return f"transition {number} is {_spell(now)}, and not {_spell(was)}"
+        was_over, now_over = first.dial.now(), Record(db, None).dial.now()
+        if was_over != now_over:
+            return f"it ends at {spell_duration(now_over)}, and not {spell_duration(was_over)}"
+    return ""
+
+
+def _spell(row: Transition | None) -> str:
+    if row is None:
+        return "missing"
+    return f"{row.entity} {row.id} to {row.to_state} at {spell_duration(round(row.time * SECOND))}"
+
+
+async def _soak_until(record: Record, stop: _Stop) -> None:
+    passed = count()
+
+    async def interrupt(point: str) -> None:
+        if soak.clock.now >= stop.time and next(passed) == stop.points:
+            soak.stop()
+
+    soak = Soak(record, until=stop.time if stop.points is None else None, hook=interrupt)
+    await soak.run()
 
 
 def _struck(db: sqlite3.Connection, faults: set[str]) -> set[Point]:

@@ -59,7 +59,11 @@ async def chaos(
         if scenario
         else Drawn(pairs, Supplies(plugins))
     )
-    campaign = Campaign(source, range(seed, seed + seeds), crash_points=crash_points)
+    arguments = [scenario] if scenario else []
+    arguments += [word for change in changes for word in ("--set", change)]
+    campaign = Campaign(
+        source, range(seed, seed + seeds), crash_points=crash_points, arguments=arguments
+    )
     began = time.monotonic()
     finished = await batch.unless_stopped(_with_progress(campaign, jobs, scheduler))
     report = _report(campaign, finished, time.monotonic() - began)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from gridfleet.analysis.record import Record
-from gridfleet.analysis.summary import End, summarise
+from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
 from gridfleet.cli.output import print_json, show, states_table, transition_line
@@ -32,7 +32,7 @@ async def init(run: NewRun, plugins: tuple[Plugin, ...], as_json: bool) -> None:
     Work may start in any state; see `state`, `attempt` and `age` in the scenario reference.
     """
     with open_record(await run.create(run.load(plugins))) as record:
-        summary = summarise(record, End.STOPPED)
+        summary = summarise(record)
     if as_json:
         print_json(summary.as_dict())
     else:

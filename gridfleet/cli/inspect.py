@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from gridfleet.analysis.history import Transition, transitions
-from gridfleet.analysis.summary import End, summarise
+from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.output import print_csv, show, table, transition_line
 from gridfleet.cli.summary import print_summary
@@ -22,7 +22,7 @@ from gridfleet.scenario import files
 def status(db: Path, as_json: bool) -> None:
     """Summarise a database, live or stopped."""
     with open_record(db) as record:
-        summary = summarise(record, End.RUNNING if record.dial.owned else End.STOPPED)
+        summary = summarise(record)
     print_summary(summary, as_json)
 
 

@@ -1,6 +1,5 @@
 """`gridfleet up`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -10,7 +9,6 @@ from gridfleet.cli import options
 from gridfleet.cli.dashboard import watching
 from gridfleet.cli.options import NewRun
 from gridfleet.cli.serve import listening
-from gridfleet.cli.soak import FAILED_FAST
 from gridfleet.cli.summary import conclude
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
@@ -85,12 +83,8 @@ async def up(
         supervisor = Supervisor(record, launch)
         with stop_on_signal(supervisor.stop):
             with watching(supervisor) as glance:
-                end = await supervisor.run(glance)
-            notices = (FAILED_FAST,) if supervisor.violations else ()
-            summary = summarise(record, end, notices, without=without)
-    if supervisor.violations and not summary.violations:  # it passed while the fleet was stopping
-        seen = [each.as_dict() for each in supervisor.violations]
-        summary = replace(summary, violations=seen, exit_status=3)
+                await supervisor.run(glance)
+            summary = summarise(record)
     conclude(summary, as_json)
 
 

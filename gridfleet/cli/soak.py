@@ -5,7 +5,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from gridfleet.analysis import history
 from gridfleet.analysis.record import Record
-from gridfleet.analysis.summary import End, summarise
+from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
 from gridfleet.cli.output import console
@@ -17,8 +17,6 @@ from gridfleet.run import courier, members
 from gridfleet.run.database import open_to_run
 from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.soak import Soak
-
-FAILED_FAST = "--fail-fast stopped the run at the first check that found a violation."
 
 
 @click.command()
@@ -54,13 +52,12 @@ async def soak(
     with open_to_run(path, plugins) as record:
         soaking = Soak(record, until=run.until, without=without, fail_fast=fail_fast)
         with stop_on_signal(soaking.stop):
-            end = await _with_progress(soaking, record)
-            notices = (FAILED_FAST,) if soaking.failed_fast else ()
-            summary = summarise(record, end, notices, without=without)
+            await _with_progress(soaking, record)
+            summary = summarise(record)
     conclude(summary, as_json)
 
 
-async def _with_progress(soaking: Soak, record: Record) -> End:
+async def _with_progress(soaking: Soak, record: Record) -> None:
     """The bar runs to the time limit, or to the end of the last stream; else it only pulses."""
     scenario = record.scenario
     work = (*scenario.requests, *scenario.tasks, *scenario.jobs, *scenario.transfers)
@@ -84,4 +81,4 @@ async def _with_progress(soaking: Soak, record: Record) -> End:
             about = f"{show_time(now)}  {history.length(record.db):,} transitions"
             progress.update(bar, completed=now, description=about, refresh=True)
 
-        return await soaking.run(glance)
+        await soaking.run(glance)

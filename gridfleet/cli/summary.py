@@ -11,9 +11,10 @@ from rich.text import Text
 
 from gridfleet.analysis.checker import invariants
 from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.finish import End
 from gridfleet.analysis.history import Transition
 from gridfleet.analysis.metrics import Dimension
-from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, End, Summary
+from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, Summary
 from gridfleet.cli.causes import causes
 from gridfleet.cli.output import (
     percent,

@@ -6,8 +6,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from gridfleet.analysis import checker
-from gridfleet.analysis.finish import finished
+from gridfleet.analysis.finish import End, verdict
 from gridfleet.cli import options
 from gridfleet.cli.output import print_json, show
 from gridfleet.cli.summary import invariant_report
@@ -20,17 +19,16 @@ from gridfleet.run.database import open_record
 def verify(db: Path, as_json: bool) -> None:
     """Check that nothing was lost or done twice, in a database that is live or stopped.
 
-    What must hold in the end is checked only if the run has finished. Exits 3 on a violation.
+    What must hold in the end is checked only if the run has finished or is stuck. Exits 3 on a
+    violation.
     """
     with open_record(db) as record:
         record.db.execute("BEGIN")  # one snapshot, though a live fleet writes on
-        done = finished(record.db)
-        violations = [each.as_dict() for each in checker.verify(record, at_rest=done)]
+        end, checked, violations, _ = verdict(record)
         notices = list(record.departures())
-    checked = list(checker.invariants(at_rest=done))
     if as_json:
-        verdict = {"invariants": checked, "violations": violations, "notices": notices}
-        print_json({"db": str(db), "finished": done, **verdict})
+        found = {"invariants": checked, "violations": violations, "notices": notices}
+        print_json({"db": str(db), "finished": end is End.FINISHED, "end": end, **found})
     else:
         notes = (f"Note: {notice}" for notice in notices)
         show(*invariant_report(checked, violations), *notes, Text(f"database {db}", "dim"))

@@ -62,8 +62,8 @@ class Session:
 
     @asynccontextmanager
     async def transaction(self, step: str) -> AsyncIterator[Transaction]:
-        runtime, connection = self.runtime, self.runtime.connection
         await self.passes(step)
+        runtime, connection = self.runtime, self.runtime.connection
         async with connection.transaction():
             now = await runtime.clock.read(connection)
             if runtime.catch_up:

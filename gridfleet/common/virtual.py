@@ -6,6 +6,7 @@ the slot at which polling would have found the work. So history does not depend 
 
 import asyncio
 import heapq
+from dataclasses import dataclass
 
 from gridfleet.common.errors import RunFailed
 from gridfleet.common.store.connection import Connection
@@ -28,135 +29,170 @@ class VirtualClock:
         self.last_change = self.now
 
 
+@dataclass(slots=True)
+class Booking:
+    """What a sleeping member is waiting for."""
+
+    slot: int = NEVER
+    """The time of its next turn."""
+    due: int = 0
+    seen: int = -1
+    began: int = -1
+    """The count of changes and the time, when its last cycle began."""
+    paused: bool = False
+    missed: int = NEVER
+    """The earliest wake-up that came during a pause."""
+
+
 class Schedule:
-    """Hands the turn from member to member until nothing is left, or `until` is passed."""
+    """Hands the turn from member to member until nothing is left, or `until` is passed.
+
+    Between two turns, its whole state is `last_turn` and each alarm's `booking`.
+    """
 
     def __init__(self, clock: VirtualClock, until: int, *, polling: bool) -> None:
         self.clock = clock
         self.until = until
         self.polling = polling
+        self.last_turn = (clock.now, -1)
+        self.in_turn = False
+        self.stopped = False
+        """No further turn is given."""
         self.exhausted = False
         """The run ended because nothing more can happen."""
-        self.over = False
+        self.over = asyncio.Event()
         self._alarms: list[VirtualAlarm] = []
         self._turns: list[tuple[int, int]] = []
-        self._passed = (clock.now, -1)
         self._awake = 0
-        self._stopping = False
         self._this_instant = 0
 
-    def alarm(self, interval: int) -> "VirtualAlarm":
-        """Add a member, behind those already added."""
-        self._alarms.append(VirtualAlarm(self, len(self._alarms), interval))
+    def alarm(self, interval: int, booking: Booking | None = None) -> "VirtualAlarm":
+        """Add a member, behind those already added. With a booking, it is already asleep."""
+        alarm = VirtualAlarm(self, len(self._alarms), interval, booking)
+        self._alarms.append(alarm)
         self._awake += 1
-        return self._alarms[-1]
-
-    def stop(self) -> None:
-        """End the run when the current instant is over."""
-        self.until, self._stopping = self.clock.now, True
+        if alarm.booking.slot < NEVER:
+            heapq.heappush(self._turns, (alarm.booking.slot, alarm.place))
+        return alarm
 
     def book(self, alarm: "VirtualAlarm", earliest: int, interval: int) -> None:
         slot = next_multiple(max(earliest, self.clock.now), interval)
-        if (slot, alarm.place) <= self._passed:
+        if (slot, alarm.place) <= self.last_turn:
             slot += interval
-        if slot < alarm.slot:
-            alarm.slot = slot
+        if slot < alarm.booking.slot:
+            alarm.booking.slot = slot
             heapq.heappush(self._turns, (slot, alarm.place))
 
-    def yield_turn(self) -> None:
+    def begin_turn(self, alarm: "VirtualAlarm") -> None:
+        slot, alarm.booking.slot = alarm.booking.slot, NEVER
+        self._this_instant = self._this_instant + 1 if slot == self.clock.now else 0
+        self.clock.now = slot
+        self.last_turn = max(self.last_turn, (slot, alarm.place))
+        self.in_turn = True
+
+    def end_turn(self) -> None:
+        self.in_turn = False
         self._awake -= 1
         if self._awake:
             return
-        endless = self._this_instant > MAX_TURNS_PER_INSTANT // (100 if self._stopping else 1)
-        if endless and not self._stopping:
+        if self._this_instant > MAX_TURNS_PER_INSTANT:
             raise RunFailed(
                 "simulated time stands still: work goes round and round in no time; "
                 'give a cooloff or an interval that is now "0s" some length, or limit the attempts'
             )
-        if endless or (alarm := self._next()) is None:
-            self.over = True
-            for each in self._alarms:
-                each.ring(False)
-            return
-        self._this_instant = self._this_instant + 1 if alarm.slot == self.clock.now else 0
-        self.clock.now = alarm.slot
-        self._passed = max(self._passed, (alarm.slot, alarm.place))
-        alarm.slot = NEVER
-        self._awake = 1
-        alarm.ring(True)
+        if self.stopped or (alarm := self._next()) is None:
+            self.over.set()
+        else:
+            self._awake = 1
+            alarm.ring()
 
     def _next(self) -> "VirtualAlarm | None":
         if self.polling:
-            now, changes = self.clock.now, self.clock.changes
-            # To poll without pause is to see every instant and every change.
-            eager = [
-                a for a in self._alarms if not a.interval and (a.began, a.seen) != (now, changes)
-            ]
-            for alarm in eager:
-                alarm.wake()
-            if not eager and all(a.seen == changes and a.due >= NEVER for a in self._alarms):
-                self._turns.clear()
+            self._poll()
         while self._turns:
             slot, place = heapq.heappop(self._turns)
-            if self._alarms[place].slot == slot:  # else it was rebooked to an earlier slot
+            if self._alarms[place].booking.slot == slot:  # else it was rebooked to an earlier slot
                 return self._alarms[place] if slot <= self.until else None
         self.exhausted = True
         return None
 
+    def _poll(self) -> None:
+        """A member with no interval sees every instant and every change."""
+        instant, changes = self.last_turn[0], self.clock.changes
+        behind = [
+            alarm
+            for alarm in self._alarms
+            if not alarm.interval
+            and (alarm.booking.began, alarm.booking.seen) != (instant, changes)
+        ]
+        for alarm in behind:
+            alarm.wake()
+        bookings = (alarm.booking for alarm in self._alarms)
+        if not behind and all(each.seen == changes and each.due >= NEVER for each in bookings):
+            self._turns.clear()
+
 
 class VirtualAlarm:
-    def __init__(self, schedule: Schedule, place: int, interval: int) -> None:
+    """A member sleeps on when the run is over, until its task is cancelled."""
+
+    def __init__(
+        self, schedule: Schedule, place: int, interval: int, booking: Booking | None
+    ) -> None:
         self._schedule = schedule
         self.place = place
         self.interval = interval
-        self.slot = NEVER
-        self.due = 0
-        self.seen = -1
-        self.began = -1
-        """The count of changes and the time, when this member's last cycle began."""
-        self._bell: asyncio.Future[bool] | None = None
-        self._paused = False
-        self._missed = NEVER
-        """The earliest wake-up that came during a pause."""
+        self.booking = booking or Booking()
+        self.booked = booking is not None
+        """Its first sleep has been booked, by this run or by the one that it resumes."""
+        self._resumed = self.booked
+        self._bell: asyncio.Future[None] | None = None
 
     def wake(self) -> None:
         self.wake_in(0)
 
     def wake_in(self, delay: int) -> None:
-        if self._paused:
-            self._missed = min(self._missed, self._schedule.clock.now + delay)
+        time = self._schedule.clock.now + delay
+        if self.booking.paused:
+            self.booking.missed = min(self.booking.missed, time)
         else:
-            self._schedule.book(self, self._schedule.clock.now + delay, self.interval)
+            self._schedule.book(self, time, self.interval)
 
     async def wait(self, due: int) -> bool:
-        schedule = self._schedule
-        self.due, self._missed = min(due, self._missed), NEVER
-        schedule.book(self, 0 if schedule.polling and self.interval else self.due, self.interval)
-        go_on = await self._sleep()
-        self.seen, self.began = schedule.clock.changes, schedule.clock.now
-        return go_on
+        schedule, booking = self._schedule, self.booking
+        if self._resumed:
+            self._resumed = False
+        else:
+            self.booked = True
+            booking.due, booking.missed = min(due, booking.missed), NEVER
+            polls = schedule.polling and self.interval
+            schedule.book(self, 0 if polls else booking.due, self.interval)
+        await self._sleep()
+        if booking.paused:  # when the run was stopped; that cycle now goes on
+            booking.paused = False
+        else:
+            booking.seen, booking.began = schedule.clock.changes, schedule.clock.now
+        return True
 
     async def pause(self, duration: int) -> bool:
-        """Stand still within a cycle, while the others go on. False means that the run is over."""
-        self._missed, self.slot = min(self._missed, self.slot), NEVER
-        self.due = self._schedule.clock.now + duration
-        self._schedule.book(self, self.due, 0)
-        self._paused = True
-        try:
-            return await self._sleep()
-        finally:
-            self._paused = False
+        """Stand still within a cycle, while the others go on."""
+        booking = self.booking
+        booking.missed, booking.slot = min(booking.missed, booking.slot), NEVER
+        booking.due = self._schedule.clock.now + duration
+        self._schedule.book(self, booking.due, 0)
+        booking.paused = True
+        await self._sleep()
+        booking.paused = False
+        return True
 
-    async def _sleep(self) -> bool:
-        if self._schedule.over:
-            return False
+    async def _sleep(self) -> None:
         self._bell = asyncio.get_running_loop().create_future()
-        self._schedule.yield_turn()
-        return await self._bell
+        self._schedule.end_turn()
+        await self._bell
+        self._schedule.begin_turn(self)
 
-    def ring(self, go_on: bool) -> None:
+    def ring(self) -> None:
         if self._bell and not self._bell.done():
-            self._bell.set_result(go_on)
+            self._bell.set_result(None)
 
     def survives(self, error: Exception) -> bool:
         return False

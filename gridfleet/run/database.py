@@ -49,7 +49,22 @@ def open_to_run(path: Path, plugins: tuple[Plugin, ...]) -> Iterator[Record]:
     """Open it with the code of every plugin that it has recorded."""
     with open_record(path, plugins) as record:
         record.require_plugins()
-        yield record
+        try:
+            yield record
+        finally:
+            require_in_place(record)
+
+
+def require_in_place(record: Record) -> None:
+    if not record.moved:
+        return
+    # SQLite would leave the latest commits in a journal under the old name.
+    with suppress(sqlite3.OperationalError):
+        record.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    raise RunFailed(
+        f"{record.path}: was moved or deleted during the run, which has stopped. If it was "
+        "renamed, it holds all that was done, and --resume carries on under its new name"
+    )
 
 
 def latest() -> Path:
@@ -70,6 +85,7 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
         draft.touch()
         with closing(schema.connect(draft)) as db:
             await fill(db, loaded)
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # closing does too, but hides a failure
         if path and not force:
             path.touch(exist_ok=False)  # another run may have taken the name meanwhile
         path = path or reserve(loaded.name)
@@ -124,6 +140,8 @@ def _require_replaceable(path: Path, force: bool) -> None:
         raise BadInput(f"{path}: is not a file")
     if not force:
         raise BadInput(f"{path}: exists; add --force to replace it, or name another file")
+    if path.stat().st_size and schema.application_of(path) is None:
+        raise BadInput(f"{path}: is not a gridfleet database, so --force does not replace it")
     try:
         db = schema.open_database(path)
     except BadInput:

@@ -61,7 +61,9 @@ class Fleet:
     async def soak(self, until: str | None = None) -> Summary:
         """Run all daemons from here to the end, or until that long after the start."""
         soak = Soak(self._record, until=None if until is None else _duration(until))
-        return summarise(self._record, await soak.run())
+        await soak.run()
+        database.require_in_place(self._record)
+        return summarise(self._record)
 
 
 @asynccontextmanager

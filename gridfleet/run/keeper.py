@@ -3,13 +3,14 @@
 import json
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import structlog
 
-from gridfleet.analysis.finish import NOTE_STUCK
+from gridfleet.analysis.checker import Violation
+from gridfleet.analysis.finish import FORGET_END, NOTE_END, End, end_note
 from gridfleet.analysis.record import ADD_NOTICE, NOTE_LEFT_OUT
 from gridfleet.common.clock import Mode, StoredClock
 from gridfleet.common.mqtt import Broker
@@ -47,6 +48,7 @@ class Keeper:
     async def claim(self, mode: Mode) -> None:
         async with self._writing():
             await self._clock.claim(self._connection, mode)
+            await self._connection.execute(FORGET_END)
 
     async def announce(self, broker: Broker) -> None:
         """Tell other processes where the fleet listens."""
@@ -62,8 +64,8 @@ class Keeper:
     def note_left_out(self, daemons: list[str]) -> None:
         self._unwritten.append((NOTE_LEFT_OUT, {"names": json.dumps(daemons)}))
 
-    def note_stuck(self) -> None:
-        self._unwritten.append((NOTE_STUCK, {}))
+    def note_end(self, end: End, violations: Sequence[Violation]) -> None:
+        self._unwritten.append((NOTE_END, end_note(end, violations)))
 
     def note(self, notice: str) -> None:
         self._unwritten.append((ADD_NOTICE, {"text": notice}))

@@ -81,7 +81,7 @@ async def _keep_clock(
                 if record.dial.pid == os.getpid():
                     await keeper.renew(speed)
                 over = record.dial.now() >= until  # the last cycles get one more round
-                if await _stopped_soon(stop):
+                if await _stopped_soon(stop) or record.moved:
                     return
                 if over:
                     log.info("reached the scenario's `until`")

@@ -57,6 +57,11 @@ def twins(scenario: Scenario, daemons: Collection[str]) -> list[str]:
     return [n for n in daemons if n not in SERVICES and any(fault.aims_at(n) for fault in faults)]
 
 
+def label(name: str, *, twin: bool) -> str:
+    """Tells a daemon from the second copy that a fault runs."""
+    return f"{name} twin" if twin else name
+
+
 class Roster:
     """Makes the members of one process, and keeps them on the settings that are in force."""
 
@@ -64,7 +69,7 @@ class Roster:
         self._record = record
         self._runtime = runtime
         self._members: list[Service | Daemon[Any]] = []
-        self._changes = 0
+        self.setting_changes = 0
         self._scenario = record.scenario
         self.catch_up()
 
@@ -92,8 +97,13 @@ class Roster:
 
     def catch_up(self) -> None:
         ((changes,),) = self._record.db.execute("SELECT count(*) FROM setting_change").fetchall()
-        if changes != self._changes:
-            self._changes, self._scenario = changes, self._record.in_force()
+        self.use_settings(changes)
+
+    def use_settings(self, changes: int) -> None:
+        """Put every member on the settings that were in force after so many changes."""
+        if changes != self.setting_changes:
+            record, self.setting_changes = self._record, changes
+            self._scenario = record.changes[changes - 1].scenario if changes else record.scenario
             for member in self._members:
                 member.world = self._scenario
                 if isinstance(member, Daemon):

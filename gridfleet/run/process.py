@@ -45,7 +45,7 @@ async def run_members(
         runtime.catch_up = roster.catch_up
         copies = [(name, False) for name in names]
         for name, twin in copies + [(name, True) for name in members.twins(scenario, names)]:
-            interval, label = members.interval(scenario, name), f"{name} twin" if twin else name
+            interval, label = members.interval(scenario, name), members.label(name, twin=twin)
             alarm = LiveAlarm(label, interval, connection, polling=broker is None, until=until)
             pacer = LivePacer(alarm.wake, clock, stop)
             loops.append((await roster.enlist(name, pacer, twin=twin), alarm))

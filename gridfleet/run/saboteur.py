@@ -123,7 +123,7 @@ class Saboteur(Member):
                 await self._suffer(fault, point)
 
     async def _strikes(self, fault: Fault, point: str) -> bool:
-        if not fault.strikes(self.session.now, self._luck(point)):
+        if not fault.strikes(self.session.now, self._luck(point, self._passes)):
             return False
         if fault.rate is not None or fault.kind is FaultKind.FAILED_CANCEL:
             return True
@@ -144,8 +144,8 @@ class Saboteur(Member):
         if crash or not await self._pacer.pause(fault.hold_up):
             raise _Crash
 
-    def _luck(self, what: str) -> Luck:
-        identity = key_of(f"{self._name} {self._twin} {what}") ^ self._passes
+    def _luck(self, what: str, passes: int = 0) -> Luck:
+        identity = key_of(f"{self._name} {self._twin} {what}") ^ passes
         return self._world.luck(identity, self.session.now)
 
 

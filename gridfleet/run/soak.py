@@ -1,24 +1,34 @@
-"""Runs the whole fleet in one process, on virtual time."""
+"""Runs the whole fleet in one process, on virtual time.
+
+Each commit stores a checkpoint of what otherwise lives in memory. So a soak that is stopped or
+killed, and then resumed, has the history of one that was not.
+"""
 
 import asyncio
 import json
+import sqlite3
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
-from gridfleet.analysis import checker
-from gridfleet.analysis.finish import NOTE_STUCK, finished
+from pydantic import BaseModel
+
+from gridfleet.analysis import checker, history
+from gridfleet.analysis.finish import FORGET_END, NOTE_END, End, end_note, finished
 from gridfleet.analysis.record import NOTE_LEFT_OUT, Record
-from gridfleet.analysis.summary import End
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import LEASE, Mode, StoredClock
-from gridfleet.common.loop import serve
+from gridfleet.common.loop import Member, serve
 from gridfleet.common.session import Hook, Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
-from gridfleet.common.virtual import Schedule, VirtualClock
+from gridfleet.common.units import NEVER
+from gridfleet.common.virtual import Booking, Schedule, VirtualAlarm, VirtualClock
 from gridfleet.daemons.model.actions import SETTING_CHANGED
 from gridfleet.daemons.registry import SERVICES
+from gridfleet.daemons.world.faults import FaultKind
 from gridfleet.run import courier, members
+from gridfleet.run.cycle_log import LoggedDaemon, Segment
 
 _GLANCE = 0.2
 _COMMIT_EVERY = 1.0
@@ -28,8 +38,18 @@ _CHECK_GROWTH = 1.25
 """A check reads all history. Spaced like this, they cost about five final checks together."""
 
 
-class _Violated(Exception):
-    pass
+class Checkpoint(BaseModel):
+    """A soak between two turns. Members go by their names, and a duplicate by "NAME twin"."""
+
+    now: int
+    """What the stored clock showed. Once that has moved, the checkpoint is of no use."""
+    version: tuple[int, ...] = ()
+    """Tells whether anyone else has changed the database since."""
+    changes: int = 0
+    last_change: int
+    last_turn: tuple[int, int]
+    bookings: dict[str, Booking] = {}
+    paused_cycles: dict[str, list[Segment]] = {}
 
 
 class Soak:
@@ -47,7 +67,7 @@ class Soak:
         self._record = record
         self._hook = hook
         self._check_at = 0.0
-        self.failed_fast = False
+        self._violations: list[checker.Violation] = []
         self._daemons = members.enabled(record.scenario, without)
         self._left_out = [members.known_name(n, record.scenario.daemon_names) for n in without]
         self._connection = InlineConnection(record.db)
@@ -58,85 +78,157 @@ class Soak:
             self._connection, self.clock, Bus(), self._check if fail_fast else hook
         )
         self._schedule = Schedule(self.clock, self.until, polling=not record.scenario.bus.enabled)
-        self._stopped = False
+        self._alarms: dict[str, VirtualAlarm] = {}
+        self._logged: dict[str, LoggedDaemon] = {}
 
     def stop(self) -> None:
-        self._stopped = True
-        self._schedule.stop()
+        """End the run when the current turn is over."""
+        self._schedule.stopped = True
 
-    async def run(self, glance: Callable[[], None] = lambda: None) -> End:
+    async def run(self, glance: Callable[[], None] = lambda: None) -> None:
         """`glance` is called a few times a wall second, between two cycles."""
         self._record.dial.require_stopped("soak this database")
         async with self._connection.transaction():
             await self._stored.read(self._connection)
             await self._stored.claim(self._connection, Mode.SOAK)
             await self._connection.execute(NOTE_LEFT_OUT, {"names": json.dumps(self._left_out)})
+            await self._connection.execute(FORGET_END)
         tasks = await self._start()
         try:
             with schema.room_for(self._record.db, sum(self._record.scenario.farm.values())):
                 await self._watch(tasks, glance)
-            if (end := self._settle_clock()) is End.STUCK:
-                async with self._connection.transaction():
-                    await self._connection.execute(NOTE_STUCK)
-        except _Violated:
-            end, self.failed_fast = End.STOPPED, True
+        except sqlite3.OperationalError:
+            await self._abandon()
+            raise
+        except BaseException:
+            await self._commit(End.STOPPED)
+            raise
+        else:
+            await self._commit(self._settle_clock())
         finally:
             for task in tasks:
                 task.cancel()
-            await self._commit(release=True)
-        return end
 
     async def _check(self, point: str) -> None:
-        """Goes by the count of changes, so that every replay stops at the same transaction."""
-        if self.clock.changes > self._check_at:
+        """Goes by the count of changes, so that every replay stops after the same cycle."""
+        if self.clock.changes > self._check_at and not self._violations:
             self._check_at = self.clock.changes * _CHECK_GROWTH
-            if checker.verify(self._record, at_rest=False):
-                raise _Violated
+            self._violations = checker.verify(self._record, at_rest=False)
+            if self._violations:
+                self.stop()
         if self._hook:
             await self._hook(point)
 
     async def _start(self) -> list[asyncio.Task[None]]:
         scenario, loops = self._record.scenario, []
+        checkpoint = self._stored_checkpoint()
+        self._schedule.last_turn = checkpoint.last_turn
+        self.clock.changes, self.clock.last_change = checkpoint.changes, checkpoint.last_change
         roster = members.Roster(self._record, self._runtime)
         self._runtime.bus.subscribe([SETTING_CHANGED], roster.catch_up)  # no one else can write
         twins = members.twins(scenario, self._daemons)
         for name in (*SERVICES, *self._daemons):
             for twin in (False, True) if name in twins else (False,):
-                alarm = self._schedule.alarm(members.interval(scenario, name))
-                loops.append((await roster.enlist(name, alarm, twin=twin), alarm))
+                loops.append(await self._enlist(roster, checkpoint, name, twin=twin))
+        if checkpoint.version != self._version():
+            await self._announce_outside_change()
         return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
 
+    async def _enlist(
+        self, roster: members.Roster, checkpoint: Checkpoint, name: str, *, twin: bool
+    ) -> tuple[Member, VirtualAlarm]:
+        scenario, label = self._record.scenario, members.label(name, twin=twin)
+        interval, booking = members.interval(scenario, name), checkpoint.bookings.get(label)
+        alarm = self._alarms[label] = self._schedule.alarm(interval, booking)
+        pauses = any(fault.aims_at(name) for fault in scenario.faults_of(FaultKind.PAUSE))
+        if name in SERVICES or not pauses:
+            return await roster.enlist(name, alarm, twin=twin), alarm
+        log = checkpoint.paused_cycles.get(label, [])
+        logged = self._logged[label] = LoggedDaemon(roster, alarm, log)
+        return logged.wrap(await roster.enlist(name, logged, twin=twin)), alarm
+
+    async def _announce_outside_change(self) -> None:
+        """Every daemon listens for a new setting, and faults on messages apply to this one too."""
+        await self.clock.note_change(self._connection)
+        self._runtime.bus.publish({SETTING_CHANGED.topic: 1}, self.clock.now)
+        for name in SERVICES:
+            self._alarms[name].wake()
+
     async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:
-        commit_at, pending = 0.0, set(tasks)
-        while pending:
-            if (began := time.monotonic()) > commit_at:
-                await self._commit()
-                work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
-                commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
-            done, pending = await asyncio.wait(
-                pending, timeout=_GLANCE, return_when=asyncio.FIRST_EXCEPTION
-            )
-            for task in done:
-                task.result()
-            glance()
+        commit_at, over = 0.0, asyncio.ensure_future(self._schedule.over.wait())
+        try:
+            while not over.done():
+                if (began := time.monotonic()) > commit_at:
+                    await self._commit()
+                    work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
+                    commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
+                done, _ = await asyncio.wait(
+                    [over, *tasks], timeout=_GLANCE, return_when=asyncio.FIRST_COMPLETED
+                )
+                for task in done:
+                    task.result()
+                if self._record.moved:
+                    self.stop()
+                glance()
+        finally:
+            over.cancel()
 
     def _settle_clock(self) -> End:
         """Idle cycles after the last change are not part of the run."""
-        if self._schedule.exhausted or finished(self._record.db):
+        done = finished(self._record.db)
+        if done or self._schedule.exhausted:
             self.clock.now = self.clock.last_change
-            return End.STUCK
-        if self._stopped:
+            return End.FINISHED if done else End.STUCK
+        if self._schedule.stopped:
             return End.STOPPED
         self.clock.now = max(self.clock.now, self.until)
         return End.LIMIT
 
-    async def _commit(self, *, release: bool = False) -> None:
-        """The stored clock moves only with what is committed, so a killed soak can be resumed."""
+    async def _commit(self, end: End | None = None) -> None:
+        """Make all so far durable, with its time and its checkpoint. An end frees the clock."""
         connection, stored = self._connection, self._stored
         async with connection.transaction():
             await stored.read(connection)
-            stored.now = self.clock.now if release else self.clock.last_change
+            stored.now = self.clock.now
             await stored.renew(connection, speed=0)
-            if release:
+            checkpoint = self._checkpoint().model_dump_json()
+            await connection.execute("REPLACE INTO meta VALUES ('checkpoint', ?)", [checkpoint])
+            if end:
+                await connection.execute(NOTE_END, end_note(end, self._violations))
                 await stored.release(connection)
         connection.flush()
+
+    async def _abandon(self) -> None:
+        """Go back to the last commit, since the disk has cut a cycle short."""
+        db = self._record.db
+        with suppress(sqlite3.OperationalError):  # then the lease lapses by itself
+            db.rollback()
+            await self._stored.release(InlineConnection(db))
+
+    def _checkpoint(self) -> Checkpoint:
+        schedule, now = self._schedule, self.clock.now
+        checkpoint = Checkpoint(
+            now=now,
+            changes=self.clock.changes,
+            last_change=self.clock.last_change,
+            last_turn=min(schedule.last_turn, (now, NEVER)),
+        )
+        if not (schedule.in_turn or schedule.exhausted):  # else every member starts afresh
+            checkpoint.version = self._version()
+            checkpoint.bookings = {
+                label: alarm.booking for label, alarm in self._alarms.items() if alarm.booked
+            }
+            checkpoint.paused_cycles = {label: each.log for label, each in self._logged.items()}
+        return checkpoint
+
+    def _stored_checkpoint(self) -> Checkpoint:
+        now = self.clock.now
+        for (text,) in self._record.db.execute("SELECT value FROM meta WHERE name = 'checkpoint'"):
+            if (checkpoint := Checkpoint.model_validate_json(text)).now == now:
+                return checkpoint
+        return Checkpoint(now=now, version=self._version(), last_change=now, last_turn=(now, -1))
+
+    def _version(self) -> tuple[int, ...]:
+        record = self._record
+        ((plugins,),) = record.db.execute("SELECT count(*) FROM plugin")
+        return record.dial.changes, history.length(record.db), plugins

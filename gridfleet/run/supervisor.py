@@ -11,10 +11,9 @@ from pathlib import Path
 import structlog
 
 from gridfleet.analysis import checker, health
-from gridfleet.analysis.finish import finished
+from gridfleet.analysis.finish import End, finished
 from gridfleet.analysis.health import Health
 from gridfleet.analysis.record import Record
-from gridfleet.analysis.summary import End
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import RunFailed
 from gridfleet.common.logs import Logging, speak_as
@@ -66,7 +65,7 @@ class Supervisor:
         self.broker = launch.broker
         self.children: dict[str, Child] = {}
         self.started: float | None = None
-        self.violations: list[checker.Violation] = []
+        self._violations: list[checker.Violation] = []
         """Those that stopped the run, under `fail_fast`."""
         self.daemons = members.enabled(record.scenario, launch.without)
         self.outside = [n for n in members.enabled(record.scenario) if n not in self.daemons]
@@ -79,7 +78,7 @@ class Supervisor:
     def stop(self) -> None:
         self._stop.set()
 
-    async def run(self, glance: Callable[[], None]) -> End:
+    async def run(self, glance: Callable[[], None]) -> None:
         """`glance` is called about twice a wall second."""
         speak_as("supervisor", lambda: self.record.dial.now())
         self.record.dial.require_stopped("run `gridfleet up` on this database")
@@ -94,16 +93,15 @@ class Supervisor:
                 await self._start_daemons(keeper, glance)
                 if self.launch.fail_fast:
                     self._tasks.append(asyncio.create_task(self._check_invariants()))
-                if (end := await self._watch(keeper, glance)) is End.STUCK:
-                    keeper.note_stuck()
+                end = await self._watch(keeper, glance)
             finally:
                 try:
                     await keeper.halt()
                 finally:
                     await self._stop_children()
                 self._check_pace(keeper, last=True)
+                keeper.note_end(end, self._violations)
                 await keeper.release(at_last_change=end in (End.FINISHED, End.STUCK))
-        return end
 
     def heard(self, name: str, known: Mapping[str, Health]) -> bool:
         """Whether this child's present process has sent a heartbeat."""
@@ -187,8 +185,8 @@ class Supervisor:
 
         while not self._stop.is_set():
             began = time.monotonic()
-            self.violations = await asyncio.to_thread(check, Path(self.record.file))
-            if self.violations:
+            self._violations = await asyncio.to_thread(check, Path(self.record.file))
+            if self._violations:
                 self.stop()
             rest = max(_TICK, (time.monotonic() - began) * _REST_PER_CHECK)
             with suppress(TimeoutError):
@@ -202,6 +200,8 @@ class Supervisor:
 
     def _end(self) -> End | None:
         dial, launch = self.record.dial, self.launch
+        if self.record.moved:
+            return End.STOPPED
         if not launch.keep_running and finished(self.record.db):
             return End.FINISHED
         if dial.running and dial.seconds_until(self._until) < -_HEAD_START:

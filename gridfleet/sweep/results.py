@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput
-from gridfleet.common.store.schema import SWEEP_APPLICATION_ID, explaining
+from gridfleet.common.store.schema import SWEEP_APPLICATION_ID, application_of, explaining
 from gridfleet.run.database import RUNS, reserve
 from gridfleet.sweep.cells import Sweep, tabulate
 from gridfleet.sweep.plan import Axis, Plan, Setting
@@ -37,16 +37,7 @@ _IN_JSON = ("metrics", "expectations", "violations", "notices")
 
 
 def is_sweep(path: Path) -> bool:
-    """By its header, so that a file of any other kind is left untouched."""
-    try:
-        with path.open("rb") as file:
-            header = file.read(72)
-    except OSError:
-        return False
-    return (
-        header.startswith(b"SQLite format 3\0")
-        and int.from_bytes(header[68:]) == SWEEP_APPLICATION_ID
-    )
+    return application_of(path) == SWEEP_APPLICATION_ID
 
 
 def read(path: Path) -> Sweep:

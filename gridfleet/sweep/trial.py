@@ -52,7 +52,8 @@ async def _soak(order: Order) -> Run:
     with closing(schema.connect(None)) as db:
         await database.fill(db, order.loaded._replace(scenario=scenario))
         record = Record(db, None, scenario.plugins)
-        summary = summarise(record, await Soak(record).run())
+        await Soak(record).run()
+        summary = summarise(record)
         metrics = Metrics(db, record.dial.now(), record.scenario.farm)
         missing = [name for name in order.metrics if name not in summary.metrics]
         return Run(

@@ -5,7 +5,6 @@ none of the daemons' logic, so that a mistake there is not repeated here.
 """
 
 import sqlite3
-from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -55,19 +54,17 @@ def invariants(*, at_rest: bool) -> tuple[str, ...]:
     return (*_ALWAYS, "all-work-ends") if at_rest else _ALWAYS
 
 
-def verify(record: Record, *, at_rest: bool, without: Collection[str] = ()) -> list[Violation]:
+def verify(record: Record, *, at_rest: bool) -> list[Violation]:
     """Check one snapshot, taken between any two transactions.
 
     `at_rest` says that the run has finished or is stuck, which adds what must hold in the end.
-    `without` names the daemons that were left out of it.
     """
     db = record.db
-    left_out = frozenset(name.strip().lower().replace("-", "_") for name in without)
     if own_snapshot := not db.in_transaction:
         db.execute("BEGIN")
     try:
         eras = [Era(0, record.scenario), *(Era(c.event, c.scenario) for c in record.changes)]
-        findings = _findings(Evidence(db, eras, at_rest, left_out))
+        findings = _findings(Evidence(db, eras, at_rest, frozenset(record.left_out)))
         violations = []
         for invariant in invariants(at_rest=at_rest):
             examples = list(islice(findings[invariant], EXAMPLES))

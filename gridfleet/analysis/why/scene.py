@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from gridfleet.analysis.finish import stuck
+from gridfleet.analysis.finish import End, end_of
 from gridfleet.analysis.record import Record
 from gridfleet.analysis.why.answers import Cause, Verdict
 from gridfleet.common.store.transaction import bind
@@ -60,7 +60,8 @@ class Scene:
         self.scenario = record.in_force()
         self.dial = record.dial
         self.time = self.dial.now()
-        self.now = max(self.time, *self._final_blows()) if stuck(self.db) else self.time
+        stuck = end_of(record) is End.STUCK
+        self.now = max(self.time, *self._final_blows()) if stuck else self.time
         """A stuck run's clock rests at its last change, which may come before what stops it."""
 
     def _final_blows(self) -> Iterator[int]:

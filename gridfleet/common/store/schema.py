@@ -101,7 +101,10 @@ def explaining(path: Path) -> Iterator[None]:
         yield
     except sqlite3.DatabaseError as error:
         carry_on = "What was committed is intact, and --resume carries a run on from there"
-        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code == sqlite3.SQLITE_READONLY_DBMOVED:
+            raise RunFailed(f"{path}: was moved or deleted while it was being written") from None
+        match code & 0xFF:
             case sqlite3.SQLITE_NOTADB:
                 raise BadInput(f"{path}: not a gridfleet database") from None
             case sqlite3.SQLITE_CORRUPT:
@@ -118,6 +121,17 @@ def explaining(path: Path) -> Iterator[None]:
                 advice = "end its transaction, and try again"
                 raise RunFailed(f"{path}: locked by another program; {advice}") from None
         raise
+
+
+def application_of(path: Path) -> int | None:
+    """Whether a file is a run or a sweep, by its header, so that any other is left untouched."""
+    try:
+        with path.open("rb") as file:
+            header = file.read(72)
+    except OSError:
+        return None
+    application = int.from_bytes(header[68:]) if header.startswith(b"SQLite format 3\0") else None
+    return application if application in (APPLICATION_ID, SWEEP_APPLICATION_ID) else None
 
 
 def open_database(path: Path) -> sqlite3.Connection:

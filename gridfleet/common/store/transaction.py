@@ -92,8 +92,9 @@ def _movers(sources: Sources, target: State, where: str) -> str:
             raise IllegalTransition(f"{source.topic} -> {target.label}")
     in_a_source = " OR ".join(f"+state = {source}" for source in sources)  # IN would build a table
     return f"""
-        SELECT state, attempt, count(*), json_group_array(id) FROM {target.machine.entity}
-        WHERE {where} AND ({in_a_source}) AND error IS NULL GROUP BY +state, +attempt
+        SELECT state, attempt, json_group_array(id) FROM {target.machine.entity}
+        WHERE {where} AND ({in_a_source}) AND error IS NULL
+        GROUP BY +state, +attempt ORDER BY +state, +attempt
     """
 
 
@@ -153,7 +154,7 @@ class Transaction:
         made = [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
         for (attempt, reason), group in _alike(rows, {"attempt": 1} | entry, "attempt", "reason"):
             subjects = [made[place] for place in group]
-            await self.record(None, state, attempt, reason, len(subjects), _as_json(subjects))
+            await self.record(None, state, attempt, reason, subjects)
         return made
 
     async def move(
@@ -168,9 +169,12 @@ class Transaction:
         **columns: Any,
     ) -> int:
         """Move together the rows in a source state whose `by` is in `ids`. Counts them."""
+        if not ids:
+            return 0
         query, moved = _movers(sources, target, f"{by} IN {IDS} AND {where}"), 0
-        for source, attempt, count, subjects in await self.rows(query, ids=ids) if ids else ():
-            values = self._entry(target) | {"attempt": attempt + next_attempt} | columns
+        for source, attempt, subjects in await self._groups(query, ids=ids):
+            values = self._entry(target)
+            values |= {"attempt": attempt + next_attempt, **columns}
             assignments = ", ".join(f"{name} = :{name}" for name in values)
             await self.execute(
                 f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
@@ -178,8 +182,8 @@ class Transaction:
                 ids=subjects,
                 **values,
             )
-            await self.record(source, target, values["attempt"], values["reason"], count, subjects)
-            moved += count
+            await self.record(source, target, values["attempt"], values["reason"], subjects)
+            moved += len(subjects)
         return moved
 
     async def move_each(
@@ -193,14 +197,19 @@ class Transaction:
         for kind, group in _alike(changes, values, "expected", "attempt", "reason"):
             expected, attempt, reason = kind[0], kind[1] or kind[0], kind[2]
             wanted = {changes[place]["id"]: changes[place] for place in group}
-            for source, _, count, subjects in await self.rows(
+            for source, _, subjects in await self._groups(
                 query, ids=list(wanted), expected=expected
             ):
-                rows = [wanted[id_] for id_ in json.loads(subjects)]
+                rows = [wanted[id_] for id_ in subjects]
                 await self._update(target, rows, values | {"attempt": attempt})
-                await self.record(source, target, attempt, reason, count, subjects)
-                moved += count
+                await self.record(source, target, attempt, reason, subjects)
+                moved += len(subjects)
         return moved
+
+    async def _groups(self, movers: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
+        """Each group's state, attempt and ids. SQLite promises no order within an aggregate."""
+        rows = await self.rows(movers, **parameters)
+        return [(state, attempt, sorted(json.loads(group))) for state, attempt, group in rows]
 
     async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
         marks, values = _in_order(changes, defaults)
@@ -218,11 +227,11 @@ class Transaction:
         target: State,
         attempt: int,
         reason: str | None,
-        count: int,
-        subjects: str,
+        subjects: list[int],
     ) -> None:
-        """Write the history of a move that so many rows have made, given as a JSON list."""
-        row = self.now, attempt, source, target.value, self.actor, count, reason, subjects
+        """Write the history of a move that these rows have made."""
+        count, listed = len(subjects), _as_json(subjects)
+        row = self.now, attempt, source, target.value, self.actor, count, reason, listed
         await self._connection.execute(_RECORD, row)
         self.changed = True
         self.announce(target, count)

@@ -156,7 +156,7 @@ async def _examine(tx: Transaction, status: Status, line: Line, check_run: bool)
     (burst,) = bursts_of([line])
     if ignored:
         await _log(tx, burst, ignored)
-        await tx.record(status.state, status.state, line.attempt, line.minor, 1, f"[{line.job}]")
+        await tx.record(status.state, status.state, line.attempt, line.minor, [line.job])
         return status
     await _accept(tx, status.state, burst)
     return Status(line.status, line.attempt, line.step)
@@ -164,9 +164,9 @@ async def _examine(tx: Transaction, status: Status, line: Line, check_run: bool)
 
 async def _accept(tx: Transaction, source: Report | None, burst: Burst) -> None:
     attempt, step, notes, times = burst
-    senders, application = json.dumps(list(times), separators=(",", ":")), None
+    senders, application = list(times), None
     for note in notes:
-        await tx.record(source, note.status, attempt, note.minor, len(times), senders)
+        await tx.record(source, note.status, attempt, note.minor, senders)
         source = note.status
         application = application if note.application is None else note.application
     await _log(tx, burst)

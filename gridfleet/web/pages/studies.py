@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gridfleet.analysis import health, history, why
-from gridfleet.analysis.finish import finished
+from gridfleet.analysis.finish import End, end_of
 from gridfleet.analysis.progress import Progress, progress
 from gridfleet.analysis.record import Record
-from gridfleet.analysis.summary import End, Summary, summarise
+from gridfleet.analysis.summary import summarise
 from gridfleet.common.states import State
 from gridfleet.run.database import open_record
 from gridfleet.web.pages import charts
@@ -31,14 +31,18 @@ class Moment(NamedTuple):
     transitions: int
     changes: int
     live: bool
-    finished: bool
+    end: End
+
+    @property
+    def finished(self) -> bool:
+        return self.end is End.FINISHED
 
     @classmethod
     def of(cls, record: Record) -> "Moment":
         db, dial = record.db, record.dial
         return cls(
             *(record.meta("identity"), dial.now(), history.length(db)),
-            *(dial.changes, dial.owned, finished(db)),
+            *(dial.changes, dial.owned, end_of(record)),
         )
 
 
@@ -62,15 +66,11 @@ def _counts(record: Record) -> Counts:
     return Counts(states, progress(record.db))
 
 
-def _summary(record: Record) -> Summary:
-    return summarise(record, End.STOPPED)
-
-
 STUDIES: dict[str, Callable[[Record], object]] = {
     "counts": _counts,
     "diagnosis": why.diagnose,
     "charts": charts.draw,
-    "summary": _summary,
+    "summary": summarise,
 }
 SLOW = ("charts", "summary")
 """These take too long for one transaction on a file that daemons write."""
