@@ -1,7 +1,6 @@
 """The `gridfleet` command."""
 
 import importlib
-import os
 import sqlite3
 import sys
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.terminal import protect_streams
 
 # Each command's module is imported only when it is run, which keeps `--help` quick.
 _COMMANDS = {
@@ -48,15 +48,17 @@ class _Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, about) for name, (_, about) in _COMMANDS.items()])
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        protect_streams()
         try:
-            return super().invoke(ctx)
+            try:
+                return super().main(*arguments, **options)
+            finally:
+                sys.stdout.flush()  # while a failure to write can still be reported
         except BadInput as error:
             _fail(2, str(error))
         except RunFailed as error:
             _fail(1, str(error))
-        except BrokenPipeError:  # as after `| head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except sqlite3.DatabaseError as error:
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
@@ -67,11 +69,12 @@ class _Commands(click.Group):
 
 
 def _fail(status: int, message: str) -> None:
-    click.echo(f"gridfleet: {message}", err=True)
+    click.echo(f"gridfleet: {message}", err=True, color=True)
     sys.exit(status)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+# `color` keeps click from cutting escape sequences out of text, so that they are spelled out.
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "color": True})
 @click.version_option(package_name="gridfleet")
 def main() -> None:
     """Simulate a grid production system: WMCore, CRAB3 and ASO, CRS and DIRAC in one pipeline.

@@ -1,29 +1,51 @@
-"""Printing. Users' text is never read as markup."""
+"""Printing. Users' text is never read as markup, nor as a terminal's escape sequences."""
 
 import csv
+import io
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any
 
 import click
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from gridfleet.analysis.history import Transition
 from gridfleet.common.logs import show_time
 from gridfleet.common.states import MACHINES
+from gridfleet.common.terminal import escape, verbatim
 from gridfleet.common.units import SECOND, show_duration
 
 _TROUBLE = ("FAILED", "ERROR", "KILLED", "REJECTED", "ABORTED", "CANCEL", "NOT_FOUND", "HELD")
 _WAITING = ("RETRY", "COOLOFF", "RESCHEDULED", "STALLED", "DEFERRED", "MISS", "UNKNOWN")
 
 
+class _EscapingConsole(Console):
+    """Escapes text before it is laid out and coloured."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(escape(text), **options)
+
+    def render(
+        self, renderable: RenderableType, options: ConsoleOptions | None = None
+    ) -> Iterable[Segment]:
+        if isinstance(renderable, Text) and escape(renderable.plain) != renderable.plain:
+            pieces = [(escape(piece.text), piece.style) for piece in renderable.render(self)]
+            renderable = renderable.blank_copy().append_tokens(pieces)
+        return super().render(renderable, options)
+
+
 def console(*, stderr: bool = False) -> Console:
     """A pipe gets whole lines, however long."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else 10_000
-    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+    return _EscapingConsole(
+        file=verbatim(stream), width=width, markup=False, highlight=False, emoji=False
+    )
 
 
 def print_json(document: object) -> None:
@@ -31,10 +53,19 @@ def print_json(document: object) -> None:
 
 
 def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_as_text, header))
-    writer.writerows(map(_as_text, row) for row in rows)
-    sys.stdout.flush()
+    """A file or another program gets the cells as they are, and a terminal gets them escaped."""
+    stream = sys.stdout if sys.stdout.isatty() else verbatim(sys.stdout)
+    stream.writelines(_csv_lines(chain([header], rows)))
+
+
+def _csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    line = io.StringIO()
+    writer = csv.writer(line, lineterminator="\n")
+    for row in rows:
+        writer.writerow(map(_as_text, row))
+        yield line.getvalue()
+        line.seek(0)
+        line.truncate()
 
 
 def _as_text(cell: object) -> object:
@@ -57,7 +88,8 @@ def show(*parts: Table | Text | str) -> None:
     with out.capture() as captured:
         for part in parts:
             out.print(part)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    lines = (line.rstrip() for line in captured.get().splitlines())
+    print("\n".join(lines), file=out.file, flush=True)
 
 
 def seconds(value: float | None) -> str:
@@ -91,4 +123,4 @@ def transition_line(row: Transition) -> str:
     return (
         f"{show_time(row.time * SECOND):>12}  {row.entity:<11} {row.id}  #{row.attempt}  "
         f"{move}  ({row.actor}{reason})"
-    )
+    ).replace("\n", r"\n")

@@ -7,6 +7,7 @@ from sqlite3 import Connection
 from typing import Any
 
 import click
+from rich.text import Text
 
 from gridfleet.analysis.details import Document
 from gridfleet.analysis.history import Transition
@@ -75,7 +76,7 @@ def print_rows(rows: Sequence[Document], *keys: str) -> None:
 
 def print_section(title: str, rows: Sequence[Document], *keys: str) -> None:
     if rows:
-        click.secho(f"\n{title}", bold=True)
+        show("", Text(title, "bold"))
         print_rows(rows, *keys)
 
 
@@ -88,7 +89,7 @@ def print_facts(document: Document, *keys: str) -> None:
 
 
 def print_transitions(document: Document) -> None:
-    click.secho("\nTransitions", bold=True)
+    show("", Text("Transitions", "bold"))
     for row in document["transitions"]:
         click.echo(transition_line(Transition(**row)))
 

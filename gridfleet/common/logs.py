@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from gridfleet.common.terminal import escape, verbatim
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND
 
 _speaker: ContextVar[tuple[str, Callable[[], int]]] = ContextVar(
@@ -40,11 +41,19 @@ def _lead_with_speaker(_: WrappedLogger, __: str, event: EventDict) -> EventDict
     return event
 
 
+def _escape_values(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+    """Before colours are added. Values that are not text are shown by `repr`, which escapes."""
+    return {
+        escape(key): escape(value) if isinstance(value, str) else value
+        for key, value in event.items()
+    }
+
+
 class _Stderr:
     """Looks sys.stderr up for each line, because a live display replaces it."""
 
     def write(self, line: str) -> None:
-        sys.stderr.write(line + "\n")
+        verbatim(sys.stderr).write(line + "\n")
         sys.stderr.flush()
 
     debug = info = warning = error = critical = write
@@ -57,11 +66,10 @@ class Logging:
     colour: bool = False
 
     def install(self) -> None:
-        render: list[Processor]
+        render: list[Processor] = [structlog.processors.format_exc_info]
         if self.json:
-            render = [
+            render += [
                 structlog.processors.TimeStamper(fmt="iso"),
-                structlog.processors.format_exc_info,
                 structlog.processors.JSONRenderer(),
             ]
         else:
@@ -71,7 +79,7 @@ class Logging:
                 sort_keys=False,
                 exception_formatter=structlog.dev.plain_traceback,
             )
-            render = [_lead_with_speaker, console]
+            render += [_lead_with_speaker, _escape_values, console]
         level = logging.getLevelNamesMapping()[self.level.upper()]
         structlog.configure(
             processors=[structlog.processors.add_log_level, _add_speaker, *render],

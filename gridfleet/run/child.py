@@ -14,6 +14,7 @@ from contextlib import suppress
 import structlog
 
 from gridfleet.common.errors import RunFailed
+from gridfleet.common.terminal import verbatim
 
 FIRST_BACKOFF = 0.25
 LONGEST_BACKOFF = 8.0
@@ -105,10 +106,10 @@ class Child:
 
 
 async def _relay_log(process: Process) -> None:
-    """Pass a child's log on, whole line by whole line, until it ends."""
+    """Pass a child's log on, whole line by whole line. The child has escaped and coloured it."""
     if process.stderr:
         async for raw in process.stderr:
-            sys.stderr.write(raw.decode(errors="replace"))
+            verbatim(sys.stderr).write(raw.decode(errors="replace"))
             sys.stderr.flush()
 
 

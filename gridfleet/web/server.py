@@ -16,6 +16,7 @@ import uvicorn
 from gridfleet.analysis.record import Record
 from gridfleet.common.logs import Logging, speak_as
 from gridfleet.common.store.schema import open_database
+from gridfleet.common.terminal import protect_streams
 from gridfleet.run.listener import TOKEN, Listener
 from gridfleet.run.orphan import leave_with_parent
 from gridfleet.run.signals import stop_on_signal
@@ -80,6 +81,7 @@ async def _supervised(database: Path, descriptor: int) -> None:
 
 if __name__ == "__main__":
     leave_with_parent()
+    protect_streams()
     _, db_path, socket_number, log_options = sys.argv
     Logging(**json.loads(log_options)).install()
     asyncio.run(_supervised(Path(db_path), int(socket_number)))
