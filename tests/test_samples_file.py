@@ -4,10 +4,11 @@ import random
 from pathlib import Path
 
 import pytest
+from support import cli, cli_json
 
 from gridfleet.common.errors import BadInput
+from gridfleet.scenario import sheet
 from gridfleet.scenario.loader import load_scenario
-from gridfleet.scenario.samples import sheet
 
 HEADER = "source,destination,duration,error\n"
 CLEAN = f'{HEADER}A,B,12.5,\nA,B,1234,\nA,B,3,"HTTP 500, again"\nB,A,60,\n'
@@ -68,12 +69,35 @@ def test_columns_maps_other_names_and_the_heading_gives_the_unit():
     assert "'tr_time_ms' is taken to be 1ms" in load(text, columns=columns).notices[-1]
 
 
+HEADINGS = {
+    0.002: ["t_millis", "ms", "durationms", "TimeMS", "milliseconds", "time (in ms)"],
+    2: ["CommittedTime", "seconds", "Times", "s_time", "d_time", "min time (s)", "CMS time"],
+    120: ["minutes", "MINUTES", "min", "Time [min]", "minutes_in_slot", "time (min.)", "wallmins"],
+    7200: ["WallClockHr", "hours", "h", "HoursRun", "WALLHOURS", "time (h) total", "time/h"],
+    172_800: ["days", "Days elapsed"],
+}
+
+
+@pytest.mark.parametrize("expected", HEADINGS)
+def test_a_heading_that_names_a_unit_is_read_in_it(expected):
+    for heading in HEADINGS[expected]:
+        assert seconds("2", heading=heading) == [expected], heading
+
+
 @pytest.mark.parametrize(
-    ("heading", "expected"),
-    [("Time [min]", 120), ("WallClockHr", 7200), ("t_millis", 0.002), ("CommittedTime", 2)],
+    ("heading", "message"),
+    [
+        ("min_duration", "minutes or a minimum"),
+        ("hours (s)", "names the units hours and s"),
+        ("microseconds", "not one of the units"),
+        ("time_µs", "not one of the units"),
+        ("Dauer in Minuten", "not one of the units"),
+        ("months", "not one of the units"),
+    ],
 )
-def test_a_heading_may_end_in_a_unit(heading, expected):
-    assert seconds("2", heading=heading) == [expected]
+def test_a_heading_whose_unit_is_unclear_is_refused(heading, message):
+    with pytest.raises(BadInput, match=message):
+        seconds("2", heading=heading)
 
 
 @pytest.mark.parametrize(
@@ -101,10 +125,79 @@ def test_any_numbers_read_the_same_in_either_notation():
 
 
 def test_exit_codes_are_whole_numbers_however_they_are_shown():
-    text = 'site,runtime,Exit Code\nA,1,0,\nA,2,,\nA,3,8021.0,\nA,4,"50,664",\nA,5,-1,\n'
-    expected = [(1000, None), (2000, None), (3000, 8021), (4000, 50664), (5000, -1)]
+    text = 'site,runtime,Exit Code\nA,1,0,\nA,3,8021.0,\nA,4,"50,664",\nA,5,-1,\n'
+    expected = [(1000, None), (3000, 8021), (4000, 50664), (5000, -1)]
     assert rows(text, "condor") == {"a": expected}
-    assert "no exit code, taken as successes: 1." in load(text, "condor").notices[-1]
+
+
+def test_words_for_a_success_are_no_errors_but_errors_may_contain_them():
+    good = ["Succeeded", "COMPLETED", "Transfer finished successfully.", "200 OK", "no errors"]
+    bad = ["not OK", "Completed with errors", "System error in read: Success", "unknown"]
+    found = rows(HEADER + "".join(f"A,B,1,{cell}\n" for cell in good + bad))
+    assert [error for _, error in found["a->b"]] == [None] * len(good) + sorted(bad)
+
+
+def test_a_file_with_no_success_says_so():
+    notice = load(f"{HEADER}A,B,1,Erfolg\nA,B,1,Zeit abgelaufen\n").notices[-1]
+    assert "No row is a success: even 'Erfolg' is taken as an error" in notice
+
+
+def test_truth_values_under_a_heading_such_as_success_are_refused():
+    with pytest.raises(BadInput, match="row 2: Success: 'false' could mean"):
+        load("source,destination,duration,Success\nA,B,1,false\n", columns={"error": "success"})
+
+
+@pytest.mark.parametrize("success", ["A,B,1,", "A,B,1,0", "A,B,1.0"])
+def test_a_number_is_an_error_where_the_file_shows_that_it_is_no_fraction(success):
+    assert rows(f"{HEADER}{success}\nA,B,2,110\n") == {"a->b": [(1000, None), (2000, "110")]}
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("A,1,5\nA,2,25\n", "row 2: runtime: 1,5 could be .* decimal comma"),
+        ("A,1,8021\nA,2,\n", "row 3: exit_code: an empty cell could be a success"),
+        ("A,0,undefined\n", "none of its rows is a measurement: rows that never ran: 1"),
+    ],
+)
+def test_exit_codes_that_could_mean_two_things_are_refused(lines, message):
+    with pytest.raises(BadInput, match=message):
+        load(f"site,runtime,exit_code\n{lines}", "condor")
+
+
+@pytest.mark.parametrize("nothing", ["undefined", "", "NULL", "NaN", "[?????]"])
+def test_jobs_that_never_ran_or_have_no_exit_code_are_counted_and_are_no_successes(nothing):
+    lines = ["A,6.0,0", "A,5.0,2", "_,0.0,_", "A,0,0", "A,_,_", "A,-1,0", "A,9.0,_", "_,77.0,1"]
+    text = "\n".join(["site,runtime,code", *lines]).replace("_", nothing)
+    assert rows(text, "condor", columns={"exit_code": "code"}) == {"a": [(6000, None), (5000, 2)]}
+    assert (
+        load(text, "condor", columns={"exit_code": "code"})
+        .notices[-1]
+        .endswith(
+            "Left out are rows that never ran: 4 (the first is row 4); "
+            "rows that ran and have no exit code: 1 (the first is row 8); "
+            "rows that have no site: 1 (the first is row 9, 1 failed)."
+        )
+    )
+
+
+def test_transfers_with_no_site_duration_or_outcome_are_counted():
+    (samples,) = load(f"{HEADER}A,B,0,\nA,,1,\nA,B,NULL,refused\nA,B,5,ACTIVE\n").samples
+    assert samples.rows == 1
+    assert [(each.reason, each.rows, each.failures) for each in samples.left_out] == [
+        ("have no site", 1, 0),
+        ("have no duration", 1, 1),
+        ("have no outcome", 1, 0),
+    ]
+
+
+def test_check_shows_the_unit_and_the_rows_that_are_left_out():
+    Path("s.csv").write_text("site,minutes,exit_code\nA,2,0\nA,0,undefined\n")
+    Path("s.toml").write_text('[grid.condor]\nsamples = "s.csv"\ncolumns.runtime = "minutes"')
+    assert "are read as minutes" in cli("check", "s.toml").stdout
+    (found,) = cli_json("check", "s.toml")["samples"]
+    assert (found["unit"], found["sampled"][0]["p50"]) == ("1m", 120)
+    assert found["left_out"] == [{"reason": "never ran", "rows": 1, "failures": 0, "first_row": 3}]
 
 
 def test_an_error_cannot_drive_a_terminal():
@@ -118,9 +211,13 @@ def test_an_error_cannot_drive_a_terminal():
         (HEADER, "has no rows"),
         ("Title\nsrc,destination,duration,error\n", "row 2: no column is called 'source'.*'src'"),
         ("source,destination,duration,error,Error\n", "2 columns are called 'error'"),
-        (f"{HEADER}\nA,B,,x\n", "row 3: duration: is empty"),
-        (f"{HEADER}A,B,1,\nA,B,-1,\n", "row 3: duration: '-1' is negative"),
-        (f"{HEADER}A,B,nan,\n", "row 2: duration: 'nan' is not a duration"),
+        (f"{HEADER}\nA,B,,x\n", "none of its rows .* no duration: 1 .the first is row 3"),
+        (f"{HEADER}A,B,1,\nA,B,-2,\n", "row 3: duration: '-2' is negative"),
+        (f"{HEADER},,min,\nA,B,1,\n", "row 2: duration: 'min' is not a duration"),
+        (f"{HEADER}A,B,1,5\nA,B,2,25\n", "row 2: duration: 1,5 could be .* decimal comma"),
+        (f"{HEADER}A,B,1,0\nA,B,2,5\nA,B,3,7\n", "row 3: duration: 2,5 could be"),
+        (f"{HEADER}A,B,3\nA,B,4,timeout\nA,B,1,5\n", "row 4: duration: 1,5 could be"),
+        (f"{HEADER}A,B,1,undefined\nA,B,1,x\n", "row 2: error: 'undefined' could be a success"),
         (f"{HEADER}A,B,12:30,\n", "row 2: duration: '12:30' is not a duration"),
         (f"{HEADER}A,B,1700000000,\n", "row 2: .* limit of a year"),
         (f'{HEADER}A,B,"1,234",\n', "row 2: .*decimal mark or a thousands separator"),
@@ -129,7 +226,6 @@ def test_an_error_cannot_drive_a_terminal():
         (f"{HEADER}A,B,1,HTTP 500, again\n", "row 2: has 5 cells"),
         (f"{HEADER}A,B,1,\nA,B\n", "row 3: has 2 of the header's 4 cells"),
         (f'{HEADER}A,B,1,\nA,B,1,"open\nA,B,1,\n', "row 3: .*a quote is left open"),
-        (f"{HEADER}A,,1,\n", "row 2: destination: is empty"),
         (f"{HEADER}A,B,1,\nTotal,,1,\n", "row 3: source: 'Total' is no site"),
         ("source,destination,duration (us),error\nA,B,1,\n", "'us' is not one of the units"),
         (CLEAN.encode("utf-16"), "is not UTF-8"),

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from gridfleet.analysis.timers.routes import has_work, links
 from gridfleet.common.retry import mentions
-from gridfleet.common.units import NEVER, SECOND
+from gridfleet.common.units import NEVER, SECOND, spell_duration
 from gridfleet.daemons.aso.reporter import ReporterSettings
 from gridfleet.daemons.crab.post_job import PostJobSettings
 from gridfleet.daemons.dirac.job_wrapper import JobWrapperSettings
 from gridfleet.daemons.grid.timeline import RESCHEDULE_CODES
 from gridfleet.daemons.scenario import Scenario
-from gridfleet.daemons.world.samples import Measured, Sampled, Samples
+from gridfleet.daemons.world.samples import LeftOut, Measured, Sampled, Samples
 
 S = TypeVar("S")
 
@@ -54,6 +54,9 @@ class Coverage:
     service: Sampled
     file: str
     rows: int
+    unit: str
+    """What a duration of 1 in the file stands for, such as `1m`."""
+    left_out: list[LeftOut]
     sampled: list[Place]
     unsampled: list[str]
     """Those that work can use, and that have no samples."""
@@ -73,6 +76,8 @@ def coverage(scenario: Scenario, files: Iterable[Samples]) -> list[Coverage]:
                 samples.service,
                 samples.path,
                 samples.rows,
+                spell_duration(samples.unit),
+                list(samples.left_out),
                 [_place(scenario, samples.service, *each) for each in sampled.items()],
                 unsampled,
                 sorted(samples.places.keys() - map(str.lower, sampled)),
@@ -97,12 +102,16 @@ def notice(scenario: Scenario, samples: Samples) -> str:
             Sampled.FTS: "grid.fts's duration, throughput and failures",
             Sampled.CONDOR: "the work's runtime and grid.condor's failures",
         }
+        in_file = samples.rows + sum(each.rows for each in samples.left_out)
+        places = f"{len(sampled):,} {kind}s" if len(sampled) > 1 else f"1 {kind}"
         says = [
-            f"{rows:,} of its {samples.rows:,} rows ({failed / rows:.1%} failures) replace "
-            f"{replaced[samples.service]} on {len(sampled):,} {kind}{'s' * (len(sampled) > 1)}."
+            f"{rows:,} of its {in_file:,} rows ({failed / rows:.1%} failures) replace "
+            f"{replaced[samples.service]} on {places}."
         ]
     if unsampled:
         says.append(f"No samples for {listed(unsampled)}.")
+    if samples.left_out:
+        says.append(f"Left out are {'; '.join(map(str, samples.left_out))}.")
     return " ".join([f"{Path(samples.path).name}:", *says, *samples.assumed])
 
 

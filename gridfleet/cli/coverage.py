@@ -12,6 +12,7 @@ from gridfleet.cli.output import percent, seconds, table
 from gridfleet.daemons.world.samples import Sampled
 
 _MOST_SHOWN = 40
+_UNIT_NAMES = {"1ms": "milliseconds", "1s": "seconds", "1m": "minutes", "1h": "hours", "1d": "days"}
 
 
 def coverage_parts(found: Iterable[Coverage]) -> Iterator[Table | Text | str]:
@@ -19,6 +20,10 @@ def coverage_parts(found: Iterable[Coverage]) -> Iterator[Table | Text | str]:
         kind = "link" if each.service is Sampled.FTS else "site"
         title = f"Samples: {Path(each.file).name}, {each.rows:,} rows"
         yield from ("", Text(title, "bold underline"))
+        unit = _UNIT_NAMES.get(each.unit, f"units of {each.unit}")
+        yield Text(f"Durations with no unit of their own are read as {unit}.")
+        for rows in each.left_out:
+            yield Text.assemble(("Left out ", "yellow"), f"are {rows}.")
         if each.sampled:
             yield _places(each, kind)
         if each.unsampled:
@@ -34,7 +39,7 @@ def coverage_parts(found: Iterable[Coverage]) -> Iterator[Table | Text | str]:
 
 
 def _places(coverage: Coverage, kind: str) -> Table:
-    overridden = "overridden" * any(place.overridden for place in coverage.sampled)
+    overridden = "overridden" if any(place.overridden for place in coverage.sampled) else ""
     result = table(kind, "rows", "failed", "p50", "p95", overridden, right=range(1, 5))
     for place in coverage.sampled[:_MOST_SHOWN]:
         figures = percent(place.failure_share), seconds(place.p50), seconds(place.p95)

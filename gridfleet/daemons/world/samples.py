@@ -46,6 +46,22 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """The rows of a file that are no measurement, for one reason."""
+
+    reason: str
+    """Completes "rows that ..."."""
+    rows: int
+    failures: int
+    """Among them."""
+    first_row: int
+
+    def __str__(self) -> str:
+        failed = f", {self.failures:,} failed" if self.failures else ""
+        return f"rows that {self.reason}: {self.rows:,} (the first is row {self.first_row}{failed})"
+
+
+@dataclass(frozen=True)
 class Samples:
     """What one file holds."""
 
@@ -54,6 +70,9 @@ class Samples:
     columns: Mapping[str, str]
     places: Mapping[str, Measured]
     """By link or site, in lower case."""
+    unit: int
+    """Of the durations that are plain numbers."""
+    left_out: tuple[LeftOut, ...]
     assumed: tuple[str, ...]
     """In reading it."""
 

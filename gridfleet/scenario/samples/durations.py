@@ -2,15 +2,26 @@
 
 import re
 from contextlib import suppress
-from functools import cache
 
 from gridfleet.common.units import SECOND, YEAR, parse_duration
-from gridfleet.scenario.samples.sheet import BadCell, Column
+from gridfleet.scenario.sheet import BadCell, Column, is_placeholder
 
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-_LAST_WORD = re.compile(r"(?<=[\s_./-])[A-Za-z]+$|(?<=[a-z])[A-Z][a-z]+$")
-_UNIT_ALIASES = {"millis": "ms", "msecs": "ms", "hh:mm:ss": "s", "h:mm:ss": "s"}
-_TOO_FINE = re.compile(r"[un]s(?:ecs?)?|(?:micro|nano)s(?:econds?)?")
+_UNIT_ALIASES = {"millis": "ms", "msecs": "ms", "millisec": "ms", "millisecs": "ms"}
+_CLOCK_REMARK = re.compile(r"h?h:mm:ss")
+_IN_BRACKETS = re.compile(r"[(\[](\w+)[)\]](?=.)")
+_JOINED_UNIT = re.compile(
+    r"(?:.*(?:time|duration|clock|wall|elapsed)(?:in)?)(ms|m?secs?|mins?|hr?|millis)"
+    r"|.*?((?:milli|micro|nano)?(?:seconds?|secs)|minutes?|hours?|hrs|days)"
+)
+"""A unit at the end of words that were written as one, such as `walltimehours`."""
+_OTHER_UNIT = re.compile(
+    r"[unµμ]s(?:ecs?)?|(?:milli|micro|nano|centi)(?:s\w*)?|minut\w+|se[ckg][ou]nd\w+|months?"
+    r"|ticks|jiffies|stunden?|std|heures?|horas?|ore|tage|jours?|d[ií]as|giorni"
+)
+"""Units that are not read, so that a heading with one is not taken for seconds."""
+_UNKNOWN = re.compile(r"-1(?:[.,]0+)?")
+"""As in the Standard Workload Format."""
 _CLOCK = re.compile(r"(?:(\d+)(?:[+-]| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _WITH_UNIT = re.compile(r"(\d(?:.*?\d)??)\s*([^\W\d]+)")
 _AMBIGUOUS = r"[1-9]\d{0,2}[.,]\d{3}"
@@ -18,34 +29,54 @@ _OTHER = {".": ",", ",": "."}
 
 
 def unit_of(column: Column) -> int:
-    """That of a heading such as `duration (ms)`, `transfer_time_ms` or `WallClockHr`."""
-    last = _LAST_WORD.search(column.heading)
-    word = (column.remark or (last[0] if last else "")).lower().removeprefix("in ")
-    try:
-        return parse_duration(f"1 {_UNIT_ALIASES.get(word, word)}")
-    except ValueError:
-        if column.remark or _TOO_FINE.fullmatch(word):
-            raise ValueError(f"{word!r} is not one of the units ms, s, min, h and d") from None
-    return SECOND
+    """That of a heading such as `minutes`, `duration (ms)` or `WallClockHr`; else seconds."""
+    words = list(map(_without_stem, column.words))
+    # Before the last word, unless in brackets, a letter is no unit and `min` may be a minimum.
+    named = [word for word in words[:-1] if len(word) > 1 and word != "min"] + words[-1:]
+    named += [word.lower() for word in _IN_BRACKETS.findall(column.heading)]
+    named = [word for word in named if _length_of(word) or _OTHER_UNIT.fullmatch(word)]
+    if column.remark:
+        remark = column.remark.lower().removeprefix("in ").removesuffix(".")
+        named.append("s" if _CLOCK_REMARK.fullmatch(remark) else remark)
+    fix = "end the heading in one of (ms), (s), (min), (h) and (d)"
+    for word in named:
+        if not _length_of(word):
+            raise BadCell(column, None, f"{word!r} is not one of the units ms, s, min, h and d")
+    if len(set(map(_length_of, named))) > 1:
+        raise BadCell(column, None, f"names the units {' and '.join(named)}; keep one")
+    if not named and "min" in words:
+        raise BadCell(column, None, f"'min' could mean minutes or a minimum; {fix}")
+    return _length_of(named[0]) if named else SECOND
 
 
-def read_durations(column: Column, delimiter: str) -> list[int]:
-    """In milliseconds."""
-    notation = _Notation(column.cells, delimiter)
-    unit, is_plain, written_out = unit_of(column), notation.is_plain, cache(notation.duration)
-    durations: list[int] = []
-    try:
-        for text in column.cells:
-            if is_plain(text):
-                duration = float(text.replace(",", ".")) * unit
-            else:
-                duration = written_out(text, unit)
-            if duration > YEAR:
-                raise ValueError(f"{text!r:.40} is longer than the limit of a year")
-            durations.append(round(duration))
-    except ValueError as error:
-        raise BadCell(len(durations), str(error)) from None
-    return durations
+def _without_stem(word: str) -> str:
+    joined = _JOINED_UNIT.fullmatch(word[-40:])
+    return (joined[1] or joined[2]) if joined else word
+
+
+def _length_of(unit: str) -> int:
+    """0 if it is no unit of time."""
+    with suppress(ValueError):
+        return parse_duration(f"1 {_UNIT_ALIASES.get(unit, unit)}") if unit.isalpha() else 0
+    return 0
+
+
+def read_durations(column: Column, delimiter: str) -> list[int | None]:
+    """In milliseconds. None for a placeholder."""
+    notation, unit = _Notation(column.cells, delimiter), unit_of(column)
+
+    def read(text: str) -> int | None:
+        if notation.is_plain(text):
+            duration = float(text.replace(",", ".")) * unit
+        elif is_placeholder(text) or _UNKNOWN.fullmatch(text):
+            return None
+        else:
+            duration = notation.duration(text, unit)
+        if duration > YEAR:
+            raise ValueError(f"{text!r:.40} is longer than the limit of a year")
+        return round(duration)
+
+    return column.read(read)
 
 
 class _Notation:
@@ -61,8 +92,6 @@ class _Notation:
         self.is_plain = re.compile(plain).fullmatch
 
     def duration(self, text: str, unit: int) -> float:
-        if not text:
-            raise ValueError("is empty; fill it in or delete the row")
         if text.startswith(("-", "\N{MINUS SIGN}")):
             raise ValueError(f"{text!r:.40} is negative, or no number")
         if len(text) <= 40:

@@ -3,48 +3,89 @@
 import csv
 import re
 from array import array
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple, TextIO, TypeVar
 
 from gridfleet.common.errors import BadInput
+
+T = TypeVar("T")
 
 MAX_BYTES = 10**9
 MAX_LINES = 5_000_000
 
+EMPTY = {"", "-", "--", "null", "none", "nan", "na", "n/a", "#n/a", r"\n", "(empty)", "(null)"}
+"""What tools write for an empty cell, in lower case."""
+_UNDEFINED = re.compile(r"undefined|<na>|nat|\[?\?+\]?")
+"""What they write for a value that is not known. HTCondor has `undefined` and `[????]`."""
+
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 100
+_WORD = re.compile(r"[A-Z]{2,}s?(?![a-z])|[^\W\d_][^\W\d_A-Z]*")
 _BRACKETED = re.compile(r"\s*[(\[]([^()\[\]]*)[)\]]\s*$")
-
-
-class BadCell(Exception):
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(problem)
-        self.index = index
-        """In its column's cells."""
 
 
 @dataclass(frozen=True)
 class Column:
     heading: str
+    place: int
+    """Among all of the file's columns, from 0."""
     cells: list[str]
     """Without the spaces around them."""
 
     @property
     def remark(self) -> str | None:
-        """What the heading has in brackets."""
+        """What the heading has in brackets at its end."""
         return found[1].strip() if (found := _BRACKETED.search(self.heading)) else None
+
+    @property
+    def words(self) -> list[str]:
+        """Of the heading without its remark, in lower case: `WallClockHr` has three."""
+        return [word.lower() for word in _WORD.findall(_BRACKETED.sub("", self.heading))]
+
+    def read(self, read_cell: Callable[[str], T]) -> list[T]:
+        """Reads each distinct text once. A ValueError becomes a BadCell."""
+        values = {}
+        for text in dict.fromkeys(self.cells):
+            try:
+                values[text] = read_cell(text)
+            except ValueError as error:
+                raise BadCell(self, self.cells.index(text), str(error)) from None
+        return list(map(values.__getitem__, self.cells))
+
+
+class BadCell(Exception):
+    def __init__(self, column: Column, index: int | None, problem: str) -> None:
+        """`index` is in the column's cells, or None for its heading."""
+        super().__init__(problem)
+        self.column = column
+        self.index = index
 
 
 class Sheet(NamedTuple):
+    path: Path
     delimiter: str
     columns: list[Column]
     rows: "array[int]"
     """The number that a spreadsheet shows beside each of the columns' cells."""
+    has_short_rows: bool
+    """Some row leaves out its empty end, as people do and programs do not."""
+
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Turns a BadCell into a message with the file, the row and the column."""
+        try:
+            yield
+        except BadCell as error:
+            heading = error.column.heading
+            if error.index is None:
+                raise BadInput(f"{self.path}: column {heading!r}: {error}") from None
+            row = self.rows[error.index]
+            raise BadInput(f"{self.path}: row {row}: {heading}: {error}") from None
 
 
 class _Header(NamedTuple):
@@ -53,10 +94,28 @@ class _Header(NamedTuple):
     headings: list[str]
 
 
-def read_sheet(path: Path, wanted: Mapping[str, str], *, ends_in_text: bool) -> Sheet:
-    """`wanted` has the heading of each key. Its last two are a number, and one that may be empty.
+class _Layout(NamedTuple):
+    places: list[int]
+    least_width: int
+    fractional: list[int]
 
-    If that last one is text, digits in it can be the decimals of the number before.
+
+def is_placeholder(cell: str) -> bool:
+    """Whether it is empty, or has what a tool writes where it has no value."""
+    return cell.lower() in EMPTY or bool(_UNDEFINED.fullmatch(cell.lower()))
+
+
+def read_sheet(
+    path: Path,
+    wanted: Mapping[str, str],
+    *,
+    optional: Collection[str] = (),
+    fractional: Collection[str] = (),
+) -> Sheet:
+    """`wanted` has the heading of each key, and gives the order of the sheet's columns.
+
+    A row may end before the cell of an `optional` key. A row with more cells than the header is
+    refused if a decimal comma may have split the number of a `fractional` key.
     """
     try:
         if not path.is_file():
@@ -72,7 +131,13 @@ def read_sheet(path: Path, wanted: Mapping[str, str], *, ends_in_text: bool) -> 
             if len(set(places)) < len(places):
                 raise ValueError("two keys of `columns` name the same column")
             file.seek(0)
-            return _read_rows(file, header, places, ends_in_text and header.delimiter == ",")
+            place_of = dict(zip(wanted, places, strict=True))
+            layout = _Layout(
+                places,
+                max(place_of[key] for key in wanted if key not in optional) + 1,
+                [place_of[key] for key in fractional if header.delimiter == ","],
+            )
+            return _read_rows(path, file, header, layout)
     except UnicodeDecodeError:
         raise BadInput(f"{path}: is not UTF-8 text; save it as CSV in UTF-8") from None
     except OSError as error:
@@ -103,7 +168,8 @@ def _find_header(lines: list[str], wanted: Mapping[str, str]) -> _Header:
                 (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
                 while cells and not cells[-1].strip():
                     cells.pop()
-                candidates += [_Header(row, delimiter, cells)] * bool(cells)
+                if cells:
+                    candidates.append(_Header(row, delimiter, cells))
     if not candidates:
         raise ValueError(f"has no header; it needs the columns {', '.join(wanted.values())}")
 
@@ -127,7 +193,8 @@ def _place(header: _Header, key: str, name: str) -> int:
     return places[0]
 
 
-def _read_rows(file: TextIO, header: _Header, places: list[int], may_split: bool) -> Sheet:
+def _read_rows(path: Path, file: TextIO, header: _Header, layout: _Layout) -> Sheet:
+    places, has_short_rows = layout.places, False
     lines: Iterator[str] = islice(file, header.row, None)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     pick, width, first = itemgetter(*places), len(header.headings), places[0]
@@ -139,7 +206,8 @@ def _read_rows(file: TextIO, header: _Header, places: list[int], may_split: bool
             if len(row) != width or not row[first].strip():
                 if not any(map(str.strip, row)):
                     continue
-                _fit(row, number, header, places, may_split)
+                has_short_rows = has_short_rows or len(row) < width
+                _fit(row, number, header, layout)
             if row[first].endswith(title) and _repeats(row, header):
                 continue
             cells += pick(row)
@@ -151,10 +219,10 @@ def _read_rows(file: TextIO, header: _Header, places: list[int], may_split: bool
     if not rows:
         raise ValueError("has no rows under its header")
     columns = [
-        Column(header.headings[place].strip(), list(map(str.strip, cells[i :: len(places)])))
+        Column(header.headings[place].strip(), place, list(map(str.strip, cells[i :: len(places)])))
         for i, place in enumerate(places)
     ]
-    return Sheet(header.delimiter, columns, rows)
+    return Sheet(path, header.delimiter, columns, rows, has_short_rows)
 
 
 def _repeats(row: list[str], header: _Header) -> bool:
@@ -162,18 +230,19 @@ def _repeats(row: list[str], header: _Header) -> bool:
     return all(_plain(a) == _plain(b) for a, b in zip(row, header.headings, strict=False))
 
 
-def _fit(row: list[str], number: int, header: _Header, places: list[int], may_split: bool) -> None:
+def _fit(row: list[str], number: int, header: _Header, layout: _Layout) -> None:
     """Pad a row whose empty end was left out. Refuse one whose cells may have shifted."""
     width = len(header.headings)
-    split_number = may_split and all(
-        cell.strip().isdigit() for cell in row[places[-2] : places[-2] + 2]
+    split_number = any(
+        all(cell.strip().isdigit() for cell in row[place : place + 2])
+        for place in layout.fractional
     )
     if any(map(str.strip, row[width:])) or (len(row) > width and split_number):
         raise ValueError(
             f"row {number}: has {len(row)} cells under a header of {width}; "
             f"put quotes around a value that contains {header.delimiter!r}"
         )
-    if len(row) <= max(places[:-1]):
+    if len(row) < layout.least_width:
         raise ValueError(
             f"row {number}: has {len(row)} of the header's {width} cells, "
             f"starting with {row[0]!r:.40}; complete it or delete it"
