@@ -87,11 +87,39 @@ async def test_only_the_hpss_input_is_staged():
         JDF.replace("name = a.daq", "file = a.daq").replace("NFS", "UNIX"),
         JDF.replace("= true", "= Yes  # tidy up").replace("= high", '= "high"'),
         JDF.replace("/calib", "/calib/"),
+        JDF.replace("= 5", "= 5 #tries").replace("[input-1]", "[input-1] # not [input-2]"),
         "\n\n".join(reversed(JDF.split("\n\n"))),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_same_job(text):
     assert job(text) == job(JDF)
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "told"),
+    [
+        ("run #1.daq", "run #1.daq", False),
+        ("run ;1.daq", "run ;1.daq", False),
+        ("#1.daq", "#1.daq", False),
+        ('"run # 1.daq"  # in quotes', "run # 1.daq", False),
+        ("run #1.daq  # the first", "run #1.daq", True),
+    ],
+)
+def test_a_name_keeps_its_hash_sign_and_a_notice_names_one_that_is_cut(written, name, told):
+    loaded = load_scenario(save(JDF.replace("a.daq", written)))
+    assert loaded.scenario.jobs[0].inputs[0].path == f"/raw/2024/{name}"
+    assert ("the comment after [input-0] name" in loaded.notices[0]) == told
+
+
+@pytest.mark.parametrize("name", ["reco", "P16id_st_physics_1234.001", "reco.txt"])
+def test_a_job_file_needs_no_extension(name):
+    assert load_scenario(save(JDF, name)).scenario.jobs == (job(JDF),)
+
+
+def test_other_files_with_no_extension_are_read_as_what_they_are():
+    request = '{"RequestType": "ReReco", "InputDataset": "/A/B/RAW"}'
+    assert load_scenario(save(request, "plain")).scenario.requests[0].input_dataset == "/A/B/RAW"
+    assert load_scenario(save("[[jobs]]\ncount = 3", "plain")).scenario.jobs[0].count == 3
 
 
 def test_the_scenario_and_set_override_the_file():

@@ -29,12 +29,21 @@ _INDENT = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 """INI would read an indented key as more of the value above it."""
+_HEADER = re.compile(r"\[(?P<header>[^]]+)\]")
+"""Ends at the first bracket, since a comment may follow it."""
+_MAIN = re.compile(r"^[ \t]*\[[ \t]*main[ \t]*\]", re.IGNORECASE | re.MULTILINE)
+_QUOTED = re.compile(r"""(["'])(.*?)\1\s*(?:[#;].*)?""")
+_COMMENT = re.compile(r"(?:^|\s)[#;]")
+_COMMENT_AFTER_A_NAME = re.compile(r"(?:^|\s)[#;]+(?:\s|$)")
+"""A name may be `run #1.daq`, so here a comment needs a space on both sides of its mark."""
+_NAMES = ("name", "file", "path")
 
 
 class _Section:
     def __init__(self, name: str, values: dict[str, str]) -> None:
         self.name = name
         self.values = values
+        """As written, with any quotes and comment."""
 
     def refuse(self, key: str, problem: str) -> BadKey:
         return BadKey(f"[{self.name}] {key}", problem)
@@ -43,8 +52,20 @@ class _Section:
         value = self.values.get(key, "")
         if "\n" in value:
             raise self.refuse(key, "runs on into the next line; remove that line's indent")
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-        return (value[1:-1] if quoted else value).strip() or None
+        if quoted := _QUOTED.fullmatch(value):
+            return quoted[2].strip() or None
+        comment = _COMMENT_AFTER_A_NAME if key in _NAMES else _COMMENT
+        return comment.split(value)[0].strip() or None
+
+    def cut_names(self) -> list[str]:
+        """The keys of the names that lose their end as a comment."""
+        return [
+            key
+            for key, value in self.values.items()
+            if key in _NAMES
+            and _COMMENT_AFTER_A_NAME.search(value)
+            and not _QUOTED.fullmatch(value)
+        ]
 
     def require(self, key: str) -> str:
         if value := self.get(key):
@@ -66,6 +87,11 @@ class _Section:
             if difflib.get_close_matches(key, known, cutoff=0.75):
                 raise self.refuse(key, f"unknown key; {suggest(key, known)}")
         return unknown
+
+
+def is_job_file(text: str) -> bool:
+    """CRS's files have no extension of their own, and only they have a `[main]`."""
+    return bool(_MAIN.search(text))
 
 
 def read_job(path: Path) -> list[Translation]:
@@ -93,16 +119,16 @@ def read_job(path: Path) -> list[Translation]:
     for section in sections.values():
         if not section.name.startswith("exec"):
             out.ignored += [f"[{section.name}] {key}" for key in section.strangers()]
+            out.ignored += [f"the comment after [{section.name}] {k}" for k in section.cut_names()]
     return [out]
 
 
 def _sections(path: Path) -> dict[str, _Section]:
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
-    verbatim = configparser.ConfigParser(interpolation=None)
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.SECTCRE = _HEADER
     text = _INDENT.sub("", files.read_text(path, MAX_BYTES))
     try:
         parser.read_string(text, path.name)
-        verbatim.read_string(text, path.name)
     except configparser.Error as error:
         problem = " ".join(str(error).split())[:300]
         raise BadKey("", f"is not a valid job description file: {problem}") from None
@@ -114,13 +140,7 @@ def _sections(path: Path) -> dict[str, _Section]:
         name = f"{match[1]}-{int(match[2])}" if match[1] else "main"
         if name in sections:
             raise BadKey(f"[{written}]", "is given twice, in different spellings")
-        # In a shell command, # and ; are part of the text.
-        whole = dict(verbatim[written]) if written in verbatim else {}
-        values = {
-            key: whole.get(key, value) if match[1] == "exec" or key in _HOOKS else value
-            for key, value in parser[written].items()
-        }
-        sections[name] = _Section(name, values)
+        sections[name] = _Section(name, dict(parser[written]))
     return sections
 
 
@@ -150,6 +170,7 @@ def _file(section: _Section) -> Table:
 
 
 def _commands(sections: dict[str, _Section]) -> dict[str, str]:
+    """As written: in a shell command, # and ; are part of the text."""
     if not (steps := _numbered(sections, "exec")):
         raise BadKey("[exec-0]", "is missing")
     commands = {}

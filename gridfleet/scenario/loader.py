@@ -1,5 +1,6 @@
 """Loads a scenario: its file, those it extends, and the command line's changes."""
 
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.changes import check_actions
 from gridfleet.scenario.checks import check, unused_keys
+from gridfleet.scenario.jdf import is_job_file
 from gridfleet.scenario.samples import anchor_samples, settle_samples
 from gridfleet.scenario.series import expand_series
 from gridfleet.scenario.sites import settle_sites
@@ -102,7 +104,7 @@ class _Reader:
         self._seen.add(chain[-1])
         if len(self._seen) > MAX_FILES:
             raise BadInput(f"{path}: extends: more than the limit of {MAX_FILES} files")
-        if kind := KIND_OF_SUFFIX.get(path.suffix.lower()):
+        if kind := _kind_of_work(path):
             return self.layer({kind: [{"file": path.name}]}, path, path.parent, chain)
         text = files.read_text(path)
         try:
@@ -134,6 +136,17 @@ class _Reader:
                 raise BadInput(f"{origin}: extends: {error}") from None
             base = tables.merge(self._form, base, self.file(path, chain))
         return tables.merge(self._form, base, table)
+
+
+def _kind_of_work(path: Path) -> str | None:
+    """The table that a request file or a job file belongs in. None for a scenario."""
+    suffix = path.suffix.lower()
+    if suffix in KIND_OF_SUFFIX or suffix == ".toml" or not path.is_file():
+        return KIND_OF_SUFFIX.get(suffix)
+    text = files.read_text(path)
+    if re.match(r"\s*(?:\[\s*)?\{", text):  # no TOML begins so
+        return "requests"
+    return "jobs" if is_job_file(text) else None
 
 
 def _hint(text: str, error: ValueError) -> str:
