@@ -8,7 +8,7 @@ from gridfleet.daemons.changes import CHANGEABLE, changed
 from gridfleet.daemons.model.work import KINDS
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.scenario import tables
-from gridfleet.scenario.checks import check_work
+from gridfleet.scenario.checks import check_attempts
 from gridfleet.scenario.retries import check_overrides
 from gridfleet.scenario.tables import BadKey, Table, label
 
@@ -50,7 +50,8 @@ def check_change(scenario: Scenario, values: Mapping[str, object], time: int) ->
     for kind in KINDS:
         for entry in getattr(scenario, kind):
             if entry.at + (entry.lasts or 0) > time or (entry.rate and entry.lasts is None):
-                check_work(scenario, entry, f"work that is still to arrive: {kind}.{entry.name}")
+                where = f"work that is still to arrive: {kind}.{entry.name}"
+                check_attempts(scenario, entry, where)
     return scenario
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.metrics import Metric
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.daemons.model import requests
@@ -82,6 +81,31 @@ def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:
     """The checks of one entry, which also hold for work that is submitted to a running fleet."""
     for key, problem in _problems(scenario, entry):
         raise BadKey(f"{where}.{key}", problem)
+    check_attempts(scenario, entry, where)
+
+
+def check_attempts(scenario: Scenario, entry: AnyWork, where: str) -> None:
+    """That the retry policies allow the attempt it starts on. Only this can change in mid-run."""
+    for attempt, state in _starts(entry):
+        of = state.machine.entity
+        most = getattr(scenario.retry, of).max_attempts
+        needed = attempt + 1 if state is state.machine.cooloff else attempt
+        if needed > most:
+            problem = f"{state.label} on attempt {attempt} needs {needed} attempts"
+            raise BadKey(f"{where}.attempt", f"{problem}, but retry.{of}.max_attempts is {most}")
+
+
+def _starts(entry: AnyWork) -> Iterator[tuple[int, State]]:
+    """The attempt and the state in which it starts each entity that has a retry policy."""
+    match entry:
+        case TransferSpec(publication=str(publication)):
+            yield entry.attempt, Publication.labelled(publication)
+        case TransferSpec():
+            yield entry.attempt, Transfer.labelled(entry.state)
+        case TaskSpec():
+            yield entry.attempt, Node.labelled(entry.state)
+            if entry.transfer_state:
+                yield 1, Transfer.labelled(entry.transfer_state)
 
 
 Problems = Iterator[tuple[str, str]]
@@ -105,14 +129,15 @@ def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
             yield from _unknown("queue", entry.queue, queues)
     match entry:
         case TransferSpec():
-            yield from _transfer_problems(scenario, entry)
+            if entry.publication and (entry.state != Transfer.DONE.label or not entry.publish):
+                yield "publication", 'needs state = "DONE" and publish = true'
         case JobSpec():
             if not entry.submit and entry.state != Job.CREATED.label:
                 yield "submit", "is only for jobs that start CREATED"
             yield from _external_problems(entry)
             yield from _job_problems(entry, "state", Job.labelled(entry.state))
         case TaskSpec():
-            yield from _task_problems(scenario, entry)
+            yield from _task_problems(entry)
         case RequestSpec():
             yield from _request_problems(scenario, entry)
 
@@ -120,24 +145,6 @@ def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
 def _unknown(key: str, name: str, known: Collection[str], kind: str = "") -> Problems:
     if name not in known:
         yield key, f"unknown {kind or key} {name!r}; {suggest(name, known)}"
-
-
-def _attempt_problems(attempt: int, state: State, policy: RetryPolicy) -> Problems:
-    needed = attempt + (state is state.machine.cooloff)
-    if needed > policy.max_attempts:
-        limit = f"retry.{state.machine.entity}.max_attempts is {policy.max_attempts}"
-        yield "attempt", f"{state.label} on attempt {attempt} needs {needed} attempts, but {limit}"
-
-
-def _transfer_problems(scenario: Scenario, spec: TransferSpec) -> Problems:
-    state = Transfer.labelled(spec.state)
-    if not spec.publication:
-        yield from _attempt_problems(spec.attempt, state, scenario.retry.transfer)
-    elif state is not Transfer.DONE or not spec.publish:
-        yield "publication", 'needs state = "DONE" and publish = true'
-    else:
-        publication = Publication.labelled(spec.publication)
-        yield from _attempt_problems(spec.attempt, publication, scenario.retry.publication)
 
 
 def _job_problems(spec: JobSpec | TaskSpec, key: str, state: Job) -> Problems:
@@ -156,9 +163,8 @@ def _external_problems(spec: JobSpec) -> Problems:
         yield "state", "an external job starts CREATED, and its wrapper's reports move it on"
 
 
-def _task_problems(scenario: Scenario, spec: TaskSpec) -> Problems:
+def _task_problems(spec: TaskSpec) -> Problems:
     state = Node.labelled(spec.state)
-    yield from _attempt_problems(spec.attempt, state, scenario.retry.node)
     if spec.release_every and state is not Node.UNSUBMITTED:
         yield "release_every", "is only for nodes that start UNSUBMITTED"
     if spec.job_state and state is not Node.RUNNING:
@@ -167,10 +173,6 @@ def _task_problems(scenario: Scenario, spec: TaskSpec) -> Problems:
         yield from _job_problems(spec, "job_state", Job.labelled(spec.job_state))
     if spec.transfer_state and state is not Node.TRANSFERRING:
         yield "transfer_state", 'needs state = "TRANSFERRING"'
-    if spec.transfer_state:
-        yield from _attempt_problems(
-            1, Transfer.labelled(spec.transfer_state), scenario.retry.transfer
-        )
     if state in (Node.DEFERRED, Node.TRANSFERRING) and not spec.outputs_per_job:
         yield "state", f"a {state.label} node needs an output"
 
