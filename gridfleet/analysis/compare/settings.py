@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gridfleet.common.redaction import HIDDEN, is_private, redact
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -18,7 +20,7 @@ def differences(a: Any, b: Any, key: str = "") -> Iterator[Difference]:
     parts_a, parts_b = _parts(a), _parts(b)
     if parts_a is None or parts_b is None:
         if a != b:
-            yield Difference(key, a, b)
+            yield Difference(key, _public(key, a), _public(key, b))
         return
     # Later links win, and a mix is drawn from in order.
     orders = [name for name in parts_a if name in parts_b], [n for n in parts_b if n in parts_a]
@@ -28,6 +30,17 @@ def differences(a: Any, b: Any, key: str = "") -> Iterator[Difference]:
         yield from differences(
             parts_a.get(name), parts_b.get(name), f"{key}.{name}" if key else name
         )
+
+
+def _public(key: str, value: Any) -> Any:
+    """The value without the credentials that it may hold."""
+    if value and is_private(key):
+        return HIDDEN
+    if isinstance(value, dict):
+        return {name: _public(name, each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_public(key, each) for each in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def _parts(value: Any) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from gridfleet.analysis.curves import ROUND_TIMES, round_step
 from gridfleet.analysis.story import Move, Part
+from gridfleet.common.redaction import redact
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
 from gridfleet.web.pages import colours
 
@@ -40,6 +41,7 @@ class Line(NamedTuple):
 
 
 def plain(text: str, most: int = 200) -> str:
+    text = redact(text)
     if len(text) > most:
         text = f"{text[: most // 2]}…{text[1 - most // 2 :]}"
     return html.escape(text, quote=False)

@@ -9,11 +9,13 @@ from typing import Any
 from urllib.parse import urlencode
 
 import jinja2
+from markupsafe import Markup
 
 from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.progress import Column
 from gridfleet.analysis.record import Record
 from gridfleet.common.logs import show_time
+from gridfleet.common.redaction import redact
 from gridfleet.common.states import MACHINES, STATES
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.sweep.cells import Sweep
@@ -74,11 +76,17 @@ def about_sweep(sweep: Sweep) -> dict[str, Any]:
     }
 
 
+def _without_credentials(value: object) -> object:
+    """Every text in a page passes through here. Markup is made of texts that already have."""
+    return redact(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gridfleet.web"),
         autoescape=True,
+        finalize=_without_credentials,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from gridfleet.common.redaction import HIDDEN, is_private
 from gridfleet.daemons.scenario import Scenario
 
 _MOST_ENTRIES = 50
@@ -50,7 +51,7 @@ def entries(scenario: Scenario) -> Iterator[Entries]:
             wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_chosen, shown))
             rows = [entry.model_dump(mode="json") | _chosen(entry) for entry in shown]
             columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
-            cells = [[_spell(row.get(key)) for key in columns] for row in rows]
+            cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
             yield Entries(name, columns, cells, len(listed) - len(shown))
 
 
@@ -79,7 +80,15 @@ def _leaves(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]
         if isinstance(value, BaseModel) and written.get(key) == value.model_dump(mode="json"):
             yield from _leaves(value, f"{prefix}{key}.")
         elif key in written:
-            yield prefix + key, _spell(written[key]), (field.description or "").replace("`", "")
+            yield (
+                prefix + key,
+                _shown(key, written[key]),
+                (field.description or "").replace("`", ""),
+            )
+
+
+def _shown(key: str, value: Any) -> str:
+    return HIDDEN if value and is_private(key) else _spell(value)
 
 
 def _spell(value: Any) -> str:
