@@ -297,6 +297,18 @@ def test_search_pages_as_diracx_does(serve):
         assert [row["JobID"] for row in reply.json()[:1]] == first
 
 
+def test_no_pattern_makes_a_search_backtrack(serve):
+    """An engine that backtracks would try 2**60 ways to match each name."""
+    server = serve(f'[[jobs]]\nname = "{"a" * 60}"\ncount = 2\nexternal = true')
+    for operator, pattern, count in [
+        ("regex", r"^(\w+)+$", 0),
+        ("regex", r"^(\w+)+/2$", 1),
+        ("like", "%a" * 30 + "%b", 0),
+    ]:
+        spec = {"parameter": "JobName", "operator": operator, "value": pattern}
+        assert len(server.search(search=[spec])) == count
+
+
 def test_search_and_summary_filter_sort_and_group(serve):
     server = serve()
     server.report({1: "Running"}, job=2)
@@ -355,7 +367,9 @@ def test_a_malformed_body_gets_a_4xx_and_changes_nothing(serve):
         ("search", where("JobID", "eq", "9" * 30), 400),
         ("search", where("JobName", "eq", "\udc00"), 422),
         ("search", where("JobName", "regex", "(" * 5000), 400),
-        ("search", where("JobName", "regex", "a{99999999999999999999}"), 400),
+        ("search", where("JobName", "regex", "a{1001}"), 400),
+        ("search", where("JobName", "regex", r"(a)\1"), 400),
+        ("search", where("JobName", "regex", "(.?){999}" * 1000), 400),
         ("search", where("EndExecTime", "gt", "yesterday"), 400),
         ("search?page=0", {}, 422),
         (f"search?page={10**30}", {}, 422),

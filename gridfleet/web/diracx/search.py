@@ -4,12 +4,16 @@ import json
 import re
 import sqlite3
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
+
+import re2
 
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import REPORT, Report, among
 from gridfleet.web.diracx.logging_info import logging_info
 from gridfleet.web.diracx.wire import (
+    MAX_TERMS,
     SearchParams,
     SearchSpec,
     SummaryParams,
@@ -64,6 +68,8 @@ _COLUMNS = _NUMBERS | _TEXTS | {name: f"spelled({time})" for name, time in _TIME
 
 _OPERATORS = {"eq": "=", "neq": "!=", "gt": ">", "lt": "<", "regex": "REGEXP"}
 _PATTERNS = ("like", "not like", "regex")
+_REGEX_MEMORY = 2**20
+"""Bytes. It bounds the size of a compiled pattern, and so the work for each character."""
 _MOMENT = re.compile(
     r"(\d{4}(?:-\d\d(?:-\d\d(?:[T ]\d\d(?::\d\d(?::\d\d(?:\.\d{1,6})?)?)?)?)?)?)(?:Z|\+00:00)?"
 )
@@ -128,7 +134,7 @@ def _condition(spec: SearchSpec) -> tuple[str, object]:
     operator = _OPERATORS.get(spec.operator, spec.operator)
     if spec.operator in _PATTERNS and not isinstance(spec, VectorSearchSpec):
         if spec.operator == "regex":
-            _require_regex(str(spec.value))
+            _compile(str(spec.value))
         return f"{column} {operator} ?", str(spec.value)
     given = spec.values if isinstance(spec, VectorSearchSpec) else [spec.value]
     values = [_typed(name, value) for value in given]
@@ -156,12 +162,20 @@ def _typed(name: str, value: str | int) -> str | int:
     return text
 
 
-def _require_regex(pattern: str) -> None:
+@lru_cache(MAX_TERMS)
+def _compile(pattern: str) -> Any:
+    """RE2 takes time in proportion to the text, where Python's `re` can take years over a name."""
+    options = re2.Options()
+    options.log_errors, options.never_capture, options.max_mem = False, True, _REGEX_MEMORY
     try:
-        re.compile(pattern)
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise BadInput(f"Invalid regex {pattern!r}: {error}") from None
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        problem = error.args[0].decode(errors="replace")
+        raise BadInput(
+            f"Invalid regex {pattern!r}: {problem}. The syntax is RE2's, "
+            "which has no backreferences, lookahead or lookbehind"
+        ) from None
 
 
 def _matches(pattern: str, value: object) -> bool:
-    return value is not None and re.search(pattern, str(value)) is not None
+    return value is not None and _compile(pattern).search(str(value)) is not None
