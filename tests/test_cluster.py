@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from fleets import Live, wait_for
 from sweeps import COOLOFF, ONE_FILE, gridfleet, swept
 
 from gridfleet.common.errors import BadInput
@@ -108,6 +109,21 @@ def test_chaos_gives_the_same_report_as_at_home(cluster):
     home = json.loads(gridfleet(*asked).stdout)
     away = json.loads(gridfleet(*asked, "--scheduler", cluster[0]).stdout)
     assert away == home | {"wall_seconds": away["wall_seconds"], "seeds": 2}
+
+
+def test_a_lost_scheduler_is_explained_without_a_traceback():
+    card = Path("scheduler.json")
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", *LOOPBACK, "--port", "0"]
+    with subprocess.Popen([*command, "--scheduler-file", card]) as scheduler, ExitStack() as stack:
+        stack.callback(scheduler.kill)
+        wait_for(lambda: card.exists() and card.read_text().endswith("}"), "the scheduler")
+        address = json.loads(card.read_text())["address"]
+        with Live("sweep", "demo", "--vary", f"{COOLOFF}=1h,4h", "--scheduler", address) as live:
+            live.says("no workers")
+            scheduler.kill()
+            live.ends(1)
+    assert f"lost the Dask scheduler at {address}" in live.log
+    assert "Traceback" not in live.log
 
 
 def test_a_worker_of_another_version_does_no_run():

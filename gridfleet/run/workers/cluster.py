@@ -49,7 +49,8 @@ class Cluster:
 
 @asynccontextmanager
 async def cluster(address: str) -> AsyncIterator[Cluster]:
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its failures are explained here
+    for name in ("distributed", "distributed.client"):  # each has a level of its own
+        logging.getLogger(name).setLevel(logging.CRITICAL)  # their failures are explained here
     async with AsyncExitStack() as stack:
         stack.enter_context(dask.config.set(_SETTINGS))
         try:
