@@ -1,16 +1,20 @@
 """Live members in this process, against a real Mosquitto: what wakes them, what they survive."""
 
+import asyncio
 import sqlite3
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 from fleets import STAGE_OUT, closed_port, mosquitto, running, until, value
+from structlog.testing import capture_logs
 from support import soak
 
 from gridfleet.analysis.finish import finished
-from gridfleet.common import live
+from gridfleet.common import live, mqtt
 from gridfleet.common.bus import Signal
+from gridfleet.common.errors import BadInput
 from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.store.connection import ThreadedConnection
 
@@ -80,3 +84,46 @@ async def test_a_bus_hears_only_its_own_run_and_reconnects_by_itself():
             await exchange()
         with mosquitto(port):
             await exchange()
+
+
+@asynccontextmanager
+async def faulty_broker(*, answers):
+    """It never answers, or else it accepts a connection and refuses its subscription."""
+    seen = SimpleNamespace(opened=0, closed=0, data=b"")
+
+    async def serve(reader, writer):
+        seen.opened += 1
+        with closing(writer):
+            while packet := await reader.read(4096):
+                seen.data += packet
+                if answers and packet[0] == 0x10:  # CONNECT
+                    writer.write(b"\x20\x02\x00\x00")
+                elif answers and packet[0] == 0x82:  # SUBSCRIBE
+                    writer.write(b"\x90\x03" + packet[2:4] + b"\x80")
+        seen.closed += 1
+
+    with closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
+        yield Broker(*server.sockets[0].getsockname()), seen
+
+
+async def test_a_bus_leaves_no_socket_open_to_a_broker_that_does_not_answer(monkeypatch):
+    monkeypatch.setattr(mqtt, "_TIMEOUT", 0.1)
+    monkeypatch.setattr(mqtt, "_RECONNECT_PAUSE", 0)
+    async with faulty_broker(answers=False) as (broker, seen):
+        async with MqttBus(broker, "a").connected():
+            await until(lambda: seen.opened >= 4)
+            assert seen.closed >= 2
+        await until(lambda: seen.closed == seen.opened)
+
+
+async def test_a_refused_subscription_is_reported_and_the_bus_still_publishes():
+    async with faulty_broker(answers=True) as (broker, seen):
+        with pytest.raises(BadInput, match="refused a subscription"):
+            await broker.check()
+        bus = MqttBus(broker, "a")
+        bus.subscribe([Signal("in")], lambda: None)
+        with capture_logs() as logs:
+            async with bus.connected():
+                bus.publish({"out": 1}, 0)
+                await until(lambda: b"gridfleet/a/out" in seen.data)
+    assert sum("refused a subscription" in line["event"] for line in logs) == 1

@@ -8,7 +8,7 @@ import re
 import socket
 import ssl
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -21,10 +21,14 @@ from gridfleet.common.bus import Bus
 from gridfleet.common.errors import BadInput
 
 PASSWORD = "GRIDFLEET_BROKER_PASSWORD"
+EMBEDDED_PASSWORD = "_GRIDFLEET_EMBEDDED_PASSWORD"
+"""How `up` tells the embedded broker which password to ask for."""
 
 _TIMEOUT = 3.0
 _RECONNECT_PAUSE = 1.0
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
+_ALL_TOPICS = "gridfleet/#"
+_GRANT_READING = f"let its user read {_ALL_TOPICS}"
 _TURNED_AWAY = (134, 135)
 """MQTT's codes for "bad user name or password" and "not authorized"."""
 # Not urlsplit, which takes part of a password for the host if it has an unescaped /, ? or #.
@@ -76,9 +80,10 @@ class Broker:
         """For the environment of a child, which finds the rest in the database."""
         return {PASSWORD: self.password or ""}
 
-    def client(self) -> aiomqtt.Client:
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator[aiomqtt.Client]:
         """A client is used once: a reused one reports success without the broker's answer."""
-        return aiomqtt.Client(
+        client = aiomqtt.Client(
             self.host,
             self.port,
             username=self.user,
@@ -89,15 +94,22 @@ class Broker:
             logger=_QUIET,
             socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         )
+        try:
+            async with client:
+                yield client
+        finally:
+            _close_socket(client)
 
     async def check(self) -> None:
         _ignore_stray_errors()
         try:
-            async with self.client():
-                pass
+            async with self.client() as client:
+                subscribed = await _subscribe(client, [_ALL_TOPICS])
         except (aiomqtt.MqttError, UnicodeError) as error:
             advice = self.remedy(error) or "start it, check the scheme, or leave --broker out"
             raise BadInput(f"cannot reach the MQTT broker at {self}: {error}; {advice}") from None
+        if not subscribed:
+            raise BadInput(f"the MQTT broker at {self} refused a subscription; {_GRANT_READING}")
 
     def remedy(self, error: BaseException) -> str | None:
         """What to do about a broker that is there, and turns us away or is not trusted."""
@@ -108,6 +120,28 @@ class Broker:
         if not self.user:
             return f"give a user, as in mqtt://USER@HOST:PORT, and the password in {PASSWORD}"
         return "check the user name and password" if self.password else f"set {PASSWORD}"
+
+
+class EmbeddedBroker(Broker):
+    """As text it includes its password, which the fleet generated and the user has to learn."""
+
+    def __str__(self) -> str:
+        login = f"gridfleet:{self.password}@" if self.password else ""
+        return f"mqtt://{login}{self.host}:{self.port}"
+
+
+async def _subscribe(client: aiomqtt.Client, topics: Iterable[str]) -> bool:
+    """Whether the broker granted them all. aiomqtt returns a refusal, and does not raise it."""
+    codes = await client.subscribe([(topic, 0) for topic in topics])
+    return all(code == 0 for code in codes)
+
+
+def _close_socket(client: aiomqtt.Client) -> None:
+    """aiomqtt leaves it open if the wait for the broker's answer times out or is cancelled."""
+    paho = client._client
+    # Its thread may still be connecting. The event loop must not adopt that socket and keep it.
+    paho.on_socket_open = paho.on_socket_register_write = None
+    paho._sock_close()
 
 
 def _ignore_stray_errors() -> None:
@@ -164,9 +198,13 @@ class MqttBus(Bus):
         while not self._closing:
             try:
                 async with self._broker.client() as client:
-                    if self._listeners:
-                        await client.subscribe([(self._prefix + t, 0) for t in self._listeners])
-                    if self._tried.is_set():
+                    topics = [self._prefix + topic for topic in self._listeners]
+                    if topics and not await _subscribe(client, topics):
+                        log.warning(
+                            "the broker refused a subscription; relying on the safety poll: "
+                            + _GRANT_READING
+                        )
+                    elif self._tried.is_set():
                         log.info("broker is back")
                     self._connected = True
                     self._tried.set()
