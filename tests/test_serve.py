@@ -8,13 +8,11 @@ import httpx
 import pytest
 from commands import init, run
 from fleets import Live
-from servers import client, url_of
+from servers import TOKEN, client, url_of
 
-from gridfleet.web import guard
 from gridfleet.web.guard import Access
 
 SCHEMA = "/openapi.json"
-TOKEN = "0123456789abcdef"
 
 
 @pytest.fixture(autouse=True)
@@ -92,11 +90,12 @@ def test_a_token_does_not_let_another_sites_page_in(public):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_body_over_the_limit_is_refused(local, monkeypatch, chunked):
-    monkeypatch.setattr(guard, "MAX_BODY", 10)
-    for size, status in ((10, 405), (11, 413)):
+def test_a_body_over_the_limit_is_refused(local, chunked):
+    for size, status in ((16_000_000, 405), (16_000_001, 413)):
         body = iter([b"x" * size]) if chunked else b"x" * size
-        assert local.post(SCHEMA, content=body).status_code == status
+        reply = local.post(SCHEMA, content=body)
+        assert reply.status_code == status
+    assert reply.json() == {"detail": "the body is larger than the limit of 16 MB"}
 
 
 @pytest.mark.parametrize("command", ["serve", "up"])

@@ -15,7 +15,7 @@ from gridfleet.chaos.trial import RESUMED, ROW_ORDER, Failure, Verdict, judge, r
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import HORIZON, HOUR, spell_duration
-from gridfleet.run.database import RUNS
+from gridfleet.run.database import PRIVATE, RUNS
 from gridfleet.run.workers import Pool
 from gridfleet.scenario.loader import Loaded
 
@@ -163,8 +163,8 @@ def _write(stem: str, text: str) -> Path:
         RUNS.mkdir(exist_ok=True)
         names = (RUNS / f"{stem}{f'-{n}' if n > 1 else ''}.toml" for n in count(1))
         path = next(name for name in names if not name.exists())
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        path.touch(PRIVATE, exist_ok=False)
+        path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise BadInput(f"{RUNS}: cannot keep the failing {stem}: {error.strerror}") from None
     return path

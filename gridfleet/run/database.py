@@ -27,6 +27,8 @@ from gridfleet.run.plugins import record_plugins
 from gridfleet.scenario.loader import Loaded
 
 RUNS = Path("runs")
+PRIVATE = 0o600
+"""The mode of a file that holds a scenario. SQLite gives a database's WAL the same."""
 
 
 @contextmanager
@@ -82,12 +84,12 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
         if path and path.exists():
             _require_replaceable(path, force)
         folder.mkdir(parents=True, exist_ok=True)
-        draft.touch()
+        draft.touch(PRIVATE)
         with closing(schema.connect(draft)) as db:
             await fill(db, loaded)
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # closing does too, but hides a failure
         if path and not force:
-            path.touch(exist_ok=False)  # another run may have taken the name meanwhile
+            path.touch(PRIVATE, exist_ok=False)  # another run may have taken the name meanwhile
         path = path or reserve(loaded.name)
         for companion in _with_companions(path)[1:]:
             companion.unlink(missing_ok=True)
@@ -156,7 +158,7 @@ def reserve(name: str) -> Path:
     for number in count(1):
         path = RUNS / f"{stem}{f'-{number}' if number > 1 else ''}.db"
         with suppress(FileExistsError):
-            path.touch(exist_ok=False)
+            path.touch(PRIVATE, exist_ok=False)
             break
     return path
 

@@ -16,6 +16,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput
+from gridfleet.run.peer import token_unless_users_are_known
 from gridfleet.scenario.files import read_text
 
 TOKEN = "GRIDFLEET_TOKEN"
@@ -28,6 +29,7 @@ _MAKE_ONE = "`openssl rand -hex 16` makes one"
 class Listener:
     socket: socket.socket
     token: str | None = field(default=None, repr=False)
+    token_is_generated: bool = False
 
     @property
     def on_loopback(self) -> bool:
@@ -35,8 +37,10 @@ class Listener:
 
     @property
     def url(self) -> str:
+        """It includes a token that we generated, which the user has no other way to learn."""
         host, port = self.socket.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        login = f"gridfleet:{self.token}@" if self.token_is_generated else ""
+        return f"http://{login}[{host}]:{port}" if ":" in host else f"http://{login}{host}:{port}"
 
     @property
     def secrets(self) -> dict[str, str]:
@@ -80,7 +84,8 @@ def listen(host: str, port: int, token_file: Path | None = None) -> Iterator[Lis
         raise BadInput(f"cannot listen on {host}, port {port}: {reason}") from None
     with bound:
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        yield Listener(bound, token)
+        generated = None if token else token_unless_users_are_known(str(address[0]))
+        yield Listener(bound, token or generated, token_is_generated=bool(generated))
 
 
 def _read_token(file: Path | None) -> str | None:

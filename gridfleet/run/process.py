@@ -20,6 +20,7 @@ from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import ThreadedConnection
 from gridfleet.common.store.schema import explaining, open_database
+from gridfleet.common.terminal import protect_streams
 from gridfleet.daemons.plugins import read_plugins
 from gridfleet.daemons.registry import SERVICES
 from gridfleet.run import courier, members
@@ -84,6 +85,7 @@ async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) 
 
 if __name__ == "__main__":
     leave_with_parent()
+    protect_streams()
     _, member_name, db_path, limit, log_options, *plugin_paths = sys.argv
     Logging(**json.loads(log_options)).install()
     try:

@@ -17,7 +17,7 @@ from gridfleet.analysis.record import Record
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import RunFailed
 from gridfleet.common.logs import Logging, speak_as
-from gridfleet.common.mqtt import Broker
+from gridfleet.common.mqtt import EMBEDDED_PASSWORD, Broker, EmbeddedBroker
 from gridfleet.common.states import Request, among
 from gridfleet.daemons.model import external
 from gridfleet.daemons.registry import SERVICES
@@ -27,6 +27,7 @@ from gridfleet.run.database import open_record
 from gridfleet.run.keeper import RENEW_EVERY, Keeper
 from gridfleet.run.listener import Listener
 from gridfleet.run.pace import Pace
+from gridfleet.run.peer import token_unless_users_are_known
 from gridfleet.run.process import GRID
 
 BROKER = "broker"
@@ -113,7 +114,10 @@ class Supervisor:
 
     async def _start_broker(self, keeper: Keeper) -> None:
         if not self.broker and self.record.scenario.bus.enabled:
-            child = self.children[BROKER] = Child(BROKER, "gridfleet.run.broker", ["0"])
+            password = token_unless_users_are_known("127.0.0.1")
+            child = self.children[BROKER] = Child(
+                BROKER, "gridfleet.run.broker", ["0"], secrets={EMBEDDED_PASSWORD: password or ""}
+            )
             process = await child.spawn()
             port = (await process.stdout.readline()).decode().strip() if process.stdout else ""
             self._tasks.append(asyncio.create_task(child.keep_alive(keeper.note_restart)))
@@ -121,7 +125,7 @@ class Supervisor:
                 why = port or "see its log"
                 raise RunFailed(f"the embedded broker did not start ({why}); --broker uses another")
             child.arguments = [port]  # should it die, the daemons look for it there
-            self.broker = Broker("127.0.0.1", int(port))
+            self.broker = EmbeddedBroker("127.0.0.1", int(port), password=password)
         if self.broker:
             await keeper.announce(self.broker)
 

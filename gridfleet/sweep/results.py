@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.store.schema import SWEEP_APPLICATION_ID, application_of, explaining
-from gridfleet.run.database import RUNS, reserve
+from gridfleet.run.database import PRIVATE, RUNS, reserve
 from gridfleet.sweep.cells import Sweep, tabulate
 from gridfleet.sweep.plan import Axis, Plan, Setting
 from gridfleet.sweep.runs import Run
@@ -55,6 +55,7 @@ def create(path: Path | None, name: str) -> Path:
             return path
         if path.exists() and (not path.is_file() or path.stat().st_size):
             raise BadInput(f"{path}: exists, and is not the results of a sweep; name another file")
+        path.touch(PRIVATE)
     except OSError as error:
         raise BadInput(f"{path or RUNS}: cannot be written: {error.strerror}") from None
     with explaining(path), closing(sqlite3.connect(path)) as db:

@@ -15,7 +15,7 @@ from gridfleet.web.guard import Access, Guard
 
 
 def create_app(database: Path, access: Access | None = None) -> FastAPI:
-    """Without `access`, it answers only under a loopback name, and asks for no token."""
+    """Without `access`, it answers only its own user, and only under a loopback name."""
     app = FastAPI(
         title="gridfleet",
         version=version("gridfleet"),

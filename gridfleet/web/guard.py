@@ -9,9 +9,12 @@ from ipaddress import ip_address
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gridfleet.run.peer import is_own_user
 
 MAX_BODY = 16_000_000
 
@@ -22,7 +25,7 @@ _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[0-9a-z.-]+))(?::\d+)?"
 
 @dataclass(frozen=True)
 class Access:
-    """Who may use a server."""
+    """Who may use a server: whoever has the token or, without one, only the server's own user."""
 
     on_loopback: bool = True
     token: str | None = field(default=None, repr=False)
@@ -41,12 +44,14 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope, receive)
+        headers = Headers(scope=scope)
         try:
-            self._check_site(request.headers)
-            if scope["path"] != _DISCOVERY:
-                self._check_token(request.headers)
-            unread = [{"type": "http.request", "body": await _read_body(request)}]
+            self._check_site(headers)
+            if not self._access.token:
+                _check_user(scope)
+            elif scope["path"] != _DISCOVERY:
+                _check_token(headers, self._access.token)
+            unread = [{"type": "http.request", "body": await _read_body(scope, receive, send)}]
         except HTTPException as refusal:
             reply = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
             await reply(scope, receive, send)
@@ -68,18 +73,26 @@ class Guard:
             if origin.lower() not in (f"http://{host}", f"https://{host}"):
                 raise HTTPException(403, "foreign Origin; only this server's pages may call it")
 
-    def _check_token(self, headers: Headers) -> None:
-        if not (token := self._access.token):
-            return
-        offered = _offered(headers.get("authorization", ""))
-        # Digests are of one length, so the time taken does not tell the token's.
-        digests = (hashlib.sha256(each).digest() for each in (offered, token.encode()))
-        if not hmac.compare_digest(*digests):
-            raise HTTPException(
-                401,
-                "give this server's token, as a bearer token or as the password of any user",
-                {"WWW-Authenticate": 'Basic realm="gridfleet"'},
-            )
+
+def _check_user(scope: Scope) -> None:
+    client, server = scope.get("client"), scope.get("server")
+    if not (client and server and is_own_user(client, server)):
+        raise HTTPException(
+            403,
+            "this server answers only the user who started it, who can let others in with a token",
+        )
+
+
+def _check_token(headers: Headers, token: str) -> None:
+    offered = _offered(headers.get("authorization", ""))
+    # Digests are of one length, so the time taken does not tell the token's.
+    digests = (hashlib.sha256(each).digest() for each in (offered, token.encode()))
+    if not hmac.compare_digest(*digests):
+        raise HTTPException(
+            401,
+            "give this server's token, as a bearer token or as the password of any user",
+            {"WWW-Authenticate": 'Basic realm="gridfleet"'},
+        )
 
 
 def _is_loopback(host: str) -> bool:
@@ -102,15 +115,17 @@ def _offered(authorization: str) -> bytes:
         return b""
 
 
-async def _read_body(request: Request) -> bytes:
-    """Counted as it comes, because a chunked body declares no length."""
-    too_large = HTTPException(413, f"the body is larger than the limit of {MAX_BODY // 10**6} MB")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > MAX_BODY:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise too_large
-    return bytes(body)
+async def _read_body(scope: Scope, receive: Receive, send: Send) -> bytes:
+    """Before any route runs, since Starlette's limit does not stop one that ignores its body."""
+    body = b""
+
+    async def read(scope: Scope, within_limit: Receive, _: Send) -> None:
+        nonlocal body
+        try:
+            body = await Request(scope, within_limit).body()
+        except HTTPException:
+            limit = f"{MAX_BODY // 10**6} MB"
+            raise HTTPException(413, f"the body is larger than the limit of {limit}") from None
+
+    await RequestBodyLimitMiddleware(read, MAX_BODY)(scope, receive, send)
+    return body

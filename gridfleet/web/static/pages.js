@@ -61,7 +61,8 @@ async function follow() {
   while (document.body.dataset.refresh) {
     await new Promise((resume) => setTimeout(resume, 1000 * document.body.dataset.refresh));
     if (document.hidden || String(getSelection())) continue;
-    const text = await fetch(location.href).then((reply) => reply.ok && reply.text(), () => false);
+    const address = location.origin + location.pathname + location.search; // without any token
+    const text = await fetch(address).then((reply) => reply.ok && reply.text(), () => false);
     document.getElementById("offline").hidden = Boolean(text);
     if (text) update(new DOMParser().parseFromString(text, "text/html"));
     await draw();
