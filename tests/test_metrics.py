@@ -215,3 +215,99 @@ async def test_no_word_of_the_summary_is_split_at_80_columns(name, changes, caps
         shown[width] = capsys.readouterr().out
     assert max(map(len, shown[80].splitlines())) <= 80
     assert sorted(shown[80].split()) == sorted(shown[10_000].split())
+
+
+# Four nodes fail three times each. Log collection and cleanup, of 10 minutes each, succeed.
+REQUEST = """
+[[requests]]
+name = "mc"
+events = 400
+events_per_job = 100
+failure_rate = 1
+exit_codes = { 8021 = 1 }
+"""
+
+
+async def test_log_collection_and_cleanup_are_in_no_share_or_statistic_unless_named():
+    expected = {
+        "node.unsuccessful.share": 1,
+        "node.DONE.share": 0,
+        "job.ERROR.share": 1,
+        "report.Failed.share": 1,
+        "node[request=mc].FAILED.share": 1,
+        "node[task=mc].FAILED.share": 1,
+        "node.latency.max": None,
+        "job.latency.max": None,
+        "report.latency.max": None,
+        "node.attempts.mean": 3,
+        "node[task=mc/Cleanup].DONE.share": 1,
+        "job[task=mc/LogCollect].latency.max": 12 * MINUTE,
+        "node.count": 6,
+        "node.DONE": 2,
+        "node.measured": 4,
+        "job.measured": 12,
+    }
+    found = await measure(REQUEST, expected, {"daemons.submitd.interval": "0s"})
+    assert found == expected
+
+
+HANG = {"target": "A", "affects": "compute", "effect": "hang", "at": "5h", "duration": "2h"}
+FREEZE = {"grid.condor.stall_rate": 1, "grid.condor.stall_duration": "30m"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "used", "wasted"),
+    [
+        (FREEZE, 1.5, 0.5),
+        ({"faults": [HANG]}, 1, 0),  # it gets no slot until the hang is over
+        ({"faults": [HANG | {"at": "330m"}]}, 3, 2),
+        ({"faults": [HANG | {"at": "330m", "target": "B"}]}, 1, 0),
+        ({"faults": [{"target": "condor", "effect": "hang", "at": "330m"}]}, 2, 1),
+        ({"faults": [HANG | {"at": "330m"}, HANG | {"name": "next", "at": "6h"}]}, 3.5, 2.5),
+        ({"faults": [HANG | {"at": "330m"}], "until": "6h"}, 1, 0.5),
+        ({"faults": [HANG | {"at": "330m"}], **FREEZE}, 3.5, 2.5),
+        ({"faults": [HANG | {"at": "330m"}], "jobs.j.failure_rate": 1}, 3, 3),
+        ({"daemons.job_wrapper.enabled": False, "jobs.j.failure_rate": 1}, 1, 1),
+    ],
+)
+async def test_time_in_a_slot_without_progress_is_wasted_and_counts_once(changes, used, wasted):
+    source = JOBS.partition("[[jobs]]")[0]
+    source += 'jobs = [{ name = "j", at = "5h", cores = 4, site_whitelist = ["A"] }]'
+    expected = {"job.core_hours": 4 * used, "job.wasted_core_hours": 4 * wasted}
+    assert await measure(source, expected, changes) == pytest.approx(expected)
+
+
+async def test_a_run_that_stays_frozen_wastes_each_further_hour():
+    source = "jobs = [{ local = true }, { name = 'later', at = '9h' }]\ngrid.condor.stall_rate = 1"
+    early, late = [(await soak(source, {"until": time})).metrics for time in ("2h", "5h")]
+    assert 0 < early["job.wasted_core_hours"] < early["job.core_hours"]
+    assert late["job.wasted_core_hours"] - early["job.wasted_core_hours"] == pytest.approx(3)
+
+
+async def test_the_summary_gives_the_final_reasons_of_each_entity(capsys):
+    source = """
+    sites = [{ name = "A" }, { name = "B" }, { name = "C" }]
+    links = [{ destination = "B", failure_rate = 1, errors = { "no route" = 1 } }]
+    transfers = [{ count = 2, destination = "B" }, { name = "unlisted", destination = "C" }]
+    tasks = [{ jobs = 5, failure_rate = 1, exit_codes = { 50660 = 1 } }]
+    grid.dbs.failure_rate = 1
+    """
+    summary = (await soak(source + REQUEST)).summary
+    found = {(each["entity"], each["reason"]): each["count"] for each in summary.failures}
+    assert [(key, count) for key, count in found.items() if key[0] == "node"] == [
+        (("node", "exit 2: exit code 50660"), 5),
+        (("node", "exit 2: exit code 8021"), 4),
+    ]
+    assert (found["transfer", "no route"], found["publication", "DBS is unavailable"]) == (2, 1)
+    for entity, ended in (("request", 1), ("job", 5 + 12), ("report", 5 + 12)):
+        assert sum(count for key, count in found.items() if key[0] == entity) == ended
+    assert all(reason != "rejected-archived" for _, reason in found)
+    print_summary(summary, as_json=False)
+    shown = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "transfer 2 no route" in shown
+
+
+async def test_a_failure_that_a_retry_made_good_is_no_final_reason():
+    outage = '\nfaults = [{ target = "fts", duration = "1h" }]'
+    run = await soak("transfers = [{}]" + outage)
+    assert (run.metrics["transfer.attempts.max"], run.summary.failures) == (2, [])

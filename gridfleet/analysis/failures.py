@@ -1,9 +1,23 @@
 """Where work failed, and why."""
 
 import sqlite3
+from collections import Counter
 from typing import NamedTuple
 
-from gridfleet.common.states import Job, Node, Publication, Transfer, among
+from gridfleet.common.states import (
+    JOB,
+    MACHINES,
+    STATES,
+    InputFile,
+    Job,
+    Machine,
+    Node,
+    OutputFile,
+    Publication,
+    Request,
+    Transfer,
+    among,
+)
 
 _REASON = "coalesce({}.reason, 'no reason given')"
 _FAILURES = {
@@ -27,6 +41,22 @@ _FAILURES = {
           AND e.source IS NOT NULL""",
 }
 
+_FILE_FAILURES = {
+    "input_file": (InputFile.MISS, InputFile.ERROR),
+    "output_file": (OutputFile.NOT_FOUND, OutputFile.ERROR),
+}
+_JOB_OF = {"input_file": "x.job", "output_file": "x.job", "report": "x.id"}
+_REQUEST_VERDICTS = f"""
+    SELECT subject, reason FROM event
+    WHERE target IN {among((Request.REJECTED, Request.FAILED, Request.ABORTED))} ORDER BY id
+"""
+
+
+class FinalReason(NamedTuple):
+    entity: str
+    reason: str
+    rows: int
+
 
 class Failure(NamedTuple):
     site: str
@@ -41,3 +71,36 @@ def failures(db: sqlite3.Connection) -> dict[str, list[Failure]]:
         entity: [Failure(*row) for row in db.execute(f"{query} GROUP BY 1, 2 ORDER BY 3 DESC, 1")]
         for entity, query in _FAILURES.items()
     }
+
+
+def final_reasons(db: sqlite3.Connection) -> list[FinalReason]:
+    """Why work ended without success: entity by entity, the commonest reason first."""
+    found = []
+    for entity, machine in MACHINES.items():
+        counts = _final_reasons(db, machine)
+        ranked = sorted(counts, key=lambda reason: (-counts[reason], reason))
+        found += [FinalReason(entity, reason, counts[reason]) for reason in ranked]
+    return found
+
+
+def request_verdicts(db: sqlite3.Connection) -> dict[int, str]:
+    """By row id, why a request was failed, rejected or aborted. Archiving wipes its own reason."""
+    return {request: reason for request, reason in db.execute(_REQUEST_VERDICTS) if reason}
+
+
+def _final_reasons(db: sqlite3.Connection, machine: Machine) -> Counter[str]:
+    entity = machine.entity
+    states = _FILE_FAILURES.get(entity) or [s for s in machine.settled if s is not machine.success]
+    ended = f"FROM {entity} x WHERE x.state IN {among(states)}"
+    if job := _JOB_OF.get(entity):  # the job's next run would start them afresh
+        ended += f" AND (SELECT state FROM job WHERE id = {job}) IN {among(JOB.settled)}"
+    if entity == "request":
+        verdicts = request_verdicts(db)
+        requests = db.execute(f"SELECT state, id {ended}")
+        groups = [(state, verdicts.get(request), 1) for state, request in requests]
+    else:
+        groups = db.execute(f"SELECT state, reason, count(*) {ended} GROUP BY 1, 2").fetchall()
+    counts: Counter[str] = Counter()
+    for state, reason, count in groups:
+        counts[reason or STATES[state].label] += count
+    return counts

@@ -1,19 +1,22 @@
 """Metrics: `ENTITY[filter].what`, such as `transfer[destination=T2_US_MIT].latency.p95`.
 
-Times are in seconds and shares run from 0 to 1. A statistic of nothing is None.
+Times are in seconds and shares run from 0 to 1. A statistic of nothing is None. Shares and
+statistics leave out a request's log collection and cleanup, unless a filter names that task.
 """
 
+import json
 import re
 import sqlite3
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, Self
 
 from gridfleet.analysis.history import machine_of
+from gridfleet.analysis.stalls import compute_outages, stalled_time
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import (
     INPUT_FILE,
@@ -29,6 +32,10 @@ from gridfleet.common.states import (
     among,
 )
 from gridfleet.common.units import HOUR, SECOND
+from gridfleet.daemons.grid.timeline import Ending
+from gridfleet.daemons.model.tasks import Kind
+from gridfleet.daemons.world.faults import Effect
+from gridfleet.daemons.world.settings import World
 from gridfleet.daemons.world.sites import DISK
 
 Filters = tuple[tuple[str, str], ...]
@@ -52,22 +59,39 @@ FILTERS: dict[str, tuple[dict[str, str], str]] = {
 }
 """By entity: the column that each filter compares, and the joins that reach those columns."""
 
+WITH_AUXILIARIES = {
+    "node": "x.task",
+    "job": "x.task",
+    "report": "(SELECT task FROM job WHERE id = x.id)",
+}
+"""The entities that log collection and cleanup have, each with the way to a row's task."""
+
 _NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
 _STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
 
-# A run is wasted once it is known that its output is not the one accepted.
+# A whole run is wasted once it is known that its output is not the one accepted.
 _BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
 _BAD_NODE = among((Node.COOLOFF, Node.FAILED, Node.KILLED))
+_RUNS = f"""
+    SELECT r.site, r.started, min(r.ends, :now) AS ended, r.silent_from, r.silent_until,
+           json_extract(c.ad, '$.payload.cores') AS cores,
+           r.attempt < j.attempt OR j.state IN {_BAD_JOB}
+               OR coalesce(n.job != j.id OR n.state IN {_BAD_NODE}, 0)
+               OR (r.ends <= :now AND (r.cut IS NOT NULL OR r.ending != '{Ending.SUCCESS}'))
+               AS wasted
+    FROM condor_run r
+    JOIN condor_cluster c ON c.id = r.cluster
+    JOIN job j ON j.id = r.job
+    LEFT JOIN node n ON n.id = j.node
+    WHERE r.started IS NOT NULL AND {{runs}}
+"""
 _CORE_HOURS = f"""
-    SELECT total(time), total(time * wasted) FROM (
-        SELECT (min(r.ends, :now) - r.started) * json_extract(c.ad, '$.payload.cores') AS time,
-               r.attempt < j.attempt OR j.state IN {_BAD_JOB}
-                   OR coalesce(n.job != j.id OR n.state IN {_BAD_NODE}, 0) AS wasted
-        FROM condor_run r
-        JOIN condor_cluster c ON c.id = r.cluster
-        JOIN job j ON j.id = r.job
-        LEFT JOIN node n ON n.id = j.node
-        WHERE r.started IS NOT NULL AND {{runs}})
+    SELECT total((ended - started) * cores), total(iif(wasted, (ended - started) * cores, 0))
+    FROM ({_RUNS})
+"""
+_MAYBE_STALLED = f"""
+    SELECT site, cores, started, ended, silent_from, silent_until FROM ({_RUNS})
+    WHERE (silent_from IS NOT NULL OR site IN (SELECT value FROM json_each(:hung))) AND NOT wasted
 """
 _SLOT_TIME = """
     SELECT total(min(r.ends, :now) - max(r.started, 0)) FROM condor_run r
@@ -142,7 +166,7 @@ def _samples(machine: Machine) -> list[str]:
 
 def _plain(machine: Machine) -> list[str]:
     extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
-    return ["count", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
+    return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
 
 
 def _filters(machine: Machine, text: str | None) -> Filters:
@@ -180,18 +204,24 @@ class Population:
     """The rows of one entity that pass some filters."""
 
     def __init__(
-        self, db: sqlite3.Connection, machine: Machine, filters: Filters, now: int
+        self,
+        db: sqlite3.Connection,
+        machine: Machine,
+        filters: Filters,
+        now: int,
+        world: World,
     ) -> None:
         self._db = db
+        self._world = world
         self.machine = machine
         self._filters = filters
         columns, joins = FILTERS[machine.entity]
         self._from = f"FROM {machine.entity} x {joins if filters else ''}"
         self._rows = f"{self._from} WHERE {self._matching(columns)}"
         self._parameters = {f"f{i}": value for i, (_, value) in enumerate(filters)} | {"now": now}
+        self._measured = f"{self._rows} AND {self._not_auxiliary()}"
 
     def value(self, what: str, how: str) -> float | None:
-        total = self.states.total()
         if what in ("latency", "attempts", "cooloff", "recalls"):
             return statistic(how, getattr(self, what))
         if what in ("core_hours", "wasted_core_hours"):
@@ -199,19 +229,22 @@ class Population:
         if what == "bytes":
             done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
             return float(self._query(done)[0][0])
-        if what == "count":
+        states = self._measured_states if how == "share" or what == "measured" else self.states
+        total = states.total()
+        if what in ("count", "measured"):
             return total
         if self._filters and not total:
             return None  # else "== 0" would hold of a filter that misses
         if what == "unsuccessful":
-            count = total - self.states[self.machine.success]
+            count = total - states[self.machine.success]
         else:
-            count = self.states[self.machine.states.labelled(what)]
+            count = states[self.machine.states.labelled(what)]
         return count if not how else count / total if total else None
 
-    def slot_use(self, farm: Mapping[str, int]) -> float | None:
+    def slot_use(self) -> float | None:
         """The share of slots that these jobs held, from the first's arrival to the last's end."""
         sites = [value for key, value in self._filters if key == "site"]
+        farm = self._world.farm
         slots = sum(count for site, count in farm.items() if all(site == each for each in sites))
         ((start, end),) = self._query(_SPAN.format(rows=self._jobs_anywhere))
         if not slots or end is None or end <= start:
@@ -220,19 +253,24 @@ class Population:
 
     @cached_property
     def states(self) -> Counter[State]:
-        rows = self._query(f"SELECT x.state, count(*) {self._rows} GROUP BY 1 ORDER BY 1")
-        return Counter({STATES[state]: count for state, count in rows})
+        return self._count(self._rows)
+
+    @cached_property
+    def _measured_states(self) -> Counter[State]:
+        has_auxiliaries = self.machine.entity in WITH_AUXILIARIES
+        return self._count(self._measured) if has_auxiliaries else self.states
 
     @cached_property
     def latency(self) -> list[float]:
         """Work that started in its final state has none."""
-        query = f"""SELECT x.since - x.created {self._rows} AND x.state = {self.machine.success}
+        query = f"""SELECT x.since - x.created {self._measured}
+                    AND x.state = {self.machine.success}
                     AND x.actor != (SELECT id FROM actor WHERE name = 'arrivals')"""
         return sorted(time / SECOND for (time,) in self._query(query))
 
     @cached_property
     def attempts(self) -> list[int]:
-        return sorted(attempt for (attempt,) in self._query(f"SELECT x.attempt {self._rows}"))
+        return sorted(attempt for (attempt,) in self._query(f"SELECT x.attempt {self._measured}"))
 
     @cached_property
     def recalls(self) -> list[int]:
@@ -247,14 +285,14 @@ class Population:
     def cooloffs(self) -> list[Cooloff]:
         """Each wait that was followed by another attempt."""
         state = self.machine.cooloff
-        if state is None or not self.states or self.attempts[-1] == 1:
+        if state is None or not self.attempts or self.attempts[-1] == 1:
             return []
         events = self._query(f"""
             SELECT subject, iif(source IS NULL, (
                        SELECT created FROM {self.machine.entity} WHERE id = subject), time),
                    attempt, target, reason, id
             FROM event WHERE {state} IN (source, target)
-              AND +subject IN (SELECT x.id {self._rows} AND x.attempt > 1) ORDER BY id
+              AND +subject IN (SELECT x.id {self._measured} AND x.attempt > 1) ORDER BY id
         """)
         entered, waits = {}, []
         for subject, time, attempt, target, reason, event in events:
@@ -269,6 +307,11 @@ class Population:
     @cached_property
     def _core_hours(self) -> tuple[float, float]:
         used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
+        world = self._world
+        hangs = {site: compute_outages(world, site, Effect.HANG) for site in world.farm}
+        hung = json.dumps([site for site in hangs if hangs[site]])
+        for site, cores, *times in self._query(_MAYBE_STALLED.format(runs=self._runs), hung=hung):
+            wasted += cores * stalled_time(hangs[site], *times)
         return used / HOUR, wasted / HOUR
 
     @property
@@ -291,20 +334,32 @@ class Population:
         ]
         return " AND ".join(conditions) or "TRUE"
 
-    def _query(self, query: str) -> list[sqlite3.Row]:
-        return self._db.execute(query, self._parameters).fetchall()
+    def _not_auxiliary(self) -> str:
+        """A filter asks for log collection or cleanup by the task's whole name."""
+        if not (task := WITH_AUXILIARIES.get(self.machine.entity)):
+            return "TRUE"
+        named = ", ".join(f":f{i}" for i, (key, _) in enumerate(self._filters) if key == "task")
+        return f"""{task} NOT IN (
+            SELECT id FROM task WHERE kind = '{Kind.AUXILIARY}' AND name NOT IN ({named}))"""
+
+    def _count(self, rows: str) -> Counter[State]:
+        counts = self._query(f"SELECT x.state, count(*) {rows} GROUP BY 1 ORDER BY 1")
+        return Counter({STATES[state]: count for state, count in counts})
+
+    def _query(self, query: str, **parameters: str) -> list[sqlite3.Row]:
+        return self._db.execute(query, self._parameters | parameters).fetchall()
 
 
 class Metrics:
-    def __init__(self, db: sqlite3.Connection, now: int, farm: Mapping[str, int]) -> None:
+    def __init__(self, db: sqlite3.Connection, now: int, world: World) -> None:
         self._db = db
         self._now = now
-        self._farm = farm
+        self._world = world
         self._populations: dict[tuple[str, Filters], Population] = {}
 
     def of(self, entity: str, filters: Filters = ()) -> Population:
         if (entity, filters) not in self._populations:
-            population = Population(self._db, MACHINES[entity], filters, self._now)
+            population = Population(self._db, MACHINES[entity], filters, self._now, self._world)
             self._populations[entity, filters] = population
         return self._populations[entity, filters]
 
@@ -315,5 +370,5 @@ class Metrics:
             return int(self._db.execute("SELECT total(restarts) FROM member").fetchone()[0])
         population = self.of(metric.entity, metric.filters)
         if metric.what == "slot_use":
-            return population.slot_use(self._farm)
+            return population.slot_use()
         return population.value(metric.what, metric.how)

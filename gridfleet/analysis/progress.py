@@ -88,8 +88,10 @@ class Progress:
     tasks: list["Progress"] = field(default_factory=list)
 
     @property
-    def total(self) -> int:
-        return self.unmade + self.counts.total()
+    def measured(self) -> Counter[Column]:
+        """The counts, without a request's log collection and cleanup."""
+        auxiliary = (task.counts for task in self.tasks if task.kind == Kind.AUXILIARY)
+        return self.counts - sum(auxiliary, Counter())
 
 
 def progress(db: sqlite3.Connection) -> list[Progress]:

@@ -7,6 +7,7 @@ from typing import Any
 from gridfleet.analysis import history
 from gridfleet.analysis.digest import digest
 from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.failures import final_reasons
 from gridfleet.analysis.finish import verdict
 from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
 from gridfleet.analysis.record import Record
@@ -25,6 +26,7 @@ _FAILED_FAST = "--fail-fast stopped the run at the first check that found a viol
 
 STANDARD_METRICS = [
     *(f"{entity}.{end}" for entity in TIMED for end in ("count", "unsuccessful.share")),
+    *("node.measured", "job.measured"),
     *(f"{entity}.latency.{how}" for entity in TIMED for how in PERCENTILES),
     *(f"{entity}.attempts.{how}" for entity in RETRIED for how in ("mean", "max")),
     *(f"{entity}.cooloff.{how}" for entity in RETRIED for how in SPREAD),
@@ -53,6 +55,8 @@ class Summary:
     """By entity: how many rows are on each attempt."""
     cooloffs: dict[str, dict[str, Any]]
     """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
+    failures: list[dict[str, Any]]
+    """Why work ended without success: an `entity`, a `reason` and their `count`."""
     why: list[dict[str, Any]]
     """What has not finished, by root cause: the groups of `gridfleet why --json`."""
     invariants: list[str]
@@ -75,7 +79,7 @@ def summarise(record: Record) -> Summary:
     try:
         now, diagnosis = record.dial.now(), diagnose(record)
         done = diagnosis.finished
-        metrics = Metrics(db, now, scenario.farm)
+        metrics = Metrics(db, now, scenario)
         values = {name: metrics.value(Metric.parse(name)) for name in STANDARD_METRICS}
         expectations = []
         for text in scenario.expect:
@@ -106,6 +110,10 @@ def summarise(record: Record) -> Summary:
                 for entity in RETRIED
             },
             cooloffs={entity: _cooloffs(metrics.of(entity), record) for entity in RETRIED},
+            failures=[
+                {"entity": entity, "reason": reason, "count": count}
+                for entity, reason, count in final_reasons(db)
+            ],
             why=[asdict(group) for group in diagnosis.groups],
             invariants=invariants,
             violations=violations,

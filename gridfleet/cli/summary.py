@@ -37,6 +37,7 @@ _VERDICTS = {
 _ATTEMPTS_SHOWN = 8
 _MOVES_SHOWN = 16
 _CAUSES_SHOWN = 8
+_REASONS_SHOWN = 3
 
 Parts = Iterator[Table | Text | str]
 
@@ -102,6 +103,7 @@ def _parts(summary: Summary) -> Parts:
     goals = dict.fromkeys(MACHINES[each].success.label for each in TIMED if summary.states[each])
     sections = {
         "Outcomes": states_table(summary.states),
+        "Failures, by final reason": _failures(summary),
         "Attempts": _attempts(summary),
         "Cooloff": _cooloffs(summary),
         f"Latency, from creation to {' or '.join(goals)}": _latencies(summary),
@@ -122,6 +124,17 @@ def _parts(summary: Summary) -> Parts:
         yield Text.assemble(("Note: ", "yellow"), notice)
     yield ""
     yield Text(f"database {summary.db}, digest {summary.digest}", "dim")
+
+
+def _failures(summary: Summary) -> Table:
+    result = table("", "", "", right=[1])
+    for entity, group in groupby(summary.failures, itemgetter("entity")):
+        reasons = list(group)
+        for place, each in enumerate(reasons[:_REASONS_SHOWN]):
+            result.add_row("" if place else entity, f"{each['count']:,}", each["reason"])
+        if rest := sum(each["count"] for each in reasons[_REASONS_SHOWN:]):
+            result.add_row("", f"{rest:,}", "for rarer reasons, which are in --json", style="dim")
+    return result
 
 
 def _attempts(summary: Summary) -> Table:

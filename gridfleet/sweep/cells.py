@@ -9,7 +9,7 @@ from itertools import islice
 
 from gridfleet.analysis.metrics import Dimension, Metric
 from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
-from gridfleet.sweep.measures import needed, sibling
+from gridfleet.sweep.measures import sibling
 from gridfleet.sweep.plan import Plan, Setting
 from gridfleet.sweep.runs import Run
 
@@ -114,8 +114,7 @@ def tabulate(plan: Plan, runs_of: Callable[[Setting], Sequence[Run]]) -> Sweep:
 
 
 def _cell(plan: Plan, setting: Setting, stored: Sequence[Run], baseline: Cell | None) -> Cell:
-    wanted = needed(plan.metrics)
-    runs = [run for run in stored if run.seed in plan.seeds and run.answers(wanted)]
+    runs = [run for run in stored if run.seed in plan.seeds and run.answers(plan.metrics)]
     missed = Counter(text for run in runs for text, met in run.expectations.items() if not met)
     return Cell(
         setting=setting,
@@ -156,7 +155,10 @@ def _mean(runs: list[Run], name: str) -> Estimate:
     metric, found = Metric.parse(name), estimate(list(_values(runs, name).values()))
     if metric.how == "share" and found.seeds > 1 and found.mean in (0, 1):
         # Without spread, t would claim that the rare outcome is impossible.
-        margin = unseen_share(sum(_values(runs, sibling(name, "count")).values()))
+        # In a run that was stored without `measured`, a share is of all rows.
+        measured, count = sibling(name, "measured"), sibling(name, "count")
+        rows = (run.metrics.get(measured, run.metrics.get(count)) for run in runs if run.trusted)
+        margin = unseen_share(sum(filter(None, rows)))
         found = replace(found, low=found.mean - margin, high=found.mean + margin)
     return found.within(0, 1 if metric.dimension is Dimension.SHARE else math.inf)
 

@@ -28,8 +28,8 @@ def choose(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple[str, ..
 
 
 def needed(shown: Iterable[str]) -> list[str]:
-    """What a run must measure: a share's interval can need the number that it is a share of."""
-    counts = [sibling(name, "count") for name in shown if Metric.parse(name).how == "share"]
+    """What a run measures: a share's interval can need the number that it is a share of."""
+    counts = [sibling(name, "measured") for name in shown if Metric.parse(name).how == "share"]
     return [*shown, *counts]
 
 

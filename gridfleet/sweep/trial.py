@@ -54,7 +54,7 @@ async def _soak(order: Order) -> Run:
         record = Record(db, None, scenario.plugins)
         await Soak(record).run()
         summary = summarise(record)
-        metrics = Metrics(db, record.dial.now(), record.scenario.farm)
+        metrics = Metrics(db, record.dial.now(), record.scenario)
         missing = [name for name in order.metrics if name not in summary.metrics]
         return Run(
             seed=order.seed,

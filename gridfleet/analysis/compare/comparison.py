@@ -107,7 +107,7 @@ def _measure(record: Record, names: list[str]) -> tuple[Run, list[float | None]]
     db.execute("BEGIN")  # one snapshot, though a live fleet writes on
     try:
         now = record.dial.now()
-        metrics = Metrics(db, now, scenario.farm)
+        metrics = Metrics(db, now, scenario)
         run = Run(record.path, record.meta("name"), scenario.seed, finished(db), now / SECOND)
         return run, [metrics.value(Metric.parse(name)) for name in names]
     finally:

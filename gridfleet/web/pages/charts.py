@@ -77,7 +77,7 @@ class Charts:
 
 def draw(record: Record) -> Charts:
     db, now, farm = record.db, record.dial.now(), record.scenario.farm
-    metrics, shaded, failed = Metrics(db, now, farm), marks(record), failures(db)
+    metrics, shaded, failed = Metrics(db, now, record.scenario), marks(record), failures(db)
     present = [entity for entity in TIMED if metrics.of(entity).states]
     retried = [metrics.of(entity) for entity in RETRIED if entity in present]
     sites = list(_sites(record, now, metrics, failed["job"]))
@@ -85,7 +85,7 @@ def draw(record: Record) -> Charts:
         states=list(_states(db, present, now, shaded)),
         latency=[_latency(metrics.of(entity)) for entity in present],
         cooloff=[_cooloff(each) for each in retried if each.cooloff],
-        attempts=list(map(_attempts, retried)),
+        attempts=[_attempts(each) for each in retried if each.attempts],
         slots=_slots(curves.slots(db, now), sites, sum(farm.values()), shaded) if sites else None,
         sites=sites,
         failures=[_failures(entity, found) for entity, found in failed.items() if found],
@@ -159,7 +159,7 @@ def _attempts(population: Population) -> Spread:
 def _sites(record: Record, now: int, metrics: Metrics, failed: list[Failure]) -> Iterator[Site]:
     """The busiest first. Each has its part of `job.slot_use`, which saves a query for each."""
     farm, rows = record.scenario.farm, record.db.execute(_RUNS, {"now": now}).fetchall()
-    use, all_time = metrics.of("job").slot_use(farm), sum(time for _, _, time in rows)
+    use, all_time = metrics.of("job").slot_use(), sum(time for _, _, time in rows)
     failures_at: Counter[str] = Counter()
     for failure in failed:
         failures_at[failure.site] += failure.times
