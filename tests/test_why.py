@@ -100,6 +100,81 @@ async def test_an_incident_is_diagnosed_while_it_happens(name, changes, until, e
     assert gravest((await soak(name, changes | {"until": until})).summary) == expected
 
 
+NO_INJECTION = """tasks = [{ jobs = 2 }]
+daemons.job_wrapper.injection_failure_rate = 1
+daemons.post_job = { injection_failure_rate = 1, timeout = "never" }
+"""
+UNLIMITED = 'retry.{} = {{ max_attempts = "unlimited", cooloff = "1d" }}\n'
+ENDLESS = ("looping", "endless-retries")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (NO_INJECTION, ("looping", "endless-deferral")),
+        (NO_INJECTION.replace("never", "1d"), ("blocked", "injection-fails")),
+        (NO_INJECTION.replace("= 1,", "= 0.999,"), ("waiting", "deferred")),
+        (NO_INJECTION.replace("= 1,", '= 0.999, defer = "5m",'), ("looping", "endless-deferral")),
+        (FILE + UNLIMITED.format("transfer") + "grid.fts.failure_rate = 1", ENDLESS),
+        (
+            FILE + UNLIMITED.format("transfer") + "grid.fts.failure_rate = 0.999",
+            ("waiting", "cooloff"),
+        ),
+        (UNLIMITED.format("node") + "tasks = [{ jobs = 1, failure_rate = 1 }]", ENDLESS),
+        (
+            FILE
+            + UNLIMITED.format("publication")
+            + "grid.dbs.failure_rate = 1\ndaemons.dbs_publisher.files_per_block = 1",
+            ENDLESS,
+        ),
+        (
+            "jobs = [{}]\ngrid.wrapper.failures.input_sandbox = 1\n"
+            "daemons.job_wrapper.max_reschedules = 1000",
+            ENDLESS,
+        ),
+        (
+            'jobs = [{ inputs = [{ type = "HPSS" }] }]\ngrid.hpss.loss_rate = 1\n'
+            "daemons.submitd.max_stage_requests = 1000",
+            ENDLESS,
+        ),
+        (
+            FILE + 'faults = [{ kind = "lost-reply", target = "fts", rate = 1, duration = "1y" }]',
+            ("looping", "lost-replies"),
+        ),
+        (
+            FILE + 'grid.fts.failure_rate = 1\nretry.transfer.cooloff = "11y"',
+            ("blocked", "endless-cooloff"),
+        ),
+    ],
+)
+async def test_work_that_time_will_not_help_is_not_called_waiting(source, expected):
+    assert gravest((await soak(source, {"until": "90m"})).summary) == expected
+
+
+async def test_the_remedy_for_an_endless_deferral_ends_it():
+    (group,) = (await soak(NO_INJECTION, {"until": "2h"})).summary.why
+    cured = await soak(NO_INJECTION, dict(map(read_change, group["cause"]["settings"])))
+    assert cured.states["node"] == {"DONE": 2}
+
+
+@pytest.mark.parametrize(
+    ("until", "duration", "end"),
+    [("40m", "1h", "lasts until 1h30m"), ("70m", "1m", "ended at 31m")],
+)
+async def test_a_site_whose_outage_has_failed_jobs_of_unfinished_work_is_named(
+    until, duration, end
+):
+    changes = {"until": until, "faults.power.duration": duration}
+    source = f"""{SITES}tasks = [{{ name = "ana", jobs = 4 }}]
+    faults = [{{ name = "power", target = "T2_B", affects = "compute", at = "30m" }}]
+    retry.node.cooloff = "20m"
+    """
+    assert (await soak(source, changes)).summary.notices == [
+        f"An outage of compute at T2_B (fault power) has failed jobs of ana (2). It {end}."
+    ]
+    assert (await soak(source, {"until": "20m"})).summary.notices == []
+
+
 async def test_jobs_that_compute_for_full_storage_get_a_note():
     (note,) = (await soak("storage-full", {"until": "2h"})).summary.notices
     assert "T2_IT_Bari is full until 7d (fault full), and jobs of analysis go on" in note

@@ -53,7 +53,7 @@ def _struck(scene: Scene, name: str) -> Absence | None:
     own = [fault for fault in scene.scenario.faults if fault.aims_at(name)]
     if any(f.kind is FaultKind.DUPLICATE and f.at <= scene.now < f.end for f in own):
         return None  # its twin is not down with it
-    found = [*_down(scene, name, own), *_interrupted(scene, name, own)]
+    found = [*_down(scene, name, own), *_interrupted(scene, name, own), *_unanswered(scene, name)]
     return max(found, key=lambda absence: absence.back, default=None)
 
 
@@ -82,6 +82,19 @@ def _interrupted(scene: Scene, name: str, own: list[Fault]) -> Iterator[Absence]
         elif fault.kind is FaultKind.PAUSE and scene.now < (back := at + fault.hold_up):
             reason = f"{name} is paused {where} until {show_duration(back)}"
             yield Absence(Cause(Verdict.ORPHANED, "paused", reason, name), back)
+
+
+def _unanswered(scene: Scene, name: str) -> Iterator[Absence]:
+    """A daemon whose call gets no reply drops its cycle, and begins it again."""
+    struck = {which: at for which, _, at, _ in scene.tuples(_LAST_STRIKES, name=name)}
+    for fault in scene.scenario.faults_of(FaultKind.LOST_REPLY):
+        if fault.rate == 1 and fault.name in struck and scene.now < fault.end:
+            reason = (
+                f"{name} repeats a call whose every reply is lost until "
+                f"{show_duration(fault.end)} (fault {fault.name})"
+            )
+            cause = Cause(Verdict.LOOPING, "lost-replies", reason, name)
+            yield Absence(cause, struck[fault.name] + 1)
 
 
 def _ending(fault: Fault) -> tuple[str | None, tuple[str, ...]]:

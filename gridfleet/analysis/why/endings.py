@@ -2,16 +2,12 @@
 
 from sqlite3 import Row
 
+from gridfleet.analysis.failures import request_verdicts
 from gridfleet.analysis.why.answers import Cause, Group, Step, Verdict
 from gridfleet.analysis.why.groups import Key, step
 from gridfleet.analysis.why.scene import Scene
-from gridfleet.common.states import STATES, Node, Request, Transfer
+from gridfleet.common.states import STATES, Node, Transfer
 
-_LAST_REASON = f"""
-    SELECT reason FROM event
-    WHERE subject = :id AND target IN ({Request.REJECTED}, {Request.FAILED}) AND reason IS NOT NULL
-    ORDER BY id DESC LIMIT 1
-"""
 _FAILED_NODES = f"""
     SELECT n.reason, count(*), min(n.id), n.element
     FROM element e CROSS JOIN node n ON n.element = e.id
@@ -33,7 +29,9 @@ def ending(scene: Scene, row: Row, subject: Step) -> tuple[Group, ...]:
     if state is state.machine.success:
         cause, below = Cause(Verdict.SUCCEEDED, "succeeded", f"it ended {state.label}"), []
     else:
-        why = row["reason"] or (state is Request.REJECTED_ARCHIVED and _verdict_on(scene, row))
+        why = row["reason"]
+        if entity == "request" and not why:
+            why = request_verdicts(scene.db).get(row["id"])
         cause = Cause(Verdict.FAILED, "failed", f"it ended {state.label}{f': {why}' * bool(why)}")
         below = _to_blame(scene, row["id"]) if state is Node.FAILED else []
     own = Group(cause, {entity: 1}, {}, None, (subject, *(step(scene, key) for key in below)))
@@ -47,11 +45,6 @@ def ending(scene: Scene, row: Row, subject: Step) -> tuple[Group, ...]:
         cause = Cause(Verdict.FAILED, "failed", f"it ended FAILED: {why}")
         groups.append(Group(cause, {"node": count}, {}, None, chain))
     return tuple(groups)
-
-
-def _verdict_on(scene: Scene, request: Row) -> str | None:
-    """Archiving wipes the reason for which a request was rejected."""
-    return next((reason for (reason,) in scene.tuples(_LAST_REASON, id=request["id"])), None)
 
 
 def _to_blame(scene: Scene, node: int) -> list[Key]:

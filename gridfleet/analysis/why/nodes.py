@@ -3,7 +3,7 @@
 from functools import partial
 
 from gridfleet.analysis.why.answers import Cause, Verdict
-from gridfleet.analysis.why.retries import cooloff
+from gridfleet.analysis.why.retries import LOOP, cooloff
 from gridfleet.analysis.why.scene import Hold, Link, Rule, Rules, Scene, always, turn
 from gridfleet.common.states import TRANSFER, Job, Node, among
 from gridfleet.common.units import NEVER, show_duration
@@ -35,14 +35,34 @@ def rules(scene: Scene) -> Rules:
         return f"SELECT id, {columns} FROM node WHERE state = {state} AND due IS NOT NULL"
 
     dagman, post_job = partial(turn, Dagman.name), partial(turn, PostJob.name)
-    delay, defer = scene.settings(Dagman).prejob_delay, scene.settings(PostJob).defer
-    reason = f"its transfers could not be injected, and PostJob waits {show_duration(defer)}"
-    deferred = Hold(Cause(Verdict.WAITING, "deferred", reason, PostJob.name))
+    delay, timeout = scene.settings(Dagman).prejob_delay, scene.settings(PostJob).timeout
+    deferred = f"due, coalesce(deadline, {timeout}) >= {NEVER}, deferrals >= {LOOP}"
     yield Rule("node", f"SELECT id, 0 FROM ({UNWANTED_NODES})", always(dagman("kill it")))
     yield Rule("node", rule(Node.UNSUBMITTED, f"due + {delay}"), always(dagman("start its job")))
     yield Rule("node", rule(Node.COOLOFF, "due, reason"), partial(cooloff, Dagman.name))
     yield Rule("node", _JUDGED, always(post_job("judge its job, which has ended")))
-    yield Rule("node", rule(Node.DEFERRED, "due"), always(deferred))
+    yield Rule("node", rule(Node.DEFERRED, deferred), partial(_deferred, scene))
     yield Rule("node", _DELIVERED, always(post_job("judge its transfers")))
     yield Link("node", "job", _AT_WORK)
     yield Link("node", "transfer", _DELIVERING)
+
+
+def _deferred(scene: Scene, no_deadline: bool, often: bool) -> Hold:
+    settings = scene.settings(PostJob)
+    wait, hopeless = show_duration(settings.defer), settings.injection_failure_rate == 1
+    reason = f"its transfers could not be injected, and PostJob tries again every {wait}"
+    remedy, changes = None, []
+    if hopeless:
+        reason += "; every injection fails"
+        remedy = "let injections succeed"
+        changes = ["daemons.post_job.injection_failure_rate=0"]
+    if no_deadline and (hopeless or often):
+        verdict, code = Verdict.LOOPING, "endless-deferral"
+        reason += ", and PostJob has no timeout"
+        remedy = f"{remedy or 'make injections fail less often'}, or set daemons.post_job.timeout"
+    elif hopeless:
+        verdict, code = Verdict.BLOCKED, "injection-fails"
+        reason += ", so the node will fail at PostJob's timeout"
+    else:
+        verdict, code = Verdict.WAITING, "deferred"
+    return Hold(Cause(verdict, code, reason, PostJob.name, remedy, tuple(changes)))

@@ -1,22 +1,26 @@
 """Work that has failed and will be tried again: after a cooloff, into an outage, or for ever."""
 
+import json
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 from gridfleet.analysis.why.answers import Cause, Verdict
 from gridfleet.analysis.why.outages import Outage
-from gridfleet.analysis.why.scene import Hold, Rule, Rules, Scene
+from gridfleet.analysis.why.scene import Hold, Rule, Rules, Scene, always
 from gridfleet.common.retry import RetryPolicy
-from gridfleet.common.states import NODE, PUBLICATION, TRANSFER, Machine
-from gridfleet.common.units import NEVER
+from gridfleet.common.states import JOB, NODE, PUBLICATION, TRANSFER, Job, Machine, among
+from gridfleet.common.units import HORIZON, NEVER, show_duration
+from gridfleet.daemons.aso.asynch_transfer import AsynchTransfer
+from gridfleet.daemons.crab.post_job import PostJob
 from gridfleet.daemons.grid.fts import EXISTS
 
-_LOOP = 3
+LOOP = 3
 """Failures after which work that is retried without limit counts as looping."""
 
 _MOST_ATTEMPTS = 100
-"""That are worth suggesting."""
+"""A limit above this is as good as none."""
 
 
 def cooloff(daemon: str, error: str | None) -> Hold:
@@ -60,33 +64,98 @@ _PASSED_ON_BY = {
 }
 
 
+_LIVE_JOBS = f"SELECT id, {NEVER} FROM job WHERE state IN {among(JOB.live)} AND due IS NOT NULL"
+_RETRIES_OF_JOBS = (
+    (
+        "job_wrapper",
+        "max_reschedules",
+        "it has been rescheduled",
+        f"{_LIVE_JOBS} AND reschedules >= {LOOP}",
+    ),
+    (
+        "submitd",
+        "max_stage_requests",
+        "HPSS has lost the request for its input",
+        f"""{_LIVE_JOBS} AND state = {Job.STAGING}
+            AND EXISTS (SELECT 1 FROM input_file WHERE job = job.id AND losses >= {LOOP})""",
+    ),
+)
+_RATE_DEPENDS_ON = {
+    "node": "json_array(task, pool)",
+    "transfer": "json_array(source, destination)",
+    "publication": "'[]'",
+}
+
+
 def rules(scene: Scene) -> Rules:
     """A row forgets its error when its next attempt begins, so that is read from history."""
+    end = max(HORIZON, scene.scenario.until or 0)
     for machine in (NODE, TRANSFER, PUBLICATION):
-        policy = getattr(scene.scenario.retry, machine.entity)
+        entity = machine.entity
+        query = f"SELECT id, due FROM {entity} WHERE state = {machine.cooloff} AND due > {end}"
+        if entity != "transfer" or not scene.settings(AsynchTransfer).pick_up_retry:
+            yield Rule(entity, query, partial(_endless_cooloff, entity, end))
+        policy = getattr(scene.scenario.retry, entity)
         if any(each.max_attempts == NEVER for each in (policy, *policy.overrides)):
             query = f"""
-                SELECT subject AS id, {NEVER}, reason FROM (
-                    SELECT subject, reason, max(id) FROM event
-                    WHERE target = {machine.cooloff} AND attempt >= {_LOOP} AND +subject IN (
-                        SELECT id FROM {machine.entity} WHERE due IS NOT NULL)
-                    GROUP BY subject)"""
-            yield Rule(machine.entity, query, partial(_looping, scene, machine))
+                SELECT x.id, {NEVER}, e.reason, e.attempt >= {LOOP}, {_RATE_DEPENDS_ON[entity]}
+                FROM (SELECT subject, reason, attempt, max(id) FROM event
+                      WHERE target = {machine.cooloff} AND +subject IN (
+                          SELECT id FROM {entity} WHERE due IS NOT NULL)
+                      GROUP BY subject) e
+                CROSS JOIN {entity} x ON x.id = e.subject"""
+            yield Rule(entity, query, partial(_looping, scene, machine))
+    for daemon, key, failure, query in _RETRIES_OF_JOBS:
+        if dict(scene.scenario.settings_of(daemon))[key] > _MOST_ATTEMPTS:
+            reason = f"{failure} {LOOP} times or more, and its limit is far off"
+            remedy = f"remove the cause, or lower daemons.{daemon}.{key} so that it fails"
+            cause = Cause(Verdict.LOOPING, "endless-retries", reason, None, remedy)
+            yield Rule("job", query, always(Hold(cause)))
 
 
-def _looping(scene: Scene, machine: Machine, error: str | None) -> Hold | None:
+def _endless_cooloff(entity: str, end: int) -> Hold:
+    reason = f"its cooloff lasts beyond {show_duration(end)}, where a run ends"
+    remedy = f"shorten the waits of retry.{entity}, or set its cap"
+    return Hold(Cause(Verdict.BLOCKED, "endless-cooloff", reason, None, remedy))
+
+
+def _always_fails(scene: Scene, entity: str, where: list[Any]) -> bool:
+    """Whether a failure rate of 1 applies to it, wherever it is tried."""
+    world = scene.scenario
+    if entity == "publication":
+        return world.grid.dbs.failure_rate == 1
+    if entity == "transfer":
+        default = None if world.grid.fts.samples else world.grid.fts.failure_rate
+        return bool(world.overrides(*where).get("failure_rate", default) == 1)
+    if scene.settings(PostJob).metadata_failure_rate == 1:
+        return True
+    default = None if world.grid.condor.samples else world.grid.condor.failure_rate
+    rates = {s.name: default if s.failure_rate is None else s.failure_rate for s in world.sites}
+    query = """SELECT json_extract(profile, '$.payload.failure_rate'), sites FROM task, pool
+               WHERE task.id = :task AND pool.id = :pool"""
+    ((own, sites),) = scene.tuples(query, task=where[0], pool=where[1])
+    return all((rates[site] if own is None else own) == 1 for site in json.loads(sites))
+
+
+def _looping(
+    scene: Scene, machine: Machine, error: str | None, often: bool, where: str
+) -> Hold | None:
     error = _plain(error or "")
-    passing = any(f.complaint in error and f.end < NEVER for f in scene.scenario.faults)
-    if passing or _policy(scene, machine.entity, error).max_attempts < NEVER:
+    if _policy(scene, machine.entity, error).max_attempts < NEVER:
         return None
-    reason = (
-        f"it has failed {_LOOP} times or more, last with {error!r}, and is retried without limit"
-    )
+    passing = any(f.complaint in error and f.end < NEVER for f in scene.scenario.faults)
+    if _always_fails(scene, machine.entity, json.loads(where)):
+        failures = "every attempt fails"
+    elif often and not passing:
+        failures = f"it has failed {LOOP} times or more"
+    else:
+        return None
+    reason = f"{failures}, last with {error!r}, and it is retried without limit"
     if error == EXISTS:
         remedy, setting = "let a transfer replace its earlier copy", "safeguards.overwrite=true"
     else:
         remedy = "remove the cause of the error, or limit the attempts so that it fails"
-        setting = f"retry.{machine.entity}.max_attempts={_LOOP}"
+        setting = f"retry.{machine.entity}.max_attempts={LOOP}"
     overridden = error != EXISTS and getattr(scene.scenario.retry, machine.entity).overrides
     settings = () if overridden else (setting,)
     return Hold(Cause(Verdict.LOOPING, "endless-retries", reason, None, remedy, settings))

@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
+from gridfleet.analysis.stalls import compute_outages
 from gridfleet.analysis.why.answers import Cause, Verdict
-from gridfleet.analysis.why.outages import Outage, having, of_service
+from gridfleet.analysis.why.outages import Outage
 from gridfleet.analysis.why.scene import Hold, Scene, fillers, listed
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.condor import Condor
 from gridfleet.daemons.grid.negotiator import BUSY
 from gridfleet.daemons.model.work import Computing
-from gridfleet.daemons.world.faults import Effect, Facet
+from gridfleet.daemons.world.faults import Effect
 from gridfleet.daemons.world.sites import host_of
 
 _IN_SLOTS = f"""
@@ -48,8 +49,7 @@ class Slots:
         """What hangs a site. An outage that fails jobs does not keep them from starting."""
         if site not in self._outages:
             scene = self._scene
-            faults = [f for f in scene.scenario.faults if f.hits_site(site, Facet.COMPUTE)]
-            hangs = having(Effect.HANG, faults + of_service(scene, Condor.name))
+            hangs = compute_outages(scene.scenario, site, Effect.HANG)
             self._outages[site] = Outage(hangs, scene.now)
         return self._outages[site]
 
