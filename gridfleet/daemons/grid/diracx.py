@@ -6,7 +6,7 @@ from sqlite3 import Row
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.chance import child_key
-from gridfleet.common.states import REPORT, Report, among
+from gridfleet.common.states import REPORT, Job, Report, among
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid import status_log
@@ -25,6 +25,17 @@ from gridfleet.daemons.world.faults import REPORTS, Fault, Outages
 INBOX_READ = Signal("diracx/delivered")
 
 _TO_RUNNING: tuple[Report, ...] = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
+
+# The queue can be far longer than the farm is wide. So a queued job's status loses its due time,
+# which keeps it out of `open_jobs`, until the job's next report is sent.
+_PARK = f"""
+    UPDATE report SET due = NULL
+    WHERE state = {Report.RECEIVED} AND due IS NOT NULL
+      AND (SELECT state FROM job WHERE id = report.id) = {Job.QUEUED}
+"""
+_UNPARK = f"""
+    UPDATE report SET due = {NEVER} WHERE id IN {IDS} AND +state = {Report.RECEIVED} AND due IS NULL
+"""
 
 
 class Diracx(Service):
@@ -62,6 +73,8 @@ class Diracx(Service):
             later = [each for each in later if (each["due"], each["line"]) not in queued]
         if await tx.insert("diracx_inbox", later):
             self.reschedule(tx)
+        if self._faults_in_transit():  # else each report arrives, and sets the due time itself
+            await tx.execute(_UNPARK, ids=[line.job for line in lines])
         await self.accept(tx, arrived)
 
     async def accept(self, tx: Transaction, lines: Sequence[Line]) -> None:
@@ -141,8 +154,9 @@ class Diracx(Service):
         return NEVER
 
     async def open_jobs(self) -> list[Row]:
-        """The jobs whose status is not final, and for which no report is on its way."""
+        """The jobs past the queue whose status is not final, and has no report on its way."""
         async with self.call("open_jobs") as tx:
+            await tx.execute(_PARK)
             return await tx.rows(
                 f"""SELECT id, attempt, state FROM report
                     WHERE state IN {among(REPORT.live)} AND due IS NOT NULL
