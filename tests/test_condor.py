@@ -76,8 +76,8 @@ async def test_a_hang_pauses_the_runs_in_flight_and_starts_none(target):
     assert run.times("job", to="DONE") == [15 * MINUTE, 17 * MINUTE]
 
 
-async def test_an_outage_of_storage_alone_spares_the_jobs():
-    run = await farm(one_job() | site(1) | {"faults": [{"target": "T1_US_BNL"}]})
+async def test_an_outage_of_storage_alone_spares_the_jobs_with_no_input():
+    run = await farm(one_job(inputs=0) | site(1) | {"faults": [{"target": "T1_US_BNL"}]})
     assert run.states["job"] == {"DONE": 1}
 
 

@@ -69,6 +69,13 @@ def _grid(dice: Dice) -> Table:
     )
     if "stall_rate" in condor:
         condor["stall_duration"] = dice.one("20m", "50m", "2h", "never")
+    condor |= dice.some(
+        0.2,
+        idle_timeout=("5m", "40m"),
+        idle_exit_code=(8021,),
+        running_timeout=("15m", "2h"),
+        enforces_wall_limit=(True,),
+    )
     wrapper = dice.some(
         0.3,
         import_time=DURATIONS,
@@ -76,6 +83,8 @@ def _grid(dice: Dice) -> Table:
         heartbeat=("5m", "15m"),
         wall_limit=("20m",),
         sandbox_lfns=(True,),
+        enters_existing_directory=(True,),
+        sandbox_as_output_data=(True,),
         pending_requests_rate=_RATES,
     )
     steps = dict.fromkeys(WrapperFailures.model_fields, _RATES[:2])
@@ -98,16 +107,23 @@ def _grid(dice: Dice) -> Table:
 def _daemons(dice: Dice) -> Table:
     return {
         "agent": dice.some(0.2, queue_depth=(0, 3), elements_per_cycle=(1,), failure_rate=(0.3,)),
+        "ms_monitor": dice.some(0.3, recheck=("45m",)),
         "ms_rule_cleaner": {"archive_delay": dice.one("0s", "1h")},
         "operator": dice.some(0.3, success_threshold=(0, 0.5), delay=("10m",)),
-        "dagman": dice.some(0.2, prejob_delay=("5m",)),
+        "dagman": dice.some(0.3, prejob_delay=("5m",), change_site_after=([], [8021])),
         "post_job": dice.some(
             0.3,
             timeout=("15m", "1h"),
             defer=("5m",),
             defer_while_waiting=(True,),
             held_limit=("0s", "1h"),
+            held_exit_code=(71306,),
             injection_failure_rate=_RATES,
+            defer_failed_injection=(False,),
+            recoverable_exit_codes=("any",),
+            max_fail_time=("15m",),
+            wall_time_budget=(1.5,),
+            max_attempts_by_type=({"LogCollect": 1, "Cleanup": 5},),
             metadata_failure_rate=_RATES,
             retry_on_transfer_failure=(False,),
         ),
@@ -117,12 +133,16 @@ def _daemons(dice: Dice) -> Table:
             max_reschedules=(0, 1),
             reschedule_delays=(["3m", "10m"],),
             reschedule_after_watchdog=(False,),
+            restage_after_miss=(False,),
             injection_failure_rate=(0.5, 1),
         ),
-        "stalled_job_agent": dice.one({}, {"stalled_after": "35m", "failed_after": "1h"}),
+        "stalled_job_agent": dice.one({}, {"stalled_after": "35m", "failed_after": "1h"})
+        | dice.some(0.15, stalled_after=("never",)),
         "asynch_transfer": dice.some(0.5, files_per_job=(1, 2)),
-        "fts_monitor": dice.some(0.4, timeout=("12m", "1h"), cancel_on_timeout=_EITHER),
+        "fts_monitor": dice.some(0.4, timeout=("12m", "1h"), cancel_on_timeout=_EITHER)
+        | dice.some(0.3, timeout_restarts=(True,), job_timeout=("30m",)),
         "reporter": dice.some(0.5, retry_timeouts=(True,)),
         "dbs_publisher": {"max_wait": dice.one("0s", "20m", "1h")}
-        | dice.some(0.5, files_per_block=(1, 3), flush_when_task_ends=(True,)),
+        | dice.some(0.5, files_per_block=(1, 3), flush_when_task_ends=(True,))
+        | dice.some(0.3, flush_first_files=(True,)),
     }

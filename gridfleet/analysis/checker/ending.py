@@ -257,22 +257,26 @@ class _Judge:
             LEFT JOIN hpss_request q ON q.file = f.id AND q.attempt = f.attempt
             LEFT JOIN hpss_recall r ON r.id = q.recall
             WHERE f.job = x.id AND (f.error IS NOT NULL OR {_jammed("hpss_recall", "r")}))"""
+        no_stall_timers = gone("stalled_job_agent", "diracx") or self._never(
+            "stalled_job_agent", "stalled_after"
+        )
+        never_expires = self._evidence.scenario.grid.condor.idle_timeout >= NEVER
         # A run that froze for good is the stalled job agent's to end, if DIRAC knows of it.
         unwatched = _any(
             f"coalesce(r.silent_until, 0) < {NEVER} OR r.silent_from >= {NEVER}",
-            gone("stalled_job_agent", "diracx"),
+            no_stall_timers,
             "(SELECT json_extract(profile, '$.local') FROM task WHERE id = x.task)",
         )
         outside = f"""EXISTS (
             SELECT 1 FROM external_job e CROSS JOIN report r ON r.id = e.job
             WHERE e.job = x.id AND r.attempt = x.attempt AND r.state IN {among(REPORT.live)}
-              AND (NOT e.watched OR r.state NOT IN {_TIMED}
-                   OR {gone("stalled_job_agent", "diracx")}))"""
+              AND (NOT e.watched OR r.state NOT IN {_TIMED} OR {no_stall_timers}))"""
         in_condor = _any(
             gone("submitd", "job_wrapper"),
             outside,
             f"""EXISTS (SELECT 1 FROM condor_run r WHERE job = x.id AND attempt = x.attempt AND (
-                    (phase = {WAITING} AND cluster IN {_listed(self._unmatchable())})
+                    (phase = {WAITING} AND {never_expires}
+                     AND cluster IN {_listed(self._unmatchable())})
                     OR (phase = {ACTIVE} AND ends >= {NEVER} AND {unwatched})))""",
         )
         return {
@@ -304,9 +308,8 @@ class _Judge:
 
     def _transfers(self) -> Excuses:
         gone = self._gone
-        in_fts = _any(
-            gone("fts_monitor"), f"{self._never('fts_monitor', 'timeout')} AND {self._fts_keeps_it}"
-        )
+        patient = all(self._never("fts_monitor", key) for key in ("timeout", "job_timeout"))
+        in_fts = _any(gone("fts_monitor"), f"{patient} AND {self._fts_keeps_it}")
         return {
             Transfer.NEW: _any(
                 gone("asynch_transfer"), "EXISTS (SELECT 1 FROM dropbox_input WHERE file = x.file)"

@@ -36,6 +36,12 @@ _MOVES = """
 
 _STORED_WAITS = "SELECT subject, attempt, wait FROM cooloff WHERE state = :state"
 
+_TYPED_NODES = """
+    SELECT node.id, json_extract(task.profile, '$.job_type') AS job_type
+    FROM task CROSS JOIN node ON node.task = task.id
+    WHERE task.request IS NOT NULL AND job_type IS NOT NULL
+"""
+
 _JOB_MOVES = f"""
     SELECT e.id, e.subject, e.target, e.time, r.ending = 'cache_miss',
            json_extract(task.profile, '$.max_tries')
@@ -83,13 +89,15 @@ class Retries:
         policies = [getattr(era.scenario.retry, machine.entity) for era in self._evidence.eras]
 
         @cache
-        def terms_after(era: int, attempt: int, reason: str | None) -> _Terms:
-            keys = _keys(policies[era], re.sub(r"^exit \d: ", "", reason or ""))
+        def terms_after(era: int, attempt: int, reason: str | None, limit: int | None) -> _Terms:
+            policy = policies[era].replace(max_attempts=limit) if limit else policies[era]
+            keys = _keys(policy, re.sub(r"^exit \d: ", "", reason or ""))
             if not (keys["waits"] or isinstance(keys["backoff"], Backoff)):
                 return _Terms(None, keys["max_attempts"])
             return _Terms(min(_wait(keys, attempt), keys["cap"], HORIZON), keys["max_attempts"])
 
         assert machine.cooloff
+        own_limits = self._limits_by_type() if machine is NODE else {}
         release = machine.targets(machine.cooloff)[0]
         query = _MOVES.format(entity=machine.entity, cooloff=machine.cooloff, release=release)
         waiting: dict[int, tuple[int, float]] = {}
@@ -97,7 +105,8 @@ class Retries:
         stored = {(id_, attempt): wait for id_, attempt, wait in notes}
         for event, id_, attempt, source, target, reason, time in self._evidence.tuples(query):
             if target == machine.cooloff:
-                wait, limit = terms_after(bisect_left(self._starts, event), attempt, reason)
+                era = bisect_left(self._starts, event)
+                wait, limit = terms_after(era, attempt, reason, own_limits.get(id_))
                 waiting[id_] = time, stored.get((id_, attempt), 0) if wait is None else wait
                 if source and attempt >= limit:
                     message = f"attempt {attempt} was retried, but max_attempts is {limit}"
@@ -105,17 +114,25 @@ class Retries:
             elif id_ in waiting:
                 self._early += _cut_short(machine, id_, time, *waiting.pop(id_))
 
+    def _limits_by_type(self) -> dict[int, int]:
+        """By node, the limit that its type of job has in place of the policy's."""
+        limits = self._evidence.setting("post_job", "max_attempts_by_type")
+        typed = self._evidence.tuples(_TYPED_NODES) if limits else ()
+        return {node: limits[job_type] for node, job_type in typed if job_type in limits}
+
     def _follow_jobs(self) -> None:
         """Reschedules and restages have a limit each, and a reset starts both counts again."""
         wrappers = [dict(era.scenario.settings_of("job_wrapper")) for era in self._evidence.eras]
         max_reschedules = self._evidence.setting("job_wrapper", "max_reschedules")
+        may_restage = self._evidence.setting("job_wrapper", "restage_after_miss")
         reschedules, restages = Counter[int](), Counter[int]()
         waiting: dict[int, tuple[int, float]] = {}
         for event, job, target, time, missed, max_tries in self._evidence.tuples(_JOB_MOVES):
             if target == Job.CREATED:
                 del reschedules[job], restages[job]
             elif target == Job.RETRY:
-                counts, limit = (restages, max_tries) if missed else (reschedules, max_reschedules)
+                tries = max_tries if may_restage else 0
+                counts, limit = (restages, tries) if missed else (reschedules, max_reschedules)
                 counts[job] += 1
                 delays = wrappers[bisect_left(self._starts, event)]["reschedule_delays"] or (0,)
                 waiting[job] = time, 0 if missed else delays[min(counts[job], len(delays)) - 1]

@@ -60,7 +60,7 @@ class StageOut:
 
     def outage_survived(self, curve: Curve, copy: int) -> int:
         """The longest outage that fails work, and is over when the last useful attempt starts."""
-        copy = min(copy, self.monitor.timeout)
+        copy = min(copy, self.monitor.most_patience)
         useful = self._in_time(curve, _Attempts(self, curve.longest, _AT_ONCE, copy), copy)
         if useful >= NEVER or useful < 2:
             return NEVER if useful >= NEVER else 0
@@ -70,7 +70,7 @@ class StageOut:
 
     def hang_survived(self, curve: Curve, copy: int) -> int:
         """The longest outage that holds copies up. `curve` is the one for `file_timeout`."""
-        if copy > self.monitor.timeout:
+        if copy > self.monitor.least_patience:
             return 0
         unnoticed = self.polls.span(self._timed_out, self._submitted).least
         held = self._longest_in_time(
@@ -78,6 +78,8 @@ class StageOut:
             NEVER if unnoticed >= NEVER else unnoticed - copy,
         )
         if curve.attempts > 1 and self.monitor.cancel_on_timeout:
+            if self.monitor.least_patience < self.monitor.most_patience:
+                return held  # when each attempt is given up depends on the other files
             return max(held, self._hang_retried(curve, copy))
         if curve.attempts > 1 and self._overwrite:
             # The second attempt waits for the first copy to land, and so for the outage's end.
@@ -85,22 +87,24 @@ class StageOut:
         return held
 
     def verdict(self, poll: Poll, start: Moment, copy: int) -> Moment:
-        return poll("reporter", poll("fts_monitor", start.later(min(copy, self.monitor.timeout))))
+        ended = start.later(min(copy, self.monitor.most_patience))
+        return poll("reporter", poll("fts_monitor", ended))
 
     def restart(self, poll: Poll, start: Moment, copy: int, wait: int) -> Moment:
         """The start of the attempt after one that fails."""
         ready = self.verdict(poll, start, copy)
         if not self.picked_up:
             ready = poll("retry_manager", ready.later(wait))
-        if copy > self.monitor.timeout and self.reporter.retry_timeouts:
+        if copy > self.monitor.least_patience and self.reporter.retry_timeouts:
             # A file has one writer, so the monitor must first see the old copy end.
             cancelled = self.monitor.cancel_on_timeout
-            ended = self._timed_out(poll, start) if cancelled else start.later(copy)
+            given_up = start.later(self.monitor.most_patience)
+            ended = poll("fts_monitor", given_up) if cancelled else start.later(copy)
             ready = max(ready, poll("fts_monitor", ended))
         return poll("asynch_transfer", ready)
 
     def _timed_out(self, poll: Poll, start: Moment) -> Moment:
-        return poll("fts_monitor", start.later(self.monitor.timeout))
+        return poll("fts_monitor", start.later(self.monitor.least_patience))
 
     def _from_creation(self, path: Path) -> Span:
         return self.polls.span(

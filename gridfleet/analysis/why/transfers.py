@@ -15,7 +15,7 @@ from gridfleet.daemons.aso.fts_monitor import FtsMonitor
 from gridfleet.daemons.aso.reporter import Reporter
 from gridfleet.daemons.aso.retry_manager import RetryManager
 from gridfleet.daemons.crab.post_job import PostJob
-from gridfleet.daemons.grid.fts import Fts
+from gridfleet.daemons.grid.fts import ACTIVITY, Fts
 from gridfleet.daemons.grid.lanes import ACTIVE, ENDED, OPEN, QUEUED
 from gridfleet.daemons.model.eligibility import HAS_A_WRITER
 from gridfleet.daemons.world.faults import Effect, FaultKind
@@ -36,6 +36,7 @@ _HANDED_OVER = f"""
 _UNSUBMITTED = f"SELECT t.id, 0 {_HANDED_OVER.format('')} AND +d.submitted IS NULL"
 _IN_FTS = f"""
     SELECT t.id, f.lane, f.phase, f.started, coalesce(f.ends, {NEVER}) AS ends, d.submitted,
+           d.id AS fts_id, d.fts_job,
            coalesce((SELECT n.deadline FROM job CROSS JOIN node n ON n.id = job.node
                      WHERE job.id = t.job AND n.state = {Node.TRANSFERRING}), {NEVER}) AS deadline,
            t.job IS NOT NULL AS awaited
@@ -50,7 +51,15 @@ _COOLING_OFF = f"FROM transfer WHERE state = {Transfer.RETRY} AND due IS NOT NUL
 
 
 def rules(scene: Scene) -> Rules:
-    timeout = f"min(submitted + {scene.settings(FtsMonitor).timeout}, {NEVER})"
+    monitor = scene.settings(FtsMonitor)
+    fixed = monitor.least_patience == monitor.most_patience
+    timeout = f"min(submitted + {monitor.least_patience}, {NEVER})"
+    if not fixed:  # it is no sooner than this, and the files of its job may yet put it off
+        since = "coalesce(last_change, submitted)" if monitor.timeout_restarts else "submitted"
+        timeout = f"""(
+            SELECT min({since} + {monitor.timeout}, {NEVER},
+                       coalesce(first_start, submitted) + {monitor.job_timeout})
+            FROM ({ACTIVITY.format(job="fts_job", file="fts_id")}))"""
     yield Rule("transfer", _NEW, _new)
     yield Rule("transfer", _ANSWERED, always(turn(Reporter.name, "read its result")))
     yield Rule("transfer", _UNSUBMITTED, always(turn(AsynchTransfer.name, "hand it to FTS")))
@@ -60,7 +69,7 @@ def rules(scene: Scene) -> Rules:
                    iif({timeout} <= :now, {ENDED}, phase), awaited,
                    CASE WHEN phase = {QUEUED} THEN NULL
                         WHEN deadline < min(ends, {timeout}) THEN '{PostJob.name}'
-                        WHEN {timeout} < ends THEN '{FtsMonitor.name}' END
+                        WHEN {fixed} AND {timeout} < ends THEN '{FtsMonitor.name}' END
             FROM ({_IN_FTS})""",
         partial(_in_fts, scene),
     )
@@ -104,7 +113,7 @@ def _in_fts(scene: Scene, link: str, phase: int, awaited: bool, gives_up: str | 
     ends = link.split("->")
     faults, settings = on_link(scene, Fts.name, *ends), scene.scenario.link(*ends)
     if outage := Outage(having(Effect.HANG, faults), scene.now):
-        timers = [scene.settings(FtsMonitor).timeout, settings.queue_timeout]
+        timers = [scene.settings(FtsMonitor).least_patience, settings.queue_timeout]
         timers += [scene.settings(PostJob).timeout] if awaited else []
         cause = outage.cause("copies hang", FtsMonitor.name, escapes=min(timers) < NEVER)
     elif phase == QUEUED:

@@ -27,11 +27,13 @@ class PublisherSettings(DaemonSettings):
         "6h", "So does one whose last publication, or else first ready file, is this old."
     )
     flush_when_task_ends: bool = setting(False, "So does one whose task has ended.")
+    flush_first_files: bool = setting(False, "So does one that has never published.")
 
     def ripe(self, dataset: Row, now: int, *, flush: bool) -> int:
         """How many of a dataset's ready files are to be published now."""
         ready: int = dataset["ready"]
-        if flush or dataset["since"] + self.max_wait <= now:
+        first = self.flush_first_files and dataset["published"] is None
+        if flush or first or dataset["since"] + self.max_wait <= now:
             return ready
         return ready - ready % self.files_per_block
 

@@ -9,6 +9,7 @@ from gridfleet.daemons.base import Daemon, DaemonSettings
 from gridfleet.daemons.model import jobs, nodes
 from gridfleet.daemons.model.eligibility import UNWANTED_NODES
 from gridfleet.daemons.model.tasks import TASK_KILLED
+from gridfleet.daemons.world.services import ExitCodeFilter
 
 _CHUNK = 10_000
 
@@ -27,6 +28,9 @@ class DagmanSettings(DaemonSettings):
     prejob_delay: Duration = setting(
         "0s", "PreJob's wait before a node's first job. `retry.node` sets the later ones."
     )
+    change_site_after: ExitCodeFilter = setting(
+        "any", "A node's next job avoids the last one's site after these, or their low 8 bits."
+    )
 
 
 class Dagman(Daemon[DagmanSettings]):
@@ -38,27 +42,27 @@ class Dagman(Daemon[DagmanSettings]):
     async def cycle(self) -> int:
         session, delay = self.session, self.settings.prejob_delay
         await session.batch("kill", NODE, UNWANTED_NODES, _kill)
-        while await session.batch("start", NODE, _READY, _start, delay=delay) == _CHUNK:
+        while await session.batch("start", NODE, _READY, self._start, delay=delay) == _CHUNK:
             pass  # in chunks, so that a large task does not keep the lock from everyone else
         first = await session.next_due(Node.UNSUBMITTED) + delay
         return min(first, await session.next_due(Node.COOLOFF))
+
+    async def _start(self, tx: Transaction, ready: list[Row]) -> None:
+        planned = await nodes.draft_jobs(tx, ready, self.settings.change_site_after)
+        attempts, drafts = zip(*planned, strict=True)
+        made = await jobs.create(tx, drafts)
+        await tx.move_each(
+            (Node.UNSUBMITTED, Node.COOLOFF),
+            Node.RUNNING,
+            [
+                change(node, attempt=attempt, job=job)
+                for node, attempt, job in zip(ready, attempts, made, strict=True)
+            ],
+            deadline=None,
+            deferrals=0,
+        )
 
 
 async def _kill(tx: Transaction, unwanted: list[Row]) -> None:
     for why in dict.fromkeys(node["why"] for node in unwanted):
         await nodes.kill(tx, [node for node in unwanted if node["why"] == why], why)
-
-
-async def _start(tx: Transaction, ready: list[Row]) -> None:
-    attempts, drafts = zip(*await nodes.draft_jobs(tx, ready), strict=True)
-    made = await jobs.create(tx, drafts)
-    await tx.move_each(
-        (Node.UNSUBMITTED, Node.COOLOFF),
-        Node.RUNNING,
-        [
-            change(node, attempt=attempt, job=job)
-            for node, attempt, job in zip(ready, attempts, made, strict=True)
-        ],
-        deadline=None,
-        deferrals=0,
-    )

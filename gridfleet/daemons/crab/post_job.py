@@ -4,37 +4,40 @@ Its exits are CRAB's: 0 done, 1 run the node again, 2 failed, 3 abort the task, 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from sqlite3 import Row
 from typing import Annotated, NamedTuple
 
 from pydantic import Field, model_validator
 
 from gridfleet.common.chance import Luck
-from gridfleet.common.retry import mentions
+from gridfleet.common.retry import RetryPolicy, mentions
 from gridfleet.common.settings import (
     Duration,
-    Listed,
+    Limit,
     Names,
     Positive,
     Share,
     Timeout,
     Unit,
+    Weight,
     setting,
 )
 from gridfleet.common.states import NODE, TRANSFER, Job, Node, Transfer
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
-from gridfleet.common.units import NEVER, next_multiple
+from gridfleet.common.units import NEVER, next_multiple, show_duration
 from gridfleet.daemons.base import Daemon, DaemonSettings
+from gridfleet.daemons.grid.condor import Usage
 from gridfleet.daemons.model import jobs, tasks, transfers
-from gridfleet.daemons.model.tasks import Task
+from gridfleet.daemons.model.tasks import JobType, Task
+from gridfleet.daemons.world.services import ExitCodeFilter, ExitCodeList, includes
 
 TIMED_OUT = "Cancelled ASO transfer after timeout"
 
 _FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
 _DUE = """
-    SELECT n.id, n.attempt, n.key, n.task, n.job, n.deadline, {}
+    SELECT n.id, n.state, n.attempt, n.key, n.task, n.job, n.deadline, {}
     FROM node n LEFT JOIN job ON job.id = n.job
     WHERE n.state = :state AND n.due <= :now
 """
@@ -43,8 +46,11 @@ _PENDING = f"""EXISTS (
     SELECT 1 FROM transfer WHERE job = n.job AND +state BETWEEN {Transfer.NEW} AND {Transfer.RETRY}
 ) AS pending"""
 _WITH_JOB = _DUE.format(f"""n.deferrals, job.state AS job_state, job.since AS job_since,
-                            job.reason AS job_reason, job.exit_code, {_INJECTED}, {_PENDING}""")
+                            job.reason AS job_reason, job.exit_code, {_INJECTED}, {_PENDING},
+                            job.created - n.created AS earlier""")
 _WAITING = _DUE.format(f"n.since, n.due, {_INJECTED}, {_PENDING}")
+_JOBS_OF = f"SELECT id, node FROM job WHERE node IN {IDS}"
+"""No index serves it, so it is asked only of nodes that are old enough to be over budget."""
 _ERRORS = f"""
     SELECT job, coalesce(nullif(reason, ''), 'no reason') FROM transfer
     WHERE job IN {IDS} AND state != {Transfer.DONE}
@@ -55,7 +61,7 @@ _ENDED_NODES = f"""
            (SELECT name FROM task WHERE id = :task AND killed IS NULL)
 """
 
-ExitCodeList = Annotated[tuple[Positive, ...], Listed, Unit("list of exit codes")]
+AttemptsByType = Annotated[dict[JobType, Limit], Unit("table of job type = attempts")]
 
 
 class PostJobSettings(DaemonSettings):
@@ -65,14 +71,27 @@ class PostJobSettings(DaemonSettings):
         False, "Look at a node's transfers only every `defer`, as the real PostJob does."
     )
     held_limit: Timeout = setting("7m", "A job held for longer is killed, and its node retried.")
-    injection_failure_rate: Share = setting(0, "Its own injections that fail: exit 4.")
+    held_exit_code: Positive | None = setting(None, "The exit code of a job that is killed so.")
+    injection_failure_rate: Share = setting(0, "Its own injections that fail.")
+    defer_failed_injection: bool = setting(
+        True, "A failed injection is exit 4. If false, it costs an attempt, as in the real PostJob."
+    )
     metadata_failure_rate: Share = setting(0, "Metadata uploads that fail: the node is retried.")
-    recoverable_exit_codes: ExitCodeList = setting(
+    recoverable_exit_codes: ExitCodeFilter = setting(
         [1, 137, 8020, 8021, 8028, 10034, 50115, 50513, 60307, 60311, 60403],
         "These and their low 8 bits retry the node, as does a job with no exit code.",
     )
     fatal_exit_codes: ExitCodeList = setting(
         _FATAL, "These never do, nor any unlisted code. Listing a default above takes it from here."
+    )
+    max_fail_time: Timeout = setting(
+        "never", "A node is not retried if its job reported a longer run, whatever the error."
+    )
+    wall_time_budget: Weight | None = setting(
+        None, "Nor if a payload fails once the node's jobs have used this many wall limits in all."
+    )
+    max_attempts_by_type: AttemptsByType = setting(
+        {}, "Replaces `retry.node.max_attempts` for `Harvesting`, `LogCollect` or `Cleanup` jobs."
     )
     retry_on_transfer_failure: bool = setting(True, "If false, any failed transfer is exit 2.")
     permanent_errors: Names = setting(
@@ -97,7 +116,7 @@ class PostJobSettings(DaemonSettings):
     def recoverable(self, exit_code: int | None) -> bool:
         if not exit_code:
             return True
-        listed = any(exit_code in (code, code & 255) for code in self.recoverable_exit_codes)
+        listed = includes(self.recoverable_exit_codes, exit_code)
         return listed and exit_code not in self.fatal_exit_codes
 
 
@@ -105,6 +124,9 @@ class Failure(NamedTuple):
     node: Row
     cause: str
     recoverable: bool = True
+
+    def final(self, why: str) -> "Failure":
+        return Failure(self.node, f"{self.cause} {why}", False) if self.recoverable else self
 
 
 class PostJob(Daemon[PostJobSettings]):
@@ -138,17 +160,20 @@ class PostJob(Daemon[PostJobSettings]):
                 failures.append(Failure(node, cause, self.settings.recoverable(code)))
             elif state == Job.HELD and patience <= tx.now:
                 held.append(node["job"])
-                failures.append(Failure(node, "its job was held"))
+                code = self.settings.held_exit_code
+                cause = f"its job was held: exit code {code}" if code else "its job was held"
+                failures.append(Failure(node, cause, self.settings.recoverable(code)))
             else:
                 looks.append((node, patience if state == Job.HELD else NEVER))
         await _look_again(tx, looks)
         if held:
             rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS}", ids=held)
-            await jobs.abandon(tx, Job.KILLED, [(job, "held for too long") for job in rows])
+            reasons = [(job, "held for too long") for job in rows]
+            await jobs.abandon(tx, Job.KILLED, reasons, self.settings.held_exit_code)
         silent = [node["id"] for node in good if not task_of[node["task"]].profile.outputs]
         await tx.move(Node.RUNNING, Node.DONE, silent, reason="exit 0")
         await self._inject(tx, [node for node in good if task_of[node["task"]].profile.outputs])
-        await self._fail(tx, failures)
+        await self._fail(tx, await self._within_budget(tx, failures))
 
     async def _inject(self, tx: Transaction, nodes: list[Row]) -> None:
         """See that the transfers exist. The worker node has usually injected them."""
@@ -161,16 +186,18 @@ class PostJob(Daemon[PostJobSettings]):
                 waiting.append(change(node, deadline=deadline, due=due))
             elif deadline <= tx.now:
                 failures.append(Failure(node, "injection timed out", recoverable=False))
-            elif self._luck(node).happens(
+            elif not self._luck(node).happens(
                 f"injection {node['deferrals']}", settings.injection_failure_rate
             ):
+                ours.append(node["job"])
+                deadline = min(tx.now + settings.timeout, NEVER)
+                waiting.append(change(node, deadline=deadline, due=tx.now))
+            elif settings.defer_failed_injection or node["state"] == Node.DEFERRED:
                 again = {"due": tx.now + settings.defer, "deferrals": node["deferrals"] + 1}
                 reason = "exit 4: injection failed"
                 deferred.append(change(node, deadline=deadline, reason=reason, **again))
             else:
-                ours.append(node["job"])
-                deadline = min(tx.now + settings.timeout, NEVER)
-                waiting.append(change(node, deadline=deadline, due=tx.now))
+                failures.append(Failure(node, "injection failed"))
         await transfers.inject(tx, ours)
         await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.TRANSFERRING, waiting)
         await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.DEFERRED, deferred)
@@ -225,13 +252,50 @@ class PostJob(Daemon[PostJobSettings]):
             return Failure(node, "metadata upload failed")
         return None
 
+    async def _within_fail_time(self, tx: Transaction, failures: list[Failure]) -> list[Failure]:
+        """Make final the failures of the jobs that ran for longer than `max_fail_time`."""
+        limit = self.settings.max_fail_time
+        if limit >= NEVER:
+            return failures
+        usage = await self.grid.condor.usage(tx, [each.node["job"] for each in failures])
+        long = {job for job, used in usage.items() if (used.reported or 0) > limit}
+        why = f"after a run of over {show_duration(limit)}"
+        return [each.final(why) if each.node["job"] in long else each for each in failures]
+
+    async def _within_budget(self, tx: Transaction, failures: list[Failure]) -> list[Failure]:
+        """Make final the failed payloads of the nodes that have spent their `wall_time_budget`."""
+        share, wall_limit = self.settings.wall_time_budget, self.world.grid.wrapper.wall_limit
+        if share is None or wall_limit >= NEVER or not failures:
+            return failures
+        budget, condor = round(share * wall_limit), self.grid.condor
+        nodes = [each.node for each in failures if each.recoverable and each.node["exit_code"]]
+        last, suspects = await condor.usage(tx, ids(nodes, "job")), []
+        for node in nodes:
+            used = last.get(node["job"], Usage())
+            if used.reported is not None and used.in_slots + node["earlier"] > budget:
+                suspects.append(node["id"])
+        spent = Counter[int]()
+        if suspects:
+            node_of = dict(map(tuple, await tx.rows(_JOBS_OF, ids=suspects)))
+            for job, used in (await condor.usage(tx, list(node_of))).items():
+                spent[node_of[job]] += used.in_slots
+        why = f"after over {show_duration(budget)} in all"
+        return [each.final(why) if spent[each.node["id"]] > budget else each for each in failures]
+
+    def _policy(self, task: Task) -> RetryPolicy:
+        policy, limits = self.world.retry.node, self.settings.max_attempts_by_type
+        if task.profile.job_type in limits:
+            return policy.replace(max_attempts=limits[task.profile.job_type])
+        return policy
+
     async def _fail(self, tx: Transaction, failures: list[Failure]) -> None:
         if not failures:
             return
         task_of = await tasks.of(tx, [failure.node for failure in failures])
         retries: list[Columns] = []
-        for node, cause, recoverable in failures:
-            wait = self.world.retry.node.wait(self._luck(node), cause) if recoverable else None
+        for node, cause, recoverable in await self._within_fail_time(tx, failures):
+            policy = self._policy(task_of[node["task"]])
+            wait = policy.wait(self._luck(node), cause) if recoverable else None
             if wait is not None:
                 retries.append(change(node, due=tx.now + wait, reason=f"exit 1: {cause}"))
             else:

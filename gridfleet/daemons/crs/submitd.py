@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from functools import partial
 from sqlite3 import Row
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -39,9 +39,17 @@ _LOSSES = {
     Cut.HELD: (Job.HELD, "held by Condor"),
     Cut.VANISHED: (Job.ERROR, "Condor (10): the job vanished"),
     Cut.OUTAGE: (Job.ERROR, "Condor (10): outage at {site}"),
+    Cut.IDLE_TOO_LONG: (Job.ERROR, "Condor (10): idle for too long, exit code {exit_code}"),
+    Cut.RAN_TOO_LONG: (Job.ERROR, "Condor (10): ran for too long, exit code {exit_code}"),
 }
 
 Percentage = Annotated[Weight, Field(gt=0, le=100)]
+
+
+class Fate(NamedTuple):
+    state: Job
+    reason: str
+    exit_code: int | None = None
 
 
 class SubmitdSettings(DaemonSettings):
@@ -75,10 +83,10 @@ class Submitd(Daemon[SubmitdSettings]):
     async def _reconcile(self) -> None:
         """End the jobs whose runs Condor has lost, or DIRAC has given up on."""
         lost, silent = await self.grid.condor.losses(), await self.grid.diracx.given_up()
-        fates = {_run(job): (Job.ERROR, job["reason"]) for job in silent}
+        fates = {_run(job): Fate(Job.ERROR, job["reason"]) for job in silent}
         for run in lost:
             state, reason = _LOSSES[run["cut"]]
-            fates[_run(run)] = state, reason.format(site=run["site"])
+            fates[_run(run)] = Fate(state, reason.format_map(run), run["exit_code"])
         if fates:
             query = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL"
             which = [job for job, _ in fates]
@@ -162,10 +170,10 @@ async def _remove_finished(tx: Transaction) -> None:
     )
 
 
-async def _end(fates: dict[Run, tuple[Job, str]], tx: Transaction, rows: list[Row]) -> None:
+async def _end(fates: dict[Run, Fate], tx: Transaction, rows: list[Row]) -> None:
     ended = defaultdict(list)
     for job in rows:
         if job["state"] in jobs.IN_CONDOR and (fate := fates.get((job["id"], job["attempt"]))):
-            ended[fate[0]].append((job, fate[1]))
-    for state, jobs_and_reasons in ended.items():
-        await jobs.abandon(tx, state, jobs_and_reasons)
+            ended[fate.state, fate.exit_code].append((job, fate.reason))
+    for (state, exit_code), jobs_and_reasons in ended.items():
+        await jobs.abandon(tx, state, jobs_and_reasons, exit_code)

@@ -49,6 +49,9 @@ class JobWrapperSettings(DaemonSettings):
     reschedule_after_watchdog: bool = setting(
         True, "Reschedule after a watchdog or thread error. DIRAC 9 does not."
     )
+    restage_after_miss: bool = setting(
+        True, "Stage evicted input again, up to the work's `max_tries`. If false, the job fails."
+    )
     injection_failure_rate: Share = setting(0, "Jobs that leave their transfers to PostJob.")
     diracx_url: outbox.ServerUrl = setting(
         "", "A DiracX server to which a live fleet also sends the wrapper's reports."
@@ -97,7 +100,8 @@ class JobWrapper(Daemon[JobWrapperSettings]):
     def _progress(self, job: Row, run: Row, profile: Profile) -> Progress:
         ending, failover, detail = run[6:9]
         if detail and ending == Ending.CACHE_MISS:
-            detail, may_reschedule = None, job["restages"] < profile.max_tries
+            has_tries = job["restages"] < profile.max_tries
+            detail, may_reschedule = None, self.settings.restage_after_miss and has_tries
         else:
             may_reschedule = job["reschedules"] < self.settings.max_reschedules
         script = script_for(

@@ -2,7 +2,7 @@
 
 from sqlite3 import Row
 
-from gridfleet.common.settings import Duration, setting
+from gridfleet.common.settings import Duration, Timeout, setting
 from gridfleet.common.states import JOB, REPORT, Job, Report, among
 from gridfleet.common.store.transaction import IDS
 from gridfleet.common.units import NEVER, SECOND
@@ -30,7 +30,7 @@ _ENDED = f"""
 
 class StalledJobAgentSettings(DaemonSettings):
     interval: Duration = every("1h")
-    stalled_after: Duration = setting("4500s", "Silence after which a job is `Stalled`.")
+    stalled_after: Timeout = setting("4500s", "Silence after which a job is `Stalled`.")
     failed_after: Duration = setting("11700s", "Silence after which a stalled job is `Failed`.")
 
 
@@ -59,6 +59,8 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
     async def _find_unreported(self) -> int:
         """A run that DIRAC never saw begin would not be missed if it froze."""
         session, wait = self.session, self.settings.stalled_after
+        if wait >= NEVER:
+            return NEVER
         running = await session.read(_LONG_RUNNING, wait=wait)
         ((due,),) = await session.read(_NEXT_LONG_RUNNING, wait=wait, looked=session.now)
         again = await self.grid.diracx.presume_running(running) if running else NEVER

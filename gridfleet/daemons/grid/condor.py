@@ -14,7 +14,9 @@ from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.hpss import Hpss
 from gridfleet.daemons.grid.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
 from gridfleet.daemons.grid.replay import replaying
+from gridfleet.daemons.grid.rucio import Rucio
 from gridfleet.daemons.grid.service import Service
+from gridfleet.daemons.grid.storage import reading
 from gridfleet.daemons.grid.timeline import Cut, Milestone, Worker, read_ad
 from gridfleet.daemons.world.faults import Facet, Outages
 
@@ -47,6 +49,26 @@ _MARK_RELAYED = f"""
         WHEN :reached < {Milestone.ENDS} THEN ends END
     WHERE id IN {IDS} AND relayed < :reached AND +news IS NOT NULL
 """
+_IDLE_SINCE = f"""
+    SELECT min((
+        SELECT queued FROM condor_run WHERE phase = {IDLE} AND cluster = c.id ORDER BY id LIMIT 1))
+    FROM condor_cluster c WHERE idle > 0
+"""
+_USAGE = f"""
+    SELECT job, coalesce(sum(ends - started), 0), max(attempt),
+           iif(cut IS NULL, ends - imported, NULL)
+    FROM condor_run WHERE job IN {IDS} GROUP BY job
+"""
+"""SQLite takes the last column from the row that has the `max`."""
+
+
+class Usage(NamedTuple):
+    """The time that a job has used."""
+
+    in_slots: int = 0
+    """By all of its runs."""
+    reported: int | None = None
+    """By its last run, from the payload's start. None if that run left no job report."""
 
 
 class Submission(NamedTuple):
@@ -77,8 +99,15 @@ class Condor(Service):
         ended = await tx.rows(
             f"SELECT site, ends FROM condor_run WHERE phase = {BUSY} AND ends <= :now"
         )
-        if ended or await tx.value("SELECT 1 FROM condor_site WHERE reopens <= :now"):
+        if (
+            ended
+            or await tx.value("SELECT 1 FROM condor_site WHERE reopens <= :now")
+            or await self._next_expiry(tx) <= tx.now
+        ):
             await self._negotiate(tx, ended, newcomers=False)
+
+    async def next_event(self, tx: Transaction) -> int:
+        return min(await super().next_event(tx), await self._next_expiry(tx))
 
     async def submit(self, submissions: Sequence[Submission]) -> None:
         async with self.call("submit") as tx:
@@ -98,6 +127,7 @@ class Condor(Service):
             raise BadInput("more jobs start in a slot than their sites have slots")
         luck = self.world.luck(job.key, job.attempt)
         worker = await replaying(tx, self.world, self._workers[site], site, ad.payload, luck)
+        worker = await reading(tx, self.world, worker, site, ad, tx.now)
         timeline = worker.resume(ad, job.events, luck, tx.now, reached, age)
         await self._insert(tx, [job], idle=False)
         run = await tx.value("SELECT max(id) FROM condor_run")
@@ -147,9 +177,9 @@ class Condor(Service):
             self.reschedule(tx)
 
     async def losses(self) -> list[Row]:
-        """The runs that were held, vanished or died in an outage, until they are acknowledged."""
+        """The runs that were cut short from outside their wrapper, until they are acknowledged."""
         async with self.call("losses") as tx:
-            query = f"SELECT job, attempt, cut, site FROM condor_run WHERE {_LOST}"
+            query = f"SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST}"
             return await tx.rows(query)
 
     async def acknowledge_losses(self, runs: Sequence[Run]) -> None:
@@ -167,6 +197,16 @@ class Condor(Service):
             for run in await tx.rows(f"SELECT r.* FROM {_RUNS}", runs=json.dumps(runs)):
                 beats[run["job"], run["attempt"]] = _last_beat(run, tx.now, period)
         return beats
+
+    async def usage(self, tx: Transaction, jobs: list[int]) -> dict[int, Usage]:
+        """Of jobs that have ended. One that never reached Condor is left out."""
+        rows = await tx.rows(_USAGE, ids=jobs)
+        return {job: Usage(in_slots, reported) for job, in_slots, _, reported in rows}
+
+    async def _next_expiry(self, tx: Transaction) -> int:
+        timeout = self.world.grid.condor.idle_timeout
+        since = await tx.value(_IDLE_SINCE) if timeout < NEVER else None
+        return NEVER if since is None else int(since) + timeout
 
     async def _insert(
         self, tx: Transaction, submissions: Sequence[Submission], *, idle: bool = True
@@ -192,6 +232,8 @@ class Condor(Service):
     async def _negotiate(self, tx: Transaction, ended: list[Row], *, newcomers: bool) -> None:
         hpss = Hpss(self.session, self.world)
         await hpss.advance(tx)  # a match must see the cache as it was at that moment
+        if self.world.storage_outages:
+            await Rucio(self.session, self.world).advance(tx)  # and the replicas
         await Negotiation(tx, self.world, self._workers, hpss).run(ended, newcomers=newcomers)
         await self._announce(tx)
         self.reschedule(tx)

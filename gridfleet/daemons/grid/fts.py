@@ -25,6 +25,15 @@ _THERE = f"""
     SELECT 1 FROM fts_file WHERE file = :file AND phase >= {ENDED} AND (stray OR failure IS NULL)
 """
 
+ACTIVITY = f"""
+    SELECT min(started) AS first_start,
+           max(iif(phase >= {ENDED}, ends, started)) AS last_change
+    FROM fts_file WHERE job = {{job}} AND id BETWEEN
+        coalesce((SELECT max(id) FROM fts_file WHERE id < {{file}} AND job != {{job}}), 0) AND
+        coalesce((SELECT min(id) FROM fts_file WHERE id > {{file}} AND job != {{job}}), {NEVER})
+"""
+"""Of the FTS job that a file is in. A job's files have consecutive ids, which spares an index."""
+
 
 class _Link(NamedTuple):
     settings: FtsSettings
@@ -88,6 +97,12 @@ class Fts(Lanes):
             await tx.execute(
                 f"UPDATE fts_file SET phase = {ACKNOWLEDGED} WHERE id IN {IDS}", ids=files
             )
+
+    async def activity(self, tx: Transaction, job: str, file: int) -> Row:
+        """When the job that has this file first started one, and when one last changed state."""
+        await self.advance(tx)
+        (row,) = await tx.rows(ACTIVITY.format(job=":job", file=":file"), job=job, file=file)
+        return row
 
     def slots(self, lane: str) -> int:
         return self._link(lane).settings.slots_per_link

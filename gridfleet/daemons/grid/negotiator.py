@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from sqlite3 import Row
 
 from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.hpss import Hpss
 from gridfleet.daemons.grid.replay import replaying
-from gridfleet.daemons.grid.timeline import Ad, Timeline, Worker, read_ad
+from gridfleet.daemons.grid.storage import reading
+from gridfleet.daemons.grid.timeline import Ad, Cut, Timeline, Worker, read_ad
 from gridfleet.daemons.world.settings import World
 
 IDLE, BUSY, OVER = range(3)
 
 _PAGE = 64
 _IDLE_JOBS = f"""
-    SELECT id, attempt, key, events, staged FROM condor_run
+    SELECT id, attempt, key, events, staged, queued FROM condor_run
     WHERE phase = {IDLE} AND cluster = :cluster AND id > :after ORDER BY id LIMIT {_PAGE}
 """
 _START = f"""
@@ -25,6 +27,11 @@ _START = f"""
         ending = ?, detail = ?, exit_code = ?, failover = ?, cut = ?, lost = ?,
         silent_from = ?, silent_until = ?
     WHERE id = ?
+"""
+_EXPIRE = f"""
+    UPDATE condor_run
+    SET phase = {OVER}, cut = '{Cut.IDLE_TOO_LONG}', ends = ?1, lost = ?1, exit_code = ?2
+    WHERE id = ?3
 """
 
 
@@ -53,6 +60,13 @@ class _Cluster:
         if self.idle and not self.page:
             self.page.extend(await tx.rows(_IDLE_JOBS, cluster=self.id, after=after))
 
+    async def pop(self, tx: Transaction) -> Row:
+        """Take its oldest idle job."""
+        job = self.page.popleft()
+        self.idle -= 1
+        await self.turn_page(tx, job["id"])
+        return job
+
 
 class Negotiation:
     """One pass, from the state in the tables up to now. Higher priority first, then the oldest."""
@@ -70,6 +84,8 @@ class Negotiation:
         self._reopens: dict[str, int] = {}
         self._clusters: list[_Cluster] = []
         self._started: list[tuple[int, str, Timeline]] = []
+        self._expired: list[tuple[int, int, int]] = []
+        """(time, exit code, run)"""
 
     async def run(self, ended: list[Row], *, newcomers: bool) -> None:
         """Free the slots of the `ended` runs; with `newcomers`, offer all free slots now."""
@@ -95,8 +111,21 @@ class Negotiation:
                 _, site, slots = heapq.heappop(self._events)
                 self._free[site] += slots
                 sites.add(site)
+            await self._expire(time)
             await self._match(time, {site for site in sites if self._is_open(site, time)})
+        await self._expire(tx.now)
         await self._save(before)
+
+    async def _expire(self, time: int) -> None:
+        """Remove the jobs that have been idle for too long by this time."""
+        condor = self._world.grid.condor
+        if condor.idle_timeout >= NEVER:
+            return
+        for cluster in self._clusters:
+            await cluster.turn_page(self._tx, 0)
+            while cluster.idle and (end := cluster.page[0]["queued"] + condor.idle_timeout) <= time:
+                job = await cluster.pop(self._tx)
+                self._expired.append((end, condor.idle_exit_code, job["id"]))
 
     def _is_open(self, site: str, time: int) -> bool:
         """A site that hangs takes no job until it reopens."""
@@ -120,9 +149,7 @@ class Negotiation:
             room = {site: slots for site in allowed if (slots := free[site])}
             if not room:
                 continue
-            job = cluster.page.popleft()
-            cluster.idle -= 1
-            await cluster.turn_page(self._tx, job["id"])
+            job = await cluster.pop(self._tx)
             if cluster.idle:
                 heapq.heappush(queue, (priority, cluster.page[0]["id"], cluster, allowed))
             site = await self._start(job, cluster.ad, room, time)
@@ -136,6 +163,7 @@ class Negotiation:
         worker = self._workers[site]
         if worker.grid.condor.samples:
             worker = await replaying(self._tx, self._world, worker, site, ad.payload, luck)
+        worker = await reading(self._tx, self._world, worker, site, ad, time)
         timeline = worker.run(ad, job["events"], luck, time, missed)
         self._started.append((job["id"], site, timeline))
         self._free[site] -= 1
@@ -146,6 +174,7 @@ class Negotiation:
     async def _save(self, before: dict[str, tuple[int, int | None]]) -> None:
         tx = self._tx
         await start_runs(tx, self._started)
+        await tx.execute_many(_EXPIRE, self._expired)
         await tx.execute(
             f"UPDATE condor_run SET phase = {OVER} WHERE phase = {BUSY} AND ends <= :now"
         )
@@ -159,7 +188,7 @@ class Negotiation:
             "INSERT OR REPLACE INTO condor_site VALUES (?, ?, ?)",
             [(site, *now) for site, now in sites.items() if now != before.get(site, (0, None))],
         )
-        if self._started:
+        if self._started or self._expired:
             await tx.execute_many(
                 "UPDATE condor_cluster SET idle = ? WHERE id = ?",
                 [(cluster.idle, cluster.id) for cluster in self._clusters],

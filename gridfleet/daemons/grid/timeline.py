@@ -1,5 +1,6 @@
 """What will become of one run of a job. It is drawn once, at the match."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
 from functools import cached_property, lru_cache
@@ -8,13 +9,17 @@ from gridfleet.common.chance import Luck
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.settings import Settings
 from gridfleet.common.units import NEVER
-from gridfleet.daemons.world.faults import Outages
+from gridfleet.daemons.world.faults import Outages, Passage
 from gridfleet.daemons.world.samples import Sample
 from gridfleet.daemons.world.services import ExitCodes, GridSettings
 
 RESCHEDULE_CODES = (222, 1502)
 """DIRAC's EWMSRESC, as an exit code and in full."""
 
+FILE_OPEN_ERROR = 8028
+"""CMSSW's exit code when neither the local replica nor any other can be opened."""
+
+_PAST_WALL_LIMIT, _PAST_RUNNING_TIMEOUT = 50664, 71304
 _WALL_CLOCK = "Job has exceeded maximum wall clock time"
 
 
@@ -69,6 +74,8 @@ class Cut(StrEnum):
     VANISHED = auto()
     OUTAGE = auto()
     REMOVED = auto()
+    IDLE_TOO_LONG = auto()
+    RAN_TOO_LONG = auto()
 
 
 class Payload(Settings):
@@ -81,6 +88,15 @@ class Payload(Settings):
     """Whether a site's samples stand for it. They do not for a chore."""
 
 
+class Reads(Settings):
+    """Where a job's input is stored: in these blocks' replicas, or else at one site."""
+
+    dataset: str | None = None
+    blocks: tuple[int, ...] = ()
+    site: str | None = None
+    """If None, the site at which the job runs."""
+
+
 class Ad(Settings):
     """What Condor knows of a cluster of like jobs."""
 
@@ -88,6 +104,8 @@ class Ad(Settings):
     sites: tuple[str, ...]
     priority: int
     has_output: bool
+    reads: Reads | None = None
+    """None if no outage of storage can matter to it."""
 
     @cached_property
     def site_set(self) -> frozenset[str]:
@@ -113,8 +131,8 @@ class Timeline:
     silent_from: int | None = None
     silent_until: int | None = None
 
-    def cut_short(self, cut: Cut, at: int) -> None:
-        self.cut, self.ends, self.exit_code = cut, at, None
+    def cut_short(self, cut: Cut, at: int, exit_code: int | None = None) -> None:
+        self.cut, self.ends, self.exit_code = cut, at, exit_code
         if self.imported is not None and self.imported > at:
             self.imported = None
         if self.executed is not None and self.executed > at:
@@ -130,6 +148,8 @@ class Worker:
     outages: Outages
     sample: Sample[int] | None = None
     """A measured job: the payload takes its time, and exits as it did."""
+    replicas: Sequence[Sequence[Outages]] = ()
+    """For each part of the job's input, the outages of each storage that holds it."""
 
     def run(self, ad: Ad, events: int, luck: Luck, start: int, missed: list[int]) -> Timeline:
         line = Timeline(start, failover=self._failover(luck))
@@ -164,6 +184,13 @@ class Worker:
         return line
 
     def _exposed(self, line: Timeline, since: int) -> Timeline:
+        condor = self.grid.condor
+        limits = {_PAST_RUNNING_TIMEOUT: condor.running_timeout}
+        if condor.enforces_wall_limit:
+            limits[_PAST_WALL_LIMIT] = self.grid.wrapper.wall_limit
+        for exit_code, limit in limits.items():
+            if limit < NEVER and line.ends > line.started + limit:
+                line.cut_short(Cut.RAN_TOO_LONG, max(since, line.started + limit), exit_code)
         if outage := self.outages.failure(since, line.ends):
             line.cut_short(Cut.OUTAGE, outage.end)
         return line
@@ -177,14 +204,21 @@ class Worker:
         return None
 
     def _script(self, line: Timeline, ad: Ad, events: int, luck: Luck, missed: list[int]) -> None:
-        wrapper = self.grid.wrapper
-        line.ends = self.outages.finish(line.started, wrapper.import_time.draw(luck, "import time"))
+        import_time = self.grid.wrapper.import_time.draw(luck, "import time")
+        line.ends = self.outages.finish(line.started, import_time)
         if failed := self._first_failure(luck, _BEFORE_PAYLOAD):
             line.ending = failed
             return
         if missed:
             line.ending, line.detail = Ending.CACHE_MISS, str(missed)
             return
+        reads = [_read(replicas, line.started, import_time) for replicas in self.replicas]
+        if any(read.failure for read in reads):
+            line.imported = line.ends
+            line.ending, line.exit_code = Ending.PAYLOAD_ERROR, FILE_OPEN_ERROR
+            return
+        for read in reads:
+            line.ends = max(line.ends, read.end)
         line.imported = line.ends
         if self._first_failure(luck, (Ending.MISSING_EXECUTABLE,)):
             line.ending, line.exit_code = Ending.MISSING_EXECUTABLE, 127
@@ -198,12 +232,17 @@ class Worker:
         line.executed = line.ends
         export_time = self.grid.wrapper.export_time.draw(luck, "export time")
         line.ends = self.outages.finish(line.ends, export_time)
-        steps = _IN_UPLOAD if ad.has_output else (Ending.OUTPUT_SANDBOX,)
         may_lack = ad.has_output and not found
         if may_lack and luck.happens("missing output", self.grid.condor.missing_output_rate):
             line.ending, line.exit_code = Ending.MISSING_OUTPUT, 60302
-        elif failed := self._first_failure(luck, steps):
+        elif failed := self._upload_failure(ad, luck):
             line.ending, line.exit_code = failed, None
+
+    def _upload_failure(self, ad: Ad, luck: Luck) -> Ending | None:
+        failed = self._first_failure(luck, _IN_UPLOAD if ad.has_output else _IN_UPLOAD[:1])
+        if failed is Ending.OUTPUT_SANDBOX and self.grid.wrapper.sandbox_as_output_data:
+            return failed if self._first_failure(luck, (Ending.OUTPUT_DATA,)) else None
+        return failed
 
     def _execute(self, line: Timeline, ad: Ad, events: int, luck: Luck) -> None:
         condor, wrapper, payload = self.grid.condor, self.grid.wrapper, ad.payload
@@ -217,8 +256,9 @@ class Worker:
             line.ending, runtime = failed, round(runtime * luck.uniform("failure time"))
             if failed is Ending.WATCHDOG:
                 line.detail = luck.pick("watchdog error", wrapper.watchdog_errors)
-        if runtime > wrapper.wall_limit:
-            line.ending, line.detail, line.exit_code = Ending.WATCHDOG, _WALL_CLOCK, 50664
+        if runtime > wrapper.wall_limit and not condor.enforces_wall_limit:
+            line.ending, line.detail = Ending.WATCHDOG, _WALL_CLOCK
+            line.exit_code = _PAST_WALL_LIMIT
             runtime = wrapper.wall_limit
         line.ends = self.outages.finish(begins, runtime)
 
@@ -255,4 +295,13 @@ class Worker:
 
     @cached_property
     def _risks(self) -> dict[str, float]:
-        return {step: share for step, share in self.grid.wrapper.failures if share}
+        risks = {step: share for step, share in self.grid.wrapper.failures if share}
+        if self.grid.wrapper.enters_existing_directory:
+            risks.pop(Ending.DIRECTORY_EXISTS, None)
+        return risks
+
+
+def _read(replicas: Sequence[Outages], start: int, work: int) -> Passage:
+    """The replica that is first to deliver serves. The read fails only if all of them do."""
+    passages = (outages.passage(start, work) for outages in replicas)
+    return min(passages, key=lambda passage: (passage.failure is not None, passage.end))

@@ -30,7 +30,8 @@ HAS_A_WRITER = "EXISTS (SELECT 1 FROM dropbox_input WHERE file = t.file)"
 
 _READY = f"state = {Publication.NEW} AND due IS NOT NULL"
 READY_DATASETS = f"""
-    SELECT p.task, count(*) AS ready, coalesce(task.published, min(p.created)) AS since
+    SELECT p.task, count(*) AS ready, task.published,
+           coalesce(task.published, min(p.created)) AS since
     FROM (SELECT task, created FROM publication INDEXED BY publication_due WHERE {_READY}) p
     CROSS JOIN task ON task.id = p.task
     GROUP BY p.task

@@ -11,7 +11,7 @@ from gridfleet.common.states import JOB, InputFile, Job, Node, OutputFile, Repor
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.daemons.grid.condor import Submission
 from gridfleet.daemons.grid.status_log import RESCHEDULED, Line
-from gridfleet.daemons.grid.timeline import Ad
+from gridfleet.daemons.grid.timeline import FILE_OPEN_ERROR, Ad, Reads
 from gridfleet.daemons.model import tasks
 from gridfleet.daemons.model.tasks import Task
 from gridfleet.daemons.model.work import Storage
@@ -29,7 +29,8 @@ STAGE_REQUESTS = f"""
 """
 """The files that are meant for HPSS and may not have reached it, as HPSS takes them."""
 
-_FILE_READ_ERROR, _FILE_OPEN_ERROR = 8021, 8028
+_FILE_READ_ERROR = 8021
+_ON_SITE_STORAGE = (Storage.DCACHE, Storage.NFS)
 
 _REPORTS = {
     Job.QUEUED: (Report.RECEIVED, "Job accepted"),
@@ -148,11 +149,14 @@ async def end(
         await tx.execute(_WAKE_NODES, ids=jobs)
 
 
-async def abandon(tx: Transaction, target: Job, jobs: Sequence[tuple[Row, str]]) -> None:
+async def abandon(
+    tx: Transaction, target: Job, jobs: Sequence[tuple[Row, str]], exit_code: int | None = None
+) -> None:
     """End jobs from outside their wrapper, each for its reason. submitd then withdraws the runs."""
     sources = tuple(state for state in KILLABLE if target in JOB.targets(state))
     jobs = [(job, reason) for job, reason in jobs if job["state"] in sources]
-    await end(tx, sources, target, [change(job, reason=reason) for job, reason in jobs])
+    changes = [change(job, reason=reason, exit_code=exit_code) for job, reason in jobs]
+    await end(tx, sources, target, changes)
     status = Report.KILLED if target is Job.KILLED else Report.FAILED
     await tx.execute_many(
         "INSERT OR IGNORE INTO withdrawal VALUES (?, ?, ?, ?, ?)",
@@ -173,14 +177,15 @@ async def rewind_files(tx: Transaction, jobs: list[int]) -> None:
 
 
 async def submissions(tx: Transaction, world: World, jobs: list[Row]) -> list[Submission]:
-    """Jobs as Condor takes them. A job avoids its node's last site if it has another."""
+    """Jobs as Condor takes them. One that is to avoid a site does so if it has another."""
     task_of = await tasks.of(tx, jobs)
     staged = dict(map(tuple, await tx.rows(_STAGED, ids=ids(jobs))))
     doomed = await _doomed(tx, world, jobs, task_of)
-    ads: dict[tuple[int, int, str | None, int | None], str] = {}
+    reads = await _reads(tx, jobs, task_of) if world.storage_outages else {}
+    ads: dict[tuple[object, ...], str] = {}
     result = []
     for job in jobs:
-        kind = job["task"], job["pool"], job["avoid"], doomed.get(job["id"])
+        kind = job["task"], job["pool"], job["avoid"], doomed.get(job["id"]), reads.get(job["id"])
         if kind not in ads:
             task = task_of[job["task"]]
             sites = json.loads(
@@ -194,10 +199,32 @@ async def submissions(tx: Transaction, world: World, jobs: list[Row]) -> list[Su
                 sites=tuple(site for site in sites if site != job["avoid"]) or sites,
                 priority=task.priority,
                 has_output=task.profile.outputs > 0,
+                reads=reads.get(job["id"]),
             ).model_dump_json()
         identity = job["id"], job["attempt"], ads[kind], job["key"]
         result.append(Submission(*identity, job["events"], staged.get(job["id"])))
     return result
+
+
+async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> dict[int, Reads]:
+    """Where the jobs that read from a site's storage find their input. HPSS is no site's."""
+    query = f"SELECT id, first_file, files FROM node WHERE id IN {IDS} AND files"
+    files = {
+        node: range(first, first + count)
+        for node, first, count in await tx.rows(query, ids=ids(jobs, "node"))
+    }
+    reads = {}
+    for job in jobs:
+        task = task_of[job["task"]]
+        if job["node"] not in files:
+            if any(file.type in _ON_SITE_STORAGE for file in task.profile.inputs):
+                reads[job["id"]] = Reads()
+        elif (dataset := task.profile.dataset) is None:  # it reads an earlier task's output
+            reads[job["id"]] = Reads(site=task.destination)
+        elif not dataset.tape:
+            blocks = sorted({number // dataset.files_per_block for number in files[job["node"]]})
+            reads[job["id"]] = Reads(dataset=dataset.name, blocks=tuple(blocks))
+    return reads
 
 
 async def _doomed(
@@ -219,7 +246,7 @@ async def _doomed(
         query = f"""SELECT job FROM input_file
                     WHERE job IN {IDS} AND key IN (SELECT value FROM json_each(:lost))"""
         readers = await tx.rows(query, ids=ids(jobs), lost=lost)
-        codes |= dict.fromkeys(ids(readers, "job"), _FILE_OPEN_ERROR)
+        codes |= dict.fromkeys(ids(readers, "job"), FILE_OPEN_ERROR)
     return codes
 
 

@@ -6,13 +6,17 @@ from gridfleet.common.chance import child_key
 from gridfleet.common.states import NODE, Job, Node
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.daemons.model import jobs, tasks, transfers
+from gridfleet.daemons.world.services import ExitCodeFilter, includes
 
 
-async def draft_jobs(tx: Transaction, nodes: list[Row]) -> list[tuple[int, jobs.Draft]]:
+async def draft_jobs(
+    tx: Transaction, nodes: list[Row], change_site_after: ExitCodeFilter = ()
+) -> list[tuple[int, jobs.Draft]]:
     """The number and the job of each node's next attempt."""
     task_of = await tasks.of(tx, nodes)
     last = [node["job"] for node in nodes if node["job"]]
-    sites = dict(map(tuple, await tx.rows(f"SELECT id, site FROM job WHERE id IN {IDS}", ids=last)))
+    ended = await tx.rows(f"SELECT id, site, exit_code FROM job WHERE id IN {IDS}", ids=last)
+    sites = {job: site for job, site, code in ended if includes(change_site_after, code)}
     drafts = []
     for node in nodes:
         attempt = node["attempt"] + (node["state"] == Node.COOLOFF)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.settings import Settings
+from gridfleet.common.settings import Choice, Settings
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.daemons.grid.timeline import Payload
 from gridfleet.daemons.model.work import Input
@@ -25,6 +25,14 @@ class Kind(StrEnum):
     CRAB = auto()
     JOBS = auto()
     TRANSFERS = auto()
+
+
+class JobType(Choice):
+    """The types of job that WMAgent retries more or less often than others."""
+
+    HARVESTING = "Harvesting"
+    LOG_COLLECT = "LogCollect"
+    CLEANUP = "Cleanup"
 
 
 class Profile(Settings):
@@ -43,6 +51,7 @@ class Profile(Settings):
     external: bool = False
     auto_remove: bool = False
     failure_limit: int | None = None
+    job_type: JobType | None = None
     commands: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
 
 

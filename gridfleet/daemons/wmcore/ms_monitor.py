@@ -2,19 +2,29 @@
 
 from sqlite3 import Row
 
-from gridfleet.common.settings import Duration
+from gridfleet.common.settings import Duration, setting
 from gridfleet.common.states import REQUEST, Request
 from gridfleet.common.store.transaction import change
-from gridfleet.common.units import NEVER
+from gridfleet.common.units import NEVER, next_multiple
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.grid.rucio import COPIED
 from gridfleet.daemons.model.plans import read_plan
 
-_STAGING = f"SELECT * FROM request WHERE state = {Request.STAGING} AND due <= :now"
+_STAGING = f"""
+    SELECT * FROM request
+    WHERE state = {Request.STAGING} AND (due <= :now OR due = {NEVER}) AND due IS NOT NULL
+    ORDER BY due, id
+"""
+_LOOK_AGAIN = (
+    f"UPDATE request SET due = ?1 WHERE id = ?2 AND state = {Request.STAGING} AND due != ?1"
+)
 
 
 class MonitorSettings(DaemonSettings):
     interval: Duration = every("10m")
+    recheck: Duration = setting(
+        "0s", "After its first look at a request, it looks only this often. 0 is every cycle."
+    )
 
 
 class MsMonitor(Daemon[MonitorSettings]):
@@ -26,16 +36,27 @@ class MsMonitor(Daemon[MonitorSettings]):
     async def cycle(self) -> int:
         staging = await self.session.select("select", REQUEST, _STAGING, self._needs)
         if not staging:
-            return NEVER
+            return await self._next_look()
         placed = await self.grid.rucio.completion([rule for _, rule, _ in staging if rule])
-        staged = [
-            change(request, reason=f"{placed[rule]:.1%} of input in place" if rule else "no input")
-            for request, rule, fraction in staging
-            if not rule or placed[rule] >= fraction
-        ]
+        recheck, now = self.settings.recheck, self.session.now
+        staged, looks = [], []
+        for request, rule, fraction in staging:
+            if rule and placed[rule] < fraction:
+                if recheck:  # the looks that would find too little are not simulated
+                    looks.append((NEVER, request["id"]))
+            elif request["due"] == NEVER:
+                look = request["since"] + next_multiple(now - request["since"], recheck)
+                looks.append((look, request["id"]))
+            else:
+                reason = f"{placed[rule]:.1%} of input in place" if rule else "no input"
+                staged.append(change(request, reason=reason))
         async with self.session.transaction("record") as tx:
             await tx.move_each(Request.STAGING, Request.STAGED, staged)
-        return NEVER
+            await tx.execute_many(_LOOK_AGAIN, looks)
+        return await self._next_look()
+
+    async def _next_look(self) -> int:
+        return await self.session.next_due(Request.STAGING) if self.settings.recheck else NEVER
 
     def _needs(self, request: Row) -> tuple[Row, str | None, float]:
         plan = read_plan(request["plan"])

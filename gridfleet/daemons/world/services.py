@@ -2,11 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, WrapValidator
 
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.settings import (
+    Choice,
     Duration,
+    Listed,
     Mix,
     Name,
     Positive,
@@ -21,11 +23,25 @@ from gridfleet.common.settings import (
 
 Errors = Annotated[dict[Name, Weight], Mix, Unit("table of text = weight")]
 ExitCodes = Annotated[dict[Positive, Weight], Mix, Unit("table of exit code = weight")]
+ExitCodeList = Annotated[tuple[Positive, ...], Listed, Unit("list of exit codes")]
+_ANY = (0,)
+ExitCodeFilter = Annotated[
+    tuple[Positive, ...],
+    Listed,
+    WrapValidator(lambda value, read: _ANY if Choice.spelt(value) == "any" else read(value)),
+    PlainSerializer(lambda codes: "any" if codes == _ANY else list(codes)),
+    Unit('list of exit codes or "any"'),
+]
 SampleFile = Annotated[str, Field(max_length=4096), Unit("path")]
 Hash = Annotated[str, Unit("text")]
 
 _COLUMNS = "What the file of samples calls its columns, in any letter case."
 _HASH = "Of the samples' content. A run records it; if it is given, other content is refused."
+
+
+def includes(codes: ExitCodeFilter, exit_code: int | None) -> bool:
+    """A shell keeps only the low 8 bits of an exit code, so those match too."""
+    return codes == _ANY or any(exit_code in (code, code & 255) for code in codes)
 
 
 class FtsColumns(Settings):
@@ -72,6 +88,16 @@ class CondorSettings(Settings):
     vanish_rate: Share = setting(0, "Runs that vanish from Condor partway: `ERROR`.")
     stall_rate: Share = setting(0, "Runs that freeze partway, silent and holding their slot.")
     stall_duration: Timeout = setting("never", "When a frozen run carries on.")
+    idle_timeout: Annotated[Timeout, Field(gt=0)] = setting(
+        "never", "A run that has waited this long in Condor for a slot is removed: `ERROR`."
+    )
+    idle_exit_code: Positive = setting(50665, "The exit code of a run that `idle_timeout` ends.")
+    running_timeout: Timeout = setting(
+        "never", "A run that holds its slot for longer, frozen or not, is removed with 71304."
+    )
+    enforces_wall_limit: bool = setting(
+        False, "`grid.wrapper.wall_limit` counts from the match, and ends frozen runs too."
+    )
     samples: SampleFile = setting("", "A CSV file of measured jobs, to replay site by site.")
     columns: CondorColumns = setting({}, _COLUMNS)
     samples_hash: Hash = setting("", _HASH)
@@ -103,11 +129,17 @@ class WrapperSettings(Settings):
     import_time: Distribution = setting("1m", "From the match to the payload's start.")
     export_time: Distribution = setting("1m", "From the payload's end to the slot's release.")
     heartbeat: Annotated[Duration, Field(gt=0)] = setting("30m", "Between heartbeats.")
-    wall_limit: Timeout = setting("never", "The watchdog kills a payload that runs longer.")
+    wall_limit: Timeout = setting("never", "A payload that runs longer is killed with 50664.")
     watchdog_errors: Errors = setting(
         {"Watchdog identified this job as stalled": 1}, "The mix of the watchdog's verdicts."
     )
     sandbox_lfns: bool = setting(False, "Input sandboxes name LFNs, which adds a report.")
+    enters_existing_directory: bool = setting(
+        False, "A run that meets `failures.directory_exists` carries on, as in DIRAC 9."
+    )
+    sandbox_as_output_data: bool = setting(
+        False, "An output sandbox that fails is uploaded as output data instead, as in DIRAC 9."
+    )
     pending_requests_rate: Share = setting(0, "Runs that end with failover requests pending.")
     failover_time: Distribution = setting("30m", "Until those are done: `Completed` to `Done`.")
     failures: WrapperFailures = setting({}, "")

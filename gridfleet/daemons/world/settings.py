@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from gridfleet.common.chance import Luck, key_of
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
-from gridfleet.daemons.world.faults import Fault, FaultKind, Victim
+from gridfleet.daemons.world.faults import Facet, Fault, FaultKind, Victim
 from gridfleet.daemons.world.safeguards import Safeguards
 from gridfleet.daemons.world.services import FtsSettings, GridSettings, Link
 from gridfleet.daemons.world.sites import Site, on_link
@@ -89,6 +89,15 @@ class World(Settings):
     def farm(self) -> Mapping[str, int]:
         """Slots by site, for the sites that run jobs."""
         return {site.name: site.slots for site in self.sites if site.slots}
+
+    @cached_property
+    def storage_outages(self) -> list[Fault]:
+        """The faults that take down the storage of some site."""
+        return [
+            fault
+            for fault in self.faults
+            if any(fault.hits_site(site.name, Facet.STORAGE) for site in self.sites)
+        ]
 
     def eligible(self, whitelist: tuple[str, ...], blacklist: tuple[str, ...]) -> list[str]:
         """The sites at which work may run. An empty whitelist allows all."""

@@ -1,0 +1,34 @@
+"""Which storage can give a job its input, and what the outages of that storage do to the job."""
+
+from dataclasses import replace
+
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.daemons.grid.lanes import ENDED
+from gridfleet.daemons.grid.timeline import Ad, Worker
+from gridfleet.daemons.world.faults import Facet, Outages
+from gridfleet.daemons.world.settings import World
+
+HOLDERS = f"""
+    SELECT lane FROM rucio_replica WHERE dataset = :dataset AND block = :block AND deleted IS NULL
+    GROUP BY lane HAVING min(phase = {ENDED} AND ends <= :time) ORDER BY lane
+"""
+"""The sites at which a block had arrived by a time."""
+
+
+async def reading(
+    tx: Transaction, world: World, worker: Worker, site: str, ad: Ad, time: int
+) -> Worker:
+    """The slot for one run, with the replicas that each part of its input has at that time."""
+    if ad.reads is None:
+        return worker
+    dataset, blocks, fallback = ad.reads.dataset, ad.reads.blocks, [ad.reads.site or site]
+    holders = [
+        [name for (name,) in await tx.rows(HOLDERS, dataset=dataset, block=block, time=time)]
+        for block in blocks
+    ]
+    replicas = [[_outages(world, name) for name in names or fallback] for names in holders or [[]]]
+    return replace(worker, replicas=replicas)
+
+
+def _outages(world: World, site: str) -> Outages:
+    return Outages(fault for fault in world.storage_outages if fault.hits_site(site, Facet.STORAGE))
