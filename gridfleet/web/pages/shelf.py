@@ -72,7 +72,9 @@ class _Slot:
             self._idle.set()
 
     def _elsewhere(self) -> Result:
-        command = [sys.executable, "-m", f"{__package__}.worker", str(self._database), self._name]
+        # -P: a module that someone has left in the current folder must not replace one of ours.
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
+        command += [str(self._database), self._name]
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
             with subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=out, stderr=errors, start_new_session=True
