@@ -192,3 +192,12 @@ async def test_archiving_an_aborted_request_gives_its_rucio_slots_to_the_next():
         actions=[act("30m", "aborted")],
     )
     assert when(run, "staged", "next") == when(run, "aborted-archived") + 10 * MINUTE
+
+
+async def test_an_operator_may_release_a_request_that_is_staging():
+    run = await play(reader(), datasets=data(), grid=ONE_AT_A_TIME, actions=[act("30m", "staged")])
+    assert when(run, "staged") == 30 * MINUTE
+    # Each element still waits for its own block, and the last takes 8 x 10 minutes.
+    assert run.times("element", "r/1", "Negotiating")[0] < 60 * MINUTE
+    assert run.times("element", "r/8", "Negotiating")[0] >= when(run, "staging") + 80 * MINUTE
+    assert run.path("request", "r") == MAIN_LINE

@@ -8,6 +8,7 @@ import pytest
 from support import cli_json, soak
 
 from gridfleet.common.errors import BadInput
+from gridfleet.scenario import files, workfiles
 from gridfleet.scenario.loader import load_scenario
 
 CHAIN = {
@@ -183,10 +184,93 @@ def test_requests_that_select_different_parts_of_a_dataset_keep_their_own_sizes(
     assert [scenario.plan(each).dataset.files for each in scenario.requests] == [100, 25]
 
 
-def test_a_name_picks_one_request_of_several():
-    assert request({"a": CHAIN, "b": STEPS}, {"name": "b"}).events == 3000
-    with pytest.raises(BadInput, match="holds several requests"):
-        request({"a": CHAIN, "b": STEPS}, {"name": "c"})
+DUMP = {
+    "a": CHAIN,
+    "b": STEPS,
+    "old": {"RequestType": "ReDigi"},
+    "bad": RERECO | {"TimePerEvent": -1},
+    "empty": None,
+}
+
+
+def test_a_name_picks_one_request_and_only_that_one_is_judged():
+    assert request(DUMP, {"name": "b"}).events == 3000
+    with pytest.raises(BadInput, match=r"r\.json: holds several requests, and none is called 'c'"):
+        request(DUMP, {"name": "c"})
+    with pytest.raises(BadInput, match=r"bad\.TimePerEvent: expected a number"):
+        request(DUMP, {"name": "bad"})
+
+
+@pytest.mark.parametrize("entry", [{}, {"name": "old"}])
+def test_a_retired_type_is_named_as_such(entry):
+    with pytest.raises(BadInput, match=r"old\.RequestType: WMCore has retired ReDigi") as refusal:
+        load(DUMP, entry)
+    assert ("pick the ones to run by name" in str(refusal.value)) == (not entry)
+
+
+def test_a_name_picks_from_a_dump_that_is_too_large_to_run_whole():
+    dump = {f"r{n}": STEPS | {"Comments": "x" * 3300} for n in range(5001)}
+    assert request(dump, {"name": "r5000"}).events == 3000
+    assert Path("r.json").stat().st_size > files.MAX_BYTES
+
+
+def test_a_file_past_the_size_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(workfiles, "MAX_BYTES", 1_000_000)
+    with pytest.raises(BadInput, match=r"r\.json: is larger than the limit of 1 MB"):
+        load(" " * 1_000_001)
+
+
+def first_jobs(loaded):
+    plan = loaded.scenario.plan(loaded.scenario.requests[0])
+    return [job for portion in plan.portions() for job in portion.slices]
+
+
+ONE_FILE = {"name": "/Muon/Run-v1/RAW", "files": 1}
+THREE_RUNS = {"LumiList": {"101": [[1, 2]], "102": [[1, 3]], "99": [[5, 5]]}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "tables", "lumis"),
+    [
+        (THREE_RUNS, {}, [1, 2, 3]),
+        (THREE_RUNS | {"RunBlacklist": ["0101"]}, {}, [1, 3]),
+        (THREE_RUNS | {"RequestType": "DQMHarvest"}, {}, [1, 2, 3]),
+        ({"RunWhitelist": [7, 8], "TotalInputFiles": 2}, {}, [10, 10]),
+        (
+            {"RunWhitelist": [7, 8]},
+            {"datasets": [ONE_FILE]},
+            [5, 5],
+        ),
+    ],
+)
+def test_each_run_that_a_request_lists_gets_jobs_of_its_own(keys, tables, lumis):
+    assert [job.lumis for job in first_jobs(load(RERECO | keys, **tables))] == lumis
+
+
+@pytest.mark.parametrize(
+    ("document", "ignored", "events"),
+    [
+        (
+            CHAIN | {"Task1": CHAIN["Task1"] | {"SplittingAlgo": "EventBased", "LumisPerJob": 8}},
+            "LumisPerJob",
+            400,
+        ),
+        (CHAIN | {"Task1": CHAIN["Task1"] | {"SplittingAlgo": "LumiBased"}}, "SplittingAlgo", 400),
+        (CHAIN | {"Task2": CHAIN["Task2"] | {"FilesPerJob": 2}}, "FilesPerJob", 400),
+        (RERECO | {"LumisPerJob": 8, "FilesPerJob": 5000}, "FilesPerJob, LumisPerJob", 21_000),
+        (RERECO | {"SplittingAlgo": "LumiBased", "EventsPerJob": 5}, "EventsPerJob", 8000),
+        (RERECO | {"EventsPerLumi": 20_000}, "EventsPerLumi", 21_000),
+    ],
+)
+def test_a_splitting_key_that_wmcore_ignores_is_ignored_and_named(document, ignored, events):
+    loaded = load(document)
+    assert first_jobs(loaded)[0].events == events
+    assert [notice.partition("Ignored: ")[2] for notice in loaded.notices] == [f"{ignored}."]
+
+
+def test_a_files_job_size_counts_once_the_scenario_chooses_its_algorithm():
+    loaded = load(RERECO | {"LumisPerJob": 5}, changes={"requests.r.splitting": "LumiBased"})
+    assert first_jobs(loaded)[0].lumis == 5
 
 
 def test_the_file_is_found_beside_the_scenario_that_names_it():
@@ -254,17 +338,42 @@ async def test_a_resubmission_reruns_the_failed_nodes_of_its_original():
 
 
 @pytest.mark.parametrize(
-    ("path", "task"), [("/first/Gen/GenMergeRAW/Digi", "Digi"), ("/first/Gen/GenMergeRAW", "Gen")]
+    ("document", "message"),
+    [
+        (CHAIN | {"SiteWhitelist": "A, B", "SiteBlacklist": "A"}, "SiteBlacklist: A is in the"),
+        (CHAIN | {"Team": "x" * 501}, "Team: expected 1 to 500 characters"),
+        (CHAIN | {"SiteWhitelist": ["x" * 501]}, "SiteWhitelist: a name is 1 to 500"),
+        (RERECO | {"SplittingAlgo": "FileBased", "FilesPerJob": 1001}, "FilesPerJob: must be"),
+        (
+            CHAIN | {"Task2": CHAIN["Task2"] | {"SplittingAlgo": "FileBased", "FilesPerJob": 1001}},
+            "Task2.FilesPerJob: must be",
+        ),
+        (STEPS | {"Step1": {"RequestNumEvents": 10**14}}, "RequestNumEvents: brings the scenario"),
+        (ACDC, "OriginalRequestName: its original 'first' is not declared"),
+        (
+            {"first": CHAIN, "acdc": ACDC | {"InitialTaskPath": "/first/Gen/GenMergeRAW/Dgi"}},
+            "acdc.InitialTaskPath: request 'first' has no task 'Dgi'; did you mean 'Digi'?",
+        ),
+        (
+            {"first": CHAIN, "acdc": ACDC | {"Multicore": {"Dgi": 2}}},
+            "acdc.Multicore: request 'first' has no task 'Dgi'",
+        ),
+    ],
 )
-def test_the_initial_task_path_is_read_past_merge_tasks(path, task):
-    scenario = load({"first": CHAIN, "acdc": ACDC | {"InitialTaskPath": path}}).scenario
-    assert scenario.requests[1].initial_task == task
+def test_a_message_about_a_file_names_it_and_uses_its_words(document, message):
+    with pytest.raises(BadInput) as refusal:
+        load(document)
+    assert str(refusal.value).startswith(f"r.json: {message}")
+
+
+def test_a_fault_in_the_scenarios_own_key_is_not_blamed_on_the_file():
+    with pytest.raises(BadInput, match=r"^scenario: requests\.r\.lumis_per_job: needs input"):
+        load(CHAIN, {"lumis_per_job": 3})
 
 
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (ACDC, "its original 'first' is not declared"),
         ("", "not valid JSON"),
         ('{"RequestType": "ReReco",}', "line 1"),
         ("[]", "holds no request"),
@@ -289,9 +398,12 @@ def test_the_initial_task_path_is_read_past_merge_tasks(path, task):
         (RERECO | {"RunWhitelist": [1], "RunBlacklist": [1]}, "leave no run"),
         pytest.param("[" * 40 + "]" * 40, "limit of 32 levels", id="deep"),
         pytest.param("[" * 100_000, "limit of 32 levels", id="deeper"),
-        pytest.param(" " * 16_000_001, "limit of 16 MB", id="large"),
+        pytest.param("[" + "0," * 100_000 + "0]", "limit of 100,000 requests", id="records"),
         pytest.param([STEPS] * 5_001, "limit of 5,000 requests", id="many"),
         (STEPS | {"Step1": {"RequestNumEvents": 10**14}}, "limit of 20,000,000"),
+        ([STEPS, STEPS], "two requests are called 'r'"),
+        (RERECO | {"RunWhitelist": ["1-5"]}, "RunWhitelist: expected the numbers of runs"),
+        (RERECO | {"LumiList": {"1": []}}, "LumiList: selects no luminosity section"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_file_and_key(document, message):

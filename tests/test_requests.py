@@ -44,7 +44,7 @@ LEGAL = {
     "aborted-archived": "",
 }
 BY_A_PERSON = [
-    *("assignment-approved", "assigned", "force-complete"),
+    *("assignment-approved", "assigned", "staged", "force-complete"),
     *("closed-out", "announced", "rejected", "aborted"),
 ]
 ABORTED = ["aborted", "aborted-completed", "aborted-archived"]

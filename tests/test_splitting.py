@@ -1,13 +1,14 @@
 """WMCore's splitting arithmetic, and the elements and chains that are made from it."""
 
 import random
+from collections import Counter
 
 import pytest
-from request_support import payloads, request
+from request_support import payloads, play, reason, request
 from support import soak
 
 from gridfleet.daemons.model.plans import Plan
-from gridfleet.daemons.model.splitting import File, count_jobs, generate, split
+from gridfleet.daemons.model.splitting import File, count_jobs, divide_into_runs, generate, split
 from gridfleet.daemons.model.work import Algorithm, Processing
 
 
@@ -40,7 +41,6 @@ def test_a_generator_makes_jobs_of_twelve_hours_in_whole_lumis(events, keys, job
         ({"splitting": "LumiBased"}, [800, 800, 800, 600]),
         ({"splitting": "FileBased", "files_per_job": 2}, [2000, 1000]),
         ({"splitting": "Harvest"}, [3000]),
-        ({"splitting": "Harvest", "runs": 3}, [1000] * 3),
     ],
 )
 def test_each_algorithm_splits_three_files_of_ten_lumis(keys, jobs):
@@ -52,13 +52,81 @@ def test_splitting_loses_no_event_and_reads_every_file(algorithm):
     draw = random.Random(1).randint
     for _ in range(100):
         sizes = {key: draw(1, 9) for key in ("lumis_per_job", "files_per_job", "runs")}
+        if draw(0, 1):
+            sizes["runs"] = [draw(1, 9) for _ in range(sizes["runs"])]
         step = Processing(splitting=algorithm, events_per_job=draw(1, 300), **sizes)
         file, count = File(draw(1, 200), draw(1, 12)), draw(1, 9)
-        jobs = list(split(step, [file] * count, first=5))
+        jobs = list(split(step, divide_into_runs(step, [file] * count), first=5))
         assert sum(job.events for job in jobs) == file.events * count
         read = {job.first_file + n for job in jobs for n in range(job.files)}
         assert read == set(range(5, 5 + count))
         assert len(jobs) == count_jobs(step, file, count)
+
+
+@pytest.mark.parametrize(
+    ("files", "keys", "jobs"),
+    [
+        ([(1004, 10)], {}, [1004]),  # 100.4 a lumi counts as 100
+        ([(1006, 10)], {}, [905, 101]),  # and 100.6 as 101, of which 9 fit
+        ([(600, 1), (500, 10)], {}, [1000, 100]),  # 400 are left, for 8 lumis of 50
+        ([(100, 10), (1800, 2)], {}, [1000, 900]),
+        ([(900, 1), (200, 1), (50, 1)], {}, [900, 250]),
+        ([(1000, 2), (0, 30), (10, 1)], {}, [1000, 10]),  # lumis without events always fit
+        ([(2400, 24)], {"events_per_lumi": 600}, [1200, 1200]),  # 1000 / 600 rounds to 2
+        ([(2400, 24)], {"events_per_lumi": 600, "splitting": "EventBased"}, [1200, 1200]),
+    ],
+)
+def test_a_job_of_a_thousand_events_takes_the_lumis_that_fit_file_by_file(files, keys, jobs):
+    step = Processing(events_per_job=1000, **keys)
+    assert [job.events for job in split(step, [File(*each) for each in files])] == jobs
+
+
+@pytest.mark.parametrize(
+    ("keys", "lumis"),
+    [
+        ({"runs": [2, 25, 3]}, [2, 25, 3]),
+        ({"runs": [2, 25, 3], "events_per_job": 12_000}, [2, 12, 12, 1, 3]),
+        ({"runs": [2, 25, 3], "splitting": "LumiBased"}, [2, 8, 8, 8, 1, 3]),
+        ({"runs": [2, 25, 3], "splitting": "Harvest"}, [2, 25, 3]),
+        ({"runs": [2, 25, 3], "splitting": "FileBased", "files_per_job": 2}, [20, 10]),
+        ({"runs": [1, 1000]}, [1, 29]),  # scaled to the input, and no run is lost
+        ({"runs": 2}, [10, 20]),  # whole files, while there are enough
+        ({"runs": 5}, [6] * 5),
+        ({"runs": 99}, [1] * 30),
+    ],
+)
+def test_a_job_that_is_split_by_lumis_never_crosses_runs(keys, lumis):
+    spec = {"events_per_job": 10**6} | keys
+    (portion,) = Plan(spec=spec, dataset={"files": 3}).portions()
+    assert [job.lumis for job in portion.slices] == lumis
+
+
+def test_a_job_that_is_split_by_events_has_every_lumi_that_it_reads_from():
+    step = Processing(splitting="EventBased", events_per_job=250)
+    jobs = split(step, [File(1000, 10, [(0, 4), (1, 6)])])
+    assert [dict(job.runs) for job in jobs] == [{0: 3}, {0: 2, 1: 1}, {1: 3}, {1: 3}]
+
+
+def jobs_by_task(run, to="DONE"):
+    return Counter(node.split("/")[2] for node in payloads(run, to=to))
+
+
+async def test_runs_are_kept_apart_all_along_a_chain():
+    chain = [
+        {"name": "Whole", "splitting": "FileBased", "files_per_job": 9},
+        {"name": "Pairs", "splitting": "LumiBased", "lumis_per_job": 2},
+        {"name": "Plots", "splitting": "Harvest"},
+    ]
+    dataset = {"name": "d", "files": 1, "events_per_file": 70, "lumis_per_file": 7}
+    spec = request(input_dataset="d", runs=[3, 3, 1], chain=chain)
+    run = await soak({"datasets": [dataset], "requests": [spec]})
+    assert jobs_by_task(run) == {"Task1": 3, "Whole": 1, "Pairs": 2 + 2 + 1, "Plots": 3}
+
+
+async def test_a_later_task_joins_files_of_unlike_sizes():
+    chain = [{"name": "B", "events_per_job": 300}]
+    run = await soak({"requests": [request(events=250, events_per_job=200, chain=chain)]})
+    assert jobs_by_task(run) == {"Task1": 2, "B": 1}
 
 
 @pytest.mark.parametrize(
@@ -76,11 +144,20 @@ def test_an_element_is_a_thousand_jobs_or_a_block_or_a_dataset(spec, files, jobs
     assert [len(portion.slices) for portion in plan.portions()] == jobs
 
 
-@pytest.mark.parametrize(("events", "element"), [(14400, "Done"), (14401, "Failed")])
-async def test_one_lumi_of_over_48_hours_cannot_be_split(events, element):
-    dataset = {"name": "d", "files": 1, "events_per_file": events, "lumis_per_file": 1}
-    run = await soak({"datasets": [dataset], "requests": [{"input_dataset": "d"}]})
-    assert run.states["element"] == {element: 1}
+@pytest.mark.parametrize(("events", "end"), [(14400, "DONE"), (14401, "FAILED")])
+async def test_a_file_of_one_lumi_may_take_48_hours(events, end):
+    dataset = {"name": "d", "files": 2, "events_per_file": events, "lumis_per_file": 1}
+    run = await soak({"datasets": [dataset], "requests": [{"name": "r", "input_dataset": "d"}]})
+    assert (len(payloads(run, to=end)), run.states["element"]) == (2, {"Done": 1})
+
+
+async def test_too_long_a_lumi_fails_only_its_own_job_which_never_runs():
+    # Files of 600 and of 100 events, at 5 minutes each: 50 hours, and under 9.
+    run = await play(request(events=700, chain=[{"name": "B", "time_per_event": "5m"}]))
+    assert run.path("node", "r/1/B/1") == ["UNSUBMITTED", "FAILED"]
+    assert "99305" in run.rows("node", "r/1/B/1", "FAILED")[0].reason
+    assert jobs_by_task(run) == {"Task1": 2, "B": 1}
+    assert reason(run, "rejected") == f"{100 / 700:.1%} of its output was made"
 
 
 async def test_the_tasks_of_a_chain_read_what_their_parents_kept():

@@ -10,7 +10,7 @@ from gridfleet.chaos.points import Point
 from gridfleet.chaos.settings import draw_settings
 from gridfleet.chaos.workload import SPAN, draw_workload
 from gridfleet.common.units import DAY, SECOND, spell_duration
-from gridfleet.daemons.model.requests import INHERITED
+from gridfleet.daemons.model.resubmissions import INHERITED
 from gridfleet.daemons.model.work import KINDS
 from gridfleet.daemons.plugins import Plugin
 from gridfleet.daemons.scenario import Scenario, form

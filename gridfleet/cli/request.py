@@ -13,6 +13,7 @@ from gridfleet.run.submit import Changes, act, submit_requests
 
 _MOVES = {
     "approve": (Request.ASSIGNMENT_APPROVED, "Approve a new request for assignment."),
+    "release": (Request.STAGED, "Let a staging request go on without the rest of its input."),
     "abort": (Request.ABORTED, "Abort a request: its jobs die, and only cleanup runs."),
     "force-complete": (Request.FORCE_COMPLETE, "End a running request with what it has made."),
     "reject": (Request.REJECTED, "Reject a request that is not running."),

@@ -8,14 +8,16 @@ from gridfleet.analysis.metrics import Metric
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
-from gridfleet.daemons.model import requests
+from gridfleet.daemons.model import requests, resubmissions
 from gridfleet.daemons.model.actions import Action, Command
 from gridfleet.daemons.model.admission import IN_A_SLOT, starts_in_a_slot
+from gridfleet.daemons.model.plans import Plan
 from gridfleet.daemons.model.work import (
     KINDS,
     Algorithm,
     AnyWork,
     Computing,
+    Cost,
     JobSpec,
     Processing,
     RequestSpec,
@@ -36,7 +38,6 @@ MAX_WORK = 20_000_000
 _SIZED_BY = {
     "lumis_per_job": Algorithm.LUMI_BASED,
     "files_per_job": Algorithm.FILE_BASED,
-    "runs": Algorithm.HARVEST,
 }
 _OF_A_SIMULATED_RUN = (
     *("runtime", "cores", "failure_rate", "exit_codes", "max_tries"),
@@ -55,8 +56,7 @@ def check(scenario: Scenario) -> None:
             raise BadKey(
                 where, f"brings the scenario past the limit of {MAX_WORK:,} jobs and files"
             )
-    for request in scenario.requests:
-        _check_original(scenario, request)
+    _check_resubmissions(scenario)
     for i, action in enumerate(scenario.actions):
         _check_action(scenario, action, f"actions.{label(dict(action), i)}")
     _check_slots(scenario, work)
@@ -179,12 +179,18 @@ def _task_problems(spec: TaskSpec) -> Problems:
 
 def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
     if spec.resubmits:
-        for key in sorted(requests.INHERITED & spec.model_fields_set):
-            yield key, "a Resubmission takes this from its original"
+        for key in sorted(resubmissions.INHERITED & spec.model_fields_set):
+            hint = f"; to change it, give costs = [{{ {key} = ... }}]"
+            problem = "a Resubmission takes this from its original"
+            yield key, problem + hint if key in Cost.model_fields else problem
+        if any(not (cost.time_per_event or cost.cores) for cost in spec.costs):
+            yield "costs", "each needs time_per_event or cores"
         if Request.labelled(spec.state) > Request.STAGED:
             yield "state", "a Resubmission can start no later than staged"
     elif spec.initial_task:
         yield "initial_task", "needs resubmits"
+    elif spec.costs:
+        yield "costs", "needs resubmits"
     if spec.input_dataset:
         if spec.events is not None:
             yield "events", "give either events or input_dataset"
@@ -192,7 +198,7 @@ def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
         yield from _unknown("input_dataset", spec.input_dataset, names, "dataset")
     if spec.campaign:
         yield from _unknown("campaign", spec.campaign, [each.name for each in scenario.campaigns])
-    if not spec.file and not spec.resubmits:
+    if not spec.resubmits:
         yield from _splitting_problems(spec, "", has_input=bool(spec.input_dataset))
         for step in spec.chain:
             yield from _splitting_problems(step, f"chain.{step.name}.", has_input=True)
@@ -212,6 +218,8 @@ def _splitting_problems(step: Processing, prefix: str, *, has_input: bool) -> Pr
             has_input and "splitting" in step.model_fields_set
         ):
             yield prefix + key, f'needs input, and splitting = "{algorithm}"'
+    if "runs" in step.model_fields_set and not has_input:
+        yield prefix + "runs", "needs input"
 
 
 def _check_slots(scenario: Scenario, work: Sequence[tuple[str, AnyWork]]) -> None:
@@ -225,22 +233,23 @@ def _check_slots(scenario: Scenario, work: Sequence[tuple[str, AnyWork]]) -> Non
                 raise BadKey(where, f"{taken[sites]} jobs start in a slot, and there are {slots}")
 
 
-def _check_original(scenario: Scenario, spec: RequestSpec) -> None:
-    if not spec.resubmits:
-        return
-    where = f"requests.{spec.name}.resubmits"
-    earlier = scenario.requests[: scenario.requests.index(spec)]
-    original = _entry_of(spec.resubmits, earlier)
-    if original is None:
-        hint = suggest(spec.resubmits, [request.name for request in earlier])
-        raise BadKey(where, f"its original {spec.resubmits!r} is not declared before it; {hint}")
-    if original.rate or original.at > spec.at:
-        raise BadKey(where, f"its original {spec.resubmits!r} must have arrived before it")
-    try:
-        if not original.resubmits:
-            requests.resubmission(scenario.plan(spec), scenario.plan(original))
-    except BadInput as error:
-        raise BadKey(f"requests.{spec.name}.initial_task", str(error)) from None
+def _check_resubmissions(scenario: Scenario) -> None:
+    plans: dict[str, Plan] = {}
+    for place, spec in enumerate(scenario.requests):
+        if not spec.resubmits:
+            continue
+        where, earlier = f"requests.{spec.name}", scenario.requests[:place]
+        original, problem = _entry_of(spec.resubmits, earlier), f"its original {spec.resubmits!r}"
+        if original is None:
+            hint = suggest(spec.resubmits, [request.name for request in earlier])
+            raise BadKey(f"{where}.resubmits", f"{problem} is not declared before it; {hint}")
+        if original.rate or original.at > spec.at:
+            raise BadKey(f"{where}.resubmits", f"{problem} must have arrived before it")
+        plan = plans.get(original.name) or scenario.plan(original)
+        try:
+            plans[spec.name] = resubmissions.complete(scenario.plan(spec), plan)
+        except resubmissions.UnknownTask as error:
+            raise BadKey(f"{where}.{error.key}", str(error)) from None
 
 
 def _entry_of(id_: str, entries: Sequence[RequestSpec]) -> RequestSpec | None:

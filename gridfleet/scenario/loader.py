@@ -70,14 +70,14 @@ def load_scenario(
         path = files.locate(str(source), Path())
         name, origin = path.stem, str(source)
         table = reader.file(path, ())
-    with blaming(origin):
+    with blaming(origin), work.blaming_files():
         table = _name_entries(work.expand(table))
     for key, value in changes:
-        with blaming("--set"):
+        with blaming("--set"), work.blaming_files():
             table = tables.assign(form(plugins), table, key, value)
             validate(table, plugins)
             table = _name_entries(work.expand(table))
-    with blaming(origin):
+    with blaming(origin), work.blaming_files():
         scenario = expand_series(work.fit(validate(table, plugins)))
         notices = work.notices
         scenario = settle_sites(scenario, notices, work.sites)

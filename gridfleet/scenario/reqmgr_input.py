@@ -15,17 +15,27 @@ class Selection:
 
     def __init__(self, source: Callable[[str], Fields]) -> None:
         lists = {key: set(source(key).items(key)) for key in _LISTS}
+        for key in ("RunWhitelist", "RunBlacklist"):
+            lists[key] = {_run_number(source(key), key, run) for run in lists[key]}
         self._fields = source("LumiList")
         lumis = _count_lumis(self._fields)
         self.masks = [key for key, value in (lists | {"LumiList": lumis}).items() if value]
         runs = lists["RunWhitelist"] or set(lumis)
         self.runs = (runs.intersection(lumis) if lumis else runs) - lists["RunBlacklist"]
         self._blocks = len(lists["BlockWhitelist"] - lists["BlockBlacklist"])
-        self._lumis = sum(lumis.get(run, 0) for run in self.runs)
+        self._lumis_by_run = [lumis[run] for run in sorted(lumis, key=int) if run in self.runs]
+        self._lumis = sum(self._lumis_by_run)
         if runs and not self.runs:
             raise source("RunWhitelist").refuse("RunWhitelist", "its run lists leave no run")
         if lists["BlockWhitelist"] and not self._blocks:
             raise source("BlockBlacklist").refuse("BlockBlacklist", "leaves no block")
+
+    @property
+    def run_sizes(self) -> int | list[int] | None:
+        """The value of `runs`, if the lists name several."""
+        if len(self.runs) < 2:
+            return None
+        return self._lumis_by_run or len(self.runs)
 
     def stand_in(self, name: str, top: Fields, least_files: int) -> tuple[Dataset, str]:
         """The dataset, and what its size comes from."""
@@ -53,6 +63,12 @@ class Selection:
         return usual.replace(name=name, files=max(files, least_files), **sized), basis
 
 
+def _run_number(fields: Fields, key: str, written: str) -> str:
+    if not (written.strip().isdecimal() and len(written) < 20):
+        raise fields.refuse(key, f"expected the numbers of runs, not {written!r:.80}")
+    return str(int(written))
+
+
 def _count_lumis(fields: Fields) -> dict[str, int]:
     """By run. Ranges include both ends, and may overlap."""
     runs = fields.get("LumiList") or {}
@@ -71,5 +87,8 @@ def _count_lumis(fields: Fields) -> dict[str, int]:
                 raise bad
             count += max(0, last - max(first - 1, reached))
             reached = max(reached, last)
-        counts[run.strip()] = count
+        if count:
+            counts[_run_number(fields, "LumiList", run)] = count
+    if runs and not counts:
+        raise fields.refuse("LumiList", "selects no luminosity section")
     return counts

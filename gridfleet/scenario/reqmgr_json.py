@@ -11,6 +11,7 @@ from gridfleet.scenario.tables import BadKey, join
 
 MAX_DEPTH = 32
 MAX_REQUESTS = 5_000
+"""That are made at once. A file may hold more, from which names pick."""
 
 _PLACEHOLDER = "OVERRIDE-ME"
 _TWICE = object()
@@ -59,11 +60,14 @@ class Fields:
         self._tables.append(Fields(value.items(), join(self.path, key)))
         return self._tables[-1]
 
-    def text(self, key: str) -> str | None:
-        value = self.get(key)
-        if value is None or (isinstance(value, str) and value.isprintable() and len(value) <= 2000):
-            return value
-        raise self.refuse(key, f"expected a line of text, not {value!r:.80}")
+    def text(self, key: str, longest: int = 500) -> str | None:
+        if (value := self.get(key)) is None:
+            return None
+        if not isinstance(value, str) or not value.isprintable():
+            raise self.refuse(key, f"expected a line of text, not {value!r:.80}")
+        if len(value) > longest:
+            raise self.refuse(key, f"expected 1 to {longest:,} characters, not {len(value):,}")
+        return value
 
     def word(self, key: str, choices: Iterable[str]) -> str | None:
         known = {choice.lower(): str(choice) for choice in choices}
@@ -130,16 +134,48 @@ def parse(text: str) -> object:
     return whole
 
 
-def read_documents(text: str) -> list[tuple[str | None, Fields]]:
-    """Each request in a file, with the name that it is filed under, if any."""
-    found = []
-    for document in _documents(parse(text), None):
-        found.append(document)
-        if len(found) > MAX_REQUESTS:
-            raise BadKey("", f"holds more than the limit of {MAX_REQUESTS:,} requests")
-    if not found:
-        raise BadKey("", "holds no request")
-    return found
+def records(value: object, name: str | None = None) -> Iterator[tuple[str | None, object]]:
+    """What stands for each request in a parsed file, with the name that it is filed under."""
+    if isinstance(value, list):
+        for each in value:
+            yield from records(each, name)
+    elif not isinstance(value, dict) or _is_request(value):
+        yield name, value
+    elif "result" in (fields := Fields(value.items())):
+        yield from records(fields.get("result"), name)
+    elif name is None and (
+        all(isinstance(each, dict) or each is _TWICE for each in value.values())
+        or any(isinstance(each, dict) and _is_request(each) for each in value.values())
+    ):
+        for key, each in value.items():
+            yield from records(each, key)
+    else:
+        yield name, value
+
+
+def _is_request(value: dict[str, Any]) -> bool:
+    return any(key.strip().lower() in ("requesttype", "createrequest") for key in value)
+
+
+def request_fields(record: object, path: str) -> Fields:
+    """A record's keys. Those of a template's `assignRequest` override its `createRequest`."""
+    if record is _TWICE:
+        raise BadKey(path, "is given twice, with different values")
+    if not isinstance(record, dict):
+        raise BadKey(path, f"expected a ReqMgr2 request, not {record!r:.80}")
+    fields = Fields(record.items(), path)
+    if "RequestType" not in fields and "createRequest" not in fields:
+        raise fields.refuse("RequestType", "is missing, so this is no ReqMgr2 request")
+    if "createRequest" not in fields:
+        return fields
+    request = fields.table("createRequest")
+    if fields.get("assignRequest") is not None:
+        request = request.overlaid(fields.table("assignRequest"))
+    request.path = path
+    for key in fields.unread():
+        if key.lower().startswith("ass"):
+            raise fields.refuse(key, "unknown key; did you mean 'assignRequest'?")
+    return request
 
 
 def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -156,33 +192,3 @@ def _require_shallow(whole: object) -> None:
         level = [x for inside in insides for x in inside if isinstance(x, dict | list)]
     if level:
         raise BadKey("", _TOO_DEEP)
-
-
-def _documents(value: object, name: str | None) -> Iterator[tuple[str | None, Fields]]:
-    if isinstance(value, list):
-        for each in value:
-            yield from _documents(each, name)
-        return
-    if value is _TWICE:
-        raise BadKey(name or "", "is given twice, with different values")
-    if not isinstance(value, dict):
-        raise BadKey(name or "", f"expected a ReqMgr2 request, not {value!r:.80}")
-    fields = Fields(value.items(), name or "")
-    if "createRequest" in fields:
-        request = fields.table("createRequest")
-        if fields.get("assignRequest") is not None:
-            request = request.overlaid(fields.table("assignRequest"))
-        request.path = name or ""
-        for key in fields.unread():
-            if key.lower().startswith("ass"):
-                raise fields.refuse(key, "unknown key; did you mean 'assignRequest'?")
-        yield name, request
-    elif "RequestType" in fields:
-        yield name, fields
-    elif "result" in fields:
-        yield from _documents(fields.get("result"), name)
-    elif name is None and all(isinstance(x, dict) or x is _TWICE for x in value.values()):
-        for key, each in value.items():
-            yield from _documents(each, key)
-    else:
-        raise fields.refuse("RequestType", "is missing, so this is no ReqMgr2 request")

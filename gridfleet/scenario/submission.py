@@ -59,15 +59,15 @@ def read_submission(
         raise BadInput(f"{path}: no such file")
     declared = [dataset.model_dump(mode="json") for dataset in (*fleet.datasets, *stand_ins)]
     entry = {"file": str(path)} | ({} if name is None else {"name": name})
-    with blaming(path):
+    with blaming(path), work.blaming_files():
         validate({kind: [entry]})
         table = work.expand({kind: [entry], "datasets": declared})
     for key, value in changes:
-        with blaming("--set"):
+        with blaming("--set"), work.blaming_files():
             table[kind] = [_changed(kind, each, key, value) for each in table[kind]]
             validate(table)
             table = work.expand(table)
-    with blaming(path):
+    with blaming(path), work.blaming_files():
         own = validate(table)
         lists = {key: getattr(own, key) for key in _NOT_THE_FLEETS}
         scenario = settle_sites(work.fit(fleet.replace(**lists)), [])

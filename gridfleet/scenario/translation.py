@@ -17,6 +17,8 @@ class Translation:
     assumed: list[tuple[str, str]] = field(default_factory=list)
     """Each with the key that settles it, if the scenario gives that key."""
     ignored: list[str] = field(default_factory=list)
+    words: dict[str, str] = field(default_factory=dict)
+    """What the file calls each dotted key, for messages."""
     dataset: Dataset | None = None
     """Stands in for its input, unless the scenario declares that."""
     sized_by: str = ""

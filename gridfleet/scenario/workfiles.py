@@ -1,32 +1,31 @@
 """The `file` key of requests and jobs: what a file says, under what the scenario says."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.daemons.model.work import KINDS, JobSpec, RequestSpec, Step
+from gridfleet.daemons.model.splitting import unused_keys
+from gridfleet.daemons.model.work import KINDS, JobSpec, Processing, RequestSpec, Step
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.wmcore.agent import AgentSettings
 from gridfleet.daemons.world.datasets import Dataset
 from gridfleet.daemons.world.sites import DISK
-from gridfleet.scenario import tables
+from gridfleet.scenario import files, tables
 from gridfleet.scenario.jdf import read_job
-from gridfleet.scenario.reqmgr import read_requests, translate_requests
+from gridfleet.scenario.reqmgr import MAX_BYTES, RequestFile
 from gridfleet.scenario.tables import BadKey, Table, blaming
 from gridfleet.scenario.translation import Translation
 
 KIND_OF_SUFFIX = {".json": "requests", ".jdf": "jobs", ".job": "jobs", ".ini": "jobs"}
 
-W = TypeVar("W", RequestSpec, JobSpec)
+P = TypeVar("P", bound=Processing)
 
-_READERS: dict[str, Callable[[Path], list[Translation]]] = {
-    "requests": read_requests,
-    "jobs": read_job,
-}
+_KINDS_WITH_FILES = ("requests", "jobs")
 _MOST_LISTED = 40
 
 
@@ -44,12 +43,26 @@ class _Origin:
         self.supplied = {k: v for k, v in self.supplied.items() if entry.get(k) == v}
         self.written = {k: v for k, v in entry.items() if k not in self.supplied}
 
+    def reword(self, message: str, entry: str) -> str | None:
+        """The message in the file's words, if it is about a key that the file gave the entry."""
+        if not message.startswith((f"{entry}.", f"{entry}: ")):
+            return None
+        key, _, problem = message.removeprefix(entry).removeprefix(".").partition(": ")
+        if not key and self.written.keys() <= {"name"}:
+            key = "events" if "events" in self.supplied else "input_dataset"
+        if key.partition(".")[0] not in self.supplied:
+            return None
+        while key and key not in self.translation.words:
+            key = key.rpartition(".")[0]
+        return f"{self.translation.words[key]}: {problem}" if key else None
+
 
 class WorkFiles:
     """Use in this order: `name` on each layer, `expand` after each change, then `fit`."""
 
     def __init__(self, stand_ins: Iterable[Dataset] = ()) -> None:
-        self._read: dict[tuple[str, Path], dict[str, Translation]] = {}
+        self._requests: dict[Path, RequestFile] = {}
+        self._jobs: dict[Path, list[Translation]] = {}
         self._origins: dict[tuple[str, str], _Origin] = {}
         self._stand_ins = {dataset.name: dataset for dataset in stand_ins}
         self._datasets: dict[str | None, Dataset] = {}
@@ -61,21 +74,19 @@ class WorkFiles:
     def supply(self, path: Path, text: str) -> None:
         """Let these requests stand for the file at `path`, which is then never opened."""
         with blaming(path):
-            found = translate_requests(text, path.stem)
-        self._read["requests", path] = _by_name(path, found)
+            self._requests[path] = RequestFile(text, path.stem)
 
     def name(self, table: Table, folder: Path) -> Table:
         """Find each file, and make an entry of each request that one holds."""
-        return table | {
-            kind: list(self._named(kind, table[kind], folder)) for kind in _READERS if kind in table
-        }
+        kinds = (kind for kind in _KINDS_WITH_FILES if kind in table)
+        return table | {kind: list(self._named(kind, table[kind], folder)) for kind in kinds}
 
     def expand(self, table: Table) -> Table:
         """Put each file's keys in place of `file`, and declare the datasets that are missing."""
         table = self.name(table, Path())
         datasets = {entry.get("name"): entry for entry in table.get("datasets", ())}
         declared = len(datasets)
-        for kind in _READERS.keys() & table.keys():
+        for kind in filter(table.__contains__, _KINDS_WITH_FILES):
             table[kind] = [self._expanded(kind, entry, datasets) for entry in table[kind]]
         if added := list(datasets.values())[declared:]:
             table["datasets"] = [*table.get("datasets", ()), *added]
@@ -90,9 +101,20 @@ class WorkFiles:
         """Settle what the files say about teams, sites, campaigns and queues that are not here."""
         self._datasets = {dataset.name: dataset for dataset in scenario.datasets}
         return scenario.replace(
-            requests=tuple(self._fit("requests", each, scenario) for each in scenario.requests),
-            jobs=tuple(self._fit("jobs", each, scenario) for each in scenario.jobs),
+            requests=tuple(self._fit_request(each, scenario) for each in scenario.requests),
+            jobs=tuple(self._fit_job(each, scenario) for each in scenario.jobs),
         )
+
+    @contextmanager
+    def blaming_files(self) -> Iterator[None]:
+        """Report a fault in what a file supplied under that file's name, and in its words."""
+        try:
+            yield
+        except BadKey as error:
+            for (kind, name), origin in self._origins.items():
+                if problem := origin.reword(str(error), f"{kind}.{name}"):
+                    raise BadInput(f"{origin.path}: {problem}") from None
+            raise
 
     @property
     def notices(self) -> list[str]:
@@ -105,13 +127,20 @@ class WorkFiles:
             if assumed or self._ignored[path]
         ]
 
-    def _translations(self, kind: str, path: Path) -> dict[str, Translation]:
-        if (kind, path) not in self._read:
-            if not path.is_file():
-                raise BadKey(f"{kind}.file", f"{path}: no such file")
-            with blaming(path):
-                self._read[kind, path] = _by_name(path, _READERS[kind](path))
-        return self._read[kind, path]
+    def _translations(self, kind: str, path: Path, name: str | None) -> list[Translation]:
+        """The one that the name picks, or else all that the file holds."""
+        known = self._jobs if kind == "jobs" else self._requests
+        if path not in known and not path.is_file():
+            raise BadKey(f"{kind}.file", f"{path}: no such file")
+        with blaming(path):
+            if kind == "jobs":
+                if path not in self._jobs:
+                    self._jobs[path] = read_job(path)
+                return self._jobs[path]
+            if path not in self._requests:
+                self._requests[path] = RequestFile(files.read_text(path, MAX_BYTES), path.stem)
+            requests = self._requests[path]
+            return requests.all() if name is None else [requests.pick(name.strip())]
 
     def _named(self, kind: str, entries: list[Table], folder: Path) -> Iterator[Table]:
         taken = {entry.get("name") for entry in entries}
@@ -120,11 +149,13 @@ class WorkFiles:
                 yield entry
                 continue
             path = folder / Path(entry["file"].strip()).expanduser()
-            found, entry = self._translations(kind, path), entry | {"file": str(path)}
+            entry = entry | {"file": str(path)}
+            found = self._translations(kind, path, entry.get("name"))
             if "name" in entry:
                 yield entry
                 continue
-            for name, translation in found.items():
+            for translation in found:
+                name = translation.name
                 if name in taken and (translation.named or len(found) > 1):
                     raise BadKey(f"{kind}.{name}", "two entries have this name; give one another")
                 names = (name if n == 1 else f"{name}-{n}" for n in count(1))
@@ -139,11 +170,7 @@ class WorkFiles:
         if not entry.get("file"):
             return entry
         path, own = Path(entry["file"]), {k: v for k, v in entry.items() if k != "file"}
-        found = self._translations(kind, path)
-        if len(found) > 1 and name not in found:
-            problem = f"{path.name} holds several requests, and a name picks one"
-            raise BadKey(f"{kind}.{name}", f"{problem}; {suggest(name, found)}")
-        translation = found.get(name) or next(iter(found.values()))
+        (translation,) = self._translations(kind, path, name)
         keys = dict(translation.keys)
         if own.get("chain"):
             own["chain"] = tables.merge_entries(Step, keys.get("chain", []), own["chain"])
@@ -162,25 +189,34 @@ class WorkFiles:
             self._stand_ins[dataset.name] = dataset
         return dataset.name
 
-    def _fit(self, kind: str, spec: W, scenario: Scenario) -> W:
-        if not (origin := self._origins.get((kind, spec.name))):
+    def _noted(self, kind: str, name: str) -> _Origin | None:
+        """The entry's origin, if that is a file, once its notice has what the reader found."""
+        if origin := self._origins.get((kind, name)):
+            assumed = origin.translation.assumed
+            self._assumed[origin.path] += [why for key, why in assumed if key not in origin.written]
+            self._ignored[origin.path] += origin.translation.ignored
+        return origin
+
+    def _fit_request(self, spec: RequestSpec, scenario: Scenario) -> RequestSpec:
+        if not (origin := self._noted("requests", spec.name)):
             return spec
-        assumed, ignored = self._assumed[origin.path], self._ignored[origin.path]
-        translation = origin.translation
-        assumed += [text for key, text in translation.assumed if key not in origin.written]
-        ignored += translation.ignored
-        changes: Table = {}
-        if isinstance(spec, RequestSpec):
-            changes |= _team(spec, origin, scenario, assumed)
-            changes |= self._input(spec, origin, scenario)
-            with blaming(origin.path):
-                changes |= self._site_lists(origin, scenario)
-        elif "queue" in origin.supplied and scenario.queues:
-            queues = {queue.name.lower(): queue.name for queue in scenario.queues}
-            changes["queue"] = queues.get(spec.queue.lower(), "default")
-            if changes["queue"].lower() != spec.queue.lower():
-                assumed.append(f"the default queue, as {spec.queue!r} is not declared")
-        return spec.replace(**changes)
+        changes = _team(spec, origin, scenario, self._assumed[origin.path])
+        changes |= self._input(spec, origin, scenario)
+        with blaming(origin.path):
+            changes |= self._site_lists(origin, scenario)
+        spec = spec.replace(**changes)
+        return _without_unused_keys(spec, origin.translation, self._ignored[origin.path])
+
+    def _fit_job(self, spec: JobSpec, scenario: Scenario) -> JobSpec:
+        origin = self._noted("jobs", spec.name)
+        if not (origin and "queue" in origin.supplied and scenario.queues):
+            return spec
+        queues = {queue.name.lower(): queue.name for queue in scenario.queues}
+        queue = queues.get(spec.queue.lower(), "default")
+        if queue.lower() != spec.queue.lower():
+            why = f"the default queue, as {spec.queue!r} is not declared"
+            self._assumed[origin.path].append(why)
+        return spec.replace(queue=queue)
 
     def _input(self, spec: RequestSpec, origin: _Origin, scenario: Scenario) -> Table:
         assumed, translation = self._assumed[origin.path], origin.translation
@@ -190,18 +226,18 @@ class WorkFiles:
             if key in origin.supplied and rival in origin.written
         }
         dataset = self._datasets.get(changes.get("input_dataset", spec.input_dataset))
+        masks = translation.masks
         if dataset and dataset == self._stand_ins.get(dataset.name):
             assumed.append(
                 f"{dataset.name} is not declared, so it has {dataset.files:,} files of "
                 f"{dataset.events_per_file:,} events and {dataset.lumis_per_file:,} lumis "
                 f"({translation.sized_by})"
             )
-            used = translation.sized_by
-            self._ignored[origin.path] += [
-                key for key in translation.masks if key not in used and "recorded" not in used
-            ]
-        else:
-            self._ignored[origin.path] += translation.masks
+            basis = translation.sized_by
+            masks = [key for key in masks if key not in basis and "recorded" not in basis]
+        if dataset and "runs" in origin.supplied:
+            masks = [key if "Block" in key else f"{key} (except for its runs)" for key in masks]
+        self._ignored[origin.path] += masks
         campaigns = {each.name for each in scenario.campaigns}
         if "campaign" in origin.supplied and spec.campaign not in campaigns:
             changes["campaign"] = None
@@ -230,12 +266,31 @@ class WorkFiles:
         return changes
 
 
-def _by_name(path: Path, found: list[Translation]) -> dict[str, Translation]:
-    by_name = {each.name: each for each in found}
-    if len(by_name) < len(found):
-        twice = next(each.name for each in found if by_name[each.name] is not each)
-        raise BadInput(f"{path}: RequestName: two requests are called {twice!r}")
-    return by_name
+def _without_unused_keys(
+    spec: RequestSpec, translation: Translation, ignored: list[str]
+) -> RequestSpec:
+    """WMCore ignores the splitting keys that a task's algorithm does not use.
+
+    The scenario may change the algorithm, so the file's reader cannot leave them out.
+    """
+
+    def without(step: P, given: Table, prefix: str, *, has_input: bool) -> P:
+        unused = sorted(unused_keys(step, has_input=has_input) & given.keys())
+        written = step.model_dump(mode="json", include=set(unused))
+        dropped = {key for key in unused if written[key] == given[key]}
+        words = (translation.words.get(prefix + key) for key in unused if key in dropped)
+        ignored.extend(word.rpartition(".")[2] for word in words if word)
+        kept = {key: value for key, value in step if key not in dropped}
+        defaults = {key: getattr(Processing(), key) for key in dropped}
+        return step.model_construct(step.model_fields_set - dropped, **kept, **defaults)
+
+    spec = without(spec, translation.keys, "", has_input=bool(spec.input_dataset))
+    steps = {step["name"]: step for step in translation.keys.get("chain", ())}
+    chain = tuple(
+        without(step, steps.get(step.name, {}), f"chain.{step.name}.", has_input=True)
+        for step in spec.chain
+    )
+    return spec.replace(chain=chain) if chain else spec
 
 
 def _team(spec: RequestSpec, origin: _Origin, scenario: Scenario, assumed: list[str]) -> Table:

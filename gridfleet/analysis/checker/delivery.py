@@ -85,9 +85,11 @@ _UNRECORDED = f"""
        OR (:final AND p.state IN {among(PUBLICATION.live)} AND p.error IS NULL)
 """
 
+# A person may release a request with any share of its input.
 _STAGED = f"""
     SELECT r.id, r.name, r.plan, e.time FROM event e CROSS JOIN request r ON r.id = e.subject
     WHERE e.target = {Request.STAGED} AND e.source IS NOT NULL AND r.dataset IS NOT NULL
+      AND e.actor NOT IN (SELECT id FROM actor WHERE name IN ('person', 'operator'))
 """
 
 

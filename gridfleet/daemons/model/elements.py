@@ -1,7 +1,8 @@
 """Operations on work queue elements: making them, and growing their nodes stage by stage."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import chain, compress, repeat
 from sqlite3 import Row
 
 from gridfleet.common.chance import child_key, key_of
@@ -9,11 +10,19 @@ from gridfleet.common.states import Element, Node, among
 from gridfleet.common.store.transaction import Columns, Transaction
 from gridfleet.daemons.model.plans import Plan, Portion, read_plan
 from gridfleet.daemons.model.requests import UNFINISHED
-from gridfleet.daemons.model.splitting import File, Slice, split
+from gridfleet.daemons.model.splitting import (
+    File,
+    Slice,
+    divide_into_runs,
+    has_too_long_a_lumi,
+    split,
+)
 from gridfleet.daemons.model.tasks import Kind
 
 CLEANUP = -1
 """The last stage of an element: log collection and cleanup."""
+
+TOO_LONG = "exit 99305: a file's one luminosity section would take over 48 hours"
 
 WANTED = f"(r.state IN {among(UNFINISHED)} AND r.attempt = e.attempt OR e.missed)"
 """Whether request `r` still wants the work of its element `e`."""
@@ -23,6 +32,13 @@ WITH_PLAN = f"""
     FROM element e CROSS JOIN request r ON r.id = e.request
 """
 """Elements as the functions here take them; add a WHERE."""
+
+_NODES_OF_A_STEP = f"""
+    SELECT n.state, n.events, n.lumis, n.first_file, n.files
+    FROM node n CROSS JOIN task ON task.id = n.task
+    WHERE n.element = :element AND task.step = :step AND task.kind = '{Kind.PRODUCTION}'
+    ORDER BY n.id
+"""
 
 
 async def create(
@@ -53,16 +69,16 @@ async def next_stage(tx: Transaction, element: Row, state: Node = Node.UNSUBMITT
     stage = 0 if element["stage"] is None else element["stage"] + 1
     task_of = await _tasks(tx, element, Kind.PRODUCTION)
     rows: list[Columns] = []
+    too_long: list[bool] = []
     for step in plan.below(element["step"], stage):
-        if stage == 0:
-            slices: Iterable[Slice] = (Slice(*each) for each in json.loads(element["slices"]))
-        else:
-            slices = await _feed(tx, element, plan, step, task_of)
+        slices = await _slices(tx, element, plan, step)
+        too_long += (has_too_long_a_lumi(plan.steps[step].processing, each) for each in slices)
         label = f"{plan.steps[step].name}/" if len(plan.steps) > 1 else ""
         rows += _nodes(element, task_of[step]["id"], label, slices)
     if not rows:
         return await clean_up(tx, element, state)
-    await tx.create(state, rows)
+    made = await tx.create(state, rows)
+    await tx.move(Node.UNSUBMITTED, Node.FAILED, list(compress(made, too_long)), reason=TOO_LONG)
     return await _enter(tx, element, stage)
 
 
@@ -87,20 +103,32 @@ async def _tasks(tx: Transaction, element: Row, kind: Kind) -> dict[int, Row]:
     return {t["step"]: t for t in await tx.rows(query, request=element["request"], kind=kind)}
 
 
-async def _feed(
-    tx: Transaction, element: Row, plan: Plan, step: int, task_of: dict[int, Row]
-) -> Iterator[Slice]:
-    """Split the output of the step's parent: one file from each of its good nodes."""
-    parent = plan.steps[step].parent or 0
+async def inputs_of(
+    tx: Transaction, element: Row, plan: Plan, step: int, state: Node
+) -> list[Slice]:
+    """The input of each of the step's nodes that is in this state.
+
+    A node's row holds the size of its input. The rest comes from splitting that input again.
+    """
+    nodes = await tx.rows(_NODES_OF_A_STEP, element=element["id"], step=step)
+    slices = chain(await _slices(tx, element, plan, step), repeat(Slice(0, 0)))
+    return [
+        each._replace(events=events, lumis=lumis, first_file=first_file, files=files)
+        for (now, events, lumis, first_file, files), each in zip(nodes, slices, strict=False)
+        if now == state
+    ]
+
+
+async def _slices(tx: Transaction, element: Row, plan: Plan, step: int) -> list[Slice]:
+    """A later step splits the output of its parent: one file from each good node."""
+    if step == element["step"]:
+        return [Slice(*each) for each in json.loads(element["slices"])]
+    _, parent, processing = plan.steps[step]
+    assert parent is not None
     kept = plan.steps[parent].processing.filter_efficiency
-    done = await tx.rows(
-        f"""SELECT events, lumis FROM node
-            WHERE element = :element AND state = {Node.DONE} AND +task = :task ORDER BY id""",
-        element=element["id"],
-        task=task_of[parent]["id"],
-    )
-    files = [File(round(events * kept), lumis) for events, lumis in done]
-    return split(plan.steps[step].processing, files)
+    done = await inputs_of(tx, element, plan, parent, Node.DONE)
+    files = [File(round(job.events * kept), job.lumis, job.runs) for job in done]
+    return list(split(processing, divide_into_runs(processing, files)))
 
 
 def _nodes(element: Row, task: int, label: str, slices: Iterable[Slice]) -> list[Columns]:
@@ -114,5 +142,8 @@ def _node(element: Row, task: int, label: str, inputs: Slice) -> Columns:
         "task": task,
         "element": element["id"],
         "pool": element["pool"],
-        **inputs._asdict(),
+        "events": inputs.events,
+        "lumis": inputs.lumis,
+        "first_file": inputs.first_file,
+        "files": inputs.files,
     }

@@ -6,9 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from gridfleet.common.settings import Settings
-from gridfleet.common.units import HOUR
 from gridfleet.daemons.grid.rucio import Rule
-from gridfleet.daemons.model.splitting import File, Slice, generate, split
+from gridfleet.daemons.model.splitting import File, Slice, divide_into_runs, generate, split
 from gridfleet.daemons.model.work import Algorithm, Processing, RequestSpec
 from gridfleet.daemons.world.datasets import Dataset
 from gridfleet.daemons.world.settings import World
@@ -16,7 +15,6 @@ from gridfleet.daemons.world.sites import host_of
 
 ALL_BLOCKS = -1
 DEFAULT_EVENTS = 100_000
-LONGEST_LUMI = 48 * HOUR
 
 
 class PlannedStep(NamedTuple):
@@ -63,22 +61,13 @@ class Plan(Settings):
                 yield Portion(0, None, slices)
             return
         file = File(dataset.events_per_file, dataset.lumis_per_file)
-        if self._whole and dataset.files:
-            yield Portion(0, ALL_BLOCKS, list(split(spec, [file] * dataset.files)))
+        files = divide_into_runs(spec, [file] * dataset.files)
+        if self._whole and files:
+            yield Portion(0, ALL_BLOCKS, list(split(spec, files)))
             return
         for block in range(dataset.blocks):
-            files = dataset.block(block)
-            yield Portion(0, block, list(split(spec, [file] * len(files), files.start)))
-
-    @property
-    def flaw(self) -> str | None:
-        """Why an agent cannot make this request's jobs."""
-        data, spec = self.dataset, self.spec
-        by_events = spec.splitting is Algorithm.EVENT_AWARE_LUMI_BASED
-        if data and by_events and data.lumis_per_file == 1:
-            too_long = data.events_per_file * spec.time_per_event.median > LONGEST_LUMI
-            return "a file's one luminosity section takes over 48 hours" if too_long else None
-        return None
+            part = dataset.block(block)
+            yield Portion(0, block, list(split(spec, files[part.start : part.stop], part.start)))
 
     @property
     def input(self) -> Dataset | None:

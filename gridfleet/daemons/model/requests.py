@@ -11,24 +11,19 @@ from gridfleet.common.states import REQUEST, Job, Request
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.timeline import Payload
-from gridfleet.daemons.model import tasks
+from gridfleet.daemons.model import resubmissions, tasks
 from gridfleet.daemons.model.plans import Plan, read_plan
 from gridfleet.daemons.model.tasks import Kind, Profile
-from gridfleet.daemons.model.work import Processing, RequestSpec
 
 EDITED = Signal("request/edited")
 
 BY_A_PERSON = (
-    *(Request.ASSIGNMENT_APPROVED, Request.ASSIGNED, Request.FORCE_COMPLETE),
+    *(Request.ASSIGNMENT_APPROVED, Request.ASSIGNED, Request.STAGED, Request.FORCE_COMPLETE),
     *(Request.CLOSED_OUT, Request.ANNOUNCED, Request.REJECTED, Request.ABORTED),
 )
 ARCHIVED = (Request.NORMAL_ARCHIVED, Request.REJECTED_ARCHIVED, Request.ABORTED_ARCHIVED)
 UNFINISHED = tuple(status for status in Request if status <= Request.RUNNING_CLOSED)
 
-INHERITED = frozenset({*Processing.model_fields, "events", "input_dataset", "task", "chain"})
-"""The keys that a Resubmission takes from its original."""
-
-_INHERITED_IF_LEFT_OUT = ("destination", "user", "publish", "queue")
 _SITE_LISTS_EDITABLE = (
     *(Request.ASSIGNMENT_APPROVED, Request.STAGING),
     *(Request.ACQUIRED, Request.RUNNING_OPEN),
@@ -62,7 +57,8 @@ async def find(tx: Transaction, name: str) -> Row:
 async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row:
     """Make a request and its tasks."""
     if plan.spec.resubmits:
-        plan = resubmission(plan, read_plan((await find(tx, plan.spec.resubmits))["plan"]))
+        original = await find(tx, plan.spec.resubmits)
+        plan = resubmissions.complete(plan, read_plan(original["plan"]))
     spec = plan.spec
     row = {
         "name": name,
@@ -113,23 +109,6 @@ async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row
             step=number,
         )
     return await find(tx, name)
-
-
-def resubmission(own: Plan, original: Plan) -> Plan:
-    """A Resubmission's plan, completed from its original's."""
-    inherited = {key: value for key, value in original.spec if key in INHERITED}
-    for key in _INHERITED_IF_LEFT_OUT:
-        if getattr(own.spec, key) == RequestSpec.model_fields[key].default:
-            inherited[key] = getattr(original.spec, key)
-    if not own.spec.site_whitelist and not own.spec.site_blacklist:
-        inherited |= {key: value for key, value in original.spec if key.startswith("site_")}
-    plan = Plan(spec=own.spec.replace(**inherited), dataset=original.dataset)
-    steps, first = [step.name for step in plan.steps], own.spec.initial_task
-    if first and first not in steps:
-        raise BadInput(
-            f"request {own.spec.resubmits!r} has no task {first!r}; {suggest(first, steps)}"
-        )
-    return plan
 
 
 async def unpublished(tx: Transaction, request: Row) -> int:

@@ -2,7 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.settings import (
@@ -24,6 +30,7 @@ from gridfleet.common.units import parse_rate
 from gridfleet.daemons.world.services import ExitCodes
 
 MAX_FILES_PER_JOB = 1000
+MAX_RUNS = 1_000_000
 
 Rate = Annotated[str, BeforeValidator(lambda text: parse_rate(str(text)) and text), Unit("rate")]
 Priority = Annotated[Count, Field(le=999_999)]
@@ -172,6 +179,24 @@ class Algorithm(Choice):
     HARVEST = "Harvest"
 
 
+def _runs(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Gives one message, where pydantic gives one for each member of the union."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(
+            f"expected 1 to {MAX_RUNS:,} runs: their number, or a list of each one's lumis"
+        ) from None
+
+
+Runs = Annotated[
+    Annotated[Positive, Field(le=MAX_RUNS)]
+    | Annotated[tuple[Positive, ...], Field(min_length=1, max_length=MAX_RUNS)],
+    WrapValidator(_runs),
+    Unit("integer from 1, or a list of them"),
+]
+
+
 class Processing(Settings):
     """How one task of a request is split into jobs, and what they cost."""
 
@@ -180,11 +205,15 @@ class Processing(Settings):
     )
     events_per_job: Positive | None = setting(None, "If left out: twelve hours' worth.")
     events_per_lumi: Positive | None = setting(
-        None, "With no input: a job is rounded to whole luminosity sections of this size."
+        None, "`events_per_job` is rounded to whole luminosity sections of this size."
     )
     lumis_per_job: Positive = setting(8, "For `LumiBased`.")
     files_per_job: Annotated[Positive, Field(le=MAX_FILES_PER_JOB)] = setting(1, "For `FileBased`.")
-    runs: Positive = setting(1, "For `Harvest`, which makes a job per run.")
+    runs: Runs = setting(
+        1,
+        "The runs in its input: their number, or a list of each one's luminosity sections, which "
+        "is scaled to the input. A later task that leaves it at 1 has the runs of what it reads.",
+    )
     filter_efficiency: Annotated[Share, Field(gt=0)] = setting(1, "The share of events kept.")
     time_per_event: Distribution = setting("12s", "Drawn once per job.")
     size_per_event: Size = setting("512kB", "Of the output.")
@@ -199,6 +228,14 @@ class Step(Processing):
     input: Name | None = setting(None, "The task that feeds it. If left out: the one before.")
 
 
+class Cost(Settings):
+    """What a Resubmission's jobs cost, where that differs from its original's."""
+
+    task: Name | None = setting(None, "The original's task that it is for. If left out: all.")
+    time_per_event: Distribution | None = setting(None, "Jobs keep their number of events.")
+    cores: Cores | None = setting(None, "Weighs core-hours.")
+
+
 class RequestSpec(Processing, Computing, Delivering):
     """A ReqMgr2 request. The splitting keys describe its first task."""
 
@@ -208,7 +245,10 @@ class RequestSpec(Processing, Computing, Delivering):
     resubmits: Name | None = setting(
         None, "Makes it a Resubmission of this request's failed nodes."
     )
-    initial_task: Name | None = setting(None, "For a Resubmission: rerun only from this task.")
+    initial_task: Name | None = setting(
+        None, "For a Resubmission: rerun only from this task. It may be a path of WMCore's tasks."
+    )
+    costs: Annotated[tuple[Cost, ...], Field(max_length=1000)] = setting([], "")
     task: Name = setting("Task1", "The name of its first task.")
     chain: Annotated[tuple[Step, ...], Field(max_length=100)] = setting([], "")
     team: Name = setting("mc", "An agent pulls it only if it works for this team.")

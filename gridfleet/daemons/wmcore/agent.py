@@ -92,14 +92,13 @@ class Agent(Daemon[AgentSettings]):
         await tx.move_each(Element.AVAILABLE, Element.NEGOTIATING, claims)
 
     async def _acquire(self, tx: Transaction, claimed: list[Row]) -> None:
-        failed = []
-        for element in claimed:
-            flaw = read_plan(element["plan"]).flaw
-            if self.world.luck(element["key"], 1).happens("split", self.settings.failure_rate):
-                flaw = "the agent could not split it"
-            if flaw:
-                failed.append(change(element, reason=flaw))
-        await tx.move_each(Element.NEGOTIATING, Element.FAILED, failed)
+        failed = [
+            element["id"]
+            for element in claimed
+            if self.world.luck(element["key"], 1).happens("split", self.settings.failure_rate)
+        ]
+        reason = "the agent could not split it"
+        await tx.move(Element.NEGOTIATING, Element.FAILED, failed, reason=reason)
         await tx.move(Element.NEGOTIATING, Element.ACQUIRED, ids(claimed))
 
     async def _start(self, tx: Transaction, acquired: list[Row]) -> None:

@@ -1,6 +1,5 @@
 """GlobalWorkQueue: splits requests into elements, and cancels those that are no longer wanted."""
 
-from collections import defaultdict
 from functools import partial
 from sqlite3 import Row
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import elements, requests
 from gridfleet.daemons.model.eligibility import NODES_MAY_YET_FAIL
 from gridfleet.daemons.model.plans import Plan, Portion, read_plan
-from gridfleet.daemons.model.splitting import Slice
 from gridfleet.daemons.model.tasks import Kind
 
 _CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
@@ -32,12 +30,12 @@ _UNWANTED = f"""
     WHERE e.state IN {among(_ACTIVE)} AND e.due IS NOT NULL AND NOT ({elements.WANTED})
 """
 # A request that was assigned anew has done the work of its earlier attempts again.
-_FAILED_NODES = f"""
-    SELECT task.step, n.element, n.events, n.lumis, n.first_file, n.files
+_WITH_FAILED_NODES = f"""
+    SELECT task.step, n.element
     FROM task CROSS JOIN node n ON n.task = task.id CROSS JOIN element e ON e.id = n.element
     WHERE task.request = :request AND +task.kind = '{Kind.PRODUCTION}' AND n.state = {Node.FAILED}
       AND e.attempt = :attempt
-    ORDER BY task.step, n.id
+    GROUP BY task.step, n.element ORDER BY task.step, min(n.id)
 """
 
 
@@ -102,9 +100,11 @@ async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) 
 
 async def _failed_work(tx: Transaction, original: Row, plan: Plan) -> list[Portion]:
     """The input of the original's failed nodes: an element for each of its elements and tasks."""
-    groups = defaultdict(list)
-    failed = await tx.rows(_FAILED_NODES, request=original["id"], attempt=original["attempt"])
-    for step, element, *inputs in failed:
+    as_run, portions = read_plan(original["plan"]), []
+    which = {"request": original["id"], "attempt": original["attempt"]}
+    for step, id_ in await tx.rows(_WITH_FAILED_NODES, **which):
         if plan.spec.initial_task in (None, plan.steps[step].name):
-            groups[step, element].append(Slice(*inputs))
-    return [Portion(step, None, slices) for (step, _), slices in groups.items()]
+            (element,) = await tx.rows("SELECT * FROM element WHERE id = :id", id=id_)
+            failed = await elements.inputs_of(tx, element, as_run, step, Node.FAILED)
+            portions.append(Portion(step, None, failed))
+    return portions
