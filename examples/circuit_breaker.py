@@ -31,6 +31,7 @@ class BreakerSettings(Settings):
 class Breaker(Daemon[BreakerSettings]):
     name = "breaker"
     listens = (Transfer.RETRY, Transfer.NEW, Transfer.KILLED)  # all that changes COOLING_OFF
+    steps = ("hold",)
 
     async def cycle(self) -> int:
         settings = self.settings

@@ -20,7 +20,7 @@ from support import cli_json, command
 
 from gridfleet.chaos import trial
 from gridfleet.chaos.cases import Case, Drawn, Given, as_written
-from gridfleet.chaos.points import ALL_POINTS, POINTS, Point
+from gridfleet.chaos.points import ALL_POINTS, Point
 from gridfleet.cli.main import main
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import HOUR
@@ -211,7 +211,6 @@ def test_the_declared_points_are_those_in_the_daemons_source():
         "post_job": {"running", "deferred", "transferring"},
         "submitd": {"read queued", "record queued", "read submitted", "record submitted"},
     }
-    only_when_unsafe = {"pick up", "batch anew"}
     for name, daemon in DAEMONS.items():
         found = set()
         for module in (inspect.getmodule(daemon), *[staging] * (name == "submitd")):
@@ -222,7 +221,7 @@ def test_the_declared_points_are_those_in_the_daemons_source():
                     for _, verb, call in calls_in(getattr(services[owner], method)):
                         if verb == "call":
                             found |= {f"{owner}.{call}", f"{owner}.{call}.reply"}
-        assert set(POINTS[name]) == found - only_when_unsafe, name
+        assert {*daemon.points(), *daemon.unsafe_steps} == found, name
 
 
 async def test_a_run_passes_no_point_that_is_not_declared():

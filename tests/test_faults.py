@@ -1,6 +1,7 @@
 """Each kind of fault does what it says, and the fleet comes through it."""
 
 import sqlite3
+from pathlib import Path
 
 import pytest
 from support import HOUR, MINUTE, soak
@@ -181,9 +182,26 @@ async def test_the_outcomes_are_the_same_however_often_a_daemon_crashes(daemon):
         ({"kind": "crash", "rate": 1}, "for ever"),
         ({"kind": "poison", "target": "nobody"}, "no transfer is called 'nobody'"),
         ({"kind": "poison", "entity": "job", "error": "boom"}, "exit code"),
+        ({"kind": "crash", "point": "fts.sumbit"}, "did you mean 'fts.submit'"),
+        ({"kind": "pause", "target": "reporter", "point": "acquire"}, "no point of reporter"),
+        ({"kind": "lost-reply", "point": "fts.submit.reply"}, "no call; did you mean 'fts.submit'"),
+        ({"kind": "lost-reply", "target": "dbs", "point": "fts.submit"}, "no call of dbs"),
         ({"kind": "explode"}, "kind: must be"),
     ],
 )
 async def test_a_fault_that_could_not_strike_as_written_is_refused(fault, complaint):
     with pytest.raises(gridfleet.BadInput, match=complaint):
         await soak(COPY | {"faults": [fault]})
+
+
+async def test_a_plugins_points_are_checked_if_it_declares_its_steps():
+    async def restarts(example, daemon, point):
+        plugin = Path(__file__).parent.parent / "examples" / example
+        faults = [{"kind": "crash", "target": daemon, "point": point}]
+        async with gridfleet.load(COPY | {"faults": faults}, plugins=[plugin]) as fleet:
+            return (await fleet.soak()).metrics["daemon.restarts"]
+
+    assert await restarts("lossy_reporter.py", "reporter", "take") == 1
+    assert await restarts("circuit_breaker.py", "breaker", "hold") == 1
+    with pytest.raises(gridfleet.BadInput, match="did you mean 'hold'"):
+        await restarts("circuit_breaker.py", "breaker", "hodl")

@@ -1,7 +1,6 @@
 """Draws a mix of faults for a scenario. Each seed leaves kinds out, and every fault stops."""
 
 from gridfleet.chaos.dice import Dice
-from gridfleet.chaos.points import POINTS
 from gridfleet.daemons.grid.services import SERVICES
 from gridfleet.daemons.registry import DAEMONS
 from gridfleet.daemons.scenario import Scenario
@@ -94,5 +93,6 @@ def _particulars(dice: Dice, scenario: Scenario, kind: FaultKind) -> Table:
 
 
 def _point(dice: Dice, scenario: Scenario, daemon: str) -> Table:
-    """A plugin's points are not known before it has run."""
-    return {} if scenario.plugin_of(daemon) else {"point": dice.choice(POINTS[daemon])}
+    """A plugin's daemon may declare no steps."""
+    points = scenario.daemon(daemon).points()
+    return {"point": dice.choice(points)} if points else {}

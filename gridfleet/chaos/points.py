@@ -8,44 +8,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from gridfleet.common.virtual import VirtualClock
-from gridfleet.daemons.grid.service import REPLY
+from gridfleet.daemons.registry import DAEMONS
 
 _PASSES_PER_INSTANT = 200_000
-
-# Each daemon's transactions, and its calls as service.call. A test holds these to the source.
-_STEPS = {
-    "ms_transferor": "select, rucio.add_rules, record",
-    "ms_monitor": "select, rucio.completion, record",
-    "global_workqueue": "split, write, cancel",
-    "agent": "progress, rucio.hold_output, start, acquire, rucio.locations, pull",
-    "reqmgr": "derive",
-    "ms_rule_cleaner": "rucio.release, archive",
-    "operator": "actions, new, assignment-approved, completed, closed-out",
-    "dagman": "kill, start",
-    "post_job": "running, deferred, transferring",
-    "submitd": """condor.losses, diracx.given_up, reconcile, condor.acknowledge_losses,
-        diracx.acknowledge, request again, hpss.news, staged, hpss.acknowledge, condor.remove,
-        diracx.report, withdrawn, queue, read queued, record queued, admit, hpss.stage, requested,
-        read submitted, condor.submit, record submitted""",
-    "job_wrapper": "condor.progress, read, diracx.report, relay, condor.acknowledge_progress",
-    "stalled_job_agent": """diracx.presume_running, diracx.silent, condor.heartbeats,
-        diracx.judge, diracx.open_jobs""",
-    "asynch_transfer": "acquire, fts.submit, submitted",
-    "fts_monitor": "fts.results, report, fts.acknowledge, fts.cancel",
-    "reporter": "report",
-    "retry_manager": "release",
-    "dbs_publisher": "release, acquire, dbs.insert, record",
-}
-
-POINTS: Mapping[str, tuple[str, ...]] = {
-    daemon: tuple(
-        point
-        for step in map(str.strip, steps.split(","))
-        for point in ((step, step + REPLY) if "." in step else (step,))
-    )
-    for daemon, steps in _STEPS.items()
-}
-"""Before each transaction, and on both sides of each call, with every safeguard on."""
 
 
 class Point(NamedTuple):
@@ -53,7 +18,8 @@ class Point(NamedTuple):
     name: str
 
 
-ALL_POINTS = tuple(Point(daemon, name) for daemon, names in POINTS.items() for name in names)
+ALL_POINTS = tuple(Point(name, point) for name, each in DAEMONS.items() for point in each.points())
+"""Those of the built-in daemons, with every safeguard on."""
 
 
 class Moment(NamedTuple):

@@ -7,8 +7,11 @@ from pydantic import ConfigDict
 from gridfleet.common.loop import Member
 from gridfleet.common.session import Session
 from gridfleet.common.settings import Duration, Settings, setting
-from gridfleet.daemons.grid.services import Grid
+from gridfleet.daemons.grid.service import REPLY
+from gridfleet.daemons.grid.services import SERVICES, Grid
 from gridfleet.daemons.world.settings import World
+
+_SERVICES = {service.name for service in SERVICES}
 
 
 def every(default: str) -> Any:
@@ -31,6 +34,18 @@ class Daemon(Member, Generic[S]):
     """Subclass `Daemon[ItsSettings]`, and give `name`, `listens` and `cycle`."""
 
     settings_type: ClassVar[type[Settings]] = Settings
+    steps: ClassVar[tuple[str, ...] | None] = None
+    """Its transactions, and its calls as `service.call`. A plugin need not declare them."""
+    unsafe_steps: ClassVar[tuple[str, ...]] = ()
+    """Those that it takes only with a setting that brings a known bug back."""
+
+    @classmethod
+    def points(cls) -> tuple[str, ...]:
+        """Where a fault can strike it: before each of its steps, and after each call."""
+        points: list[str] = []
+        for step in cls.steps or ():
+            points += [step, step + REPLY] if step.partition(".")[0] in _SERVICES else [step]
+        return tuple(points)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

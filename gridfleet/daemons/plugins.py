@@ -152,6 +152,9 @@ def _daemons(module: ModuleType) -> Iterator[tuple[str, type[Daemon[Any]]]]:
             raise ValueError(f"{where}.name: {name!r} is taken by something that is no daemon")
         if not isinstance(listens, tuple | list) or not all(isinstance(e, Event) for e in listens):
             raise ValueError(f"{where}.listens: expected a tuple, such as (Transfer.RETRY,)")
+        steps: object = daemon.steps or ()
+        if not isinstance(steps, tuple | list) or not all(isinstance(s, str) for s in steps):
+            raise ValueError(f'{where}.steps: expected a tuple of names, such as ("hold",)')
         if inspect.isabstract(daemon) or not inspect.iscoroutinefunction(daemon.cycle):
             raise ValueError(f"{where} needs an `async def cycle(self)`")
         _check_settings(daemon.settings_type, where)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gridfleet.common.errors import suggest
 from gridfleet.common.units import NEVER
+from gridfleet.daemons.grid.service import REPLY
 from gridfleet.daemons.grid.services import SERVICES
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, Victim
@@ -93,6 +94,25 @@ def check_fault(scenario: Scenario, fault: Fault) -> None:
         raise BadKey(f"{where}.error", 'for a job this is an exit code, such as "8021"')
     if FORMS[fault.kind].aim is _Aim.NAME and fault.target != "*":
         _check_name(scenario, fault, f"{where}.target")
+    if fault.point:
+        _check_point(scenario, fault, fault.point)
+
+
+def _check_point(scenario: Scenario, fault: Fault, point: str) -> None:
+    lost_reply = fault.kind is FaultKind.LOST_REPLY
+    names = [name for name in scenario.daemon_names if lost_reply or fault.aims_at(name)]
+    daemons = list(map(scenario.daemon, names))
+    known = [each for daemon in daemons for each in (*daemon.points(), *daemon.unsafe_steps)]
+    if lost_reply:
+        calls = (each.removesuffix(REPLY) for each in known if each.endswith(REPLY))
+        known = [call for call in calls if fault.aims_at(call.partition(".")[0])]
+    elif any(daemon.steps is None for daemon in daemons):
+        return  # only the run can tell, and its summary names a fault that has not struck
+    if point not in known:
+        kind = "call" if lost_reply else "point"
+        whose = "" if fault.target == "*" else f" of {fault.target}"
+        problem = f"{point!r} is no {kind}{whose}; {suggest(point, known)}"
+        raise BadKey(f"faults.{fault.name}.point", problem)
 
 
 def _is_exit_code(text: str) -> bool:

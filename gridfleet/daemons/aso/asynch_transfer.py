@@ -32,6 +32,8 @@ class AsynchTransfer(Daemon[AsynchTransferSettings]):
 
     name = "asynch_transfer"
     listens = (Transfer.NEW, Transfer.RETRY, transfers.FILE_FREED)
+    steps = ("acquire", "fts.submit", "submitted")
+    unsafe_steps = ("pick up", "batch anew")
 
     async def cycle(self) -> int:
         if self.settings.pick_up_retry:

@@ -47,6 +47,7 @@ class DbsPublisher(Daemon[PublisherSettings]):
         *(*NODE.settled, *TRANSFER.settled),
         *(Request.COMPLETED, Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED),
     )
+    steps = ("release", "acquire", "dbs.insert", "record")
 
     async def cycle(self) -> int:
         session = self.session

@@ -48,6 +48,7 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
 
     name = "fts_monitor"
     listens = (FILE_ENDED, HANDED_OVER, Transfer.KILLED)
+    steps = ("fts.results", "report", "fts.acknowledge", "fts.cancel")
 
     async def cycle(self) -> int:
         fts = self.grid.fts

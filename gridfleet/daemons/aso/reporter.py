@@ -36,6 +36,7 @@ class Reporter(Daemon[ReporterSettings]):
 
     name = "reporter"
     listens = (transfers.RESULTS,)
+    steps = ("report",)
 
     async def cycle(self) -> int:
         async with self.session.transaction("report") as tx:

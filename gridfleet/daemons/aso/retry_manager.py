@@ -19,6 +19,7 @@ class RetryManager(Daemon[RetryManagerSettings]):
 
     name = "retry_manager"
     listens = (Transfer.RETRY,)
+    steps = ("release",)
 
     async def cycle(self) -> int:
         await self.session.batch("release", TRANSFER, _COOLED_OFF, self._release)

@@ -38,6 +38,7 @@ class Dagman(Daemon[DagmanSettings]):
 
     name = "dagman"
     listens = (Node.UNSUBMITTED, Node.COOLOFF, Element.CANCEL_REQUESTED, TASK_KILLED)
+    steps = ("kill", "start")
 
     async def cycle(self) -> int:
         session, delay = self.session, self.settings.prejob_delay

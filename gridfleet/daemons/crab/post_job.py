@@ -137,6 +137,7 @@ class PostJob(Daemon[PostJobSettings]):
         *(Job.DONE, Job.ERROR, Job.KILLED, Job.HELD, Node.DEFERRED, Node.TRANSFERRING),
         *(Transfer.DONE, Transfer.FAILED),
     )
+    steps = ("running", "deferred", "transferring")
 
     async def cycle(self) -> int:
         for state, query, step in (

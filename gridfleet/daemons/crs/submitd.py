@@ -66,6 +66,19 @@ class Submitd(Daemon[SubmitdSettings]):
         *(state for state in Job if state not in (Job.RUNNING, Job.EXPORTING)),
         *(InputFile.UNKNOWN, Report.FAILED, hpss.PROGRESS, condor.LOST),
     )
+    steps = (
+        *("condor.losses", "diracx.given_up", "reconcile", "condor.acknowledge_losses"),
+        *("diracx.acknowledge", "request again", "hpss.news", "staged", "hpss.acknowledge"),
+        *("condor.remove", "diracx.report", "withdrawn", "queue", "read queued", "record queued"),
+        *(
+            "admit",
+            "hpss.stage",
+            "requested",
+            "read submitted",
+            "condor.submit",
+            "record submitted",
+        ),
+    )
 
     async def cycle(self) -> int:
         await self._reconcile()

@@ -72,6 +72,7 @@ class JobWrapper(Daemon[JobWrapperSettings]):
 
     name = "job_wrapper"
     listens = (condor.PROGRESS,)
+    steps = ("condor.progress", "read", "diracx.report", "relay", "condor.acknowledge_progress")
 
     async def cycle(self) -> int:
         if not (passed := await self.grid.condor.progress()):

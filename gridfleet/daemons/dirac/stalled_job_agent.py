@@ -39,6 +39,10 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
 
     name = "stalled_job_agent"
     listens = (*REPORT.live, *JOB.settled, *_IN_A_SLOT, Job.CREATED, INBOX_READ)
+    steps = (
+        *("diracx.presume_running", "diracx.silent", "condor.heartbeats", "diracx.judge"),
+        "diracx.open_jobs",
+    )
 
     async def cycle(self) -> int:
         diracx, patience = self.grid.diracx, self.settings.stalled_after

@@ -57,6 +57,7 @@ class Agent(Daemon[AgentSettings]):
         *(state for state in Node if state not in WANTS_A_SLOT),
         *(COPIED, requests.EDITED),
     )
+    steps = ("progress", "rucio.hold_output", "start", "acquire", "rucio.locations", "pull")
 
     async def cycle(self) -> int:
         """An element takes one step per cycle, so the steps are taken last first."""

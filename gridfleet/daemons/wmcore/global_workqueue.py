@@ -54,6 +54,7 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
 
     name = "global_workqueue"
     listens = (Request.STAGED, Request.COMPLETED, Request.ABORTED_COMPLETED, *_CANCELLING)
+    steps = ("split", "write", "cancel")
 
     async def cycle(self) -> int:
         splits: dict[int, _Split] = {}

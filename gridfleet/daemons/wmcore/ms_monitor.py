@@ -32,6 +32,7 @@ class MsMonitor(Daemon[MonitorSettings]):
 
     name = "ms_monitor"
     listens = (Request.STAGING, COPIED)
+    steps = ("select", "rucio.completion", "record")
 
     async def cycle(self) -> int:
         staging = await self.session.select("select", REQUEST, _STAGING, self._needs)

@@ -37,6 +37,7 @@ class MsRuleCleaner(Daemon[CleanerSettings]):
 
     name = "ms_rule_cleaner"
     listens = (*_ARCHIVE, *ELEMENT.settled)
+    steps = ("rucio.release", "archive")
 
     async def cycle(self) -> int:
         delay = self.settings.archive_delay

@@ -25,6 +25,7 @@ class MsTransferor(Daemon[TransferorSettings]):
 
     name = "ms_transferor"
     listens = (Request.ASSIGNED,)
+    steps = ("select", "rucio.add_rules", "record")
 
     async def cycle(self) -> int:
         assigned = await self.session.select("select", REQUEST, _ASSIGNED, self._with_rule)

@@ -35,6 +35,7 @@ class Operator(Daemon[OperatorSettings]):
         *(Request.NEW, Request.ASSIGNMENT_APPROVED, Request.COMPLETED, Request.CLOSED_OUT),
         *(Publication.PUBLISHED, Publication.FAILED),
     )
+    steps = ("actions", "new", "assignment-approved", "completed", "closed-out")
 
     async def cycle(self) -> int:
         session, delay = self.session, self.settings.delay

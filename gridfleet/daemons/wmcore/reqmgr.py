@@ -59,6 +59,7 @@ class ReqMgr(Daemon[ReqMgrSettings]):
 
     name = "reqmgr"
     listens = (*Element, *_WINDING_UP)
+    steps = ("derive",)
 
     async def cycle(self) -> int:
         await self.session.batch("derive", REQUEST, _IN_PROGRESS, self._derive)
