@@ -44,7 +44,7 @@ def check(
     plugins: tuple[Plugin, ...],
     as_json: bool,
 ) -> None:
-    """Validate a scenario without running it, and do its timer arithmetic.
+    """Validate a scenario without running it, do its timer arithmetic, and weigh its load.
 
     SCENARIO is a bundled name or a file; demo by default. Exits 2 if it is not valid, and
     otherwise 0, whatever the warnings.

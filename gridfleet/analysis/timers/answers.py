@@ -21,6 +21,8 @@ class Code(StrEnum):
     COPY_TOO_LONG = "copy-outlasts-monitor"
     NO_SECOND_INJECTION = "deferral-outlasts-post-job"
     OUTAGE = "outage-not-survived"
+    OVERLOAD = "queue-outlasts-timeout"
+    FALLS_BEHIND = "load-exceeds-capacity"
     UNREACHABLE = "attempts-never-happen"
     ABSURD_WAIT = "absurd-wait"
     UNUSED = "setting-has-no-effect"

@@ -1,9 +1,10 @@
 """All the timer arithmetic of one scenario, and what it leaves out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from gridfleet.analysis.timers import outages, stageout
 from gridfleet.analysis.timers.answers import Finding, OutageVerdict, Period, Timers
+from gridfleet.analysis.timers.capacity import overloads
 from gridfleet.analysis.timers.cooloffs import Nodes, Publications
 from gridfleet.analysis.timers.curves import MAX_FOLLOWED
 from gridfleet.analysis.timers.routes import Route, has_work, routes
@@ -19,7 +20,7 @@ from gridfleet.daemons.world.samples import Samples
 MAX_PERIODS = 20
 
 
-def examine(scenario: Scenario, samples: Iterable[Samples] = ()) -> Timers:
+def examine(scenario: Scenario, samples: Sequence[Samples] = ()) -> Timers:
     links, in_force = routes(scenario, samples), list(_in_force(scenario).items())
     periods = [_Period(start, settings, links) for start, settings in in_force[:MAX_PERIODS]]
     first = periods[0]
@@ -38,9 +39,11 @@ def examine(scenario: Scenario, samples: Iterable[Samples] = ()) -> Timers:
         )
     if len(in_force) > MAX_PERIODS:
         notes.append(f"Settings from {show_duration(in_force[MAX_PERIODS][0])} on are not checked.")
+    bounds = [period.bounds() for period in periods]
+    overloaded = overloads(dict(in_force), samples, of_links=bounds[0].transfer is not None)
     return Timers(
-        [*_warnings(periods), *lost],
-        [period.bounds() for period in periods],
+        [*_warnings(periods), *lost, *overloaded],
+        bounds,
         verdicts,
         list(dict.fromkeys([*notes, *_left_out(scenario, verdicts)])),
     )

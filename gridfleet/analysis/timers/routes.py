@@ -1,7 +1,7 @@
 """The links that a scenario's transfers can take, and how long a copy on each can last."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gridfleet.common.distributions import Distribution
@@ -10,6 +10,7 @@ from gridfleet.daemons.model.work import RequestSpec, TaskSpec, Work
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.faults import Fault, FaultKind
 from gridfleet.daemons.world.samples import Measured, Sampled, Samples
+from gridfleet.daemons.world.services import FtsSettings
 from gridfleet.daemons.world.sites import link_name
 
 QUANTILE = 0.999
@@ -68,22 +69,33 @@ def routes(scenario: Scenario, samples: Iterable[Samples]) -> list[Route]:
     ]
 
 
+def replayed(
+    scenario: Scenario, ends: Sequence[str], samples: Measured | None
+) -> tuple[FtsSettings, Distribution | Measured]:
+    """A link's settings and durations. Samples come after `[[links]]`, and before `grid.fts`."""
+    link, own = scenario.link(*ends), scenario.overrides(*ends)
+    if not samples:
+        return link, link.duration
+    measured = {
+        "throughput": NEVER,
+        "failure_rate": len(samples.failures) / len(samples.durations),
+        "errors": Counter(samples.failures) or link.errors,
+    }
+    return link.replace(**measured | own), own.get("duration", samples)
+
+
 def _route(scenario: Scenario, flow: _Flow, samples: Measured | None) -> Route:
-    link = scenario.link(*flow.ends)
-    (copy, bounded), throughput, fails = _longest(link.duration), link.throughput, link.failure_rate
-    if samples:  # they come after `[[links]]`, and before `grid.fts`
-        own = scenario.overrides(*flow.ends)
-        throughput = own.get("throughput", NEVER)
-        fails = own.get("failure_rate", len(samples.failures))
-        if "duration" not in own:
-            copy, bounded = max(samples.durations), True
+    link, duration = replayed(scenario, flow.ends, samples)
+    (copy, bounded), throughput = _longest(duration), link.throughput
     if throughput < NEVER:
         copy = NEVER if flow.size >= NEVER else min(copy + flow.size * SECOND // throughput, NEVER)
     crowded = flow.files > link.slots_per_link
-    return Route(*flow.ends, flow.of_jobs, copy, bounded, bool(fails), crowded)
+    return Route(*flow.ends, flow.of_jobs, copy, bounded, link.failure_rate > 0, crowded)
 
 
-def _longest(duration: Distribution) -> tuple[int, bool]:
+def _longest(duration: Distribution | Measured) -> tuple[int, bool]:
+    if isinstance(duration, Measured):
+        return max(duration.durations), True
     if duration.uniform:
         return duration.uniform.max, True
     if (longest := duration.quantile(QUANTILE)) == duration.median:
