@@ -33,6 +33,10 @@ def growth() -> Iterator[str]:
     for jobs, rounds in ((10_000, ROUNDS), (100_000, 1), (1_000_000, 1)):
         usage = median([crab_task(jobs) for _ in range(rounds)])
         yield f"{jobs:,} jobs {usage}, {usage.seconds / jobs * 1000:.2f} ms a job"
+    for jobs in (600, 6_000, 60_000):  # on 100 slots, so nearly all of them wait in the queue
+        Path("backlog.toml").write_text(f'jobs = [{{ count = {jobs}, runtime = "24h" }}]\n')
+        usage = soak("backlog.toml")
+        yield f"a backlog of {jobs:,} jobs {usage}, {usage.seconds / jobs * 1000:.2f} ms a job"
 
 
 def cms_day() -> Iterator[str]:

@@ -258,6 +258,25 @@ async def test_a_broken_site_is_avoided_only_after_certain_codes(preset, code, a
     assert ("FAILED" not in run.states["node"]) == avoided
 
 
+async def test_wmagent_limits_retries_by_the_type_of_job():
+    requests = [
+        {"name": "gen", "events": 10, "time_per_event": "1s"},
+        {"name": "dqm", "input_dataset": "d", "splitting": "Harvest", "time_per_event": "1s"},
+    ]
+    datasets = [{"name": "d", "files": 1, "events_per_file": 10}]
+    grid = {"condor": {"failure_rate": 1}}
+    run = await under("wmagent", requests=requests, datasets=datasets, grid=grid)
+    assert not run.summary.violations
+    assert attempts(run, "node") == {
+        "gen/1/1": 4,
+        "gen/1/LogCollect": 2,
+        "gen/1/Cleanup": 3,
+        "dqm/1/1": 5,
+        "dqm/1/LogCollect": 2,
+        "dqm/1/Cleanup": 3,
+    }
+
+
 @pytest.mark.parametrize(("copy", "hours"), [("1h", 6), ("7h", 12)])
 async def test_ms_monitor_looks_again_only_every_six_hours(copy, hours):
     work = {"requests": [{"input_dataset": "d"}], "datasets": [{"name": "d", "files": 1}]}
@@ -284,3 +303,24 @@ async def test_a_running_tasks_first_file_is_published_at_once(preset, second):
 async def test_a_block_that_dbs_refuses_is_no_longer_retried(preset, tries):
     run = await under(preset, transfers=[{}], grid={"dbs": {"failure_rate": 1}})
     assert list(attempts(run, "publication").values()) == [tries]
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "verdict", "words"),
+    [
+        ("crab-today", {"faults": [hang("never")]}, "blocked", "idle for 7d is removed"),
+        ("crab-today", {"faults": [hang("never") | {"at": "30m"}]}, "blocked", "out for good"),
+        ("wmagent", {"grid.condor.stall_rate": 1}, "blocked", "Condor removes it"),
+        (
+            "wmagent",
+            {"grid.condor.stall_rate": 1, "grid.condor.running_timeout": "never"},
+            "impossible",
+            "stalled_after is never",
+        ),
+    ],
+)
+async def test_why_knows_which_limit_will_end_a_job(preset, changes, verdict, words):
+    run = await soak({"extends": preset, "tasks": [{"jobs": 1}], "until": "10h"}, changes)
+    (cause,) = [group["cause"] for group in run.summary.why]
+    assert (cause["verdict"], words in cause["reason"]) == (verdict, True)
+    assert not run.summary.violations

@@ -73,3 +73,12 @@ async def test_a_chains_later_task_reads_from_the_requests_destination():
     run = await run_of(down("OUT", at=f"{delivered}s"), requests=[request])
     assert [row.id for row in run.rows("node", to="FAILED")] == ["r/1/Reco/1"]
     assert run.reasons("job", "ERROR") == {UNREADABLE: 3}
+
+
+@pytest.mark.parametrize(("duration", "verdict"), [("5h", "blocked"), ("never", "impossible")])
+async def test_why_names_the_storage_that_holds_an_import_up(duration, verdict):
+    faults = down("A", effect="hang", duration=duration)
+    run = await soak({"sites": SITES, "faults": faults, "jobs": [{}], "until": "1h"})
+    (cause,) = [group["cause"] for group in run.summary.why]
+    assert cause["verdict"] == verdict
+    assert cause["reason"].endswith("(fault A), so its input cannot be read")

@@ -62,7 +62,7 @@ class Transfers:
         return curve.followed_to_the_end or self.starts(curve, curve.followed).least >= patience
 
     def can_time_out(self, route: Route) -> bool:
-        return not route.bounded or route.copy > self._bare.monitor.timeout
+        return not route.bounded or route.copy > self._bare.monitor.least_patience
 
     def warnings(self) -> Iterator[Finding]:
         if self._bare.picked_up and any(self.curves.worst.longest):
@@ -73,14 +73,16 @@ class Transfers:
             )
         else:
             yield from self.curves.flaws()
-        timeout = self._bare.monitor.timeout
+        monitor = self._bare.monitor
+        timeout = monitor.least_patience
+        key = "timeout" if timeout == monitor.timeout else "job_timeout"
         if slow := [route for route in self._routes if timeout < route.copy < NEVER]:
             route = _slowest(slow)
             extent = "can take" if route.bounded else "in a thousand takes"
             yield Finding(
                 Code.COPY_TOO_LONG,
                 f"A copy {extent} {show_duration(route.copy)} on {route.link}, which is longer "
-                f"than daemons.fts_monitor.timeout ({show_duration(timeout)}).",
+                f"than daemons.fts_monitor.{key} ({show_duration(timeout)}).",
             )
         if self._of_jobs and self._awaited.patience.least < NEVER:
             yield from self._against_post_job()
@@ -102,7 +104,8 @@ class Transfers:
             why = f"{gives_up} on a job's output"
             yield from self.curves.unreachable(self.starts, patience.most, why)
         deferral = next_multiple(post_job.defer, post_job.interval)
-        if post_job.injection_failure_rate and deferral >= post_job.timeout:
+        defers = post_job.injection_failure_rate and post_job.defer_failed_injection
+        if defers and deferral >= post_job.timeout:
             yield Finding(
                 Code.NO_SECOND_INJECTION,
                 "A failed injection is never tried again: daemons.post_job.defer is "

@@ -29,11 +29,12 @@ from gridfleet.daemons.grid import lanes
 from gridfleet.daemons.grid.condor import Condor
 from gridfleet.daemons.grid.hpss import Hpss
 from gridfleet.daemons.grid.negotiator import BUSY, IDLE
-from gridfleet.daemons.grid.timeline import read_ad
+from gridfleet.daemons.grid.storage import HOLDERS
+from gridfleet.daemons.grid.timeline import Cut, read_ad
 from gridfleet.daemons.model.jobs import IN_CONDOR
 from gridfleet.daemons.model.tasks import Kind
 from gridfleet.daemons.model.work import JobSpec
-from gridfleet.daemons.world.faults import Effect
+from gridfleet.daemons.world.faults import Effect, Facet
 
 _THRASHING = 2
 """Evictions of one job's input that are no longer bad luck."""
@@ -74,14 +75,19 @@ _RUNS = f"""
 """
 _FROZEN = f"r.phase = {BUSY} AND r.silent_from <= :now AND :now < r.silent_until"
 _IDLE = f"SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {IDLE}"
+_LIMITED = f"r.cut IS '{Cut.RAN_TOO_LONG}'"
 _MATCHED = f"""
     SELECT job.id, coalesce(r.news, r.lost, {NEVER}), r.site,
            CASE WHEN r.news <= :now THEN 'news' WHEN r.news IS NULL AND r.lost <= :now THEN 'lost'
-                WHEN {_FROZEN} THEN 'frozen' END
-    {_RUNS} AND r.phase != {IDLE} AND r.site IS NOT NULL
+                WHEN {_FROZEN} THEN 'frozen' END, {_LIMITED}
+    {_RUNS} AND r.phase != {IDLE} AND coalesce(r.site, r.lost) IS NOT NULL
+"""
+_IMPORTING = f"""
+    SELECT job.id, coalesce(r.news, {NEVER}), r.site, r.cluster, r.started, {_LIMITED}
+    {_RUNS} AND r.phase = {BUSY} AND coalesce(r.imported, r.ends) > :now AND r.news > :now
 """
 _SILENT = f"""
-    SELECT job.id, {NEVER}, r.silent_until >= {NEVER},
+    SELECT job.id, {NEVER}, r.silent_until >= {NEVER}, {_LIMITED},
            (SELECT json_extract(profile, '$.local') FROM task WHERE id = job.task)
     FROM condor_run r CROSS JOIN job ON r.job = job.id AND r.attempt = job.attempt
     WHERE {_FROZEN} AND +job.state IN {among(IN_CONDOR)} AND job.error IS NULL
@@ -117,8 +123,10 @@ def rules(scene: Scene) -> Rules:
     yield Rule("job", _RESTAGED, partial(_thrashing, scene))
     yield Rule("job", _IDLE, partial(_idle, scene, slots))
     yield Rule("job", _MATCHED, partial(_matched, slots))
+    if having(Effect.HANG, scene.scenario.storage_outages):
+        yield Rule("job", _IMPORTING, partial(_storage_hangs, scene))
     yield Rule("job", _SILENT, partial(_frozen, scene))
-    yield Rule("job", _OUTSIDE, _outside)
+    yield Rule("job", _OUTSIDE, partial(_outside, scene))
     yield Rule("job", _RESTING.format(held_limit=limit), partial(_resting, limit))
     yield Link("job", "input_file", _BAD_FILES)
 
@@ -190,38 +198,75 @@ def _thrashing(scene: Scene) -> Hold:
 
 def _idle(scene: Scene, slots: Slots, cluster: int) -> Hold:
     ((ad,),) = scene.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
-    return slots.shortage(read_ad(ad).sites) or turn(Condor.name, "match it")
+    if not (shortage := slots.shortage(read_ad(ad).sites)):
+        return turn(Condor.name, "match it")
+    query = f"SELECT min(queued) FROM condor_run WHERE phase = {IDLE} AND cluster = :id"
+    ((oldest,),) = scene.tuples(query, id=cluster)
+    expiry = oldest + scene.scenario.grid.condor.idle_timeout
+    return shortage._replace(until=min(shortage.until, expiry))
 
 
-def _matched(slots: Slots, site: str, turning_point: str | None) -> Hold | None:
+def _matched(slots: Slots, site: str, turning_point: str | None, limited: bool) -> Hold | None:
     if turning_point == "news":
         return turn(JobWrapper.name, "report what it has done in its slot")
     if turning_point == "lost":
         return turn(Submitd.name, "learn that Condor has lost it")
     if outage := slots.outage(site):
-        return Hold(outage.cause("no job runs there", Condor.name))
+        return Hold(outage.cause("no job runs there", Condor.name, escapes=limited))
     if turning_point == "frozen":
         return None
     return Hold(Cause(Verdict.WAITING, "running", "it is running", JobWrapper.name), relayed=True)
 
 
-def _frozen(scene: Scene, for_good: bool, local: bool) -> Hold:
+def _storage_hangs(
+    scene: Scene, site: str, cluster: int, started: int, limited: bool
+) -> Hold | None:
+    """Every replica of some part of its input is out, and it waits for the first to be back."""
+    ((ad,),) = scene.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
+    if (reads := read_ad(ad).reads) is None:
+        return None
+    faults, where = scene.scenario.storage_outages, {"dataset": reads.dataset, "time": started}
+    for block in reads.blocks or [None]:
+        holders = [name for (name,) in scene.tuples(HOLDERS, block=block, **where)]
+        outages = [
+            Outage((f for f in faults if f.hits_site(name, Facet.STORAGE)), scene.now)
+            for name in holders or [reads.site or site]
+        ]
+        if all(outages) and (hung := [o for o in outages if having(Effect.HANG, o.faults)]):
+            first_back = min(hung, key=lambda outage: outage.end)
+            return Hold(first_back.cause("its input cannot be read", Condor.name, escapes=limited))
+    return None
+
+
+def _frozen(scene: Scene, for_good: bool, limited: bool, local: bool) -> Hold:
     reason = "it has frozen in its slot"
-    if not local:
+    if not local and _has_stall_timers(scene):
         patience = show_duration(scene.settings(StalledJobAgent).failed_after)
         reason += f", and is failed once it has been silent for {patience}"
         daemon = StalledJobAgent.name if for_good else JobWrapper.name
         return Hold(Cause(Verdict.BLOCKED, "frozen", reason, daemon, "`gridfleet job kill`"))
-    reason += f"{' for good' * for_good}, and a local job is not watched by DIRAC"
+    if limited:
+        reason += ", and Condor removes it once it has run for too long"
+        return Hold(Cause(Verdict.BLOCKED, "frozen", reason, Condor.name, "`gridfleet job kill`"))
+    if for_good:
+        reason += " for good"
+    if local:
+        reason += ", and a local job is not watched by DIRAC"
+    else:
+        reason += ", and daemons.stalled_job_agent.stalled_after is never"
     verdict = Verdict.IMPOSSIBLE if for_good else Verdict.BLOCKED
     settings = ("grid.condor.stall_duration=1h",) if for_good else ()
     remedy = "`gridfleet job kill`, or let frozen runs carry on"
     return Hold(Cause(verdict, "frozen", reason, None, remedy, settings))
 
 
-def _outside(unstarted: bool, watched: bool) -> Hold:
+def _has_stall_timers(scene: Scene) -> bool:
+    return scene.settings(StalledJobAgent).stalled_after < NEVER
+
+
+def _outside(scene: Scene, unstarted: bool, watched: bool) -> Hold:
     reason = f"it is for a wrapper outside gridfleet to {'start' if unstarted else 'finish'} it"
-    if watched and not unstarted:
+    if watched and not unstarted and _has_stall_timers(scene):
         reason += ", or for stalled_job_agent to fail it for its silence"
     remedy = "send its reports to the DiracX routes of `gridfleet serve` or `up`"
     return Hold(Cause(Verdict.WAITING, "outside-wrapper", reason, None, remedy))

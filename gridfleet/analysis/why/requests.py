@@ -58,7 +58,8 @@ def rules(scene: Scene) -> Rules:
             return _staging(scene, plan, placed.name, placements(placed.dataset.name))
         return turn(MsMonitor.name, "make it staged")
 
-    yield Rule("request", rule("due, name, attempt, plan", Request.STAGING), staging)
+    next_look = f"iif(due < {NEVER}, due, 0)"
+    yield Rule("request", rule(f"{next_look}, name, attempt, plan", Request.STAGING), staging)
     yield Rule(
         "request",
         f"SELECT id, due {_UNSPLIT} AND NOT EXISTS (SELECT 1 {_ORIGINAL})",

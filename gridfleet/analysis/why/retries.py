@@ -143,6 +143,8 @@ def _looping(
     error = _plain(error or "")
     if _policy(scene, machine.entity, error).max_attempts < NEVER:
         return None
+    if machine is NODE and _has_another_limit(scene, json.loads(where)[0], error):
+        return None
     passing = any(f.complaint in error and f.end < NEVER for f in scene.scenario.faults)
     if _always_fails(scene, machine.entity, json.loads(where)):
         failures = "every attempt fails"
@@ -159,6 +161,17 @@ def _looping(
     overridden = error != EXISTS and getattr(scene.scenario.retry, machine.entity).overrides
     settings = () if overridden else (setting,)
     return Hold(Cause(Verdict.LOOPING, "endless-retries", reason, None, remedy, settings))
+
+
+def _has_another_limit(scene: Scene, task: int, error: str) -> bool:
+    """Whether PostJob will give up on a node, though `retry.node` would not."""
+    settings, wall_limit = scene.settings(PostJob), scene.scenario.grid.wrapper.wall_limit
+    if settings.wall_time_budget is not None and wall_limit < NEVER and "exit code" in error:
+        return True
+    query = "SELECT json_extract(profile, '$.job_type') FROM task WHERE id = :task"
+    ((job_type,),) = scene.tuples(query, task=task)
+    own = settings.max_attempts_by_type.get(job_type, NEVER)
+    return scene.scenario.retry.node.replace(max_attempts=own).for_error(error).max_attempts < NEVER
 
 
 def _policy(scene: Scene, entity: str, error: str) -> RetryPolicy:

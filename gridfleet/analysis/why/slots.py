@@ -8,7 +8,7 @@ from gridfleet.analysis.stalls import compute_outages
 from gridfleet.analysis.why.answers import Cause, Verdict
 from gridfleet.analysis.why.outages import Outage
 from gridfleet.analysis.why.scene import Hold, Scene, fillers, listed
-from gridfleet.common.units import NEVER
+from gridfleet.common.units import NEVER, show_duration
 from gridfleet.daemons.grid.condor import Condor
 from gridfleet.daemons.grid.negotiator import BUSY
 from gridfleet.daemons.model.work import Computing
@@ -63,7 +63,10 @@ class Slots:
         until = min([*(outage.end for outage in closed), *(frees[site] for site in working)])
         if not working:
             outage = Outage((fault for each in closed for fault in each.faults), self._scene.now)
-            cause = outage.cause("no job runs there", Condor.name, escapes=until < NEVER)
+            effect, timeout = "no job runs there", self._scene.scenario.grid.condor.idle_timeout
+            if timeout < NEVER:
+                effect += f", and one that is idle for {show_duration(timeout)} is removed"
+            cause = outage.cause(effect, Condor.name, escapes=min(until, timeout) < NEVER)
             return Hold(cause, until)
         holders = sum((taken[site] for site in working), Counter[str]())
         reason = f"every slot at {listed(working)} is taken, by {fillers(holders)}"

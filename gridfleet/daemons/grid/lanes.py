@@ -13,7 +13,11 @@ from gridfleet.daemons.world.faults import Passage
 
 QUEUED, ACTIVE, ENDED, ACKNOWLEDGED = range(4)
 OPEN = f"phase < {ENDED}"
-"""Spelled exactly so wherever the partial indexes are to be used."""
+"""Spelled exactly so wherever the partial indexes are to be used.
+
+SQLite searches by this range even if the phase is also given with `=`, and reads the whole queue.
+So a phase is picked by a second bound, or by the index's own order.
+"""
 
 
 class Lanes(Service):
@@ -55,7 +59,7 @@ class Lanes(Service):
         in_lane = f"FROM {self.table} WHERE {OPEN} AND lane = :lane"
         for lane in sorted(set(lanes)):
             ((active, queued),) = await tx.rows(
-                f"""SELECT (SELECT count(*) {in_lane} AND phase = {ACTIVE}),
+                f"""SELECT (SELECT count(*) {in_lane} AND phase > {QUEUED}),
                            (SELECT count(*) FROM (
                                 SELECT 1 {in_lane} AND phase = {QUEUED} LIMIT :slots))""",
                 lane=lane,
@@ -69,8 +73,8 @@ class Lanes(Service):
 
     async def _queue(self, tx: Transaction, lane: str, count: int) -> list[Row]:
         return await tx.rows(
-            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND phase = {QUEUED} "
-            "ORDER BY id LIMIT :count",
+            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND +phase = {QUEUED} "
+            "ORDER BY phase, id LIMIT :count",
             lane=lane,
             count=count,
         )

@@ -13,7 +13,8 @@ from gridfleet.common.units import NEVER
 from gridfleet.daemons.grid.timeline import Payload
 from gridfleet.daemons.model import resubmissions, tasks
 from gridfleet.daemons.model.plans import Plan, read_plan
-from gridfleet.daemons.model.tasks import Kind, Profile
+from gridfleet.daemons.model.tasks import JobType, Kind, Profile
+from gridfleet.daemons.model.work import Algorithm
 
 EDITED = Signal("request/edited")
 
@@ -71,6 +72,7 @@ async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row
     }
     (request,) = await tx.create(status, [row])
     for number, (step, _, processing) in enumerate(plan.steps):
+        harvests = processing.splitting is Algorithm.HARVEST
         profile = Profile(
             payload=Payload(
                 runtime=processing.time_per_event,
@@ -83,6 +85,7 @@ async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row
             dataset=None if number else plan.dataset,
             outputs=1,
             output_size=processing.size_per_event * processing.filter_efficiency,
+            job_type=JobType.HARVESTING if harvests else None,
         )
         await tasks.create(
             tx,
@@ -97,13 +100,12 @@ async def create(tx: Transaction, name: str, plan: Plan, status: Request) -> Row
             step=number,
         )
     payload = Payload(runtime=spec.cleanup_time, sampled=False)
-    chore = Profile(payload=payload, queue=spec.queue, max_tries=0)
-    for number, step in enumerate(("LogCollect", "Cleanup")):
+    for number, step in enumerate((JobType.LOG_COLLECT, JobType.CLEANUP)):
         await tasks.create(
             tx,
             Kind.AUXILIARY,
             f"{name}/{step}",
-            chore,
+            Profile(payload=payload, queue=spec.queue, max_tries=0, job_type=step),
             priority=spec.priority,
             request=request,
             step=number,
