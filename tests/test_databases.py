@@ -16,6 +16,7 @@ from gridfleet.common import mqtt
 from gridfleet.common.errors import BadInput
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.store import schema
+from gridfleet.common.store.migrations import RUN
 
 OPENERS = (
     ("status",),
@@ -62,7 +63,7 @@ async def _made():
         (lambda: DB.write_text("seed = 1\n" * 100), "not a gridfleet database"),
         (of_another_program, "not a gridfleet database"),
         (lambda: DB.write_bytes(DB.read_bytes()[:20_000]), "is damaged"),
-        (lambda: execute(f"PRAGMA user_version = {schema.FORMAT + 1}"), "written by a newer"),
+        (lambda: execute(f"PRAGMA user_version = {RUN.number + 1}"), "written by a newer"),
         (from_a_later_version, "cannot read moon"),
     ],
 )
@@ -99,12 +100,12 @@ def test_force_replaces_nothing_but_a_gridfleet_database(make):
 
 @pytest.mark.usefixtures("_made")
 def test_force_keeps_the_old_file_if_the_disk_fills_as_the_new_one_is_closed():
-    """Its journal fits, and the file itself does not: SQLite empties the journal as it grows."""
+    """The samples reach the file at once, and the transfers only when its journal is emptied."""
     rows = "".join(f"A,B,{n},\n" for n in range(1, 350_000))
     Path("m.csv").write_text(f"source,destination,duration,error\n{rows}")
     Path("s.toml").write_text(
         'grid.fts.samples = "m.csv"\nsites = [{name = "A"}, {name = "B"}]\n'
-        'transfers = [{source = "A", destination = "B"}]'
+        'transfers = [{source = "A", destination = "B", count = 5000}]'
     )
     cli("init", "s.toml", "--db", "whole.db")
     limit, before = Path("whole.db").stat().st_size - 4096, files()

@@ -64,9 +64,7 @@ async def test_a_pause_lasts_its_time_though_the_soak_stops_in_it():
 
 def test_work_that_is_submitted_to_a_stopped_soak_wakes_its_daemons():
     Path("s.toml").write_text('transfers = [{ at = "9d" }]')
-    Path("j.jdf").write_text(
-        "[main]\nname = j\nnum_inputs = 0\nnum_outputs = 0\n[exec-0]\nexec = x\n"
-    )
+    Path("j.jdf").write_text("[main]\nnum_inputs = 0\nnum_outputs = 0\n[exec-0]\nexec = x\n")
     run("soak", "s.toml", "--until", "1h", status=4)
     run("job", "create", "j.jdf")
     run("job", "submit", "j")

@@ -37,7 +37,7 @@ def _add_maker(verb: str, about: str, *, submit: bool) -> None:
     @work.from_file
     @options.asynchronous
     async def make(file: Path, name: str | None, changes: Changes, db: Path, as_json: bool) -> None:
-        with open_record(db) as record:
+        with open_record(db, write=True) as record:
             numbers, notices = await create_jobs(record, file, name, changes, submit=submit)
             made = details.jobs_numbered(record.db, numbers)
         if as_json:
@@ -55,7 +55,7 @@ def _add_command(command: Command, about: str) -> None:
     @options.json_output
     @options.asynchronous
     async def change(id_: str, db: Path, as_json: bool) -> None:
-        with open_record(db) as record:
+        with open_record(db, write=True) as record:
             name = await act(record, {"job": id_, "command": command})
             line = details.job_line(history.find(record.db, JOB, name))
         (print_json if as_json else _say)(line)

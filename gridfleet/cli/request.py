@@ -32,7 +32,7 @@ def request() -> None:
 @options.asynchronous
 async def submit(file: Path, name: str | None, changes: Changes, db: Path, as_json: bool) -> None:
     """Submit the requests in a ReqMgr2 JSON file. They start as new."""
-    with open_record(db) as record:
+    with open_record(db, write=True) as record:
         ids, notices = await submit_requests(record, file, name, changes)
         made = [details.request_line(history.find(record.db, REQUEST, id_)) for id_ in ids]
     if as_json:
@@ -44,7 +44,7 @@ async def submit(file: Path, name: str | None, changes: Changes, db: Path, as_js
 
 
 async def _change(db: Path, as_json: bool, **keys: object) -> None:
-    with open_record(db) as record:
+    with open_record(db, write=True) as record:
         name = await act(record, {key: value for key, value in keys.items() if value is not None})
         line = details.request_line(history.find(record.db, REQUEST, name))
     if as_json:

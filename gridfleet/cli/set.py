@@ -37,7 +37,7 @@ async def set(changes: tuple[str, ...], db: Path, as_json: bool) -> None:
             values |= dotted(dict([read_change(text)]))
         except (BadInput, ValueError):
             raise BadInput(f"set takes KEY=VALUE, not {text!r}") from None
-    with open_record(db) as record:
+    with open_record(db, write=True) as record:
         now, before, after = await step.change_settings(record, values)
     rows = [{"key": key, "was": _value(before, key), "value": _value(after, key)} for key in values]
     if as_json:

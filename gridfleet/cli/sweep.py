@@ -93,7 +93,7 @@ async def sweep(
     plan, scenarios = prepare(question, plugins)
     async with open_pool(jobs, scheduler) as pool:
         db = results.create(db, plan.name)
-        with results.opened(db) as kept:
+        with results.opened(db, write=True) as kept:
             kept.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
             advice = _how_to_resume(plan, db, jobs, scheduler)
             try:

@@ -18,6 +18,8 @@ from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.session import Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
+from gridfleet.common.store.formats import application_of
+from gridfleet.common.store.migrations import RUN, open_database
 from gridfleet.common.virtual import VirtualClock
 from gridfleet.daemons.arrivals import Arrivals, Entry
 from gridfleet.daemons.model.admission import starts_in_a_slot
@@ -32,8 +34,10 @@ PRIVATE = 0o600
 
 
 @contextmanager
-def open_record(path: Path, plugins: tuple[Plugin, ...] = ()) -> Iterator[Record]:
-    with schema.explaining(path), closing(schema.open_database(path)) as db:
+def open_record(
+    path: Path, plugins: tuple[Plugin, ...] = (), *, write: bool = False
+) -> Iterator[Record]:
+    with schema.explaining(path), closing(open_database(path, write=write)) as db:
         record = Record(db, str(path), plugins)
         try:
             _ = record.scenario
@@ -49,7 +53,7 @@ def open_record(path: Path, plugins: tuple[Plugin, ...] = ()) -> Iterator[Record
 @contextmanager
 def open_to_run(path: Path, plugins: tuple[Plugin, ...]) -> Iterator[Record]:
     """Open it with the code of every plugin that it has recorded."""
-    with open_record(path, plugins) as record:
+    with open_record(path, plugins, write=True) as record:
         record.require_plugins()
         try:
             yield record
@@ -110,7 +114,7 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
 async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
     """Write the tables, the scenario, and the work that is there at time 0."""
     name, scenario, notices = loaded.name, loaded.scenario, loaded.notices
-    schema.create_tables(db)
+    RUN.create(db)
     store_samples(db, loaded.samples, scenario.sites)
     connection = InlineConnection(db)
     session = await Runtime(connection, VirtualClock(0), Bus()).session(Arrivals.name)
@@ -142,10 +146,10 @@ def _require_replaceable(path: Path, force: bool) -> None:
         raise BadInput(f"{path}: is not a file")
     if not force:
         raise BadInput(f"{path}: exists; add --force to replace it, or name another file")
-    if path.stat().st_size and schema.application_of(path) is None:
+    if path.stat().st_size and application_of(path) is None:
         raise BadInput(f"{path}: is not a gridfleet database, so --force does not replace it")
     try:
-        db = schema.open_database(path)
+        db = open_database(path)
     except BadInput:
         return
     with closing(db):

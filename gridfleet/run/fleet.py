@@ -91,7 +91,7 @@ async def load(
             yield Fleet(Record(connection, None, code))
     else:
         path = await database.create(loaded, Path(db), force=force)
-        with database.open_record(path, code) as record:
+        with database.open_record(path, code, write=True) as record:
             yield Fleet(record)
 
 

@@ -24,7 +24,7 @@ _PATIENCE = 4.0
 
 _COUNT_RESTART = """
     INSERT INTO member (name, restarts) VALUES (:name, 1)
-    ON CONFLICT DO UPDATE SET restarts = restarts + 1
+    ON CONFLICT (name) DO UPDATE SET restarts = restarts + 1
 """
 
 

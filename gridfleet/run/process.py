@@ -19,7 +19,8 @@ from gridfleet.common.loop import serve
 from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import ThreadedConnection
-from gridfleet.common.store.schema import explaining, open_database
+from gridfleet.common.store.migrations import open_database
+from gridfleet.common.store.schema import explaining
 from gridfleet.common.terminal import protect_streams
 from gridfleet.daemons.plugins import read_plugins
 from gridfleet.daemons.registry import SERVICES
@@ -66,7 +67,7 @@ async def run_members(
 
 async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) -> int:
     stop = asyncio.Event()
-    with stop_on_signal(stop.set), closing(open_database(Path(path))) as db:
+    with stop_on_signal(stop.set), closing(open_database(Path(path), write=True)) as db:
         record = Record(db, path, read_plugins(plugins))
         speak_as(name, lambda: record.dial.now())
         broker = Broker.parse(url) if (url := record.dial.broker) else None

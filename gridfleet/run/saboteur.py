@@ -28,7 +28,7 @@ CANCELLATIONS = {"fts": "fts.cancel", "condor": "condor.remove"}
 _STRIKE = "INSERT INTO strike (fault, daemon, point, at, until) VALUES (?, ?, ?, ?, ?)"
 _RESTART = """
     INSERT INTO member (name, restarts) VALUES (?, 1)
-    ON CONFLICT DO UPDATE SET restarts = restarts + 1
+    ON CONFLICT (name) DO UPDATE SET restarts = restarts + 1
 """
 
 

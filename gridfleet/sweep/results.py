@@ -11,18 +11,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput
-from gridfleet.common.store.schema import SWEEP_APPLICATION_ID, application_of, explaining
+from gridfleet.common.store.formats import SWEEP_APPLICATION_ID, Format, application_of
+from gridfleet.common.store.schema import explaining
 from gridfleet.run.database import PRIVATE, RUNS, reserve
 from gridfleet.sweep.cells import Sweep, tabulate
 from gridfleet.sweep.plan import Axis, Plan, Setting
 from gridfleet.sweep.runs import Run
 
-FORMAT = 1
-
-_TABLES = f"""
+_TABLES = """
     BEGIN IMMEDIATE;
-    PRAGMA application_id = {SWEEP_APPLICATION_ID};
-    PRAGMA user_version = {FORMAT};
     CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE setting (setting TEXT PRIMARY KEY, fingerprint TEXT NOT NULL);
     CREATE TABLE run (
@@ -31,9 +28,15 @@ _TABLES = f"""
         metrics TEXT NOT NULL, expectations TEXT NOT NULL, violations TEXT NOT NULL,
         notices TEXT NOT NULL, error TEXT, command TEXT NOT NULL,
         PRIMARY KEY (setting, seed));
-    COMMIT;
 """
 _IN_JSON = ("metrics", "expectations", "violations", "notices")
+
+
+def _create_tables(db: sqlite3.Connection) -> None:
+    db.executescript(_TABLES)
+
+
+SWEEP = Format(SWEEP_APPLICATION_ID, _create_tables)
 
 
 def is_sweep(path: Path) -> bool:
@@ -59,23 +62,18 @@ def create(path: Path | None, name: str) -> Path:
     except OSError as error:
         raise BadInput(f"{path or RUNS}: cannot be written: {error.strerror}") from None
     with explaining(path), closing(sqlite3.connect(path)) as db:
-        db.executescript(_TABLES)
+        SWEEP.create(db)
     return path
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["Results"]:
+def opened(path: Path, *, write: bool = False) -> Iterator["Results"]:
     if not is_sweep(path):
         raise BadInput(
             f"{path}: {'not the results of a sweep' if path.exists() else 'no such file'}"
         )
-    with explaining(path), closing(sqlite3.connect(path)) as db:
-        ((found,),) = db.execute("PRAGMA user_version")
-        if found != FORMAT:
-            raise BadInput(
-                f"{path}: written by a newer gridfleet (format {found}; this one reads {FORMAT}); "
-                "upgrade gridfleet to open it"
-            )
+    with explaining(path), closing(SWEEP.open(path, write=write)) as db:
+        db.isolation_level = "IMMEDIATE"
         yield Results(db, path)
 
 

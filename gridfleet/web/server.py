@@ -15,7 +15,7 @@ import uvicorn
 
 from gridfleet.analysis.record import Record
 from gridfleet.common.logs import Logging, speak_as
-from gridfleet.common.store.schema import open_database
+from gridfleet.common.store.migrations import open_database
 from gridfleet.common.terminal import protect_streams
 from gridfleet.run.listener import TOKEN, Listener
 from gridfleet.run.orphan import leave_with_parent

@@ -22,6 +22,7 @@ from gridfleet.common.states import (
     Transfer,
     among,
 )
+from gridfleet.common.store.connection import ONCE
 
 _NOT_COPIED = f"""
     SELECT id, destination FROM transfer
@@ -51,13 +52,13 @@ _BAD_TRANSFER = f"""
 
 # A refusal, unlike a failure on the way, will be the answer to every later attempt as well.
 _REFUSED_AGAIN = f"""
-    WITH refused AS MATERIALIZED (
+    WITH refused AS (
         SELECT file, transfer, queued FROM fts_file
-        WHERE phase >= {ENDED} AND failure = doom AND instr(failure, 'overwriting is off')
-    ), landed AS MATERIALIZED (
+        WHERE phase >= {ENDED} AND failure = doom AND instr(failure, 'overwriting is off') {ONCE}
+    ), landed AS (
         SELECT file, min(ends) AS time FROM fts_file
         WHERE phase >= {ENDED} AND (failure IS NULL OR stray) AND file IN (SELECT file FROM refused)
-        GROUP BY file)
+        GROUP BY file {ONCE})
     SELECT max(transfer) AS last, time, count(*) AS times FROM refused JOIN landed USING (file)
     WHERE queued >= time GROUP BY file HAVING times > 1 ORDER BY last
 """

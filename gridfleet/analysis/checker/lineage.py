@@ -21,6 +21,7 @@ from gridfleet.common.states import (
     Transfer,
     among,
 )
+from gridfleet.common.store.connection import ONCE
 
 _STOPPED = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
 _OVER = (Request.COMPLETED, Request.ABORTED_COMPLETED)
@@ -57,9 +58,9 @@ _NODES = f"""
 """
 # The job of a node's attempt is named after both.
 _ATTEMPTS = f"""
-    WITH ended AS MATERIALIZED (
+    WITH ended AS (
         SELECT subject AS node, attempt, time FROM event
-        WHERE source IN {among(_AT_WORK)} AND target NOT IN {among(_AT_WORK)}
+        WHERE source IN {among(_AT_WORK)} AND target NOT IN {among(_AT_WORK)} {ONCE}
     ), attempts AS (
         SELECT job.id AS job, ended.* FROM job CROSS JOIN node n ON n.id = job.node
         JOIN ended ON ended.node = n.id AND job.name = n.name || '.' || ended.attempt
@@ -120,8 +121,9 @@ _JOBLESS = f"""
       AND NOT EXISTS (SELECT 1 FROM job WHERE id = n.job AND node = n.id)
 """
 _TRANSFERS_MADE = f"""
-    WITH kinds AS MATERIALIZED (
-        SELECT id, json_extract(profile, '$.outputs') AS outputs FROM task WHERE profile != '')
+    WITH kinds AS (
+        SELECT id, json_extract(profile, '$.outputs') AS outputs FROM task
+        WHERE profile != '' {ONCE})
     SELECT n.id, outputs, (SELECT count(*) FROM transfer WHERE job = n.job) AS transfers
     FROM kinds CROSS JOIN node n ON n.task = kinds.id
     WHERE n.state IN ({Node.TRANSFERRING}, {Node.DONE}) AND n.job IS NOT NULL

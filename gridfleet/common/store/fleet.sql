@@ -203,8 +203,8 @@ CREATE TABLE job (
     removed     INTEGER NOT NULL DEFAULT 0,
     stage       INTEGER GENERATED ALWAYS AS (
         CASE WHEN state = {Job.QUEUED} THEN 1
-             WHEN state BETWEEN {Job.STAGING} AND {Job.SUBMITTED} THEN 2
-             WHEN state BETWEEN {Job.IMPORTING} AND {Job.EXPORTING} THEN 3 END
+             WHEN state IN ({Job.STAGING}, {Job.SUBMITTED}) THEN 2
+             WHEN state IN ({Job.IMPORTING}, {Job.RUNNING}, {Job.EXPORTING}) THEN 3 END
     )
 );
 CREATE INDEX job_queued ON job (pool, queue, priority DESC, id)
@@ -222,7 +222,7 @@ CREATE TABLE job_tally (
 
 CREATE TRIGGER job_tally_created AFTER INSERT ON job WHEN new.stage BEGIN
     INSERT INTO job_tally VALUES (new.stage, new.pool, new.queue, coalesce(new.site, ''), 1)
-    ON CONFLICT DO UPDATE SET jobs = jobs + 1;
+    ON CONFLICT (stage, pool, queue, site) DO UPDATE SET jobs = jobs + 1;
 END;
 CREATE TRIGGER job_tally_moved AFTER UPDATE OF state, site, error ON job
 WHEN (new.stage, new.site, new.error) IS NOT (old.stage, old.site, old.error) BEGIN
@@ -231,7 +231,7 @@ WHEN (new.stage, new.site, new.error) IS NOT (old.stage, old.site, old.error) BE
       AND (stage, pool, queue, site) = (old.stage, old.pool, old.queue, coalesce(old.site, ''));
     INSERT INTO job_tally SELECT new.stage, new.pool, new.queue, coalesce(new.site, ''), 1
     WHERE new.stage AND new.error IS NULL
-    ON CONFLICT DO UPDATE SET jobs = jobs + 1;
+    ON CONFLICT (stage, pool, queue, site) DO UPDATE SET jobs = jobs + 1;
 END;
 
 -- Runs that the fleet has given up on, and that submitd has yet to end in Condor and DIRAC.

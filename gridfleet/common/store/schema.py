@@ -1,4 +1,4 @@
-"""The database's format, and how a file is recognised and opened."""
+"""A run's tables, connections to them, and what SQLite's errors mean."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -11,10 +11,7 @@ from gridfleet.common.states import MACHINES, STATES, Job
 from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMIT, pragmas
 from gridfleet.common.units import NEVER
 
-APPLICATION_ID = int.from_bytes(b"GrFl")
-SWEEP_APPLICATION_ID = int.from_bytes(b"GrSw")
-FORMAT = 1
-"""A released format is never edited: a change adds one to this, and comes with a migration."""
+OLDEST_SQLITE = (3, 34)
 
 _CACHED_PAGES = 6000
 _PAGES_PER_SLOT = 0.4
@@ -40,17 +37,27 @@ _LANE_EXTRAS = """
 """
 
 
-def connect(path: Path | None, *, mode: str = "rw") -> sqlite3.Connection:
-    """A plain connection; without a path, to a database in memory."""
-    uri = f"{path.absolute().as_uri()}?mode={mode}" if path else ":memory:"
+def connect_unread(path: Path | None, access: str) -> sqlite3.Connection:
+    """A connection that has not yet parsed the file's schema."""
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise RunFailed(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and gridfleet needs "
+            f"{'.'.join(map(str, OLDEST_SQLITE))} or later; use another Python, such as conda's"
+        )
     db = sqlite3.connect(
-        uri,
+        f"{path.absolute().as_uri()}?{access}" if path else ":memory:",
         uri=True,
         isolation_level=None,
         timeout=BUSY_TIMEOUT,
         cached_statements=1024,  # a soak runs every daemon's statements on this one connection
     )
     db.row_factory = sqlite3.Row
+    return db
+
+
+def connect(path: Path | None, access: str = "mode=rw") -> sqlite3.Connection:
+    """A plain connection; without a path, to a database in memory."""
+    db = connect_unread(path, access)
     try:
         db.executescript(f"{pragmas()} PRAGMA cache_size = {_CACHED_PAGES};")
     except BaseException:
@@ -83,15 +90,16 @@ def create_tables(db: sqlite3.Connection) -> None:
         PRAGMA page_size = {PAGE_SIZE};
         PRAGMA journal_mode = WAL;
         BEGIN;
-        PRAGMA application_id = {APPLICATION_ID};
-        PRAGMA user_version = {FORMAT};
         {"".join(script)}
     """)
+    name_states(db)
+
+
+def name_states(db: sqlite3.Connection) -> None:
     db.executemany(
-        "INSERT INTO state VALUES (?, ?, ?)",
+        "REPLACE INTO state VALUES (?, ?, ?)",
         [(code, state.machine.entity, state.label) for code, state in STATES.items()],
     )
-    db.commit()
 
 
 @contextmanager
@@ -121,37 +129,3 @@ def explaining(path: Path) -> Iterator[None]:
                 advice = "end its transaction, and try again"
                 raise RunFailed(f"{path}: locked by another program; {advice}") from None
         raise
-
-
-def application_of(path: Path) -> int | None:
-    """Whether a file is a run or a sweep, by its header, so that any other is left untouched."""
-    try:
-        with path.open("rb") as file:
-            header = file.read(72)
-    except OSError:
-        return None
-    application = int.from_bytes(header[68:]) if header.startswith(b"SQLite format 3\0") else None
-    return application if application in (APPLICATION_ID, SWEEP_APPLICATION_ID) else None
-
-
-def open_database(path: Path) -> sqlite3.Connection:
-    """Connect to an existing gridfleet database, or say why the file is not one."""
-    if not path.is_file():
-        raise BadInput(f"{path}: no such database; `gridfleet init`, `soak` or `up` makes one")
-    with explaining(path):
-        db = connect(path)
-    application, version = db.execute(
-        "SELECT * FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if application == APPLICATION_ID and version == FORMAT:
-        return db
-    db.close()
-    if application == APPLICATION_ID and version > FORMAT:
-        raise BadInput(
-            f"{path}: written by a newer gridfleet (format {version}; this one reads {FORMAT}); "
-            "upgrade gridfleet to open it"
-        )
-    if application == SWEEP_APPLICATION_ID:
-        readers = "`gridfleet report` and `gridfleet sweep --resume` read it"
-        raise BadInput(f"{path}: holds a sweep, not a run; {readers}")
-    raise BadInput(f"{path}: not a gridfleet database")

@@ -136,7 +136,7 @@ class Condor(Service):
         self.reschedule(tx)
         await tx.execute(
             """INSERT INTO condor_site VALUES (:site, 1, NULL)
-               ON CONFLICT DO UPDATE SET busy = busy + 1""",
+               ON CONFLICT (name) DO UPDATE SET busy = busy + 1""",
             site=site,
         )
         return site
@@ -152,7 +152,7 @@ class Condor(Service):
             await tx.execute_many(
                 f"""INSERT INTO condor_run (job, attempt, phase, queued, ends, cut)
                     VALUES (?1, ?2, {OVER}, ?3, ?3, '{Cut.REMOVED}')
-                    ON CONFLICT DO UPDATE
+                    ON CONFLICT (job, attempt) DO UPDATE
                     SET phase = iif(phase = {IDLE}, {OVER}, phase), ends = ?3, cut = excluded.cut,
                         imported = iif(imported <= ?3, imported, NULL),
                         executed = iif(executed <= ?3, executed, NULL),

@@ -41,7 +41,7 @@ _SET_STATUS = f"""
     SELECT sender.key, :attempt, :step, :state, :minor, :application,
            iif(:heard, sender.value, :due), :now, :now, :actor
     FROM {_SENDERS} WHERE TRUE
-    ON CONFLICT DO UPDATE
+    ON CONFLICT (id) DO UPDATE
     SET attempt = :attempt, step = :step, state = :state, reason = :minor, due = excluded.due,
         application = coalesce(:application, application), since = :now, actor = :actor
 """

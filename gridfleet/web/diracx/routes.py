@@ -188,7 +188,7 @@ def _shares(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
 @contextmanager
 def _available(database: Path) -> Iterator[Record]:
     """The scenario's outages of DiracX hold for outside clients too."""
-    with open_record(database) as record:
+    with open_record(database, write=True) as record:
         faults = record.scenario.faults_of(FaultKind.OUTAGE)
         outages = Outages([f for f in faults if f.target == Diracx.name], all_hang=True)
         if outages.finish(now := record.dial.now(), 0) > now:

@@ -105,7 +105,7 @@ def get_request(database: Database, name: str, search: Annotated[Search, Query()
 @router.post("", openapi_extra=bodies.CREATION)
 def create_requests(database: Database, body: Body) -> Response:
     """Create a request, or all of a list, as `new`."""
-    with open_record(database) as record:
+    with open_record(database, write=True) as record:
         names, notices = asyncio.run(creation.create(record, body))
     return _result([{"request": name} for name in names], notices)
 
@@ -113,7 +113,7 @@ def create_requests(database: Database, body: Body) -> Response:
 @router.put("", openapi_extra=bodies.CHANGE)
 def change_requests(database: Database, body: Body) -> Response:
     """Assign, move or edit the request that `RequestName` names, or all of a list."""
-    with open_record(database) as record:
+    with open_record(database, write=True) as record:
         names, notices = asyncio.run(changes.apply(record, body))
     return _result([{name: "OK"} for name in names], notices)
 

@@ -1,0 +1,130 @@
+"""File formats: recognising a file, migrating it, and opening it.
+
+A released format is never edited. A change adds a migration, which gives the next format.
+Migrations see to tables and their rows. Indexes, views and triggers are then made as a new
+database has them.
+"""
+
+import os
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO
+
+from gridfleet.common.errors import BadInput
+from gridfleet.common.store import schema
+from gridfleet.common.store.connection import pragmas
+
+RUN_APPLICATION_ID = int.from_bytes(b"GrFl")
+SWEEP_APPLICATION_ID = int.from_bytes(b"GrSw")
+
+Step = Callable[[sqlite3.Connection], None]
+
+_DERIVED = """
+    SELECT name, type, sql FROM sqlite_schema WHERE type != 'table' AND sql IS NOT NULL
+    ORDER BY rowid
+"""
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of file. `PRAGMA user_version` holds a file's number."""
+
+    application_id: int
+    create_tables: Step
+    """Makes the present schema in an empty database, and leaves its transaction open."""
+    migrations: Sequence[Step] = ()
+    """The first leads from format 1 to 2. All run in one transaction, which none may end."""
+    after_migrations: Step = lambda db: None
+
+    @property
+    def number(self) -> int:
+        return len(self.migrations) + 1
+
+    def create(self, db: sqlite3.Connection) -> None:
+        self.create_tables(db)
+        db.execute(f"PRAGMA application_id = {self.application_id}")
+        db.execute(f"PRAGMA user_version = {self.number}")
+        db.commit()
+
+    def open(self, path: Path, *, write: bool) -> sqlite3.Connection:
+        """To write, a file of an older format is migrated. To read, a copy of it is."""
+        with schema.explaining(path):
+            with closing(schema.connect_unread(path, _access(path, write))) as db:
+                number = _number(db)
+                if number > self.number:
+                    raise BadInput(
+                        f"{path}: written by a newer gridfleet (format {number}; this one reads "
+                        f"{self.number}); upgrade gridfleet to open it"
+                    )
+                if number < self.number and write:
+                    self._migrate(db)
+            if number < self.number and not write:
+                path = Path(_migrated_copy(self, path.absolute(), _stamp(path)).name)
+            db = schema.connect(path, _access(path, write))
+        db.execute(f"PRAGMA query_only = {not write}")
+        return db
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        """One transaction, so a kill or a full disk leaves the file in its old format."""
+        db.execute("PRAGMA writable_schema = ON")  # an old SQLite cannot parse all of format 1
+        db.executescript(f"{pragmas()} BEGIN IMMEDIATE;")
+        with db, closing(schema.connect(None)) as new:
+            if (number := _number(db)) == self.number:  # another process was first
+                return
+            for step in (*self.migrations[number - 1 :], self.after_migrations):
+                step(db)
+            self.create_tables(new)
+            stored = {name: sql for name, _, sql in db.execute(_DERIVED)}
+            for name, kind, sql in new.execute(_DERIVED):
+                if stored.get(name) != sql:
+                    db.execute(f"DROP {kind} IF EXISTS {name}")
+                    db.execute(sql)
+            db.execute(f"PRAGMA user_version = {self.number}")
+
+
+def application_of(path: Path) -> int | None:
+    """Whether a file is a run or a sweep, by its header, so that any other is left untouched."""
+    try:
+        with path.open("rb") as file:
+            header = file.read(72)
+    except PermissionError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    except OSError:
+        return None
+    application = int.from_bytes(header[68:]) if header.startswith(b"SQLite format 3\0") else None
+    return application if application in (RUN_APPLICATION_ID, SWEEP_APPLICATION_ID) else None
+
+
+def _number(db: sqlite3.Connection) -> int:
+    return max(int(db.execute("PRAGMA user_version").fetchone()[0]), 1)
+
+
+def _access(path: Path, write: bool) -> str:
+    """SQLite makes two files beside a database even to read it, unless it is called immutable."""
+    if write or (os.access(path, os.W_OK) and os.access(path.absolute().parent, os.W_OK)):
+        return "mode=rw"
+    return "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+
+
+def _stamp(path: Path) -> tuple[tuple[int, int], ...]:
+    """Changes when the database does."""
+    files = (file.stat() for file in (path, Path(f"{path}-wal")) if file.exists())
+    return tuple((status.st_size, status.st_mtime_ns) for status in files)
+
+
+@lru_cache(maxsize=2)
+def _migrated_copy(format_: Format, path: Path, stamp: object) -> IO[bytes]:
+    """It is kept for a server's next request, and deleted when it leaves the cache."""
+    file = NamedTemporaryFile(prefix="gridfleet-", suffix=".db")  # noqa: SIM115
+    with (
+        closing(schema.connect_unread(path, _access(path, write=False))) as original,
+        closing(schema.connect_unread(Path(file.name), "mode=rw")) as copy,
+    ):
+        original.backup(copy)
+        format_._migrate(copy)
+    return file
