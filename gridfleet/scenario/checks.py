@@ -1,4 +1,4 @@
-"""What a scenario's keys must satisfy together. A key that could have no effect is refused."""
+"""What a scenario's keys must satisfy together. For keys without effect, see unused.py."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -39,10 +39,6 @@ _SIZED_BY = {
     "lumis_per_job": Algorithm.LUMI_BASED,
     "files_per_job": Algorithm.FILE_BASED,
 }
-_OF_A_SIMULATED_RUN = (
-    *("runtime", "cores", "failure_rate", "exit_codes", "max_tries"),
-    *("site_whitelist", "site_blacklist"),
-)
 
 
 def check(scenario: Scenario) -> None:
@@ -65,16 +61,6 @@ def check(scenario: Scenario) -> None:
         check_fault(scenario, fault)
     for text in scenario.expect:
         _check_expectation(scenario, text)
-
-
-def unused_keys(scenario: Scenario) -> Iterator[str]:
-    """Notices, not errors, so that a second fleet can hold the same jobs as external ones."""
-    plain = JobSpec()
-    for spec in (spec for spec in scenario.jobs if spec.external):
-        if keys := [
-            key for key in _OF_A_SIMULATED_RUN if getattr(spec, key) != getattr(plain, key)
-        ]:
-            yield f"jobs.{spec.name} is external, so these have no effect: {', '.join(keys)}."
 
 
 def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:

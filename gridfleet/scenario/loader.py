@@ -14,12 +14,13 @@ from gridfleet.daemons.scenario import Scenario, form
 from gridfleet.daemons.world.samples import Samples
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.changes import check_actions
-from gridfleet.scenario.checks import check, unused_keys
+from gridfleet.scenario.checks import check
 from gridfleet.scenario.jdf import is_job_file
 from gridfleet.scenario.samples import anchor_samples, settle_samples
 from gridfleet.scenario.series import expand_series
 from gridfleet.scenario.sites import settle_sites
 from gridfleet.scenario.tables import BadKey, Table, blaming
+from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
 
 Source = str | Path | Mapping[str, Any]
@@ -78,12 +79,12 @@ def load_scenario(
             validate(table, plugins)
             table = _name_entries(work.expand(table))
     with blaming(origin), work.blaming_files():
-        scenario = expand_series(work.fit(validate(table, plugins)))
+        written = expand_series(work.fit(validate(table, plugins)))
         notices = work.notices
-        scenario = settle_sites(scenario, notices, work.sites)
+        scenario = settle_sites(written, notices, work.sites)
         check(scenario)
         check_actions(scenario)
-        notices += unused_keys(scenario)
+        notices += unused_keys(written, work.supplied)
         scenario, samples = settle_samples(scenario, notices, samples)
     return Loaded(name, scenario, notices, samples)
 

@@ -13,6 +13,7 @@ from gridfleet.scenario.checks import check, check_work
 from gridfleet.scenario.loader import validate
 from gridfleet.scenario.sites import settle_sites
 from gridfleet.scenario.tables import BadKey, Table, blaming
+from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import WorkFiles
 
 _SCENARIO_ONLY = {
@@ -70,14 +71,16 @@ def read_submission(
     with blaming(path), work.blaming_files():
         own = validate(table)
         lists = {key: getattr(own, key) for key in _NOT_THE_FLEETS}
-        scenario = settle_sites(work.fit(fleet.replace(**lists)), [])
+        written = work.fit(fleet.replace(**lists))
+        scenario = settle_sites(written, [])
         # The original of a Resubmission is looked for in the database.
         check(scenario.replace(requests=tuple(r for r in scenario.requests if not r.resubmits)))
         for request in scenario.requests:
             check_work(scenario, request, f"requests.{request.name}")
     names = {each.name for each in getattr(scenario, kind)}
     named = {each for each in names if name is not None or work.is_named(kind, each)}
-    return Submission(scenario, named, work.notices)
+    unused = [each for each in unused_keys(written, work.supplied) if each.startswith(f"{kind}.")]
+    return Submission(scenario, named, work.notices + unused)
 
 
 def _changed(kind: str, entry: Table, key: str, value: object) -> Table:

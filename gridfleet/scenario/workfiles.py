@@ -1,7 +1,7 @@
 """The `file` key of requests and jobs: what a file says, under what the scenario says."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -91,6 +91,12 @@ class WorkFiles:
         if added := list(datasets.values())[declared:]:
             table["datasets"] = [*table.get("datasets", ()), *added]
         return table
+
+    def supplied(self, address: str) -> Collection[str]:
+        """The keys that a file gave the entry at an address such as `jobs.reco`."""
+        kind, _, name = address.partition(".")
+        origin = self._origins.get((kind, name))
+        return origin.supplied.keys() if origin else ()
 
     def is_named(self, kind: str, name: str) -> bool:
         """Whether a file or a person chose this name."""

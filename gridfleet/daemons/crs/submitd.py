@@ -70,14 +70,8 @@ class Submitd(Daemon[SubmitdSettings]):
         *("condor.losses", "diracx.given_up", "reconcile", "condor.acknowledge_losses"),
         *("diracx.acknowledge", "request again", "hpss.news", "staged", "hpss.acknowledge"),
         *("condor.remove", "diracx.report", "withdrawn", "queue", "read queued", "record queued"),
-        *(
-            "admit",
-            "hpss.stage",
-            "requested",
-            "read submitted",
-            "condor.submit",
-            "record submitted",
-        ),
+        *("admit", "hpss.stage", "requested"),
+        *("read submitted", "condor.submit", "record submitted"),
     )
 
     async def cycle(self) -> int:

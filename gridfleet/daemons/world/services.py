@@ -54,7 +54,7 @@ class FtsColumns(Settings):
 class CondorColumns(Settings):
     site: Name = setting("site", "Where the job ran.")
     runtime: Name = setting("runtime", "Of its payload: seconds, unless a unit is given.")
-    exit_code: Name = setting("exit_code", "0 or empty for a success.")
+    exit_code: Name = setting("exit_code", "0 for a success.")
 
 
 class RucioSettings(Settings):
