@@ -21,6 +21,8 @@ REQUEST = 'requests = [{{ destination = "B", events_per_job = 1, time_per_event 
 TWO_BURSTS = """transfers = [
     {{ name = "first", source = "A", destination = "B", count = 60 }},
     {{ name = "second", source = "A", destination = "B", count = 36, at = "{}" }}]"""
+MONITOR = "daemons.fts_monitor = {{ {} }}"
+RESTARTS = MONITOR.format('timeout = "495m", timeout_restarts = true')
 TIMEOUT = 'actions = [{{ at = "{}", set = {{ "daemons.fts_monitor.timeout" = "{}" }} }}]'
 
 
@@ -82,7 +84,14 @@ async def test_the_files_of_a_burst_that_are_said_to_time_out_do(work, late, key
         (FILES.format('rate = "24/h", for = "7h"'), False),
         (FILES.format("count = 66") + "grid.fts.failure_rate = 0.5", True),
         (FILES.format('rate = "12/h", for = "20h"') + "grid.fts.failure_rate = 0.7", False),
+        (FILES.format("count = 100") + RESTARTS, True),  # the last starts in time
+        (FILES.format("count = 101") + RESTARTS, False),
+        (
+            FILES.format("count = 101") + MONITOR.format('timeout = "never", job_timeout = "9h"'),
+            True,
+        ),
         (TASK.format("jobs = 90"), False),
+        (TASK.format("jobs = 90") + 'grid.wrapper.wall_limit = "30m"', True),
         (TASK.format("jobs = 90, failure_rate = 0.5"), True),
         (TASK.format('jobs = 90, release_every = "5m"'), True),
         (TASK.format('jobs = 90, runtime = { uniform = { max = "9h" } }'), True),
@@ -96,6 +105,25 @@ async def test_the_files_of_a_burst_that_are_said_to_time_out_do(work, late, key
 async def test_streams_and_stage_out_get_a_warning_just_if_a_soak_loses_files(work, fits):
     assert (await timed_out(GRID + work) == 0) is fits
     assert (warnings(GRID + work) == []) is fits
+
+
+@pytest.mark.parametrize(
+    ("jobs", "fits"),
+    [
+        ('count = 4, runtime = "3h"', True),
+        ('count = 5, runtime = "3h"', False),
+        ('count = 12, runtime = "1h"', True),
+        ('count = 8, rate = "2/h", runtime = "3h"', True),
+        ('count = 8, rate = "6/h", runtime = "3h"', False),
+    ],
+)
+async def test_jobs_get_a_warning_just_if_condor_removes_some_for_being_idle(jobs, fits):
+    source = f"""sites = [{{ name = "A", slots = 4 }}]
+    jobs = [{{ {jobs} }}]
+    grid.condor.idle_timeout = "2h"
+    """
+    assert ("ERROR" not in (await soak(source)).states["job"]) is fits
+    assert (warnings(source) == []) is fits
 
 
 def test_tasks_that_share_a_farm_make_files_no_faster_than_its_slots_do():

@@ -1,6 +1,9 @@
 """Metrics and expectations, against arithmetic."""
 
+from pathlib import Path
+
 import pytest
+from commands import run
 from rich.console import Console
 from support import DAY, HOUR, MINUTE, soak
 
@@ -9,6 +12,9 @@ from gridfleet.analysis.metrics import statistic
 from gridfleet.cli import output
 from gridfleet.cli.summary import print_summary
 from gridfleet.common.errors import BadInput
+from gridfleet.sweep import runs as sweep
+from gridfleet.sweep.cells import _mean
+from gridfleet.sweep.intervals import unseen_share
 
 # One slot to B, so its four files take 10, 20, 30 and 40 minutes. The file to C fails three times.
 FILES = """
@@ -251,6 +257,17 @@ async def test_log_collection_and_cleanup_are_in_no_share_or_statistic_unless_na
     assert found == expected
 
 
+def test_the_report_and_a_sweep_take_their_shares_of_the_processing_nodes_too():
+    Path("s.toml").write_text(REQUEST)
+    run("soak", "s.toml", "--db", "run.db")
+    run("report", "--db", "run.db", "-o", "run.html")
+    assert "<dt>nodes done</dt><dd>0%</dd><dd>0 of 4</dd>" in Path("run.html").read_text()
+    runs = [
+        sweep.Run(seed, 0, metrics={"node.DONE.share": 0, "node.measured": 4}) for seed in (1, 2)
+    ]
+    assert _mean(runs, "node.DONE.share").high == unseen_share(2 * 4)
+
+
 HANG = {"target": "A", "affects": "compute", "effect": "hang", "at": "5h", "duration": "2h"}
 FREEZE = {"grid.condor.stall_rate": 1, "grid.condor.stall_duration": "30m"}
 
@@ -266,6 +283,9 @@ FREEZE = {"grid.condor.stall_rate": 1, "grid.condor.stall_duration": "30m"}
         ({"faults": [HANG | {"at": "330m"}, HANG | {"name": "next", "at": "6h"}]}, 3.5, 2.5),
         ({"faults": [HANG | {"at": "330m"}], "until": "6h"}, 1, 0.5),
         ({"faults": [HANG | {"at": "330m"}], **FREEZE}, 3.5, 2.5),
+        ({"faults": [HANG | {"affects": "storage", "at": "4h"}]}, 2, 1),
+        ({"faults": [HANG | {"affects": "storage", "at": "4h"}], "until": "330m"}, 0.5, 0.5),
+        ({"faults": [HANG | {"affects": "storage", "at": "330m"}]}, 1, 0),  # it has its input
         ({"faults": [HANG | {"at": "330m"}], "jobs.j.failure_rate": 1}, 3, 3),
         ({"daemons.job_wrapper.enabled": False, "jobs.j.failure_rate": 1}, 1, 1),
     ],
@@ -309,5 +329,5 @@ async def test_the_summary_gives_the_final_reasons_of_each_entity(capsys):
 
 async def test_a_failure_that_a_retry_made_good_is_no_final_reason():
     outage = '\nfaults = [{ target = "fts", duration = "1h" }]'
-    run = await soak("transfers = [{}]" + outage)
-    assert (run.metrics["transfer.attempts.max"], run.summary.failures) == (2, [])
+    summary = (await soak("transfers = [{}]" + outage)).summary
+    assert (summary.metrics["transfer.attempts.max"], summary.failures) == (2, [])

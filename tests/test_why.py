@@ -175,6 +175,17 @@ async def test_a_site_whose_outage_has_failed_jobs_of_unfinished_work_is_named(
     assert (await soak(source, {"until": "20m"})).summary.notices == []
 
 
+async def test_so_is_a_site_whose_storage_could_not_give_them_their_input():
+    source = f"""{SITES}
+    tasks = [{{ name = "ana", jobs = 2, inputs = 1, site_whitelist = ["T2_B"] }}]
+    faults = [{{ name = "other", target = "T1_A" }}, {{ name = "disk", target = "T2_B" }}]
+    retry.node.cooloff = "2h"
+    """
+    assert (await soak(source, {"until": "30m"})).summary.notices == [
+        "An outage of storage at T2_B (fault disk) has failed jobs of ana (2). It lasts until 1h."
+    ]
+
+
 async def test_jobs_that_compute_for_full_storage_get_a_note():
     (note,) = (await soak("storage-full", {"until": "2h"})).summary.notices
     assert "T2_IT_Bari is full until 7d (fault full), and jobs of analysis go on" in note

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from gridfleet.analysis.history import machine_of
-from gridfleet.analysis.stalls import compute_outages, stalled_time
+from gridfleet.analysis.stalls import Stalls
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import (
     INPUT_FILE,
@@ -34,7 +34,6 @@ from gridfleet.common.states import (
 from gridfleet.common.units import HOUR, SECOND
 from gridfleet.daemons.grid.timeline import Ending
 from gridfleet.daemons.model.tasks import Kind
-from gridfleet.daemons.world.faults import Effect
 from gridfleet.daemons.world.settings import World
 from gridfleet.daemons.world.sites import DISK
 
@@ -73,7 +72,7 @@ _STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
 _BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
 _BAD_NODE = among((Node.COOLOFF, Node.FAILED, Node.KILLED))
 _RUNS = f"""
-    SELECT r.site, r.started, min(r.ends, :now) AS ended, r.silent_from, r.silent_until,
+    SELECT r.*, min(r.ends, :now) AS ended,
            json_extract(c.ad, '$.payload.cores') AS cores,
            r.attempt < j.attempt OR j.state IN {_BAD_JOB}
                OR coalesce(n.job != j.id OR n.state IN {_BAD_NODE}, 0)
@@ -90,7 +89,7 @@ _CORE_HOURS = f"""
     FROM ({_RUNS})
 """
 _MAYBE_STALLED = f"""
-    SELECT site, cores, started, ended, silent_from, silent_until FROM ({_RUNS})
+    SELECT * FROM ({_RUNS})
     WHERE (silent_from IS NOT NULL OR site IN (SELECT value FROM json_each(:hung))) AND NOT wasted
 """
 _SLOT_TIME = """
@@ -307,11 +306,11 @@ class Population:
     @cached_property
     def _core_hours(self) -> tuple[float, float]:
         used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
-        world = self._world
-        hangs = {site: compute_outages(world, site, Effect.HANG) for site in world.farm}
-        hung = json.dumps([site for site in hangs if hangs[site]])
-        for site, cores, *times in self._query(_MAYBE_STALLED.format(runs=self._runs), hung=hung):
-            wasted += cores * stalled_time(hangs[site], *times)
+        stalls = Stalls(self._world)
+        suspects = self._query(
+            _MAYBE_STALLED.format(runs=self._runs), hung=json.dumps(stalls.sites)
+        )
+        wasted += sum(run["cores"] * stalls.of(run) for run in suspects)
         return used / HOUR, wasted / HOUR
 
     @property

@@ -1,6 +1,7 @@
 """The time for which a run held its slot and made no progress."""
 
 from collections.abc import Iterable
+from sqlite3 import Row
 
 from gridfleet.daemons.grid.condor import Condor
 from gridfleet.daemons.world.faults import Effect, Facet, Fault, FaultKind
@@ -18,15 +19,30 @@ def compute_outages(world: World, site: str, effect: Effect) -> list[Fault]:
     ]
 
 
-def stalled_time(
-    hangs: list[Fault], start: int, end: int, silent_from: int | None, silent_until: int
-) -> int:
-    """Of a run from `start` to `end`. A hang suspends a freeze, as it does the payload."""
-    hung = _covered(hangs, start, end)
-    if silent_from is None or silent_from >= end:
-        return hung
-    frozen = end - silent_from - _covered(hangs, silent_from, end)
-    return hung + min(frozen, silent_until - silent_from)
+class Stalls:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._hangs = {site: compute_outages(world, site, Effect.HANG) for site in world.farm}
+        self._storage_hangs = any(fault.effect is Effect.HANG for fault in world.storage_outages)
+
+    @property
+    def sites(self) -> list[str]:
+        """Those at which an outage can hold a run up."""
+        return [site for site, hangs in self._hangs.items() if hangs or self._storage_hangs]
+
+    def of(self, run: Row) -> int:
+        """`run` is a row of `condor_run`, with the time `ended` up to which it is counted."""
+        hangs, start, end = self._hangs[run["site"]], run["started"], run["ended"]
+        stalled = _covered(hangs, start, end)
+        if self._storage_hangs:  # any other delay of its import was a wait for storage
+            imported = end if run["imported"] is None else min(run["imported"], end)
+            luck = self._world.luck(run["key"], run["attempt"])
+            needed = self._world.grid.wrapper.import_time.draw(luck, "import time")
+            stalled += max(0, imported - start - needed - _covered(hangs, start, imported))
+        if (froze := run["silent_from"]) is not None and froze < end:
+            frozen = end - froze - _covered(hangs, froze, end)  # a hang suspends a freeze
+            stalled += min(frozen, run["silent_until"] - froze)
+        return stalled
 
 
 def _covered(faults: Iterable[Fault], start: int, end: int) -> int:

@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import cast
 
 from gridfleet.analysis.timers.answers import Code, Finding
-from gridfleet.analysis.timers.load import Flow, Load, backlogs, quantiles
+from gridfleet.analysis.timers.load import Demand, Flow, Load, backlogs, quantiles
 from gridfleet.analysis.timers.routes import replayed
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
+from gridfleet.daemons.aso.fts_monitor import FtsMonitorSettings
 from gridfleet.daemons.aso.reporter import ReporterSettings
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.samples import Measured, Sampled, Samples
@@ -28,26 +29,43 @@ def overloads(
     load = Load(scenario, sampled.get(Sampled.CONDOR))
     if of_links:
         fts = sampled.get(Sampled.FTS)
+        own = (link.slots_per_link for link in scenario.links if link.slots_per_link)
+        fewest_slots = min([scenario.grid.fts.slots_per_link, *own])
         links = (
             _Link(in_force, name, files, fts.at(name) if fts else None)
             for name, files in sorted(load.files().items())
-            if any(flow.items for flow in files)
+            if sum(flow.items for flow in files) > fewest_slots
         )
         longest_first = sorted(links, key=lambda link: -link.backlog)
         found = [finding for link in longest_first if (finding := link.overload())]
         yield from found[:_LINKS_NAMED]
         if rest := found[_LINKS_NAMED:]:
             yield Finding(rest[0].code, f"Overloaded links with shorter queues: {len(rest):,}.")
-    streams = list(load.streams_of_jobs())
-    for pool in dict.fromkeys(sites for sites, _ in streams):
-        confined = [flow for sites, flow in streams if sites <= pool]
-        slots, (first, *others) = sum(scenario.farm[site] for site in pool), sorted(pool)
-        where = f"{first} and {len(others):,} more" if others else first
-        if finding := _falls_behind(scenario, confined, slots, "Jobs", f"slots at {where}"):
-            yield finding
+    yield from _on_job_slots(scenario, list(load.jobs()))
     recalls, drives = list(load.streams_of_recalls()), scenario.grid.hpss.drives
     if finding := _falls_behind(scenario, recalls, drives, "Recalls", "tape drives"):
         yield finding
+
+
+def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Finding]:
+    """Each set of sites is weighed against the jobs that can run nowhere else."""
+    timeout = scenario.grid.condor.idle_timeout
+    for pool in dict.fromkeys(each.sites for each in demands):
+        confined = [each for each in demands if each.sites <= pool]
+        slots, (first, *others) = sum(scenario.farm[site] for site in pool), sorted(pool)
+        where = f"slots at {first} and {len(others):,} more" if others else f"slots at {first}"
+        streams = [each.flow for each in confined if each.flow.start < each.flow.end]
+        if finding := _falls_behind(scenario, streams, slots, "Jobs", where):
+            yield finding
+        # For `hold` after it arrives, a job is a whole timeout away from giving up its slot.
+        holds = [(each.flow, hold) for each in confined if (hold := each.quickest - timeout) > 0]
+        times = (min(flow.start + hold, flow.end) for flow, hold in holds)
+        if any(sum(f.arrived(t - hold, t) for f, hold in holds) > slots for t in times):
+            yield Finding(
+                Code.OVERLOAD,
+                f"Long jobs fill all {slots:,} {where}, so that the next ones are idle for longer "
+                f"than grid.condor.idle_timeout ({show_duration(timeout)}), and are removed.",
+            )
 
 
 def _falls_behind(
@@ -139,12 +157,17 @@ class _Link:
     def _timeouts(self) -> Iterator[tuple[float, str, int]]:
         """Each, after the number of files in the queue that it would strike."""
         yield self._late(self._queue_timeout - 1, [0]), "queue_timeout", self._queue_timeout
-        awaited = any(flow.awaited and flow.start <= self._peak for flow in self._flows)
-        for daemon in ("fts_monitor", "post_job") if awaited else ("fts_monitor",):
-            timeout = self._timeout_of(daemon)
+        monitor = cast(FtsMonitorSettings, self._scenario.settings_of("fts_monitor"))
+        # Each key, and whether a file must also have been copied by then, and not only started.
+        timers = [("fts_monitor", "timeout", not monitor.timeout_restarts)]
+        timers.append(("fts_monitor", "job_timeout", False))
+        if any(flow.awaited and flow.start <= self._peak for flow in self._flows):
+            timers.append(("post_job", "timeout", True))
+        for daemon, key, copied in timers:
+            timeout = self._timeout_of(daemon, key)
             # A copy that would be too long by itself has a warning of its own.
-            copies = [copy for copy in self._copies if copy <= timeout] or [0]
-            yield self._late(timeout, copies), f"daemons.{daemon}.timeout", timeout
+            copies = [copy for copy in self._copies if copied and copy <= timeout] or [0]
+            yield self._late(timeout, copies), f"daemons.{daemon}.{key}", timeout
 
     def _late(self, timeout: int, copies: Sequence[float]) -> float:
         """How many files of the queue need longer than this to get a slot, and then so long."""
@@ -156,11 +179,11 @@ class _Link:
         wait = self.backlog - fmean(copy * copy for copy in self._copies) / (2 * mean)
         return self._slots / mean * fmean(max(0, wait + copy - timeout) for copy in copies)
 
-    def _timeout_of(self, daemon: str) -> int:
+    def _timeout_of(self, daemon: str, key: str) -> int:
         """That which strikes first, of those in force while the queue lasts."""
         starts = list(self._in_force)
         for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
-            timeout = dict(self._in_force[start].settings_of(daemon))["timeout"]
+            timeout = dict(self._in_force[start].settings_of(daemon))[key]
             if self._peak + timeout < end:
                 break
         return int(max(timeout, start - self._peak))

@@ -1,6 +1,7 @@
 """The load that a scenario's work puts on slots, tape drives and links, as steady flows."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -13,6 +14,7 @@ from gridfleet.common.units import HORIZON, SECOND, parse_rate
 from gridfleet.daemons.model.work import Computing, Input, Storage, TaskSpec, Work
 from gridfleet.daemons.scenario import Scenario
 from gridfleet.daemons.world.samples import Measured, Samples
+from gridfleet.daemons.world.services import GridSettings
 from gridfleet.daemons.world.sites import link_name
 
 _SHARES = [(n + 0.5) / 200 for n in range(200)]
@@ -30,24 +32,54 @@ class Flow(NamedTuple):
     awaited: bool = False
     """PostJob waits for these files."""
 
+    def arrived(self, since: float, until: float) -> float:
+        if self.start == self.end:
+            return self.items if since <= self.start <= until else 0
+        overlap = max(0, min(until, self.end) - max(since, self.start))
+        return self.items * overlap / (self.end - self.start)
+
+
+class Demand(NamedTuple):
+    """The jobs of one entry of the scenario, and the sites at which they may run."""
+
+    flow: Flow
+    sites: frozenset[str]
+    quickest: float
+    """The time in a slot that all but a twentieth of them exceed."""
+
+
+class SlotTimes(NamedTuple):
+    """How long some jobs hold their slots."""
+
+    mean: float
+    quickest: float
+    spread: float
+    """From the first quartile to the third."""
+    in_time: float
+    """The share that no limit on their time cuts off."""
+
+    @classmethod
+    def of(cls, runtimes: Sequence[float], grid: GridSettings) -> Self:
+        wrapper, count = grid.wrapper, len(runtimes)
+        overhead = fmean(quantiles(wrapper.import_time)) + fmean(quantiles(wrapper.export_time))
+        limit = min(wrapper.wall_limit, grid.condor.running_timeout)
+        times = [overhead + min(time, limit) for time in runtimes]
+        spread = times[count * 3 // 4] - times[count // 4]
+        return cls(fmean(times), times[count // 20], spread, bisect_right(runtimes, limit) / count)
+
 
 class Jobs(NamedTuple):
     """What each arrival of one entry of the scenario runs."""
 
     work: Computing
     each: int
-    runtimes: Sequence[float]
-    """Equally likely, and sorted."""
+    times: SlotTimes
     inputs: Sequence[Input] = ()
     outputs: int = 0
     output_size: float = 0
     destination: str = ""
     release_time: int = 0
     """From an arrival to the release of its last job."""
-
-    def scaled(self, events: float) -> Self:
-        runtimes = [time * events for time in self.runtimes]
-        return self._replace(runtimes=runtimes, output_size=self.output_size * events)
 
 
 @lru_cache(maxsize=256)
@@ -83,24 +115,22 @@ def backlogs(flows: Iterable[Flow], slots: int) -> dict[float, float]:
 class Load:
     def __init__(self, scenario: Scenario, job_samples: Samples | None) -> None:
         self._scenario = scenario
-        wrapper = scenario.grid.wrapper
-        self._overhead = sum(
-            fmean(quantiles(d)) for d in (wrapper.import_time, wrapper.export_time)
-        )
         measured = {site: job_samples.at(site) for site in scenario.farm} if job_samples else {}
         self._measured = {site: each for site, each in measured.items() if each}
-        self._measured_runtimes = {site: quantiles(each) for site, each in self._measured.items()}
+        self._measured_times = {
+            site: SlotTimes.of(quantiles(each), scenario.grid)
+            for site, each in self._measured.items()
+        }
         self._failure_rates = {site.name: site.failure_rate for site in scenario.sites}
-        self._jobs = [(jobs, self._sites(jobs.work)) for jobs in _jobs(scenario)]
+        self._jobs = [(jobs, self._shares(jobs.work)) for jobs in _jobs(scenario)]
 
-    def streams_of_jobs(self) -> Iterator[tuple[frozenset[str], Flow]]:
-        """Each with the sites at which it may run."""
-        farm = self._scenario.farm
+    def jobs(self) -> Iterator[Demand]:
         for jobs, sites in self._jobs:
-            if jobs.work.rate and sites:
-                times = [self._slot_time(jobs, site) for site in sites]
-                mean = fmean(times, [farm[site] for site in sites])
-                yield frozenset(sites), self._arrivals(jobs.work, jobs.each, mean)
+            if sites:
+                times = [self._times(jobs, site) for site in sites]
+                mean = fmean([each.mean for each in times], list(sites.values()))
+                flow = self._arrivals(jobs.work, jobs.each, mean)
+                yield Demand(flow, frozenset(sites), min(each.quickest for each in times))
 
     def streams_of_recalls(self) -> Iterator[Flow]:
         """A file that jobs share is read once, so it is no stream."""
@@ -130,14 +160,13 @@ class Load:
         return found
 
     def _stage_out(self, site: str) -> Iterator[tuple[Jobs, Flow]]:
-        """A site gets jobs in proportion to its slots, and runs them in order of arrival."""
-        farm, here = self._scenario.farm, []
+        """The files that a site's jobs make, if it runs them in order of arrival."""
+        slots, here = self._scenario.farm[site], []
         for jobs, sites in self._jobs:
             if site in sites:
-                each = jobs.each * farm[site] / sum(farm[name] for name in sites)
-                flow = self._arrivals(jobs.work, each, self._slot_time(jobs, site))
+                each = jobs.each * sites[site]
+                flow = self._arrivals(jobs.work, each, self._times(jobs, site).mean)
                 here.append((jobs, each, flow))
-        slots = farm[site]
         backlog = backlogs((flow for _, _, flow in here), slots)
         for jobs, each, flow in reversed(here):
             # `together` start at once. The first ends at `first`, and the last at `last`.
@@ -153,9 +182,8 @@ class Load:
             first = flow.start + max(0, backlog[flow.start]) + flow.size
             if jobs.release_time:
                 together, last = 0, max(last, first + flow.end - flow.start + jobs.release_time)
-            runtimes = self._measured_runtimes.get(site, jobs.runtimes)
-            spread = runtimes[len(runtimes) * 3 // 4] - runtimes[len(runtimes) // 4]
-            files = jobs.outputs * (1 - self._failure_rate(jobs.work, site))
+            _, _, spread, in_time = self._times(jobs, site)
+            files = jobs.outputs * in_time * (1 - self._failure_rate(jobs.work, site))
             for start, end, count in (
                 (max(0, first - spread), first + spread, together),
                 (first, max(first, last) + spread, flow.items - together),
@@ -178,12 +206,14 @@ class Load:
     def _sites(self, work: Computing) -> list[str]:
         return self._scenario.eligible(work.site_whitelist, work.site_blacklist)
 
-    def _slot_time(self, jobs: Jobs, site: str) -> float:
-        runtimes = self._measured_runtimes.get(site, jobs.runtimes)
-        limit = self._scenario.grid.wrapper.wall_limit
-        if runtimes[-1] > limit:
-            runtimes = [min(time, limit) for time in runtimes]
-        return self._overhead + fmean(runtimes)
+    def _shares(self, work: Computing) -> dict[str, float]:
+        """The share of its jobs that each site gets, in proportion to its slots."""
+        slots = {site: self._scenario.farm[site] for site in self._sites(work)}
+        total = sum(slots.values())
+        return {site: count / total for site, count in slots.items()}
+
+    def _times(self, jobs: Jobs, site: str) -> SlotTimes:
+        return self._measured_times.get(site, jobs.times)
 
     def _failure_rate(self, work: Computing, site: str) -> float:
         for rate in (work.failure_rate, self._failure_rates[site]):
@@ -205,17 +235,23 @@ def _jobs(scenario: Scenario) -> Iterator[Jobs]:
             continue
         portions = scenario.plan(request).portions()
         if events := [job.events for portion in portions for job in portion.slices]:
-            size = request.size_per_event * request.filter_efficiency
-            per_event = quantiles(request.time_per_event)
-            jobs = Jobs(request, len(events), per_event, (), 1, size, str(request.destination))
-            yield jobs.scaled(fmean(events))
+            mean = fmean(events)
+            runtimes = [time * mean for time in quantiles(request.time_per_event)]
+            size = request.size_per_event * request.filter_efficiency * mean
+            times = SlotTimes.of(runtimes, scenario.grid)
+            yield Jobs(request, len(events), times, (), 1, size, str(request.destination))
     for task in scenario.tasks:
         if Node.labelled(task.state) in NODE.live and not _has_run(task):
             yield Jobs(
-                *(task, task.jobs, quantiles(task.runtime), task.inputs),
+                *(
+                    task,
+                    task.jobs,
+                    SlotTimes.of(quantiles(task.runtime), scenario.grid),
+                    task.inputs,
+                ),
                 *(task.outputs_per_job, task.output_size, str(task.destination)),
                 release_time=task.jobs * task.release_every,
             )
     for spec in scenario.jobs:
         if spec.submit and not spec.external and Job.labelled(spec.state) in JOB.live:
-            yield Jobs(spec, 1, quantiles(spec.runtime), spec.inputs)
+            yield Jobs(spec, 1, SlotTimes.of(quantiles(spec.runtime), scenario.grid), spec.inputs)

@@ -4,26 +4,30 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gridfleet.analysis.stalls import compute_outages
-from gridfleet.analysis.why.outages import Outage
+from gridfleet.analysis.why.outages import Outage, having
 from gridfleet.analysis.why.scene import Scene, fillers, listed
 from gridfleet.common.states import JOB, NODE, Node, among
 from gridfleet.common.units import NEVER, show_duration
-from gridfleet.daemons.grid.timeline import Cut
+from gridfleet.daemons.grid.storage import HOLDERS
+from gridfleet.daemons.grid.timeline import FILE_OPEN_ERROR, Ad, Cut, read_ad
 from gridfleet.daemons.registry import DAEMONS
-from gridfleet.daemons.world.faults import Effect, FaultKind
+from gridfleet.daemons.world.faults import Effect, Facet, Fault, FaultKind
 
 _COMPUTING = f"""
     SELECT destination, name FROM task WHERE destination IS NOT NULL AND EXISTS (
         SELECT 1 FROM node WHERE task = task.id AND state IN ({Node.UNSUBMITTED}, {Node.RUNNING}))
 """
 _FAILED_BY_OUTAGES = f"""
-    SELECT r.site, r.ends, task.name, count(*)
-    FROM condor_run r CROSS JOIN job ON job.id = r.job CROSS JOIN task ON task.id = job.task
-    WHERE r.cut = '{Cut.OUTAGE}' AND r.ends <= :now AND task.id IN (
+    SELECT r.site, r.started, r.ends, iif(r.cut IS NULL, c.ad, NULL), task.name, count(*)
+    FROM condor_run r CROSS JOIN condor_cluster c ON c.id = r.cluster
+    CROSS JOIN job ON job.id = r.job CROSS JOIN task ON task.id = job.task
+    WHERE (r.cut = '{Cut.OUTAGE}' OR r.exit_code = {FILE_OPEN_ERROR} AND r.ends = r.imported)
+      AND r.ends <= :now AND task.id IN (
         SELECT task FROM node WHERE state IN {among(NODE.live)} AND due IS NOT NULL
         UNION SELECT task FROM job WHERE state IN {among(JOB.live)} AND due IS NOT NULL)
-    GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+    GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3, 4, 5
 """
+"""A run that could not open its input comes with its ad."""
 
 
 def notes(scene: Scene) -> tuple[str, ...]:
@@ -32,24 +36,47 @@ def notes(scene: Scene) -> tuple[str, ...]:
 
 def _failing_sites(scene: Scene) -> Iterator[str]:
     """The outages that have failed jobs of unfinished tasks. Their retries show no sign of it."""
-    world = scene.scenario
-    outages = {site: compute_outages(world, site, Effect.FAIL) for site in world.farm}
-    if not any(outages.values()):
-        return
+    outages = having(Effect.FAIL, scene.scenario.faults_of(FaultKind.OUTAGE))
     sites: defaultdict[str, dict[str, None]] = defaultdict(dict)
     failed: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for site, time, task, jobs in scene.tuples(_FAILED_BY_OUTAGES):
-        if fault := next((each for each in outages[site] if each.at <= time < each.end), None):
-            sites[fault.name][site] = None
-            failed[fault.name][task] += jobs
-    for fault in (each for each in world.faults if each.name in failed):
-        end = "never ends" if fault.end >= NEVER else f"lasts until {show_duration(fault.end)}"
+    for site, start, end, ad, task, jobs in scene.tuples(_FAILED_BY_OUTAGES) if outages else ():
+        if ad:
+            suspects = _on_its_storage(scene, outages, read_ad(ad), site, start)
+        else:
+            faults = compute_outages(scene.scenario, site, Effect.FAIL)
+            suspects = [(fault, f"compute at {site}") for fault in faults]
+        for fault, what in suspects:
+            if fault.at <= end and start < fault.end:
+                sites[fault.name][what] = None
+                failed[fault.name][task] += jobs
+                break
+    for fault in (each for each in outages if each.name in failed):
+        lasts = "never ends" if fault.end >= NEVER else f"lasts until {show_duration(fault.end)}"
         if fault.end <= scene.now:
-            end = f"ended at {show_duration(fault.end)}"
+            lasts = f"ended at {show_duration(fault.end)}"
         yield (
-            f"An outage of compute at {listed(sites[fault.name])} (fault {fault.name}) has failed "
-            f"jobs of {fillers(failed[fault.name])}. It {end}."
+            f"An outage of {listed(sites[fault.name])} (fault {fault.name}) has failed "
+            f"jobs of {fillers(failed[fault.name])}. It {lasts}."
         )
+
+
+def _on_its_storage(
+    scene: Scene, outages: list[Fault], ad: Ad, site: str, time: int
+) -> list[tuple[Fault, str]]:
+    """The outages of the sites that held a run's input at that time."""
+    if (reads := ad.reads) is None:
+        return []
+    holders = [
+        holder
+        for block in reads.blocks
+        for (holder,) in scene.tuples(HOLDERS, dataset=reads.dataset, block=block, time=time)
+    ]
+    return [
+        (fault, f"storage at {holder}")
+        for holder in holders or [reads.site or site]
+        for fault in outages
+        if fault.hits_site(holder, Facet.STORAGE)
+    ]
 
 
 def _futile_computing(scene: Scene) -> Iterator[str]:

@@ -15,6 +15,7 @@ from gridfleet.common.units import HORIZON, NEVER, show_duration
 from gridfleet.daemons.aso.asynch_transfer import AsynchTransfer
 from gridfleet.daemons.crab.post_job import PostJob
 from gridfleet.daemons.grid.fts import EXISTS
+from gridfleet.daemons.model.tasks import read_profile
 
 LOOP = 3
 """Failures after which work that is retried without limit counts as looping."""
@@ -96,7 +97,10 @@ def rules(scene: Scene) -> Rules:
         if entity != "transfer" or not scene.settings(AsynchTransfer).pick_up_retry:
             yield Rule(entity, query, partial(_endless_cooloff, entity, end))
         policy = getattr(scene.scenario.retry, entity)
-        if any(each.max_attempts == NEVER for each in (policy, *policy.overrides)):
+        limits = [each.max_attempts for each in (policy, *policy.overrides)]
+        if machine is NODE:
+            limits += scene.settings(PostJob).max_attempts_by_type.values()
+        if NEVER in limits:
             query = f"""
                 SELECT x.id, {NEVER}, e.reason, e.attempt >= {LOOP}, {_RATE_DEPENDS_ON[entity]}
                 FROM (SELECT subject, reason, attempt, max(id) FROM event
@@ -141,7 +145,17 @@ def _looping(
     scene: Scene, machine: Machine, error: str | None, often: bool, where: str
 ) -> Hold | None:
     error = _plain(error or "")
-    if _policy(scene, machine.entity, error).max_attempts < NEVER:
+    policy = getattr(scene.scenario.retry, machine.entity)
+    if machine is NODE:
+        query = "SELECT profile FROM task WHERE id = :id"
+        ((profile,),) = scene.tuples(query, id=json.loads(where)[0])
+        by_type, job_type = (
+            scene.settings(PostJob).max_attempts_by_type,
+            read_profile(profile).job_type,
+        )
+        if job_type in by_type:
+            policy = policy.replace(max_attempts=by_type[job_type])
+    if policy.for_error(error).max_attempts < NEVER:
         return None
     if machine is NODE and _has_another_limit(scene, json.loads(where)[0], error):
         return None
