@@ -158,3 +158,9 @@ def test_output_that_does_not_fit_on_the_disk_is_a_failure():
         ended = subprocess.run(command("--version"), stdout=full, stderr=subprocess.PIPE, text=True)
     assert ended.returncode == 1
     assert ended.stderr == "gridfleet: cannot write the output: No space left on device\n"
+
+
+def test_a_letter_that_the_terminal_lacks_is_spelled_out():
+    Path("s.toml").write_text('jobs = [{ site_whitelist = "Z\\u00fcrich" }]')
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"Z\xfcrich" in subprocess.check_output(command("check", "s.toml"), env=ascii_only)

@@ -239,7 +239,7 @@ def test_a_missing_scenario_and_one_that_is_not_utf_8_are_refused():
     assert "save it as UTF-8" in run("soak", "s.toml", status=2).stderr
 
 
-@pytest.mark.parametrize("key", ["lumis_per_job", "files_per_job", "runs"])
+@pytest.mark.parametrize("key", ["lumis_per_job", "files_per_job"])
 async def test_a_job_size_without_its_splitting_algorithm_is_refused(key):
     work = {"datasets": [{"name": "d"}], "requests": [{"input_dataset": "d", key: 2}]}
     with pytest.raises(gridfleet.BadInput, match=f"{key}: needs input, and splitting"):

@@ -5,6 +5,7 @@ Names, keys and statuses come from files and clients, and may hold escape sequen
 adds colours escapes its text first, and writes to `verbatim(stream)`.
 """
 
+import io
 import os
 import re
 import sys
@@ -46,6 +47,8 @@ class _Stream:
 
     def __init__(self, inner: TextIO | None, *, holds_results: bool) -> None:
         self._inner = inner or open(os.devnull, "w")  # noqa: PTH123, SIM115  # None after `>&-`
+        if isinstance(self._inner, io.TextIOWrapper):
+            self._inner.reconfigure(errors="backslashreplace")  # its encoding may be ASCII
         self._holds_results = holds_results
         self._dropping = False
         self._unreported: OSError | None = None
