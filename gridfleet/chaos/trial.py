@@ -141,9 +141,9 @@ def _judge(record: Record) -> list[Failure]:
 async def _repeat(case: Case, first: Record) -> list[Failure]:
     """Run it again, stopped and resumed, on a SQLite that gives unordered rows in reverse."""
     stops = _draw_stops(Dice(f"stops {case.seed}"), first)
-    if not await _difference(case, first, stops, reverse=False):
+    if not await _difference(case, first, stops, reverse=True):
         return []
-    if difference := await _difference(case, first, [], reverse=False):
+    if difference := await _difference(case, first, [], reverse=True):
         return [Failure(ROW_ORDER, f"under PRAGMA reverse_unordered_selects, {difference}")]
     times = ", ".join(spell_duration(stop.time) for stop in stops)
     difference = await _difference(case, first, stops, reverse=False)

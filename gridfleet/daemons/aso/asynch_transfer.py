@@ -11,7 +11,9 @@ from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.model import transfers
 from gridfleet.daemons.model.eligibility import HAS_A_WRITER
 
-_COOLING_OFF = f"SELECT id FROM transfer WHERE state = {Transfer.RETRY} AND due IS NOT NULL"
+_COOLING_OFF = f"""
+    SELECT id FROM transfer WHERE state = {Transfer.RETRY} AND due IS NOT NULL ORDER BY due, id
+"""
 
 _NEW = f"""
     SELECT t.id, t.attempt, t.file, t.source, t.destination, task.user

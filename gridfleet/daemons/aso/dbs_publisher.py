@@ -12,11 +12,14 @@ from gridfleet.daemons.base import Daemon, DaemonSettings, every
 from gridfleet.daemons.grid.dbs import Unavailable
 from gridfleet.daemons.model.eligibility import OLDEST_READY_FILES, READY_DATASETS, TASK_HAS_ENDED
 
-_COOLED_OFF = f"SELECT id FROM publication WHERE state = {Publication.RETRY} AND due <= :now"
+_COOLED_OFF = f"""
+    SELECT id FROM publication WHERE state = {Publication.RETRY} AND due <= :now ORDER BY due, id
+"""
 _ACQUIRED = f"""
     SELECT p.id, p.attempt, p.task, p.block, p.since, t.key, t.file
     FROM publication p CROSS JOIN transfer t ON t.id = p.id
     WHERE p.state = {Publication.ACQUIRED} AND p.due <= :now
+    ORDER BY p.due, p.id
 """
 
 

@@ -18,7 +18,7 @@ _OLD = """
 _NEXT_OLD = (
     "SELECT min(submitted) FROM dropbox_input WHERE reported = 0 AND submitted > :now - :age"
 )
-_TO_CANCEL = "SELECT id FROM dropbox_input WHERE cancel = 1"
+_TO_CANCEL = "SELECT id FROM dropbox_input WHERE cancel = 1 ORDER BY id"
 
 
 class FtsMonitorSettings(DaemonSettings):
@@ -96,7 +96,7 @@ async def _report(tx: Transaction, results: list[Row]) -> None:
         return
     failures = {result["id"]: result["failure"] for result in results}
     ended = await tx.rows(
-        f"SELECT id, transfer, attempt, reported FROM dropbox_input WHERE id IN {IDS}",
+        f"SELECT id, transfer, attempt, reported FROM dropbox_input WHERE id IN {IDS} ORDER BY id",
         ids=list(failures),
     )
     reports = [(f["transfer"], f["attempt"], failures[f["id"]]) for f in ended if not f["reported"]]

@@ -16,6 +16,7 @@ _RESULTS = f"""
     SELECT {{columns}}, o.failure
     FROM dropbox_output o CROSS JOIN transfer t ON t.id = o.transfer AND t.attempt = o.attempt
     WHERE t.state = {Transfer.ACQUIRED} AND t.error IS NULL
+    ORDER BY o.transfer, o.attempt
 """
 
 

@@ -7,7 +7,9 @@ from gridfleet.common.states import TRANSFER, Transfer
 from gridfleet.common.store.transaction import Transaction, ids
 from gridfleet.daemons.base import Daemon, DaemonSettings, every
 
-_COOLED_OFF = f"SELECT id FROM transfer WHERE state = {Transfer.RETRY} AND due <= :now"
+_COOLED_OFF = f"""
+    SELECT id FROM transfer WHERE state = {Transfer.RETRY} AND due <= :now ORDER BY due, id
+"""
 
 
 class RetryManagerSettings(DaemonSettings):

@@ -13,14 +13,17 @@ from gridfleet.daemons.world.services import ExitCodeFilter
 
 _CHUNK = 10_000
 
-_NODES = (
-    "SELECT id, state, attempt, name, key, task, pool, events, first_file, files, job FROM node"
-)
+_DUE = f"""
+    SELECT * FROM (
+        SELECT id, state, attempt, due, name, key, task, pool, events, first_file, files, job
+        FROM node WHERE state = {{}} AND due <= {{}} ORDER BY due, id LIMIT {_CHUNK})
+"""
 _READY = f"""
-    {_NODES} WHERE state = {Node.COOLOFF} AND due <= :now
-    UNION ALL
-    {_NODES} WHERE state = {Node.UNSUBMITTED} AND due <= :now - :delay
-    LIMIT {_CHUNK}
+    SELECT * FROM (
+        {_DUE.format(Node.COOLOFF, ":now")}
+        UNION ALL
+        {_DUE.format(Node.UNSUBMITTED, ":now - :delay")})
+    ORDER BY state = {Node.UNSUBMITTED}, due, id LIMIT {_CHUNK}
 """
 
 

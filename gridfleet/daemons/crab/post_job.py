@@ -40,6 +40,7 @@ _DUE = """
     SELECT n.id, n.state, n.attempt, n.key, n.task, n.job, n.deadline, {}
     FROM node n LEFT JOIN job ON job.id = n.job
     WHERE n.state = :state AND n.due <= :now
+    ORDER BY n.due, n.id
 """
 _INJECTED = "(SELECT min(created) FROM transfer WHERE job = n.job) AS injected"
 _PENDING = f"""EXISTS (
@@ -54,6 +55,7 @@ _JOBS_OF = f"SELECT id, node FROM job WHERE node IN {IDS}"
 _ERRORS = f"""
     SELECT job, coalesce(nullif(reason, ''), 'no reason') FROM transfer
     WHERE job IN {IDS} AND state != {Transfer.DONE}
+    ORDER BY job, id
 """
 _ENDED_NODES = f"""
     SELECT (SELECT count(*) FROM node WHERE task = :task AND state = {Node.DONE}),
@@ -168,7 +170,7 @@ class PostJob(Daemon[PostJobSettings]):
                 looks.append((node, patience if state == Job.HELD else NEVER))
         await _look_again(tx, looks)
         if held:
-            rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS}", ids=held)
+            rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} ORDER BY id", ids=held)
             reasons = [(job, "held for too long") for job in rows]
             await jobs.abandon(tx, Job.KILLED, reasons, self.settings.held_exit_code)
         silent = [node["id"] for node in good if not task_of[node["task"]].profile.outputs]

@@ -56,7 +56,7 @@ class Tally:
     own. Else those that wait for one full site would keep all others in the queue.
     """
 
-    QUERY = "SELECT * FROM job_tally WHERE jobs > 0"
+    QUERY = "SELECT * FROM job_tally WHERE jobs > 0 ORDER BY stage, pool, queue, site"
 
     def __init__(self, rows: Iterable[Row], world: World, q_empty: float, q_full: float) -> None:
         self._world = world

@@ -9,10 +9,13 @@ from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.daemons.grid.hpss import Hpss, News, Progress
 from gridfleet.daemons.model import jobs
 
-_LOST = f"SELECT * FROM input_file WHERE state = {InputFile.UNKNOWN} AND due <= :now"
+_LOST = f"""
+    SELECT * FROM input_file WHERE state = {InputFile.UNKNOWN} AND due <= :now ORDER BY due, id
+"""
 _AWAITED = f"""
     SELECT * FROM input_file
     WHERE id IN {IDS} AND +state IN ({InputFile.REQUESTED}, {InputFile.STAGING}) AND error IS NULL
+    ORDER BY id
 """
 _ALL_READY = f"""NOT EXISTS (
     SELECT 1 FROM input_file f WHERE f.job = job.id AND f.tape AND f.state != {InputFile.READY})
@@ -74,5 +77,5 @@ async def _give_up(tx: Transaction, failures: list[tuple[Row, str]]) -> None:
     changes = [change(file, reason=why) for file, why in failures]
     await tx.move_each((InputFile.STAGING, InputFile.UNKNOWN), InputFile.ERROR, changes)
     reasons = {file["job"]: f"pre-staging (20): {why}" for file, why in failures}
-    rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS}", ids=list(reasons))
+    rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} ORDER BY id", ids=list(reasons))
     await jobs.abandon(tx, Job.ERROR, [(job, reasons[job["id"]]) for job in rows])

@@ -27,13 +27,16 @@ from gridfleet.daemons.model import external, jobs, tasks
 _DUE = """
     SELECT id, attempt, since, task, name, key, node, pool, events, avoid FROM job
     WHERE state = {} AND due <= :now AND NOT EXISTS (SELECT 1 FROM withdrawal WHERE job = job.id)
+    ORDER BY due, id
 """
 _TO_QUEUE = f"""
     SELECT id, state FROM job WHERE state IN ({Job.CREATED}, {Job.RETRY}) AND due <= :now
+    ORDER BY state, due, id
 """
 _WITHDRAWALS = """
     SELECT w.*, json_extract(task.profile, '$.local') AS local
     FROM withdrawal w CROSS JOIN job ON job.id = w.job CROSS JOIN task ON task.id = job.task
+    ORDER BY w.job, w.attempt
 """
 _LOSSES = {
     Cut.HELD: (Job.HELD, "held by Condor"),
@@ -95,7 +98,7 @@ class Submitd(Daemon[SubmitdSettings]):
             state, reason = _LOSSES[run["cut"]]
             fates[_run(run)] = Fate(state, reason.format_map(run), run["exit_code"])
         if fates:
-            query = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL"
+            query = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL ORDER BY id"
             which = [job for job, _ in fates]
             await self.session.batch("reconcile", JOB, query, partial(_end, fates), ids=which)
             await self.grid.condor.acknowledge_losses(list(map(_run, lost)))

@@ -29,6 +29,7 @@ _IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 _IN_CONDOR = f"""
     FROM job WHERE id IN {IDS} AND +state BETWEEN {Job.SUBMITTED} AND {Job.EXPORTING}
       AND error IS NULL
+    ORDER BY id
 """
 _JOBS = f"SELECT id, attempt, task, key, restages, reschedules {_IN_CONDOR}"
 _RUNS = f"SELECT id, attempt {_IN_CONDOR}"

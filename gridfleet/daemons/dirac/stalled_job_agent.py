@@ -18,13 +18,17 @@ _WATCHED = f"""
     WHERE job.state IN {among(_IN_A_SLOT)} AND job.due IS NOT NULL
       AND NOT json_extract(task.profile, '$.local') AND NOT json_extract(task.profile, '$.external')
 """
-_LONG_RUNNING = f"SELECT job.id, attempt, since {_WATCHED} AND since <= :now - :wait"
+_LONG_RUNNING = f"""
+    SELECT job.id, attempt, since {_WATCHED} AND since <= :now - :wait
+    ORDER BY job.state, job.due, job.id
+"""
 _NEXT_LONG_RUNNING = f"SELECT min(since) + :wait {_WATCHED} AND since > :looked - :wait"
 # A job that was reset is already on the number of its next run.
 _ENDED = f"""
     SELECT id, attempt - (state = {Job.CREATED}), since + :wait AS due FROM job
     WHERE id IN {IDS} AND +state IN {among((*JOB.settled, Job.CREATED))}
       AND (due IS NULL OR state = {Job.DONE})
+    ORDER BY id
 """
 
 

@@ -29,6 +29,12 @@ Run = tuple[int, int]
 _RUN = "job = ?1 AND attempt = ?2"
 _NEWS = "news <= :now"
 _LOST = "lost <= :now AND +news IS NULL"  # after the wrapper has told what came before
+_LOSSES = f"""
+    SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST} ORDER BY lost, id
+"""
+_ENDED = f"""
+    SELECT site, ends FROM condor_run WHERE phase = {BUSY} AND ends <= :now ORDER BY ends, id
+"""
 _RUNS = """
     json_each(:runs) wanted CROSS JOIN condor_run r
     ON r.job = json_extract(wanted.value, '$[0]') AND r.attempt = json_extract(wanted.value, '$[1]')
@@ -40,6 +46,7 @@ _PASSED = f"""
            site, ending, failover, detail, exit_code, cut
     FROM condor_run CROSS JOIN milestones
     WHERE {_NEWS} AND milestone > relayed AND at <= :now
+    ORDER BY news, id, milestone
 """
 _MARK_RELAYED = f"""
     UPDATE condor_run
@@ -96,9 +103,7 @@ class Condor(Service):
             return await self.next_event(tx)
 
     async def advance(self, tx: Transaction) -> None:
-        ended = await tx.rows(
-            f"SELECT site, ends FROM condor_run WHERE phase = {BUSY} AND ends <= :now"
-        )
+        ended = await tx.rows(_ENDED)
         if (
             ended
             or await tx.value("SELECT 1 FROM condor_site WHERE reopens <= :now")
@@ -179,8 +184,7 @@ class Condor(Service):
     async def losses(self) -> list[Row]:
         """The runs that were cut short from outside their wrapper, until they are acknowledged."""
         async with self.call("losses") as tx:
-            query = f"SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST}"
-            return await tx.rows(query)
+            return await tx.rows(_LOSSES)
 
     async def acknowledge_losses(self, runs: Sequence[Run]) -> None:
         async with self.call("acknowledge_losses") as tx:

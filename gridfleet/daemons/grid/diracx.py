@@ -68,7 +68,7 @@ class Diracx(Service):
             else:
                 later.append({"due": outages.finish(max(at, tx.now), 0), "line": json.dumps(line)})
         if later:  # a resend of what is already on its way changes nothing
-            query = f"SELECT due, line FROM diracx_inbox WHERE due IN {IDS}"
+            query = f"SELECT due, line FROM diracx_inbox WHERE due IN {IDS} ORDER BY due, id"
             queued = set(map(tuple, await tx.rows(query, ids=[each["due"] for each in later])))
             later = [each for each in later if (each["due"], each["line"]) not in queued]
         if await tx.insert("diracx_inbox", later):
@@ -95,7 +95,7 @@ class Diracx(Service):
         if not (faults := self._faults_in_transit()):
             return [(line, line.at) for line in lines]
         query = f"""SELECT id, key FROM job  -- only to key the draws
-                    WHERE id IN {IDS} AND id NOT IN (SELECT job FROM external_job)"""
+                    WHERE id IN {IDS} AND id NOT IN (SELECT job FROM external_job) ORDER BY id"""
         keys = dict(map(tuple, await tx.rows(query, ids=[line.job for line in lines])))
         copies = []
         for line in lines:
@@ -122,7 +122,8 @@ class Diracx(Service):
                 return []
             return await tx.rows(
                 f"""SELECT id, attempt, state, step, reason AS minor, due AS heard FROM report
-                    WHERE state IN {among(HEARD)} AND due <= :now - :duration""",
+                    WHERE state IN {among(HEARD)} AND due <= :now - :duration
+                    ORDER BY state, due, id""",
                 duration=duration,
             )
 
@@ -160,7 +161,8 @@ class Diracx(Service):
             return await tx.rows(
                 f"""SELECT id, attempt, state FROM report
                     WHERE state IN {among(REPORT.live)} AND due IS NOT NULL
-                      AND id NOT IN (SELECT json_extract(line, '$[0]') FROM diracx_inbox)"""
+                      AND id NOT IN (SELECT json_extract(line, '$[0]') FROM diracx_inbox)
+                    ORDER BY state, due, id"""
             )
 
     async def next_silence(self, duration: int) -> int:
@@ -192,7 +194,7 @@ class Diracx(Service):
         async with self.call("given_up") as tx:
             return await tx.rows(
                 f"""SELECT id AS job, attempt, reason FROM report
-                    WHERE state = {Report.FAILED} AND due IS NOT NULL"""
+                    WHERE state = {Report.FAILED} AND due IS NOT NULL ORDER BY due, id"""
             )
 
     async def acknowledge(self, jobs: Sequence[Row]) -> None:

@@ -90,7 +90,9 @@ class Fts(Lanes):
     async def results(self) -> list[Row]:
         """The `id` and `failure` of each file that has ended, until it is acknowledged."""
         async with self.call("results") as tx:
-            return await tx.rows(f"SELECT id, failure FROM fts_file WHERE phase = {ENDED}")
+            return await tx.rows(
+                f"SELECT id, failure FROM fts_file WHERE phase = {ENDED} ORDER BY id"
+            )
 
     async def acknowledge(self, files: list[int]) -> None:
         async with self.call("acknowledge") as tx:

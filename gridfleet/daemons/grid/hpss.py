@@ -21,6 +21,7 @@ _NEWS = """
     FROM hpss_request q INDEXED BY hpss_request_unread
     LEFT JOIN hpss_recall r ON r.id = q.recall
     WHERE q.unread = 1
+    ORDER BY q.file, q.attempt
 """
 
 
@@ -85,7 +86,7 @@ class Hpss(Lanes):
                    ON q.file = json_extract(wanted.value, '$[0]')
                   AND q.attempt = json_extract(wanted.value, '$[1]')
                CROSS JOIN hpss_recall r ON r.id = q.recall
-               WHERE r.evicted <= :at""",
+               WHERE r.evicted <= :at ORDER BY wanted.key""",
             requests=requests,
             at=at,
         )

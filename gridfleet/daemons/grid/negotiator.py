@@ -91,7 +91,7 @@ class Negotiation:
         """Free the slots of the `ended` runs; with `newcomers`, offer all free slots now."""
         tx = self._tx
         before = {}
-        for site, busy, reopens in await tx.rows("SELECT * FROM condor_site"):
+        for site, busy, reopens in await tx.rows("SELECT * FROM condor_site ORDER BY name"):
             before[site] = (busy, reopens)
             self._free[site] -= busy
             if reopens is not None and reopens <= tx.now:
@@ -102,7 +102,9 @@ class Negotiation:
         if newcomers:
             self._events += [(tx.now, site, 0) for site, free in self._free.items() if free]
         heapq.heapify(self._events)
-        for id_, ad, idle in await tx.rows("SELECT * FROM condor_cluster WHERE idle > 0"):
+        for id_, ad, idle in await tx.rows(
+            "SELECT * FROM condor_cluster WHERE idle > 0 ORDER BY id"
+        ):
             self._clusters.append(_Cluster(id_, read_ad(ad), idle))
 
         while self._events:

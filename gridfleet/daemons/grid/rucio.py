@@ -28,7 +28,7 @@ _COMPLETION = f"""
 _HOLDERS = f"""
     SELECT block, lane AS site, min(phase = {ENDED} AND failure IS NULL) AS complete
     FROM rucio_replica WHERE dataset = :dataset AND deleted IS NULL
-    GROUP BY block, lane
+    GROUP BY block, lane ORDER BY block, lane
 """
 _DELETE_UNLOCKED = f"""
     UPDATE rucio_replica
@@ -120,7 +120,7 @@ class Rucio(Lanes):
         async with self.call("release") as tx:
             await tx.execute(f"{release} AND dataset IS NULL", ids=outputs)
             await tx.execute(f"{release} AND dataset IS NOT NULL", ids=inputs)
-            datasets = f"SELECT DISTINCT dataset FROM rucio_rule WHERE request IN {IDS}"
+            datasets = f"SELECT DISTINCT dataset FROM rucio_rule WHERE request IN {IDS} ORDER BY 1"
             for (dataset,) in await tx.rows(datasets, ids=inputs):
                 await tx.execute(_DELETE_UNLOCKED, dataset=dataset)
             await self.advance(tx)
@@ -128,7 +128,8 @@ class Rucio(Lanes):
 
     async def rules(self, request: str) -> list[Row]:
         async with self.call("rules") as tx:
-            query = "SELECT name, dataset, created, released FROM rucio_rule WHERE request = :name"
+            query = """SELECT name, dataset, created, released FROM rucio_rule
+                       WHERE request = :name ORDER BY name"""
             return await tx.rows(query, name=request)
 
     def slots(self, lane: str) -> int:

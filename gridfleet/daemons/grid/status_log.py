@@ -25,7 +25,7 @@ VERDICT = 1_000_000_000
 _SENDERS = "json_each(:times) sender"
 _STATUSES = f"""
     SELECT state, attempt, step, json_group_array(id) FROM report WHERE id IN {IDS}
-    GROUP BY +state, attempt, step
+    GROUP BY +state, attempt, step ORDER BY +state, attempt, step
 """
 _IS_LOGGED = """
     SELECT 1 FROM diracx_log
@@ -118,7 +118,7 @@ def bursts_of(lines: Iterable[Line]) -> list[Burst]:
 async def statuses(tx: Transaction, jobs: list[int]) -> list[tuple[Status, list[int]]]:
     """Those of the jobs that are known, by their status."""
     return [
-        (Status(Report(state), attempt, step), json.loads(ids))
+        (Status(Report(state), attempt, step), sorted(json.loads(ids)))
         for state, attempt, step, ids in await tx.rows(_STATUSES, ids=jobs)
     ]
 

@@ -180,7 +180,7 @@ class Admission:
         return await self._with_plan(made, "TRUE")
 
     async def _with_plan(self, made: list[int], condition: str) -> list[Row]:
-        query = f"{elements.WITH_PLAN} WHERE e.id IN {IDS} AND {condition}"
+        query = f"{elements.WITH_PLAN} WHERE e.id IN {IDS} AND {condition} ORDER BY e.id"
         return await self._tx.rows(query, ids=made)
 
     async def _attempts(self, made: list[int], state: Node, spec: TaskSpec) -> None:
@@ -243,7 +243,8 @@ class Admission:
             await self._cool_off(TRANSFER, made, self._world.retry.transfer)
         elif state is Transfer.ACQUIRED:
             await transfers.hand_over(tx, [[row] for row in await self._rows(TRANSFER, made)])
-            files = await tx.rows(f"{transfers.UNSUBMITTED} AND d.transfer IN {IDS}", ids=made)
+            query = f"SELECT * FROM ({transfers.UNSUBMITTED}) WHERE transfer IN {IDS} ORDER BY id"
+            files = await tx.rows(query, ids=made)
             await self._grid.fts.advance(tx)
             await self._grid.fts.enqueue(tx, files, head_start=age)
             submit = f"UPDATE dropbox_input SET submitted = :now - :age WHERE id IN {IDS}"
@@ -288,7 +289,9 @@ class Admission:
             )
 
     async def _rows(self, machine: Machine, made: list[int]) -> list[Row]:
-        return await self._tx.rows(f"SELECT * FROM {machine.entity} WHERE id IN {IDS}", ids=made)
+        return await self._tx.rows(
+            f"SELECT * FROM {machine.entity} WHERE id IN {IDS} ORDER BY id", ids=made
+        )
 
     async def _pool(self, spec: JobSpec | TaskSpec) -> int:
         sites = self._world.eligible(spec.site_whitelist, spec.site_blacklist)

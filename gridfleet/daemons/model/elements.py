@@ -99,7 +99,7 @@ async def _enter(tx: Transaction, element: Row, stage: int) -> int:
 
 
 async def _tasks(tx: Transaction, element: Row, kind: Kind) -> dict[int, Row]:
-    query = "SELECT id, name, step FROM task WHERE request = :request AND +kind = :kind"
+    query = "SELECT id, name, step FROM task WHERE request = :request AND +kind = :kind ORDER BY id"
     return {t["step"]: t for t in await tx.rows(query, request=element["request"], kind=kind)}
 
 

@@ -16,13 +16,14 @@ NODES_MAY_YET_FAIL = (*UNFINISHED, Request.ABORTED, Request.FORCE_COMPLETE)
 
 _LIVE = f"n.state IN {among(NODE.live)} AND n.error IS NULL"
 UNWANTED_NODES = f"""
-    SELECT n.*, 'its request was cancelled' AS why
+    SELECT n.*, 'its request was cancelled' AS why, 1 AS cause, e.id AS parent
     FROM element e CROSS JOIN node n ON n.element = e.id
     WHERE e.state = {Element.CANCEL_REQUESTED} AND e.due IS NOT NULL AND e.stage != {CLEANUP}
       AND {_LIVE}
     UNION ALL
-    SELECT n.*, task.killed FROM task CROSS JOIN node n ON n.task = task.id
+    SELECT n.*, task.killed, 2, task.id FROM task CROSS JOIN node n ON n.task = task.id
     WHERE task.killed IS NOT NULL AND {_LIVE}
+    ORDER BY cause, parent, state, id
 """
 
 HAS_A_WRITER = "EXISTS (SELECT 1 FROM dropbox_input WHERE file = t.file)"
@@ -34,12 +35,13 @@ READY_DATASETS = f"""
            coalesce(task.published, min(p.created)) AS since
     FROM (SELECT task, created FROM publication INDEXED BY publication_due WHERE {_READY}) p
     CROSS JOIN task ON task.id = p.task
-    GROUP BY p.task
+    GROUP BY p.task ORDER BY p.task
 """
 OLDEST_READY_FILES = f"""
     SELECT p.id, p.attempt, t.name, t.file
     FROM (SELECT * FROM publication WHERE task = :task AND {_READY} ORDER BY id LIMIT :count) p
     CROSS JOIN transfer t ON t.id = p.id
+    ORDER BY p.id
 """
 TASK_HAS_ENDED = f"""
     SELECT CASE kind
@@ -65,6 +67,7 @@ class SiteLoad:
                )) AS jobs
         FROM element e CROSS JOIN request r ON r.id = e.request
         WHERE e.state BETWEEN {Element.NEGOTIATING} AND {Element.RUNNING} AND e.due IS NOT NULL
+        ORDER BY e.state, e.due, e.id
     """
 
     def __init__(self, charges: Sequence[Row], farm: Mapping[str, int], depth: float) -> None:

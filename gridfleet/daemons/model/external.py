@@ -19,9 +19,11 @@ _MATCHER = "Matcher"
 _QUEUED = f"""
     SELECT id FROM job WHERE state = {Job.QUEUED} AND due < {NEVER}
       AND EXISTS (SELECT 1 FROM external_job WHERE job = job.id)
+    ORDER BY due, id
 """
 _WITHDRAWN = """
     SELECT * FROM withdrawal w WHERE EXISTS (SELECT 1 FROM external_job WHERE job = w.job)
+    ORDER BY job, attempt
 """
 BEHIND = f"SELECT EXISTS ({_QUEUED}) OR EXISTS ({_WITHDRAWN})"
 """Whether `catch_up` has anything to do."""
@@ -44,7 +46,7 @@ async def hand_out(tx: Transaction, diracx: Diracx, which: list[int]) -> None:
     """Bring new or queued jobs to where a wrapper can take them."""
     await _await_wrapper(tx, which)
     lines = []
-    for job in await tx.rows(f"SELECT * FROM job WHERE id IN {IDS}", ids=which):
+    for job in await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} ORDER BY id", ids=which):
         run = job["id"], job["attempt"], tx.now
         lines += [
             jobs.first_report(job, Job.QUEUED),

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from sqlite3 import Row
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ STAGE_REQUESTS = f"""
     SELECT f.id, f.attempt, f.key, f.size, job.key AS job_key
     FROM input_file f CROSS JOIN job ON job.id = f.job
     WHERE f.state = {InputFile.REQUESTED} AND f.due <= :now
+    ORDER BY f.due, f.id
 """
 """The files that are meant for HPSS and may not have reached it, as HPSS takes them."""
 
@@ -50,8 +53,7 @@ _WAKE_NODES = f"""
     WHERE +state = {Node.RUNNING} AND id IN (SELECT node FROM job WHERE id IN {IDS})
 """
 _STAGED = f"""
-    SELECT job, json_group_array(json_array(id, attempt)) FROM input_file
-    WHERE job IN {IDS} AND tape GROUP BY job
+    SELECT job, id, attempt FROM input_file WHERE job IN {IDS} AND tape ORDER BY job, id
 """
 
 
@@ -179,7 +181,10 @@ async def rewind_files(tx: Transaction, jobs: list[int]) -> None:
 async def submissions(tx: Transaction, world: World, jobs: list[Row]) -> list[Submission]:
     """Jobs as Condor takes them. One that is to avoid a site does so if it has another."""
     task_of = await tasks.of(tx, jobs)
-    staged = dict(map(tuple, await tx.rows(_STAGED, ids=ids(jobs))))
+    staged = {
+        job: json.dumps([(file["id"], file["attempt"]) for file in files])
+        for job, files in groupby(await tx.rows(_STAGED, ids=ids(jobs)), itemgetter("job"))
+    }
     doomed = await _doomed(tx, world, jobs, task_of)
     reads = await _reads(tx, jobs, task_of) if world.storage_outages else {}
     ads: dict[tuple[object, ...], str] = {}

@@ -30,6 +30,8 @@ async def kill(tx: Transaction, nodes: list[Row], reason: str) -> None:
     """Kill nodes, with their jobs and their transfers."""
     await tx.move(NODE.live, Node.KILLED, ids(nodes), reason=reason)
     current = [node["job"] for node in nodes if node["job"]]
-    rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL", ids=current)
+    rows = await tx.rows(
+        f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL ORDER BY id", ids=current
+    )
     await jobs.abandon(tx, Job.KILLED, [(job, reason) for job in rows])
     await transfers.kill(tx, current, reason)

@@ -29,6 +29,7 @@ _JOBS = f"""
            e.job IS NOT NULL AS external, e.watched, e.killed, e.watermark, e.started, e.ended
     FROM report r CROSS JOIN job ON job.id = r.id LEFT JOIN external_job e ON e.job = r.id
     WHERE r.id IN {IDS}
+    ORDER BY r.id
 """
 _TIMES = """
     UPDATE external_job
@@ -146,7 +147,9 @@ class Desk:
 
     async def _tell_withdrawals(self, job: Row) -> None:
         """A client expects to read what it wrote. When submitd says the same, it is a resend."""
-        rows = await self._tx.rows("SELECT * FROM withdrawal WHERE job = :job", job=job["id"])
+        rows = await self._tx.rows(
+            "SELECT * FROM withdrawal WHERE job = :job ORDER BY attempt", job=job["id"]
+        )
         await self._diracx.accept(self._tx, list(map(verdict, rows)))
 
     async def _enter(self, job: Row, rulings: Sequence[Ruling], *, from_client: bool) -> None:

@@ -14,6 +14,7 @@ from gridfleet.daemons.model.tasks import Kind
 PLANNED = """
     SELECT id, step, (SELECT sum(max(json_extract(value, '$[0]'), 1)) FROM json_each(slices))
     FROM element WHERE request = :id AND attempt = :attempt
+    ORDER BY state, id
 """
 MADE = f"""
     SELECT element, step, sum(events), sum(events * done), sum(events * (done AND NOT lost))
@@ -23,7 +24,7 @@ MADE = f"""
                        WHERE t.job = n.job AND +p.state = {Publication.FAILED}) AS lost
         FROM element e CROSS JOIN node n ON n.element = e.id CROSS JOIN task ON task.id = n.task
         WHERE e.request = :id AND e.attempt = :attempt AND task.kind = '{Kind.PRODUCTION}')
-    GROUP BY element, step
+    GROUP BY element, step ORDER BY element, step
 """
 
 

@@ -31,12 +31,14 @@ UNSUBMITTED = """
            t.name, t.key, t.source, t.destination, t.size
     FROM dropbox_input d CROSS JOIN transfer t ON t.id = d.transfer
     WHERE d.reported = 0 AND d.submitted IS NULL
+    ORDER BY d.id
 """
 """The files that are meant for FTS and may not have reached it, as FTS takes them."""
 
 _OUTPUTS = f"""
     SELECT job.id, job.name, job.key, job.task, job.site, job.events, node.key AS node_key
     FROM job CROSS JOIN node ON node.id = job.node WHERE job.id IN {IDS}
+    ORDER BY job.id
 """
 _WAKE_NODES = f"""
     UPDATE node SET due = min(due, :now)
@@ -121,7 +123,8 @@ async def offer_for_publication(
     attempt: int = 1,
 ) -> list[int]:
     """Files that have arrived and have their metadata are ready for DBS."""
-    ready = await tx.rows(f"{_PUBLISHABLE} AND transfer.{by} IN {IDS}", ids=which) if which else []
+    query = f"{_PUBLISHABLE} AND transfer.{by} IN {IDS} ORDER BY transfer.{by}, transfer.id"
+    ready = await tx.rows(query, ids=which) if which else []
     return await tx.create(
         state, [{"id": id_, "task": task} for id_, task in ready], attempt=attempt
     )

@@ -18,12 +18,15 @@ from gridfleet.daemons.model.elements import CLEANUP, WANTED, WITH_PLAN
 from gridfleet.daemons.model.eligibility import WANTS_A_SLOT, SiteLoad
 from gridfleet.daemons.model.plans import read_plan
 
-_NEGOTIATING = f"{WITH_PLAN} WHERE e.state = {Element.NEGOTIATING} AND e.due <= :now"
-_ACQUIRED = f"{WITH_PLAN} WHERE e.state = {Element.ACQUIRED} AND e.due <= :now"
+_DUE = f"{WITH_PLAN} WHERE e.state = {{}} AND e.due <= :now {{}} ORDER BY e.due, e.id"
+_NEGOTIATING = _DUE.format(Element.NEGOTIATING, "")
+_ACQUIRED = _DUE.format(Element.ACQUIRED, "")
+_STILL_ACQUIRED = _DUE.format(Element.ACQUIRED, f"AND e.id IN {IDS}")
 _BETWEEN_STAGES = f"""
     {WITH_PLAN}
     WHERE e.state IN ({Element.RUNNING}, {Element.CANCEL_REQUESTED}) AND e.due IS NOT NULL
       AND NOT EXISTS (SELECT 1 FROM node WHERE element = e.id AND state IN {among(NODE.live)})
+    ORDER BY e.state, e.due, e.id
 """
 _OURS = f"""
     FROM element e CROSS JOIN request r ON r.id = e.request
@@ -65,8 +68,7 @@ class Agent(Daemon[AgentSettings]):
         await session.batch("progress", ELEMENT, _BETWEEN_STAGES, self._progress)
         if acquired := await session.read(_ACQUIRED):
             await self.grid.rucio.hold_output(sorted({e["request_name"] for e in acquired}))
-            query = f"{_ACQUIRED} AND e.id IN {IDS}"
-            await session.batch("start", ELEMENT, query, self._start, ids=ids(acquired))
+            await session.batch("start", ELEMENT, _STILL_ACQUIRED, self._start, ids=ids(acquired))
         await session.batch("acquire", ELEMENT, _NEGOTIATING, self._acquire)
         teams = list(self.settings.teams)
         if wanted := await session.read(f"SELECT DISTINCT r.dataset {_OURS}", ids=teams):

@@ -28,6 +28,7 @@ _SPLIT = f"""
 _UNWANTED = f"""
     SELECT e.id, e.state FROM element e CROSS JOIN request r ON r.id = e.request
     WHERE e.state IN {among(_ACTIVE)} AND e.due IS NOT NULL AND NOT ({elements.WANTED})
+    ORDER BY e.state, e.due, e.id
 """
 # A request that was assigned anew has done the work of its earlier attempts again.
 _WITH_FAILED_NODES = f"""

@@ -16,7 +16,9 @@ ARCHIVABLE = f"""
     FROM request r WHERE state IN {among(_ARCHIVE)} AND due IS NOT NULL AND NOT EXISTS (
         SELECT 1 FROM element WHERE request = r.id AND +state IN {among(ELEMENT.live)})
 """
-_RIPE = f"SELECT id, attempt, state, name {ARCHIVABLE} AND due <= :now - :delay"
+_RIPE = f"""
+    SELECT id, attempt, state, name {ARCHIVABLE} AND due <= :now - :delay ORDER BY state, due, id
+"""
 
 # A dataset is let go by the last of its readers, which releases the rules of them all.
 _INPUT_NO_LONGER_NEEDED = f"""
@@ -24,6 +26,7 @@ _INPUT_NO_LONGER_NEEDED = f"""
     WHERE r.id IN {IDS} AND NOT EXISTS (
         SELECT 1 FROM request other WHERE other.dataset = r.dataset
           AND other.state NOT IN {among(ARCHIVED)} AND other.id NOT IN {IDS})
+    ORDER BY r.id, reader.id
 """
 
 

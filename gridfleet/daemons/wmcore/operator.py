@@ -15,7 +15,7 @@ from gridfleet.daemons.model import actions, requests
 from gridfleet.daemons.model.actions import Action
 from gridfleet.daemons.model.review import output_share
 
-_WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay"
+_WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay ORDER BY due, id"
 _NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :now - :delay"
 
 

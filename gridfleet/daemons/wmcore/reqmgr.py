@@ -27,6 +27,7 @@ ELEMENT_STATES = f"""(
 _IN_PROGRESS = f"""
     SELECT r.id, r.state, {ELEMENT_STATES} AS elements
     FROM request r WHERE r.state IN {among(IN_PROGRESS)} AND r.due IS NOT NULL
+    ORDER BY r.state, r.due, r.id
 """
 
 
