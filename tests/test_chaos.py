@@ -24,7 +24,7 @@ from gridfleet.chaos.points import ALL_POINTS, Point
 from gridfleet.cli.main import main
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import HOUR
-from gridfleet.daemons.aso import reporter, retry_manager
+from gridfleet.daemons.aso import asynch_transfer, reporter, retry_manager
 from gridfleet.daemons.crs import staging
 from gridfleet.daemons.grid.services import SERVICES
 from gridfleet.daemons.model.work import KINDS
@@ -122,6 +122,28 @@ def test_a_real_failure_is_found_shrunk_and_replayed_and_no_file_is_overwritten(
     again = report(*unsafe, "--seeds", 1, "--seed", first["seed"], status=3)["failures"][0]
     assert again["file"] != first["file"]
     assert Path(again["file"]).read_text() == Path(first["file"]).read_text() == kept
+
+
+async def test_a_daemon_that_keeps_something_in_memory_is_found(monkeypatch):
+    release = retry_manager.RetryManager.cycle
+
+    async def sleep_after_starting(self):
+        self.started = getattr(self, "started", self.session.now)
+        ready = self.started + 5 * HOUR
+        return await release(self) if self.session.now >= ready else ready
+
+    monkeypatch.setattr(retry_manager.RetryManager, "cycle", sleep_after_starting)
+    (failure,) = (await trial.attempt(Case(1, ONE_RETRY))).failures
+    assert failure.kind == "resume-differs"
+    assert failure.message.endswith("and not transfer file to NEW at 5h")
+
+
+async def test_a_query_whose_order_is_left_to_sqlite_is_found(monkeypatch):
+    unordered = asynch_transfer._NEW.partition("ORDER BY")[0]
+    monkeypatch.setattr(asynch_transfer, "_NEW", unordered)
+    queue = {"transfers": [{"count": 3}], "grid": {"fts": {"slots_per_link": 1}}, "until": "9d"}
+    (failure,) = (await trial.attempt(Case(1, queue))).failures
+    assert failure.kind == "row-order-differs"
 
 
 async def test_a_run_that_reaches_its_time_limit_fails():

@@ -131,7 +131,7 @@ class Record:
 
     @property
     def notices(self) -> list[str]:
-        refusals = self.db.execute("SELECT refusal FROM action WHERE refusal IS NOT NULL")
+        refusals = self.db.execute("SELECT refusal FROM action WHERE refusal NOTNULL ORDER BY id")
         refused = [f"An action was refused: {why}." for (why,) in refusals]
         struck = {name for (name,) in self.db.execute("SELECT DISTINCT fault FROM strike")}
         spared = [

@@ -108,6 +108,7 @@ class Soak:
         finally:
             for task in tasks:
                 task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _check(self, point: str) -> None:
         """Goes by the count of changes, so that every replay stops after the same cycle."""

@@ -16,6 +16,7 @@ from gridfleet.daemons.world.faults import Effect, Facet, Fault, FaultKind
 _COMPUTING = f"""
     SELECT destination, name FROM task WHERE destination IS NOT NULL AND EXISTS (
         SELECT 1 FROM node WHERE task = task.id AND state IN ({Node.UNSUBMITTED}, {Node.RUNNING}))
+    ORDER BY id
 """
 _FAILED_BY_OUTAGES = f"""
     SELECT r.site, r.started, r.ends, iif(r.cut IS NULL, c.ad, NULL), task.name, count(*)
