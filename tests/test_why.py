@@ -175,7 +175,7 @@ async def test_a_site_whose_outage_has_failed_jobs_of_unfinished_work_is_named(
     assert (await soak(source, {"until": "20m"})).summary.notices == []
 
 
-async def test_so_is_a_site_whose_storage_could_not_give_them_their_input():
+async def test_a_site_whose_storage_could_not_give_jobs_their_input_is_named():
     source = f"""{SITES}
     tasks = [{{ name = "ana", jobs = 2, inputs = 1, site_whitelist = ["T2_B"] }}]
     faults = [{{ name = "other", target = "T1_A" }}, {{ name = "disk", target = "T2_B" }}]
