@@ -139,6 +139,13 @@ CASES = [
         minutes("publication", "PUBLISHED"),
         [12, 12, 12],
     ),
+    (
+        """requests = [{ events = 1, state = "staged" }, { events = 1, at = "30m" }]
+        daemons.ms_rule_cleaner.archive_delay = '1m'""",
+        {"daemons.agent.failure_rate": 1},
+        lambda result: [row.id for row in result.rows("element", to="Failed")],
+        ["request-2/1"],
+    ),
 ]
 
 

@@ -154,3 +154,18 @@ def test_a_live_fleet_takes_up_a_submitted_request():
             wait_for(lambda: ask("request", "show", "r")["status"] == "assigned")
         finally:
             fleet.terminate()
+
+
+def test_a_person_releases_a_staging_request():
+    init(SITES + '[[requests]]\nname = "r"\nstate = "staging"')
+    assert ask("request", "release", "r")["status"] == "staged"
+
+
+def test_a_recovery_is_picked_from_a_dump_and_judged_in_the_files_words():
+    init(SITES + '[[requests]]\nname = "r"')
+    recovery = {"RequestType": "Resubmission", "InitialTaskPath": "/r/Task1/Task1MergeRAW"}
+    typo = recovery | {"InitialTaskPath": "/r/Tsak1"}
+    dump = save({"old": {"RequestType": "ReDigi"}, "good": recovery, "typo": typo})
+    assert "r.json: InitialTaskPath: " in refusal("request", "submit", dump, "--name", "typo")
+    (made,) = ask("request", "submit", dump, "--name", "good")["requests"]
+    assert made["id"] == "good"

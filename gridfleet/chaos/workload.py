@@ -145,7 +145,7 @@ class _Workload:
             self._act(entry, request=name, site_whitelist=[dice.choice(self._sites)])
         if dice.happens(0.15):
             again = {"name": f"again{number}", "resubmits": name, "at": entry.get("at", "0s")}
-            self._add("requests", again)
+            self._add("requests", again | dice.some(0.3, costs=([{"time_per_event": "2s"}],)))
 
     def _input(self, number: int) -> Table:
         dice, name = self._dice, f"/Data{number}/RAW"
@@ -157,6 +157,7 @@ class _Workload:
         entry = {"input_dataset": name} | dice.some(
             0.25,
             splitting=tuple(each.value for each in Algorithm),
+            runs=(2, [1, 5, 2]),
             trust_sitelists=(True,),
             copies=(2,),
             keep_together=(True,),

@@ -14,6 +14,7 @@ CHANGEABLE = (
     "daemons.post_job.timeout",
     "daemons.post_job.retry_on_transfer_failure",
     "daemons.post_job.permanent_errors",
+    "daemons.agent.failure_rate",
     "daemons.job_wrapper.reschedule_delays",
     "daemons.fts_monitor.timeout",
     "daemons.fts_monitor.cancel_on_timeout",

@@ -17,10 +17,12 @@ from gridfleet.daemons.model import actions, jobs
 from gridfleet.daemons.model.actions import Action
 from gridfleet.daemons.model.admission import Admission
 from gridfleet.daemons.model.plans import read_plan
+from gridfleet.daemons.model.resubmissions import UnknownTask
 from gridfleet.daemons.model.tasks import Kind
 from gridfleet.daemons.model.work import Work
 from gridfleet.run.step import PERSON, attach
 from gridfleet.scenario.loader import validate
+from gridfleet.scenario.reqmgr import WORDS
 from gridfleet.scenario.sites import Sites
 from gridfleet.scenario.submission import Submission, read_submission
 from gridfleet.scenario.tables import BadKey, Table
@@ -86,7 +88,10 @@ async def admit_requests(
         spec = spec.replace(name=_free(spec.name, "-", taken, names))
         if spec.resubmits:
             await _require_original(tx, path, spec.resubmits)
-        await admission.add_requests(read.scenario.plan(spec), _numbers(spec))
+        try:
+            await admission.add_requests(read.scenario.plan(spec), _numbers(spec))
+        except UnknownTask as error:
+            raise BadInput(f"{path}: {WORDS[error.key]}: {error}") from None
         names["request"].add(spec.name)
         ids += map(spec.id_of, _numbers(spec))
     return ids

@@ -41,7 +41,7 @@ _RETIRED_TYPES = ("MonteCarlo", "MonteCarloFromGEN", "ReDigi")
 _HOW_TO_PICK = (
     'pick the ones to run by name: requests = [{ file = "...", name = "..." }], or --name'
 )
-_WORDS = {
+WORDS = {
     "name": "RequestName",
     "priority": "RequestPriority",
     "team": "Team",
@@ -53,9 +53,11 @@ _WORDS = {
     "input_dataset": "InputDataset",
     "resubmits": "OriginalRequestName",
     "initial_task": "InitialTaskPath",
-    "costs": "TimePerEvent",
+    "costs": "TimePerEvent or Multicore",
     "costs.cores": "Multicore",
+    "costs.time_per_event": "TimePerEvent",
 }
+"""ReqMgr2's word for each scenario key."""
 _SPLITTING_WORDS = {
     "splitting": "SplittingAlgo",
     "events_per_job": "EventsPerJob",
@@ -117,7 +119,7 @@ class RequestFile:
         except BadKey as error:
             if self._count == 1:
                 raise
-            raise BadKey("", f"{error}. To leave that request out, {_HOW_TO_PICK}") from None
+            raise BadKey("", f"{error} (to leave that request out, {_HOW_TO_PICK})") from None
         originals = {each.name: each.keys.get("resubmits") for each in found}
 
         def generation(request: Translation) -> int:
@@ -149,7 +151,7 @@ def _type(top: Fields) -> RequestType:
 
 def _translate(top: Fields, filed_as: str | None, stem: str) -> Translation:
     kind, out = _type(top), Translation(*_name(top, filed_as, stem))
-    out.words = {key: join(top.path, word) for key, word in _WORDS.items()}
+    out.words = {key: join(top.path, word) for key, word in WORDS.items()}
     _assignment(top, out)
     if kind is RequestType.RESUBMISSION:
         _resubmission(top, out)
