@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support import in_memory
 
 from gridfleet.common.store.connection import InlineConnection
@@ -55,3 +56,26 @@ async def test_no_cycle_scans_a_table_that_grows(monkeypatch):
     assert len(statements) > 200
     found = {query: scans(record.db, query, parameters) for query, parameters in statements.items()}
     assert {" ".join(query.split()): tables for query, tables in found.items() if tables} == {}
+
+
+async def instructions(scenario):
+    """Hundreds of SQLite's own, which unlike time are the same on every machine."""
+    record, hundreds = await in_memory(load_scenario(scenario)), []
+    record.db.set_progress_handler(lambda: hundreds.append(None), 100)
+    await Soak(record).run()
+    return len(hundreds)
+
+
+@pytest.mark.parametrize(
+    ("kind", "work", "count"), [("jobs", {"runtime": "12h"}, 100), ("transfers", {}, 400)]
+)
+async def test_a_backlog_costs_in_proportion_to_its_length(kind, work, count):
+    narrow = {
+        "sites": [{"slots": 25}],
+        "grid": {"fts": {"slots_per_link": 10}},
+        "daemons": {"fts_monitor": {"timeout": "never"}},
+    }
+    short, long = [
+        await instructions(narrow | {kind: [work | {"count": n}]}) for n in (count, 5 * count)
+    ]
+    assert long < 1.15 * 5 * short

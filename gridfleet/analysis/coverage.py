@@ -176,7 +176,10 @@ def _retries_node(scenario: Scenario, error: str) -> bool | None:
 def _judge_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:
     if code in RESCHEDULE_CODES:
         wrapper = _unless_replaced(scenario, "job_wrapper", JobWrapperSettings)
-        return ("rescheduled", wrapper.max_reschedules + 1) if wrapper else ("unknown", None)
+        if not wrapper:
+            return "unknown", None
+        if wrapper.max_reschedules:
+            return "rescheduled", wrapper.max_reschedules + 1
     if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
         return "unknown", None
     if not post_job.recoverable(code):

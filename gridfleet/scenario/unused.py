@@ -100,8 +100,11 @@ class _Rules:
             fts.failure_rate or fts.samples or any(link.failure_rate for link in scenario.links)
         )
         self._on_tape = {dataset.name for dataset in scenario.datasets if dataset.tape}
+        self._restages = dict(scenario.settings_of("job_wrapper"))["restage_after_miss"]
 
     def of(self, entry: Settings) -> Reasons:
+        if isinstance(entry, Computing) and not self._restages:
+            yield "is never restaged (daemons.job_wrapper.restage_after_miss)", ["max_tries"]
         match entry:
             case JobSpec():
                 yield from self._job(entry)

@@ -65,6 +65,11 @@ class _Period:
         self._parts = [part for part in (self._transfer, self._node, self._publication) if part]
         self.notes = [f"A {e}'s timers are not checked: {why}." for e, why in unknown.items()]
         self.notes += self._loose()
+        if self._node and (keys := _other_limits(scenario)):
+            self.notes.append(
+                "A node's attempts are shown for retry.node. Some nodes get another number, by "
+                f"daemons.post_job.{' and '.join(keys)}."
+            )
 
     def bounds(self) -> Period:
         return Period(
@@ -96,6 +101,17 @@ class _Period:
                 yield f"The intervals of a {part.entity}'s daemons seldom line up, {safe}"
             if not all(part.follows(branch.curve) for branch in part.curves.branches):
                 yield f"Only {MAX_FOLLOWED:,} attempts of a {part.entity} are followed, {safe}"
+
+
+def _other_limits(scenario: Scenario) -> list[str]:
+    """PostJob's own limits on a node's attempts, where they are on."""
+    post_job = dict(scenario.settings_of("post_job"))
+    off: dict[str, object] = {
+        "max_fail_time": NEVER,
+        "wall_time_budget": None,
+        "max_attempts_by_type": {},
+    }
+    return [key for key, value in off.items() if post_job[key] != value]
 
 
 def _in_force(scenario: Scenario) -> dict[int, Scenario]:
