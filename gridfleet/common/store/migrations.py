@@ -26,7 +26,7 @@ def _to_2(db: sqlite3.Connection) -> None:
            WHERE name = 'job'""",
     )
     db.execute("""
-        INSERT INTO meta
+        REPLACE INTO meta
         SELECT 'end', json_object('end', 'stuck', 'violations', json_array(),
                                   'version', json_array(CAST(value AS INTEGER), changes))
         FROM meta, clock WHERE name = 'stuck'
@@ -34,7 +34,7 @@ def _to_2(db: sqlite3.Connection) -> None:
     db.execute("DELETE FROM meta WHERE name = 'stuck'")
     # A soak that had the database to itself stopped at the end of an instant.
     db.execute(f"""
-        INSERT INTO meta
+        REPLACE INTO meta
         SELECT 'checkpoint', json_object('now', seen, 'last_change', seen,
                                          'last_turn', json_array(seen, {NEVER}))
         FROM clock WHERE mode = 'soak' AND pid IS NULL AND changes = 0
