@@ -14,7 +14,7 @@ import httpx
 import psutil
 from usage import GRIDFLEET, HERE, crab_task, measure
 
-from gridfleet.daemons.registry import DAEMONS
+from gridfleet.daemons import DAEMONS
 
 IDLE_SECONDS = 30
 PAGES = (

@@ -62,12 +62,12 @@ def sweep() -> Iterator[str]:
 
 
 def samples(rows: int = 1_000_000) -> Iterator[str]:
-    dice = random.Random(1)
+    rng = random.Random(1)
     with Path("links.csv").open("w", encoding="utf-8") as file:
         file.write("source,destination,duration,error\n")
         for row in range(rows):
-            error = "timed out" if dice.random() < 0.05 else ""
-            file.write(f"T2_Site{row % 20 + 1:02},T2_Home,{dice.uniform(1, 3600):.1f},{error}\n")
+            error = "timed out" if rng.random() < 0.05 else ""
+            file.write(f"T2_Site{row % 20 + 1:02},T2_Home,{rng.uniform(1, 3600):.1f},{error}\n")
     changes = "--set", "grid.fts.samples=links.csv", "--set", "tasks.analysis.jobs=1"
     runs = [measure(*GRIDFLEET, "init", HERE / "crab-task.toml", *changes) for _ in range(ROUNDS)]
     yield f"init with {rows:,} rows {median(runs)}"

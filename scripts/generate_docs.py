@@ -14,10 +14,10 @@ from pydantic.fields import FieldInfo
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.settings import Settings, Unit
-from gridfleet.common.states import MACHINES, Machine, State
-from gridfleet.daemons.scenario import Scenario
-from gridfleet.daemons.world.settings import RetrySettings
+from gridfleet.common.states import MACHINES, State, StateMachine
+from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import join, shapes
+from gridfleet.settings.shared import RetrySettings
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
@@ -187,7 +187,7 @@ def reference() -> str:
     )
 
 
-def _diagram(machine: Machine) -> str:
+def _diagram(machine: StateMachine) -> str:
     def node(state: State) -> str:
         return re.sub(r"\W", "_", state.label)  # Mermaid takes no hyphen in an id
 
@@ -197,7 +197,7 @@ def _diagram(machine: Machine) -> str:
     return "\n".join(["```mermaid", "stateDiagram-v2", *(f"    {line}" for line in lines), "```"])
 
 
-def _machine_section(machine: Machine) -> Iterator[str]:
+def _machine_section(machine: StateMachine) -> Iterator[str]:
     facts = [_ABOUT[machine.entity], f"Success: `{machine.success.label}`."]
     if machine.live:
         facts.append(f"Settled: {', '.join(f'`{state.label}`' for state in machine.settled)}.")

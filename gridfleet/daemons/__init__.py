@@ -1,1 +1,0 @@
-"""The fleet's daemons, the model they share and the grid they work on."""

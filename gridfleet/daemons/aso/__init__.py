@@ -1,1 +1,0 @@
-"""Stage-out and publication, after ASO (https://github.com/dmwm/AsyncStageout)."""

@@ -1,1 +1,0 @@
-"""Nodes and their attempts, after CRAB3 (https://github.com/dmwm/CRABServer)."""

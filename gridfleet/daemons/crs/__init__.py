@@ -1,1 +1,0 @@
-"""Jobs and their files, after BNL's CRS batch system."""

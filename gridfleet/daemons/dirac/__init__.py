@@ -1,1 +1,0 @@
-"""Running jobs and their reports, after DIRAC (https://github.com/DIRACGrid/DIRAC)."""

@@ -1,1 +1,0 @@
-"""Requests and their elements, after WMCore (https://github.com/dmwm/WMCore)."""

@@ -1,0 +1,193 @@
+"""Load weighed against capacity. These are estimates from mean rates, and not bounds."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import cast
+
+from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, quantiles
+from gridfleet.analysis.check.results import Code, Finding
+from gridfleet.analysis.check.routes import replayed
+from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
+from gridfleet.daemons.fts_monitor import FtsMonitorSettings
+from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.samples import Measured, Sampled, Samples
+
+LONG_BACKLOG = DAY
+"""Where no timeout is reached, streams that fall further behind than this get a warning."""
+
+_RETRIES_FOLLOWED = 10
+_LINKS_NAMED = 5
+
+
+def overloads(
+    in_force: Mapping[int, Scenario], samples: Iterable[Samples], *, of_links: bool
+) -> Iterator[Finding]:
+    """`in_force` has the settings from each time on."""
+    scenario, sampled = in_force[0], {each.service: each for each in samples}
+    load = Load(scenario, sampled.get(Sampled.CONDOR))
+    if of_links:
+        fts = sampled.get(Sampled.FTS)
+        own = (link.slots_per_link for link in scenario.links if link.slots_per_link)
+        fewest_slots = min([scenario.grid.fts.slots_per_link, *own])
+        links = (
+            _Link(in_force, name, files, fts.at(name) if fts else None)
+            for name, files in sorted(load.files().items())
+            if sum(flow.items for flow in files) > fewest_slots
+        )
+        longest_first = sorted(links, key=lambda link: -link.backlog)
+        found = [finding for link in longest_first if (finding := link.overload())]
+        yield from found[:_LINKS_NAMED]
+        if rest := found[_LINKS_NAMED:]:
+            yield Finding(rest[0].code, f"Overloaded links with shorter queues: {len(rest):,}.")
+    yield from _on_job_slots(scenario, list(load.jobs()))
+    recalls, drives = list(load.streams_of_recalls()), scenario.grid.hpss.drives
+    if finding := _falls_behind(scenario, recalls, drives, "Recalls", "tape drives"):
+        yield finding
+
+
+def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Finding]:
+    """Each set of sites is weighed against the jobs that can run nowhere else."""
+    timeout = scenario.grid.condor.idle_timeout
+    for pool in dict.fromkeys(each.sites for each in demands):
+        confined = [each for each in demands if each.sites <= pool]
+        slots, (first, *others) = sum(scenario.farm[site] for site in pool), sorted(pool)
+        where = f"slots at {first} and {len(others):,} more" if others else f"slots at {first}"
+        streams = [each.flow for each in confined if each.flow.start < each.flow.end]
+        if finding := _falls_behind(scenario, streams, slots, "Jobs", where):
+            yield finding
+        # For `hold` after it arrives, a job is a whole timeout away from giving up its slot.
+        holds = [(each.flow, hold) for each in confined if (hold := each.quickest - timeout) > 0]
+        times = (min(flow.start + hold, flow.end) for flow, hold in holds)
+        if any(sum(f.arrived(t - hold, t) for f, hold in holds) > slots for t in times):
+            yield Finding(
+                Code.OVERLOAD,
+                f"Long jobs fill all {slots:,} {where}, so that the next ones are idle for longer "
+                f"than grid.condor.idle_timeout ({show_duration(timeout)}), and are removed.",
+            )
+
+
+def _falls_behind(
+    scenario: Scenario, streams: Sequence[Flow], slots: int, what: str, where: str
+) -> Finding | None:
+    if not any(flow.items for flow in streams):
+        return None
+    backlog = backlogs(streams, slots)
+    peak = max(backlog, key=backlog.__getitem__)
+    mean = fmean([flow.size for flow in streams], [flow.items for flow in streams])
+    to_the_end = scenario.until is not None and peak >= scenario.until
+    if backlog[peak] <= mean + (0 if to_the_end else LONG_BACKLOG):
+        return None
+    feeding = [flow for flow in streams if flow.start < peak <= flow.end]
+    needed = sum(flow.items * flow.size / (flow.end - flow.start) for flow in feeding)
+    return Finding(
+        Code.FALLS_BEHIND,
+        f"{what} arrive fast enough to fill {math.ceil(round(needed, 6)):,} {where}, and there "
+        f"are {slots:,}. By {_about(peak)}, a new one waits about {_about(backlog[peak])}.",
+    )
+
+
+class _Link:
+    """The queue of one link, at its longest."""
+
+    def __init__(
+        self,
+        in_force: Mapping[int, Scenario],
+        name: str,
+        files: Sequence[Flow],
+        samples: Measured | None,
+    ) -> None:
+        self._in_force = in_force
+        self._scenario = scenario = in_force[0]
+        self._name = name
+        link, duration = replayed(scenario, name.split("->"), samples)
+        durations, throughput = quantiles(duration), link.throughput
+        self._slots, self._queue_timeout = link.slots_per_link, link.queue_timeout
+        size = round(fmean([flow.size for flow in files], [flow.items for flow in files]))
+        self._copies = [time + size * SECOND // throughput for time in durations]
+        self._mean, base = fmean(self._copies), fmean(durations)
+        firsts = [flow._replace(size=base + flow.size * SECOND // throughput) for flow in files]
+        self._flows = self._with_retries(firsts, link.failure_rate, link.errors)
+        backlog = backlogs(self._flows, self._slots)
+        self._peak = max(backlog, key=backlog.__getitem__)
+        self.backlog = backlog[self._peak]
+
+    def overload(self) -> Finding | None:
+        if self.backlog <= self._mean:  # every file has a slot
+            return None
+        late, key, timeout = max(self._timeouts())
+        if late < 0.5:
+            streams = [flow for flow in self._flows if flow.start < flow.end]
+            where = f"slots of {self._name}"
+            return _falls_behind(self._scenario, streams, self._slots, "Files", where)
+        capacity = self._slots * HOUR / self._mean
+        return Finding(
+            Code.OVERLOAD,
+            f"{self._name} is overloaded: it copies {capacity:,.0f} files an hour, and at "
+            f"{_about(self._peak)} its queue is {_about(self.backlog)} long. About {late:,.0f} "
+            f"of the files in it cannot be served within {key} ({show_duration(timeout)}). "
+            "Raise slots_per_link or the timeout, or spread the files out.",
+        )
+
+    def _with_retries(
+        self, firsts: list[Flow], failure_rate: float, errors: Mapping[str, float]
+    ) -> list[Flow]:
+        """A failed attempt has queued and held its slot, and comes back after a cooloff."""
+        policy = self._scenario.retry.transfer
+        reporter = cast(ReporterSettings, self._scenario.settings_of("reporter"))
+        attempts = {e: policy.for_error(e).max_attempts for e in errors if reporter.recoverable(e)}
+        flows, latest = list(firsts), firsts
+        for attempt in range(1, _RETRIES_FOLLOWED + 1):
+            retried = sum(errors[error] for error, most in attempts.items() if attempt < most)
+            if not (share := failure_rate * retried / sum(errors.values())):
+                break
+            backlog, delay = backlogs(flows, self._slots), self._mean + policy.nominal_wait(attempt)
+            latest = [
+                flow._replace(
+                    start=flow.start + delay,
+                    end=flow.end + backlog[flow.end] + delay,
+                    items=flow.items * share,
+                )
+                for flow in latest
+            ]
+            flows += latest
+        return flows
+
+    def _timeouts(self) -> Iterator[tuple[float, str, int]]:
+        """Each, after the number of files in the queue that it would strike."""
+        yield self._late(self._queue_timeout - 1, [0]), "queue_timeout", self._queue_timeout
+        monitor = cast(FtsMonitorSettings, self._scenario.settings_of("fts_monitor"))
+        # Each key, and whether a file must also have been copied by then, and not only started.
+        timers = [("fts_monitor", "timeout", not monitor.timeout_restarts)]
+        timers.append(("fts_monitor", "job_timeout", False))
+        if any(flow.awaited and flow.start <= self._peak for flow in self._flows):
+            timers.append(("post_job", "timeout", True))
+        for daemon, key, copied in timers:
+            timeout = self._timeout_of(daemon, key)
+            # A copy that would be too long by itself has a warning of its own.
+            copies = [copy for copy in self._copies if copied and copy <= timeout] or [0]
+            yield self._late(timeout, copies), f"daemons.{daemon}.{key}", timeout
+
+    def _late(self, timeout: int, copies: Sequence[float]) -> float:
+        """How many files of the queue need longer than this to get a slot, and then so long."""
+        mean = self._mean
+        if self._copies[0] == self._copies[-1]:  # whole rounds, of one file a slot
+            rounds = (timeout - copies[0]) // mean + 1
+            return self._slots * (self.backlog / mean - rounds)
+        # When the last file starts, the other slots still have part of a copy to do.
+        wait = self.backlog - fmean(copy * copy for copy in self._copies) / (2 * mean)
+        return self._slots / mean * fmean(max(0, wait + copy - timeout) for copy in copies)
+
+    def _timeout_of(self, daemon: str, key: str) -> int:
+        """That which strikes first, of those in force while the queue lasts."""
+        starts = list(self._in_force)
+        for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
+            timeout = dict(self._in_force[start].settings_of(daemon))[key]
+            if self._peak + timeout < end:
+                break
+        return int(max(timeout, start - self._peak))
+
+
+def _about(time: float) -> str:
+    return show_duration(round(time / MINUTE) * MINUTE)

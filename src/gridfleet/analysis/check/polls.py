@@ -1,0 +1,97 @@
+"""When a daemon acts on something, and the least and the most that its polling can add.
+
+This follows `common.virtual`: a daemon cycles at multiples of its interval, and within an instant
+the daemons take their turns in the order of the registry.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from gridfleet.common.units import NEVER, SECOND, next_multiple
+from gridfleet.daemons import DAEMONS
+from gridfleet.scenario.schema import Scenario
+
+MAX_PHASES = 25
+"""Intervals that take more cycles than this to line up again are not followed one by one."""
+
+ANY_TIME = 0
+
+
+class Moment(NamedTuple):
+    time: int
+    turn: int = -1
+    """The last daemon to have had its turn in this instant."""
+
+    def later(self, duration: int) -> "Moment":
+        return Moment(min(self.time + duration, NEVER)) if duration else self
+
+
+class Span(NamedTuple):
+    least: int
+    most: int
+
+
+Poll = Callable[[str, Moment], Moment]
+"""A daemon's first cycle after a cause."""
+
+Path = Callable[[Poll, Moment], Moment]
+"""From one event to a later one. A later origin never leads to an earlier end."""
+
+
+class Polls:
+    """The cycles of the daemons that pass one kind of work around."""
+
+    def __init__(self, scenario: Scenario, daemons: Iterable[str]) -> None:
+        self.intervals = {name: scenario.settings_of(name).interval for name in daemons}
+        self._turns = {name: turn for turn, name in enumerate(DAEMONS)}
+        self._period = math.lcm(*filter(None, self.intervals.values()))
+        self.line_up = self._period <= MAX_PHASES * max(1, *self.intervals.values())
+        """If not, a poll is taken to add anything from nothing to its interval."""
+
+    def span(self, path: Path, every: int) -> Span:
+        """How long a path takes, over all origins that are multiples of `every`."""
+        origin = Moment(0)
+        loose = Span(path(_at_once, origin).time, path(self._at_worst, origin).time)
+        if not self.line_up or loose.least == loose.most:
+            return loose
+        if not (lengths := self._lengths(path, math.gcd(every or 1, self._period))):
+            return loose
+        # A millisecond short of a poll would be true, and hard to read.
+        most = next_multiple(max(lengths), 1 if every else SECOND)
+        return Span(min(lengths), min(most, loose.most))
+
+    def _next(self, daemon: str, cause: Moment) -> Moment:
+        if cause.time >= NEVER:
+            return cause
+        interval, turn = self.intervals[daemon], self._turns[daemon]
+        slot = next_multiple(cause.time, interval)
+        if (slot, turn) <= cause:
+            slot += interval
+        return max(cause, Moment(slot, turn))
+
+    def _at_worst(self, daemon: str, cause: Moment) -> Moment:
+        return cause.later(self.intervals[daemon])
+
+    def _lengths(self, path: Path, step: int) -> list[int]:
+        """Polls make a path's end a staircase of its origin, so extremes are at stairs' edges.
+
+        Empty if there are too many stairs, as when the end hangs only on daemons that never pause.
+        """
+
+        def end(origin: int) -> int:
+            return path(self._next, Moment(origin)).time
+
+        origins, lengths, first = range(0, self._period, step), [], 0
+        for _ in range(MAX_PHASES + 1):
+            level = end(origins[first])
+            last = bisect_right(origins, level, lo=first, key=end) - 1
+            lengths += [NEVER if level >= NEVER else level - origins[i] for i in (first, last)]
+            if (first := last + 1) == len(origins):
+                return lengths
+        return []
+
+
+def _at_once(daemon: str, cause: Moment) -> Moment:
+    return cause

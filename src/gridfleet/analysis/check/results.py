@@ -1,0 +1,146 @@
+"""What `gridfleet check` reports. The fields are the keys of `--json`.
+
+Times are in seconds, and None is "no limit".
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gridfleet.common.units import NEVER, SECOND
+
+Seconds = float | None
+
+
+def seconds(time: int) -> Seconds:
+    return None if time >= NEVER else time / SECOND
+
+
+class Code(StrEnum):
+    NOT_NESTED = "timers-do-not-nest"
+    STAGE_OUT_TOO_LONG = "stage-out-outlasts-post-job"
+    COPY_TOO_LONG = "copy-outlasts-monitor"
+    NO_SECOND_INJECTION = "deferral-outlasts-post-job"
+    OUTAGE = "outage-not-survived"
+    OVERLOAD = "queue-outlasts-timeout"
+    FALLS_BEHIND = "load-exceeds-capacity"
+    UNREACHABLE = "attempts-never-happen"
+    ABSURD_WAIT = "absurd-wait"
+    UNUSED = "setting-has-no-effect"
+
+
+class Risk(StrEnum):
+    """What the arithmetic assumes away, and a scenario may yet bring about."""
+
+    FAILURES = "random failures"
+    QUEUES = "queues"
+    LONG_COPIES = "long copies"
+    OTHER_FAULTS = "other faults"
+    HEAD_START = "work that starts part-way"
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: Code
+    message: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    attempt: int
+    shortest_wait: Seconds
+    longest_wait: Seconds
+    """The cooloff before it, with jitter and cap but without polling."""
+    earliest: Seconds
+    latest: Seconds
+    """Its start."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The attempts of something that fails every time, with one kind of error."""
+
+    error: str | None
+    """The text that an override matches; None for all other errors."""
+    max_attempts: int | None
+    attempts: list[Attempt]
+    """The first few, and the last."""
+
+
+@dataclass(frozen=True)
+class LinkBounds:
+    """They hold on each of these links."""
+
+    links: list[str]
+    of_jobs: bool
+    """PostJob waits for these transfers."""
+    copy: Seconds
+    """The longest that one attempt is taken to be in flight."""
+    copy_is_bounded: bool
+    """If not, a copy can take longer still."""
+    stage_out: Seconds
+    stage_out_stalled: Seconds
+    """If every copy lasts until the monitor's timeout."""
+    outage_survived: Seconds
+    hang_survived: Seconds
+
+
+@dataclass(frozen=True)
+class PostJobBounds:
+    earliest_kill: Seconds
+    latest_kill: Seconds
+
+
+@dataclass(frozen=True)
+class TransferBounds:
+    timelines: list[Timeline]
+    links: list[LinkBounds]
+    post_job: PostJobBounds | None
+    """None if no job makes transfers."""
+    assumptions: list[str]
+
+
+@dataclass(frozen=True)
+class NodeBounds:
+    timelines: list[Timeline]
+
+
+@dataclass(frozen=True)
+class PublicationBounds:
+    timelines: list[Timeline]
+    outage_survived: Seconds
+
+
+@dataclass(frozen=True)
+class Period:
+    """The bounds for work that begins and ends under one set of settings.
+
+    A part is None if the scenario has no such work, or a note says why it has no bounds.
+    """
+
+    start: float
+    transfer: TransferBounds | None
+    node: NodeBounds | None
+    publication: PublicationBounds | None
+
+
+@dataclass(frozen=True)
+class OutageVerdict:
+    """One of the scenario's own outages, with its own error, on the work that it can meet."""
+
+    fault: str
+    entity: str
+    duration: Seconds
+    longest_survived: Seconds
+    within_bound: bool
+    risks: list[Risk]
+    """Within the bound and with none of these, no work is lost."""
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    warnings: list[Finding]
+    periods: list[Period]
+    """One, and another for each time at which an action changes a setting."""
+    outages: list[OutageVerdict]
+    notes: list[str]
+    """What the arithmetic leaves out."""

@@ -1,0 +1,118 @@
+"""The checker: holds a database to the invariants of docs/invariants.md.
+
+It reads the history, the stored rows, the services' records and the scenario's settings. It calls
+none of the daemons' logic, so that a mistake there is not repeated here.
+"""
+
+import sqlite3
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from gridfleet.analysis import history
+from gridfleet.analysis.history import Transition
+from gridfleet.analysis.invariants import capacity, delivery, lineage, liveness
+from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, SettingsPeriod
+from gridfleet.analysis.invariants.replay import Replay
+from gridfleet.analysis.invariants.retries import Retries
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.common.states import StateMachine
+
+__all__ = ["Violation", "invariants", "verify"]
+
+EXAMPLES = 3
+"""The most violations that are described for one invariant."""
+
+_ALWAYS = (
+    *("legal-transitions", "history-replays", "current-run", "no-work-vanishes"),
+    *("cooloff", "attempt-limit", "capacity", "one-run", "one-writer"),
+    *("done-means-there", "published-once", "staged-fraction", "finished-parent"),
+    "no-futile-loop",
+)
+
+
+@dataclass(frozen=True)
+class Violation:
+    invariant: str
+    message: str
+    entities: tuple[tuple[str, str], ...]
+    """The kind and the id of each. A service's own items, such as recalls, are not entities."""
+    history: tuple[Transition, ...]
+    """All of those entities' transitions, in order."""
+    count: int
+    """How often the invariant is violated in all. Only the first few times are described."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "entities": [{"entity": entity, "id": id_} for entity, id_ in self.entities],
+            "history": [row._asdict() for row in self.history],
+        }
+
+
+def invariants(*, at_rest: bool) -> tuple[str, ...]:
+    """The names of those that `verify` checks."""
+    return (*_ALWAYS, "all-work-ends") if at_rest else _ALWAYS
+
+
+def verify(run_db: RunDatabase, *, at_rest: bool) -> list[Violation]:
+    """Check one snapshot, taken between any two transactions.
+
+    `at_rest` says that the run has finished or is stuck, which adds what must hold in the end.
+    """
+    db = run_db.db
+    if own_snapshot := not db.in_transaction:
+        db.execute("BEGIN")
+    try:
+        eras = [
+            SettingsPeriod(0, run_db.scenario),
+            *(SettingsPeriod(c.event, c.scenario) for c in run_db.changes),
+        ]
+        findings = _findings(CheckContext(db, eras, at_rest, frozenset(run_db.left_out)))
+        violations = []
+        for invariant in invariants(at_rest=at_rest):
+            examples = list(islice(findings[invariant], EXAMPLES))
+            count = len(examples) + sum(1 for _ in findings[invariant])
+            violations += [_describe(db, invariant, each, count) for each in examples]
+        return violations
+    finally:
+        if own_snapshot:
+            db.rollback()
+
+
+def _findings(context: CheckContext) -> dict[str, Findings]:
+    replay, retries = Replay(context), Retries(context)
+    return {
+        "legal-transitions": replay.legal_transitions(),
+        "history-replays": replay.history_replays(),
+        "current-run": replay.current_run(),
+        "no-work-vanishes": lineage.no_work_vanishes(context),
+        "cooloff": retries.cooloff(),
+        "attempt-limit": retries.attempt_limit(),
+        "capacity": capacity.capacity(context),
+        "one-run": capacity.one_run(context),
+        "one-writer": capacity.one_writer(context),
+        "done-means-there": delivery.done_means_there(context),
+        "published-once": delivery.published_once(context),
+        "staged-fraction": delivery.staged_fraction(context),
+        "finished-parent": lineage.finished_parent(context),
+        "no-futile-loop": delivery.no_futile_loop(context),
+        "all-work-ends": liveness.all_work_ends(context),
+    }
+
+
+def _describe(db: sqlite3.Connection, invariant: str, finding: Finding, count: int) -> Violation:
+    names = {(machine.entity, id_): _name(db, machine, id_) for machine, id_ in finding.rows}
+    query = f"""SELECT subject, {", ".join(Transition._fields)} FROM numbered_history
+                WHERE {history.concerning(finding.rows, "code")} ORDER BY move"""
+    moves = (
+        Transition._make(row[1:])._replace(id=names[row["entity"], row["subject"]])
+        for row in db.execute(query)
+    )
+    entities = tuple((entity, name) for (entity, _), name in names.items())
+    return Violation(invariant, finding.message, entities, tuple(moves), count)
+
+
+def _name(db: sqlite3.Connection, machine: StateMachine, id_: int) -> str:
+    """A row that has vanished took its name along."""
+    row = db.execute(f"{history.named(machine)} WHERE x.id = ?", [id_]).fetchone()
+    return row["public_id"] if row else f"row {id_}"

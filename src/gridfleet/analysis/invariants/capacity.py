@@ -1,0 +1,133 @@
+"""What the services held at once, by their own records. A stay ends just before its end time."""
+
+from collections.abc import Callable
+
+from gridfleet.analysis.invariants.context import (
+    ENDED,
+    WAITING,
+    CheckContext,
+    Finding,
+    Findings,
+    host,
+)
+from gridfleet.common.states import JOB, NODE, TRANSFER, StateMachine
+from gridfleet.common.units import NEVER, show_duration
+from gridfleet.scenario.schema import Scenario
+
+# A job that starts in a slot is backdated to before it came, when the slot was another's.
+_RUNS = """
+    SELECT site AS lane, max(started, queued) AS started, ends, job AS owner, attempt
+    FROM condor_run WHERE started IS NOT NULL
+"""
+_LANE = "SELECT lane, started, ends, {owner} AS owner FROM {table}"
+
+_CACHE = f"""
+    WITH cached AS (SELECT * FROM hpss_recall WHERE phase >= {ENDED} AND failure IS NULL)
+    SELECT * FROM (
+        SELECT time, sum(size) OVER (ORDER BY time) AS used, :most AS most FROM (
+            SELECT ends AS time, 1.0 * size AS size FROM cached
+            UNION ALL SELECT evicted, -size FROM cached WHERE evicted IS NOT NULL))
+    WHERE used > most
+"""
+_FTS_JOBS = """
+    SELECT min(transfer), job, count(*) AS files, :most AS most FROM fts_file
+    WHERE job IS NOT NULL GROUP BY job HAVING files > most
+"""
+
+_RUNS_TWICE = f"""
+    SELECT * FROM (
+        SELECT owner, attempt, started AS time, max(ends) OVER (
+            PARTITION BY owner ORDER BY started, ends
+            ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS busy
+        FROM ({_RUNS} AND job IN (SELECT job FROM condor_run WHERE attempt > 1)))
+    WHERE time < busy
+"""
+_TWO_JOBS = """
+    SELECT node, min(id), max(id), count(*) AS jobs FROM job
+    WHERE node IS NOT NULL GROUP BY node, name HAVING jobs > 1
+"""
+
+# FTS may start a queued file at any moment, so a writer counts from when FTS takes it.
+_TWO_WRITERS = f"""
+    SELECT transfer, nullif(earlier, transfer), job, queued AS time FROM (
+        SELECT *, lag(transfer) OVER turns AS earlier,
+               max(iif(phase = {WAITING}, {NEVER}, ends)) OVER turns AS busy
+        FROM fts_file WHERE file IN (SELECT file FROM fts_file GROUP BY file HAVING count(*) > 1)
+        WINDOW turns AS (
+            PARTITION BY file ORDER BY queued, id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING))
+    WHERE queued < busy
+"""
+_SUBMITTED_TWICE = """
+    SELECT transfer, attempt, count(*) AS times FROM fts_file
+    WHERE transfer IS NOT NULL GROUP BY transfer, attempt HAVING times > 1
+"""
+
+
+def capacity(context: CheckContext) -> Findings:
+    scenario, grid = context.scenario, context.scenario.grid
+    slots = {site.name: site.slots or 0 for site in scenario.sites}
+    yield from _crowds(context, "Condor", _RUNS, lambda site: slots.get(site, 0), JOB)
+    files = _LANE.format(table="fts_file", owner="transfer")
+    yield from _crowds(context, "FTS", files, lambda link: _width(scenario, link), TRANSFER)
+    copies = _LANE.format(table="rucio_replica", owner="NULL")
+    yield from _crowds(context, "Rucio", copies, lambda _: grid.rucio.slots_per_site)
+    recalls = _LANE.format(table="hpss_recall", owner="NULL")
+    yield from _crowds(context, "HPSS", recalls, lambda _: grid.hpss.drives)
+    message = "HPSS had {used:,.0f} bytes cached at {time}, and has room for {most:,}"
+    yield from context.find(message, _CACHE, most=grid.hpss.cache)
+    yield from context.find(
+        "FTS job {job} has {files} files, and the limit is {most}",
+        _FTS_JOBS,
+        TRANSFER,
+        most=context.setting("asynch_transfer", "files_per_job"),
+    )
+
+
+def one_run(context: CheckContext) -> Findings:
+    message = "run {attempt} started at {time}, while another run of the job held a slot"
+    yield from context.find(message, _RUNS_TWICE, JOB)
+    yield from context.find("one attempt of the node has {jobs} jobs", _TWO_JOBS, NODE, JOB, JOB)
+
+
+def one_writer(context: CheckContext) -> Findings:
+    message = "FTS job {job} took its destination file at {time}, while FTS still held it"
+    yield from context.find(message, _TWO_WRITERS, TRANSFER, TRANSFER)
+    message = "attempt {attempt} was given to FTS {times} times"
+    yield from context.find(message, _SUBMITTED_TWICE, TRANSFER)
+
+
+def _crowds(
+    context: CheckContext,
+    service: str,
+    stays: str,
+    room: Callable[[str], int],
+    *owners: StateMachine,
+) -> Findings:
+    """The n-th to start needs the (n - room)-th to have ended."""
+    lanes: dict[str, tuple[list[tuple[int, int]], list[int]]] = {}
+    query = f"SELECT lane, started, ends, owner FROM ({stays}) WHERE started < ends"
+    for lane, start, end, owner in context.tuples(query):
+        starts, ends = lanes.setdefault(lane, ([], []))
+        starts.append((start, owner))
+        ends.append(end)
+    for lane, (starts, ends) in lanes.items():
+        slots = room(lane)
+        for (start, owner), freed in zip(sorted(starts)[slots:], sorted(ends), strict=False):
+            if start < freed:
+                yield Finding(
+                    f"{service} used more than the {slots} slots of {lane} "
+                    f"at {show_duration(start)}",
+                    tuple((machine, owner) for machine in owners),
+                )
+
+
+def _width(scenario: Scenario, lane: str) -> int:
+    source, _, destination = lane.partition("->")
+    for link in reversed(scenario.links):
+        matches = host(link.source) in ("*", source) and host(link.destination) in (
+            "*",
+            destination,
+        )
+        if matches and link.slots_per_link:
+            return link.slots_per_link
+    return scenario.grid.fts.slots_per_link

@@ -1,0 +1,373 @@
+"""Metrics: `ENTITY[filter].what`, such as `transfer[destination=T2_US_MIT].latency.p95`.
+
+Times are in seconds and shares run from 0 to 1. A statistic of nothing is None. Shares and
+statistics leave out a request's log collection and cleanup, unless a filter names that task.
+"""
+
+import json
+import re
+import sqlite3
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from gridfleet.analysis.history import machine_of
+from gridfleet.analysis.stalls import Stalls
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.states import (
+    INPUT_FILE,
+    JOB,
+    MACHINES,
+    NODE,
+    STATES,
+    TRANSFER,
+    Job,
+    Node,
+    State,
+    StateMachine,
+    among,
+)
+from gridfleet.common.units import HOUR, SECOND
+from gridfleet.core.tasks import TaskKind
+from gridfleet.services.job_run import Ending
+from gridfleet.settings.shared import SharedSettings
+from gridfleet.settings.sites import DISK
+
+Filters = tuple[tuple[str, str], ...]
+
+_OF_TASK = {"task": "task.name", "request": "request.name", "user": "task.user"}
+_OF_JOB = {**_OF_TASK, "site": "job.site", "queue": "job.queue"}
+_OF_TRANSFER = {**_OF_TASK, "source": "transfer.source", "destination": "transfer.destination"}
+_TO_TASK = "JOIN task ON task.id = {}.task LEFT JOIN request ON request.id = task.request"
+_TO_JOB = "JOIN job ON job.id = x.{} " + _TO_TASK.format("job")
+_TO_TRANSFER = "JOIN transfer ON transfer.id = x.id " + _TO_TASK.format("transfer")
+FILTERS: dict[str, tuple[dict[str, str], str]] = {
+    "request": ({"request": "x.name", "team": "x.team"}, ""),
+    "element": ({"request": "request.name"}, "JOIN request ON request.id = x.request"),
+    "node": (_OF_TASK, _TO_TASK.format("x")),
+    "job": (_OF_JOB, _TO_JOB.format("id")),
+    "input_file": (_OF_JOB, _TO_JOB.format("job")),
+    "output_file": (_OF_JOB, _TO_JOB.format("job")),
+    "report": (_OF_JOB, _TO_JOB.format("id")),
+    "transfer": (_OF_TRANSFER, _TO_TRANSFER),
+    "publication": (_OF_TRANSFER, _TO_TRANSFER),
+}
+"""By entity: the column that each filter compares, and the joins that reach those columns."""
+
+WITH_AUXILIARIES = {
+    "node": "x.task",
+    "job": "x.task",
+    "report": "(SELECT task FROM job WHERE id = x.id)",
+}
+"""The entities that log collection and cleanup have, each with the way to a row's task."""
+
+_NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
+_STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
+
+# A whole run is wasted once it is known that its output is not the one accepted.
+_BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
+_BAD_NODE = among((Node.COOLOFF, Node.FAILED, Node.KILLED))
+_RUNS = f"""
+    SELECT r.*, min(r.ends, :now) AS ended,
+           json_extract(c.ad, '$.payload.cores') AS cores,
+           r.attempt < j.attempt OR j.state IN {_BAD_JOB}
+               OR coalesce(n.job != j.id OR n.state IN {_BAD_NODE}, 0)
+               OR (r.ends <= :now AND (r.cut IS NOT NULL OR r.ending != '{Ending.SUCCESS}'))
+               AS wasted
+    FROM condor_run r
+    JOIN condor_cluster c ON c.id = r.cluster
+    JOIN job j ON j.id = r.job
+    LEFT JOIN node n ON n.id = j.node
+    WHERE r.started IS NOT NULL AND {{runs}}
+"""
+_CORE_HOURS = f"""
+    SELECT total((ended - started) * cores), total(iif(wasted, (ended - started) * cores, 0))
+    FROM ({_RUNS})
+"""
+_MAYBE_STALLED = f"""
+    SELECT * FROM ({_RUNS})
+    WHERE (silent_from IS NOT NULL OR site IN (SELECT value FROM json_each(:hung))) AND NOT wasted
+"""
+_SLOT_TIME = """
+    SELECT total(min(r.ends, :now) - max(r.started, 0)) FROM condor_run r
+    WHERE r.started IS NOT NULL AND {runs}
+"""
+_SPAN = f"""
+    SELECT max(min(x.created), 0), iif(
+        max(x.state IN {among(JOB.live)} AND x.due IS NOT NULL), :now,
+        max((SELECT max(min(ends, :now)) FROM condor_run WHERE job = x.id AND started IS NOT NULL))
+    ) {{rows}}
+"""
+_RECALLS = """
+    SELECT count(*) FROM hpss_recall
+    WHERE started IS NOT NULL AND key IN (SELECT x.key {rows} AND x.tape) GROUP BY key
+"""
+
+
+class Dimension(Enum):
+    NUMBER = auto()
+    SHARE = auto()
+    TIME = auto()
+
+
+@dataclass(frozen=True)
+class Metric:
+    entity: str
+    filters: Filters
+    what: str
+    """A state's label, or a word such as "latency"."""
+    how: str = ""
+    """"share", a statistic, or nothing."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _NAME.fullmatch(text)
+        if not match:
+            raise BadInput(
+                f"{text.strip()!r} is not a metric; write one like transfer.FAILED.share"
+            )
+        subject, tail = match[1].lower(), match[3]
+        what, _, how = tail.lower().partition(".")
+        if f"{subject}.{tail.lower()}" in ("daemon.restarts", "run.duration") and match[2] is None:
+            return cls(subject, (), what)
+        if subject in ("daemon", "run"):
+            raise BadInput(
+                f"unknown metric {text.strip()!r}; there are daemon.restarts and run.duration"
+            )
+        machine = machine_of(subject)
+        filters = _filters(machine, match[2])
+        if (state := machine.find(what)) and how in ("", "share"):
+            return cls(machine.entity, filters, state.label, how)
+        if what in _samples(machine) and _STATISTIC.fullmatch(how):
+            return cls(machine.entity, filters, what, how)
+        if tail.lower() in _plain(machine):
+            return cls(machine.entity, filters, what, how)
+        known = [state.label + end for state in machine.states for end in ("", ".share")]
+        known += [f"{name}.{how}" for name in _samples(machine) for how in ("p95", "max", "mean")]
+        raise BadInput(f"unknown metric {text.strip()!r}; {suggest(tail, known + _plain(machine))}")
+
+    @property
+    def dimension(self) -> Dimension:
+        if self.how == "share" or self.what == "slot_use":
+            return Dimension.SHARE
+        timed = self.what in ("latency", "cooloff", "duration")
+        return Dimension.TIME if timed else Dimension.NUMBER
+
+
+def _samples(machine: StateMachine) -> list[str]:
+    extra = ["recalls"] if machine is INPUT_FILE else ["cooloff"] if machine.cooloff else []
+    return ["latency", "attempts", *extra]
+
+
+def _plain(machine: StateMachine) -> list[str]:
+    extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
+    return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
+
+
+def _filters(machine: StateMachine, text: str | None) -> Filters:
+    columns, filters = FILTERS[machine.entity][0], []
+    for term in text.split(",") if text is not None else ():
+        key, _, value = (part.strip() for part in term.partition("="))
+        if key.lower() not in columns or not value:
+            hint = suggest(key, columns)
+            raise BadInput(f"{term.strip()!r} is no KEY=VALUE filter of a {machine.entity}; {hint}")
+        filters.append((key.lower(), value.strip("\"'")))
+    return tuple(filters)
+
+
+def statistic(name: str, ordered: Sequence[float]) -> float | None:
+    """Percentiles interpolate linearly between the two nearest ranks."""
+    if not ordered:
+        return None
+    if name in ("mean", "total"):
+        return statistics.fmean(ordered) if name == "mean" else sum(ordered)
+    percent = {"min": 0, "median": 50, "max": 100}.get(name)
+    rank = (len(ordered) - 1) * (float(name[1:]) if percent is None else percent) / 100
+    below, above = ordered[int(rank)], ordered[min(int(rank) + 1, len(ordered) - 1)]
+    return below + (above - below) * (rank - int(rank))
+
+
+class Cooloff(NamedTuple):
+    waited: float
+    attempt: int
+    reason: str
+    began: int
+    """The number of that event in history."""
+
+
+class Population:
+    """The rows of one entity that pass some filters."""
+
+    def __init__(
+        self,
+        db: sqlite3.Connection,
+        machine: StateMachine,
+        filters: Filters,
+        now: int,
+        scenario: SharedSettings,
+    ) -> None:
+        self._db = db
+        self._scenario = scenario
+        self.machine = machine
+        self._filters = filters
+        columns, joins = FILTERS[machine.entity]
+        self._from = f"FROM {machine.entity} x {joins if filters else ''}"
+        self._rows = f"{self._from} WHERE {self._matching(columns)}"
+        self._parameters = {f"f{i}": value for i, (_, value) in enumerate(filters)} | {"now": now}
+        self._measured = f"{self._rows} AND {self._not_auxiliary()}"
+
+    def value(self, what: str, how: str) -> float | None:
+        if what in ("latency", "attempts", "cooloff", "recalls"):
+            return statistic(how, getattr(self, what))
+        if what in ("core_hours", "wasted_core_hours"):
+            return self._core_hours[what != "core_hours"]
+        if what == "bytes":
+            done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
+            return float(self._query(done)[0][0])
+        states = self._measured_states if how == "share" or what == "measured" else self.states
+        total = states.total()
+        if what in ("count", "measured"):
+            return total
+        if self._filters and not total:
+            return None  # else "== 0" would hold of a filter that misses
+        if what == "unsuccessful":
+            count = total - states[self.machine.success]
+        else:
+            count = states[self.machine.states.labelled(what)]
+        return count if not how else count / total if total else None
+
+    def slot_use(self) -> float | None:
+        """The share of slots that these jobs held, from the first's arrival to the last's end."""
+        sites = [value for key, value in self._filters if key == "site"]
+        farm = self._scenario.farm
+        slots = sum(count for site, count in farm.items() if all(site == each for each in sites))
+        ((start, end),) = self._query(_SPAN.format(rows=self._jobs_anywhere))
+        if not slots or end is None or end <= start:
+            return None
+        return float(self._query(_SLOT_TIME.format(runs=self._runs))[0][0] / slots / (end - start))
+
+    @cached_property
+    def states(self) -> Counter[State]:
+        return self._count(self._rows)
+
+    @cached_property
+    def _measured_states(self) -> Counter[State]:
+        has_auxiliaries = self.machine.entity in WITH_AUXILIARIES
+        return self._count(self._measured) if has_auxiliaries else self.states
+
+    @cached_property
+    def latency(self) -> list[float]:
+        """Work that started in its final state has none."""
+        query = f"""SELECT x.since - x.created {self._measured}
+                    AND x.state = {self.machine.success}
+                    AND x.actor != (SELECT id FROM actor WHERE name = 'arrivals')"""
+        return sorted(time / SECOND for (time,) in self._query(query))
+
+    @cached_property
+    def attempts(self) -> list[int]:
+        return sorted(attempt for (attempt,) in self._query(f"SELECT x.attempt {self._measured}"))
+
+    @cached_property
+    def recalls(self) -> list[int]:
+        """For each file that a drive has read, how often. Jobs that share a file count it once."""
+        return sorted(count for (count,) in self._query(_RECALLS.format(rows=self._rows)))
+
+    @cached_property
+    def cooloff(self) -> list[float]:
+        return sorted(each.waited for each in self.cooloffs)
+
+    @cached_property
+    def cooloffs(self) -> list[Cooloff]:
+        """Each wait that was followed by another attempt."""
+        state = self.machine.cooloff
+        if state is None or not self.attempts or self.attempts[-1] == 1:
+            return []
+        events = self._query(f"""
+            SELECT subject, iif(source IS NULL, (
+                       SELECT created FROM {self.machine.entity} WHERE id = subject), time),
+                   attempt, target, reason, id
+            FROM event WHERE {state} IN (source, target)
+              AND +subject IN (SELECT x.id {self._measured} AND x.attempt > 1) ORDER BY id
+        """)
+        entered, waits = {}, []
+        for subject, time, attempt, target, reason, event in events:
+            if target == state:
+                entered[subject] = time, attempt, reason or "", event
+            elif attempt > entered[subject][1]:
+                since, failed_attempt, cause, began = entered[subject]
+                cause = cause.removeprefix("exit 1: ") if self.machine is NODE else cause
+                waits.append(Cooloff((time - since) / SECOND, failed_attempt, cause, began))
+        return waits
+
+    @cached_property
+    def _core_hours(self) -> tuple[float, float]:
+        used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
+        stalls = Stalls(self._scenario)
+        suspects = self._query(
+            _MAYBE_STALLED.format(runs=self._runs), hung=json.dumps(stalls.sites)
+        )
+        wasted += sum(run["cores"] * stalls.of(run) for run in suspects)
+        return used / HOUR, wasted / HOUR
+
+    @property
+    def _jobs_anywhere(self) -> str:
+        return f"{self._from} WHERE {self._matching(_OF_JOB, but='site')}"
+
+    @property
+    def _runs(self) -> str:
+        """A run `r` counts at the site where it ran, which need not be its job's last."""
+        at_site = self._matching({"site": "r.site"})
+        return f"r.job IN (SELECT x.id {self._jobs_anywhere}) AND {at_site}"
+
+    def _matching(self, columns: dict[str, str], but: str = "") -> str:
+        """A name also selects what is numbered or named below it, and a site its endpoint."""
+        conditions = [
+            f"({columns[key]} IN (:f{i}, :f{i} || '{DISK}') "
+            f"OR instr({columns[key]}, :f{i} || '/') = 1)"
+            for i, (key, _) in enumerate(self._filters)
+            if key in columns and key != but
+        ]
+        return " AND ".join(conditions) or "TRUE"
+
+    def _not_auxiliary(self) -> str:
+        """A filter asks for log collection or cleanup by the task's whole name."""
+        if not (task := WITH_AUXILIARIES.get(self.machine.entity)):
+            return "TRUE"
+        named = ", ".join(f":f{i}" for i, (key, _) in enumerate(self._filters) if key == "task")
+        return f"""{task} NOT IN (
+            SELECT id FROM task WHERE kind = '{TaskKind.AUXILIARY}' AND name NOT IN ({named}))"""
+
+    def _count(self, rows: str) -> Counter[State]:
+        counts = self._query(f"SELECT x.state, count(*) {rows} GROUP BY 1 ORDER BY 1")
+        return Counter({STATES[state]: count for state, count in counts})
+
+    def _query(self, query: str, **parameters: str) -> list[sqlite3.Row]:
+        return self._db.execute(query, self._parameters | parameters).fetchall()
+
+
+class Metrics:
+    def __init__(self, db: sqlite3.Connection, now: int, scenario: SharedSettings) -> None:
+        self._db = db
+        self._now = now
+        self._scenario = scenario
+        self._populations: dict[tuple[str, Filters], Population] = {}
+
+    def of(self, entity: str, filters: Filters = ()) -> Population:
+        if (entity, filters) not in self._populations:
+            population = Population(self._db, MACHINES[entity], filters, self._now, self._scenario)
+            self._populations[entity, filters] = population
+        return self._populations[entity, filters]
+
+    def value(self, metric: Metric) -> float | None:
+        if metric.entity == "run":
+            return self._now / SECOND
+        if metric.entity == "daemon":
+            return int(self._db.execute("SELECT total(restarts) FROM member").fetchone()[0])
+        population = self.of(metric.entity, metric.filters)
+        if metric.what == "slot_use":
+            return population.slot_use()
+        return population.value(metric.what, metric.how)

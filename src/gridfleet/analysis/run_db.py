@@ -1,0 +1,160 @@
+"""What a database says about itself."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gridfleet.common.clock import ClockState
+from gridfleet.common.errors import BadInput
+from gridfleet.common.rng import key_of
+from gridfleet.common.units import NEVER, show_duration
+from gridfleet.daemons import DAEMONS
+from gridfleet.scenario.changeable import Change, changed
+from gridfleet.scenario.plugins import Plugin, require_distinct
+from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.faults import AT_POINTS
+
+NOTE_LEFT_OUT = "REPLACE INTO meta VALUES ('without', :names)"
+ADD_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', :text) WHERE name = 'notices'"
+
+_CHANGES = """
+    SELECT at, event, key, value, actor.name FROM setting_change c JOIN actor ON actor.id = c.actor
+    ORDER BY c.id
+"""
+
+
+@dataclass
+class RunDatabase:
+    db: sqlite3.Connection
+    path: str | None
+    plugins: tuple[Plugin, ...] = ()
+    """The code that the caller has brought, to run it with. A reader needs none."""
+
+    def __post_init__(self) -> None:
+        self._inode = self._inode_now()
+
+    @property
+    def moved(self) -> bool:
+        """Whether its file was moved, deleted or replaced since it was opened."""
+        return self._inode_now() != self._inode
+
+    def _inode_now(self) -> tuple[int, int] | None:
+        try:
+            status = Path(self.file).stat() if self.file else None
+        except OSError:
+            return None
+        return (status.st_dev, status.st_ino) if status else None
+
+    def meta(self, name: str) -> str:
+        return str(self.db.execute("SELECT value FROM meta WHERE name = ?", [name]).fetchone()[0])
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        """As it began, with the plugins that it has recorded and any that join it now."""
+        # In this order, since another process may be recording the same plugins just now.
+        joining, recorded = self.joining, self._recorded_plugins()
+        table = json.loads(self.meta("scenario"))
+        if not joining:
+            return Scenario.stored(table, recorded)
+        plugins = tuple(dict.fromkeys((*recorded, *joining)))
+        require_distinct(plugins)
+        try:
+            return Scenario.written(table, plugins)
+        except ValidationError as failure:
+            error, names = failure.errors()[0], ", ".join(plugin.name for plugin in joining)
+            key = ".".join(map(str, error["loc"]))
+            raise BadInput(f"{names} cannot take this run's {key}: {error['msg']}") from None
+
+    @property
+    def joining(self) -> list[Plugin]:
+        """The caller's plugins that have not yet taken part in the run."""
+        recorded = {sha256 for (sha256,) in self.db.execute("SELECT sha256 FROM plugin")}
+        return [plugin for plugin in self.plugins if plugin.sha256 not in recorded]
+
+    @property
+    def left_out(self) -> list[str]:
+        """The daemons that `--without` kept from its latest run."""
+        row = self.db.execute("SELECT value FROM meta WHERE name = 'without'").fetchone()
+        return json.loads(row[0]) if row else []
+
+    @property
+    def changes(self) -> list[Change]:
+        """The settings that were changed in mid-run, in order."""
+        scenario, changes = self.scenario, []
+        for at, event, key, text, actor in self.db.execute(_CHANGES).fetchall():
+            scenario = changed(scenario, key, value := json.loads(text))
+            changes.append(Change(at, event, key, value, actor, scenario))
+        return changes
+
+    def in_force(self, time: int = NEVER) -> Scenario:
+        """The scenario as it stood at the end of that instant, or else as it stands."""
+        return [self.scenario, *(each.scenario for each in self.changes if each.at <= time)][-1]
+
+    def require_plugins(self) -> None:
+        """Refuse to run it without the code that it has run with."""
+        for plugin in self.scenario.plugins:
+            plugin.code()
+
+    def _recorded_plugins(self) -> tuple[Plugin, ...]:
+        by_hash = {plugin.sha256: plugin for plugin in self.plugins}
+        by_name = {plugin.name: plugin for plugin in self.plugins}
+        plugins = []
+        for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
+            name, sha256 = row["name"], row["sha256"]
+            if sha256 not in by_hash and name in by_name:
+                raise BadInput(
+                    f"{by_name[name].path} has changed since this run loaded it (sha256 "
+                    f"{sha256[:12]}, now {by_name[name].sha256[:12]}); restore it, or start anew"
+                )
+            daemons, backoffs = (tuple(json.loads(row[key])) for key in ("daemons", "backoffs"))
+            plugins.append(by_hash.get(sha256) or Plugin(name, sha256, daemons, backoffs))
+        return tuple(plugins)
+
+    @property
+    def file(self) -> str:
+        """The absolute path."""
+        return str(self.db.execute("PRAGMA database_list").fetchall()[0]["file"])
+
+    @cached_property
+    def run_id(self) -> str:
+        """The second level of its MQTT topics. A copy of the file gets another."""
+        return f"{key_of(self.meta('identity') + self.file):016x}"[:12]
+
+    @property
+    def clock_state(self) -> ClockState:
+        return ClockState.of(self.db.execute(ClockState.QUERY).fetchone())
+
+    @property
+    def notices(self) -> list[str]:
+        refusals = self.db.execute("SELECT refusal FROM action WHERE refusal NOTNULL ORDER BY id")
+        refused = [f"An action was refused: {why}." for (why,) in refusals]
+        struck = {name for (name,) in self.db.execute("SELECT DISTINCT fault FROM strike")}
+        spared = [
+            f"The fault {fault.name!r} has not struck."
+            for fault in self.scenario.faults_of(*AT_POINTS)
+            if fault.name not in struck
+        ]
+        return [*json.loads(self.meta("notices")), *self.departures(), *refused, *spared]
+
+    def departures(self) -> Iterator[str]:
+        """A notice for each way in which the run is not that of its scenario alone."""
+        for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
+            daemons, backoffs = json.loads(row["daemons"]), json.loads(row["backoffs"])
+            does = [f"{'replaces' if name in DAEMONS else 'adds'} {name}" for name in daemons]
+            does += [f"adds the backoff {name}" for name in backoffs]
+            since = f" from {show_duration(row['since'])} on" if row["since"] else ""
+            which = f"{row['name']} (sha256 {row['sha256'][:12]})"
+            yield f"The plugin {which} {' and '.join(does)}{since}."
+            if backoffs:
+                yield (
+                    "The checker does not run a plugin's backoff. It holds each such wait to the "
+                    "length that was stored when the wait began."
+                )
+        for at, _, key, value, actor in self.db.execute(_CHANGES).fetchall():
+            how = "by an action" if actor == "operator" else "by hand"
+            yield f"At {show_duration(at)}, {key} was set to {value} {how}."

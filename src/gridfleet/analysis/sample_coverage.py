@@ -1,0 +1,193 @@
+"""How far users' samples cover a scenario, and what the fleet would make of their errors."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+from typing import TypeVar
+
+from gridfleet.analysis.check.routes import has_work, links
+from gridfleet.common.retry import mentions
+from gridfleet.common.units import NEVER, SECOND, spell_duration
+from gridfleet.daemons.job_wrapper import JobWrapperSettings
+from gridfleet.daemons.post_job import PostJobSettings
+from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.scenario.schema import Scenario
+from gridfleet.services.job_run import RESCHEDULE_CODES
+from gridfleet.settings.samples import LeftOut, Measured, Sampled, Samples
+
+S = TypeVar("S")
+
+_REPLAYED = ("duration", "throughput", "failure_rate", "errors")
+"""The keys of a link that samples stand in for."""
+_MOST_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Place:
+    """A link or site, and what was measured there. Times are seconds."""
+
+    name: str
+    rows: int
+    failure_share: float
+    p50: float
+    p95: float
+    overridden: list[str]
+    """The keys with which `[[links]]` or `[[sites]]` overrides its samples."""
+
+
+@dataclass(frozen=True)
+class Classified:
+    error: str | int
+    rows: int
+    verdict: str
+    """`recoverable`, `permanent` or `rescheduled`; `unknown` if a plugin decides."""
+    attempts: int | None
+    """Of the transfer, node or rescheduled job, if all fail so. None if unlimited or unknown."""
+    node_retried: bool | None
+    """For a transfer's error: whether PostJob runs the job again once the transfer has failed."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    service: Sampled
+    file: str
+    rows: int
+    unit: str
+    """What a duration of 1 in the file stands for, such as `1m`."""
+    left_out: list[LeftOut]
+    sampled: list[Place]
+    unsampled: list[str]
+    """Those that work can use, and that have no samples."""
+    unused: list[str]
+    """Those of the file's that no work uses."""
+    errors: list[Classified]
+    """All in the file, the commonest first."""
+
+
+def coverage(scenario: Scenario, files: Iterable[Samples]) -> list[Coverage]:
+    found = []
+    for samples in files:
+        sampled, unsampled = _divide(scenario, samples)
+        counts = Counter(failure for each in samples.places.values() for failure in each.failures)
+        found.append(
+            Coverage(
+                samples.service,
+                samples.path,
+                samples.rows,
+                spell_duration(samples.unit),
+                list(samples.left_out),
+                [_place(scenario, samples.service, *each) for each in sampled.items()],
+                unsampled,
+                sorted(samples.places.keys() - map(str.lower, sampled)),
+                [_classify(scenario, error, rows) for error, rows in counts.most_common()],
+            )
+        )
+    return found
+
+
+def notice(scenario: Scenario, samples: Samples) -> str:
+    """What every run says, so that nobody takes a default for a measurement."""
+    sampled, unsampled = _divide(scenario, samples)
+    kind = "link" if samples.service is Sampled.FTS else "site"
+    rows = sum(len(each.durations) for each in sampled.values())
+    failed = sum(len(each.failures) for each in sampled.values())
+    if not rows:
+        says = [
+            f"No row is for a {kind} that the work uses; it has {listed(list(samples.places))}."
+        ]
+    else:
+        replaced = {
+            Sampled.FTS: "grid.fts's duration, throughput and failures",
+            Sampled.CONDOR: "the work's runtime and grid.condor's failures",
+        }
+        in_file = samples.rows + sum(each.rows for each in samples.left_out)
+        places = f"{len(sampled):,} {kind}s" if len(sampled) > 1 else f"1 {kind}"
+        says = [
+            f"{rows:,} of its {in_file:,} rows ({failed / rows:.1%} failures) replace "
+            f"{replaced[samples.service]} on {places}."
+        ]
+    if unsampled:
+        says.append(f"No samples for {listed(unsampled)}.")
+    if samples.left_out:
+        says.append(f"Left out are {'; '.join(map(str, samples.left_out))}.")
+    return " ".join([f"{Path(samples.path).name}:", *says, *samples.assumed])
+
+
+def listed(names: list[str], most: int = _MOST_LISTED) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _divide(scenario: Scenario, samples: Samples) -> tuple[dict[str, Measured], list[str]]:
+    """The places that the work can use: those with samples, and those without."""
+    if not has_work(scenario):  # it is a preset, or its work is submitted later
+        used = list(samples.places)
+    elif samples.service is Sampled.FTS:
+        used = links(scenario)
+    else:
+        work = (*scenario.requests, *scenario.tasks, *scenario.jobs)
+        lists = {(each.site_whitelist, each.site_blacklist) for each in work}
+        used = [site for each in lists for site in scenario.eligible(*each)]
+    found = {name: samples.at(name) for name in sorted(set(used))}
+    return {n: each for n, each in found.items() if each}, [n for n in found if not found[n]]
+
+
+def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) -> Place:
+    if service is Sampled.FTS:
+        overridden = [key for key in scenario.overrides(*name.split("->")) if key in _REPLAYED]
+    else:
+        rates = (site.failure_rate for site in scenario.sites if site.name == name)
+        overridden = [] if next(rates, None) is None else ["failure_rate"]
+    times = sorted(measured.durations)
+    p50, p95 = (times[ceil(len(times) * percent / 100) - 1] / SECOND for percent in (50, 95))
+    return Place(name, len(times), len(measured.failures) / len(times), p50, p95, overridden)
+
+
+def _classify(scenario: Scenario, error: str | int, rows: int) -> Classified:
+    if isinstance(error, str):
+        verdict, attempts = _judge_error(scenario, error)
+        node_retried = _retries_node(scenario, error)
+    else:
+        verdict, attempts = _judge_exit_code(scenario, error)
+        node_retried = None
+    return Classified(error, rows, verdict, None if attempts == NEVER else attempts, node_retried)
+
+
+def _judge_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
+    if not (reporter := _unless_replaced(scenario, "reporter", ReporterSettings)):
+        return "unknown", None
+    if not reporter.recoverable(error):
+        return "permanent", 1
+    return "recoverable", scenario.retry.transfer.for_error(error).max_attempts
+
+
+def _retries_node(scenario: Scenario, error: str) -> bool | None:
+    if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
+        return None
+    return (
+        post_job.retry_on_transfer_failure
+        and not mentions(error, post_job.permanent_errors)
+        and scenario.retry.node.for_error(f"transfer failed: {error}").max_attempts > 1
+    )
+
+
+def _judge_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:
+    if code in RESCHEDULE_CODES:
+        wrapper = _unless_replaced(scenario, "job_wrapper", JobWrapperSettings)
+        if not wrapper:
+            return "unknown", None
+        if wrapper.max_reschedules:
+            return "rescheduled", wrapper.max_reschedules + 1
+    if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
+        return "unknown", None
+    if not post_job.recoverable(code):
+        return "permanent", 1
+    return "recoverable", scenario.retry.node.for_error(f"exit code {code}").max_attempts
+
+
+def _unless_replaced(scenario: Scenario, daemon: str, kind: type[S]) -> S | None:
+    """A plugin's daemon may have the same keys and judge by other rules."""
+    settings = scenario.settings_of(daemon)
+    return settings if isinstance(settings, kind) and not scenario.plugin_of(daemon) else None

@@ -1,0 +1,154 @@
+"""The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gridfleet.analysis import history
+from gridfleet.analysis.check.nesting import unnested
+from gridfleet.analysis.digest import digest
+from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.failures import final_reasons
+from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.verdict import verdict
+from gridfleet.analysis.why import diagnose
+from gridfleet.common.states import MACHINES
+from gridfleet.common.units import SECOND
+from gridfleet.scenario.schema import Unfinished
+
+TIMED = ("request", "node", "job", "transfer", "publication")
+RETRIED = ("node", "transfer", "publication")
+PERCENTILES = ("p50", "p95", "p99", "max")
+SPREAD = ("min", "median", "max")
+
+_FAILED_FAST = "--fail-fast stopped the run at the first check that found a violation."
+
+STANDARD_METRICS = [
+    *(f"{entity}.{end}" for entity in TIMED for end in ("count", "unsuccessful.share")),
+    *("node.measured", "job.measured"),
+    *(f"{entity}.latency.{how}" for entity in TIMED for how in PERCENTILES),
+    *(f"{entity}.attempts.{how}" for entity in RETRIED for how in ("mean", "max")),
+    *(f"{entity}.cooloff.{how}" for entity in RETRIED for how in SPREAD),
+    *(f"{entity}.FAILED.share" for entity in RETRIED),
+    *("job.core_hours", "job.wasted_core_hours", "job.slot_use", "transfer.bytes"),
+    *("input_file.recalls.mean", "input_file.recalls.max"),
+    *("daemon.restarts", "run.duration"),
+]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Its fields are the keys of `--json`, and can also be read as `summary["digest"]`."""
+
+    db: str | None
+    scenario: str
+    seed: int
+    finished: bool
+    end: str
+    simulated_seconds: float
+    transitions: int
+    digest: str
+    states: dict[str, dict[str, int]]
+    metrics: dict[str, float | None]
+    attempts: dict[str, dict[str, int]]
+    """By entity: how many rows are on each attempt."""
+    cooloffs: dict[str, dict[str, Any]]
+    """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
+    failures: list[dict[str, Any]]
+    """Why work ended without success: an `entity`, a `reason` and their `count`."""
+    why: list[dict[str, Any]]
+    """What has not finished, by root cause: the groups of `gridfleet why --json`."""
+    invariants: list[str]
+    """Those that were checked."""
+    violations: list[dict[str, Any]]
+    expectations: list[dict[str, Any]]
+    notices: list[str]
+    exit_status: int
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def summarise(run_db: RunDatabase) -> Summary:
+    db, scenario = run_db.db, run_db.scenario
+    db.execute("BEGIN")  # one snapshot, though a live fleet writes on
+    try:
+        now, diagnosis = run_db.clock_state.now(), diagnose(run_db)
+        done = diagnosis.finished
+        metrics = Metrics(db, now, scenario)
+        values = {name: metrics.value(Metric.parse(name)) for name in STANDARD_METRICS}
+        expectations = []
+        for text in scenario.expect:
+            expectation = Expectation.parse(text)
+            value = values[expectation.name] = metrics.value(expectation.metric)
+            expectations.append({"expect": text, "value": value, "ok": expectation.met_by(value)})
+        end, invariants, violations, failed_fast = verdict(run_db)
+        if violations or not all(each["ok"] for each in expectations):
+            status = 3
+        else:
+            status = 0 if done or scenario.unfinished is Unfinished.OK else 4
+        return Summary(
+            db=run_db.path,
+            scenario=run_db.meta("name"),
+            seed=scenario.seed,
+            finished=done,
+            end=end.value,
+            simulated_seconds=now / SECOND,
+            transitions=history.length(db),
+            digest=digest(db),
+            states={
+                entity: {state.label: n for state, n in metrics.of(entity).states.items()}
+                for entity in MACHINES
+            },
+            metrics=values,
+            attempts={
+                entity: {str(k): n for k, n in Counter(metrics.of(entity).attempts).items()}
+                for entity in RETRIED
+            },
+            cooloffs={entity: _cooloffs(metrics.of(entity), run_db) for entity in RETRIED},
+            failures=[
+                {"entity": entity, "reason": reason, "count": count}
+                for entity, reason, count in final_reasons(db)
+            ],
+            why=[asdict(group) for group in diagnosis.groups],
+            invariants=invariants,
+            violations=violations,
+            expectations=expectations,
+            notices=[
+                *run_db.notices,
+                *_timers_that_do_not_nest(run_db),
+                *diagnosis.notes,
+                *([_FAILED_FAST] if failed_fast else []),
+            ],
+            exit_status=status,
+        )
+    finally:
+        db.rollback()
+
+
+def _timers_that_do_not_nest(run_db: RunDatabase) -> list[str]:
+    scenarios = (run_db.scenario, *(change.scenario for change in run_db.changes))
+    warnings = list(filter(None, dict.fromkeys(map(unnested, scenarios))))
+    awaited = "SELECT 1 FROM transfer WHERE job IS NOT NULL LIMIT 1"
+    return warnings if warnings and run_db.db.execute(awaited).fetchone() else []
+
+
+def _cooloffs(population: Population, run_db: RunDatabase) -> dict[str, Any]:
+    """A wait that a plugin's backoff set has no configured length."""
+    configured, changes = [], run_db.changes
+    for each in population.cooloffs:
+        earlier = (change.scenario for change in reversed(changes) if change.event < each.began)
+        retry = next(earlier, run_db.scenario).retry
+        policy = getattr(retry, population.machine.entity).for_error(each.reason)
+        if policy.computable:
+            configured.append(policy.nominal_wait(each.attempt) / SECOND)
+    configured.sort()
+    return {
+        "count": len(population.cooloffs),
+        "waited": {how: statistic(how, population.cooloff) for how in SPREAD},
+        "configured": {how: statistic(how, configured) for how in SPREAD},
+    }

@@ -1,0 +1,94 @@
+"""A run's verdict: how it ended, and which invariants held. Every reader asks `verdict`."""
+
+import json
+import sqlite3
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from gridfleet.analysis import invariants
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.common.states import MACHINES
+
+ERRANDS = {
+    "stream": "stream WHERE due IS NOT NULL",
+    "action": "action WHERE due IS NOT NULL",
+    "withdrawal": "withdrawal",
+    "message": "diracx_inbox",
+    "outgoing": "diracx_outbox WHERE NOT sent",
+    "copy": "dropbox_input WHERE reported = 1",
+}
+"""What keeps a run going though it is no entity: work and actions to come, runs to be taken out
+of Condor, status reports on their way in or out, and copies that only FTS has not given up."""
+
+_VERSION = "json_array((SELECT coalesce(max(id), 0) FROM move), (SELECT changes FROM clock))"
+NOTE_END = f"""
+    REPLACE INTO meta VALUES (
+        'end', json_object('end', :end, 'violations', json(:violations), 'version', {_VERSION}))
+"""
+"""Takes an `end_note`, which holds until the database is changed or run again."""
+FORGET_END = "DELETE FROM meta WHERE name = 'end'"
+_NOTED_END = f"""
+    SELECT value FROM meta WHERE name = 'end' AND json_extract(value, '$.version') = {_VERSION}
+"""
+
+_ANYTHING = "SELECT " + " OR ".join(
+    f"EXISTS (SELECT 1 FROM {rows})"
+    for rows in (
+        *(f"{entity} WHERE due IS NOT NULL" for entity, each in MACHINES.items() if each.live),
+        *(f"{entity} WHERE error IS NOT NULL" for entity in MACHINES),
+        *ERRANDS.values(),
+    )
+)
+
+
+class End(StrEnum):
+    FINISHED = "finished"
+    STUCK = "stuck"
+    LIMIT = "limit"
+    """`until`, `--wall-limit` or the ten-year horizon."""
+    STOPPED = "stopped"
+    RUNNING = "running"
+
+
+class Verdict(NamedTuple):
+    end: End
+    invariants: list[str]
+    """Those that were checked."""
+    violations: list[dict[str, Any]]
+    failed_fast: bool
+
+
+def finished(db: sqlite3.Connection) -> bool:
+    """Nothing more arrives, and everything is terminal or rests for a person."""
+    return not db.execute(_ANYTHING).fetchone()[0]
+
+
+def end_note(end: End, violations: Sequence[invariants.Violation]) -> dict[str, object]:
+    """The parameters of NOTE_END. The violations are those at which `--fail-fast` stopped."""
+    return {"end": end.value, "violations": json.dumps([each.as_dict() for each in violations])}
+
+
+def end_of(run_db: RunDatabase) -> End:
+    if finished(run_db.db):
+        return End.FINISHED
+    if run_db.clock_state.owned:
+        return End.RUNNING
+    noted = End(_noted(run_db.db)["end"])
+    return End.STOPPED if noted is End.FINISHED else noted
+
+
+def verdict(run_db: RunDatabase) -> Verdict:
+    """Call it within a transaction, since a live fleet writes on."""
+    end, stopped_at = end_of(run_db), _noted(run_db.db)["violations"]
+    at_rest = end in (End.FINISHED, End.STUCK)
+    found = [each.as_dict() for each in invariants.verify(run_db, at_rest=at_rest)]
+    # A violation can heal while the fleet is stopping.
+    return Verdict(
+        end, list(invariants.invariants(at_rest=at_rest)), found or stopped_at, bool(stopped_at)
+    )
+
+
+def _noted(db: sqlite3.Connection) -> dict[str, Any]:
+    row = db.execute(_NOTED_END).fetchone()
+    return json.loads(row[0]) if row else {"end": End.STOPPED, "violations": []}

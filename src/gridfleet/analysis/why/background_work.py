@@ -1,0 +1,114 @@
+"""What keeps a run going besides its work: see `ERRANDS`. And the jobs' status in DIRAC."""
+
+from functools import partial
+
+from gridfleet.analysis.verdict import ERRANDS
+from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always, listed, turn
+from gridfleet.analysis.why.outages import Outage, having, of_service, on_link
+from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.common.states import JOB, REPORT, Report, among
+from gridfleet.common.units import NEVER
+from gridfleet.core.arrivals import Arrivals
+from gridfleet.daemons.fts_monitor import FtsMonitor
+from gridfleet.daemons.job_wrapper import JobWrapper
+from gridfleet.daemons.operator import Operator
+from gridfleet.daemons.stalled_job_agent import StalledJobAgent
+from gridfleet.daemons.submitd import Submitd
+from gridfleet.services.condor import Condor
+from gridfleet.services.diracx import Diracx
+from gridfleet.services.fts import Fts
+from gridfleet.services.slot_queue import ACTIVE, OPEN
+from gridfleet.settings.faults import Effect, FaultKind
+
+# While its job is live, a report only follows it.
+_OUTLIVED = f"""
+    SELECT r.id, r.state, job.since,
+           EXISTS (SELECT 1 FROM withdrawal WHERE job = r.id) AS withdrawn,
+           r.id IN (SELECT json_extract(line, '$[0]') FROM diracx_inbox) AS coming
+    FROM report r CROSS JOIN job ON job.id = r.id
+    WHERE r.id IN (
+        SELECT id FROM report
+        WHERE state IN {among((*REPORT.live, Report.FAILED))} AND due IS NOT NULL
+        EXCEPT SELECT id FROM job WHERE state IN {among(JOB.live)} AND due IS NOT NULL)
+      AND job.error IS NULL
+"""
+_ABANDONED = f"""
+    SELECT d.id, iif(f.phase = {ACTIVE} AND NOT d.cancel, f.ends, 0), d.cancel, f.lane
+    FROM (SELECT * FROM {ERRANDS["copy"]}) d LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
+"""
+
+
+def rules(context: WhyContext) -> Rules:
+    arriving = Cause(
+        CauseVerdict.WAITING, "arriving", "more work is still to arrive", Arrivals.name
+    )
+    acting = turn(Operator.name, "carry out the scenario's actions")
+    withdrawing = _cancelling(context, Condor.name, turn(Submitd.name, "take it out of Condor"))
+    delivery = _delivery(context)
+    patience = context.settings(StalledJobAgent).failed_after
+    yield Rule("stream", f"SELECT id, due FROM {ERRANDS['stream']}", always(Blocker(arriving)))
+    yield Rule("action", f"SELECT id, due FROM {ERRANDS['action']}", always(acting))
+    yield Rule("withdrawal", "SELECT job AS id, 0 FROM withdrawal", always(withdrawing))
+    yield Rule("message", "SELECT id, due FROM diracx_inbox", always(delivery))
+    yield Rule("outgoing", f"SELECT id, 0 FROM {ERRANDS['outgoing']}", partial(_outgoing, context))
+    yield Rule("copy", _ABANDONED, partial(_abandoned, context))
+
+    def outlived(state: int, withdrawn: bool, coming: bool) -> Blocker:
+        if coming:
+            return delivery._replace(until=NEVER)
+        if withdrawn or state == Report.FAILED:
+            return turn(Submitd.name, "settle its end with DIRAC")
+        return turn(StalledJobAgent.name, "close it, since its job's last report was lost")
+
+    yield Rule(
+        "report",
+        f"""SELECT id, iif(withdrawn OR state = {Report.FAILED}, 0, since + {patience}),
+                   state, withdrawn, coming FROM ({_OUTLIVED})""",
+        outlived,
+    )
+
+
+def _delivery(context: WhyContext) -> Blocker:
+    if outage := Outage(of_service(context, Diracx.name), context.now):
+        return Blocker(outage.cause("status reports wait", Diracx.name), outage.end)
+    return Blocker(
+        Cause(CauseVerdict.WAITING, "reporting", "a status report is on its way", Diracx.name)
+    )
+
+
+def _outgoing(context: WhyContext) -> Blocker:
+    reason = "the outside DiracX server has not taken these status reports"
+    remedy = "see that daemons.job_wrapper.diracx_url answers; only a live fleet sends to it"
+    return Blocker(
+        Cause(CauseVerdict.WAITING, "outside-server", reason, JobWrapper.name, remedy), NEVER
+    )
+
+
+def _abandoned(context: WhyContext, cancel: bool, link: str | None) -> Blocker:
+    if link is None:
+        return turn(FtsMonitor.name, "learn that FTS has ended it")
+    if cancel:
+        return _cancelling(context, Fts.name, turn(FtsMonitor.name, "cancel it in FTS"))
+    effect = "copies that timed out and were not cancelled are still in FTS"
+    if outage := Outage(
+        having(Effect.HANG, on_link(context, Fts.name, *link.split("->"))), context.now
+    ):
+        return Blocker(outage.cause(effect, Fts.name, escapes=True))
+    remedy, settings = "cancel them", ("daemons.fts_monitor.cancel_on_timeout=true",)
+    return Blocker(
+        Cause(CauseVerdict.WAITING, "abandoned-copy", effect, Fts.name, remedy, settings)
+    )
+
+
+def _cancelling(context: WhyContext, service: str, otherwise: Blocker) -> Blocker:
+    refusing = [
+        fault.name
+        for fault in context.scenario.faults_of(FaultKind.FAILED_CANCEL)
+        if fault.aims_at(service) and fault.at <= context.now < fault.end
+    ]
+    if not refusing:
+        return otherwise
+    reason = f"{service} refuses to cancel (fault {listed(refusing)}), and is asked until it does"
+    return Blocker(
+        Cause(CauseVerdict.BLOCKED, "cancel-refused", reason, otherwise.cause.daemon), NEVER
+    )

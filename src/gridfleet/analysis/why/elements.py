@@ -1,0 +1,165 @@
+"""What work queue elements wait for: above all, why no agent pulls one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cached_property
+
+from gridfleet.analysis.why.context import (
+    Blocker,
+    Dependency,
+    Rule,
+    Rules,
+    WhyContext,
+    always,
+    assignment,
+    fillers,
+    listed,
+    turn,
+)
+from gridfleet.analysis.why.placement import Copies, Placement
+from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.analysis.why.slots import nowhere_to_run
+from gridfleet.common.states import NODE, Element, Request, among
+from gridfleet.common.units import NEVER
+from gridfleet.core.elements import WANTED
+from gridfleet.core.eligibility import SiteLoad
+from gridfleet.core.plans import ALL_BLOCKS, RequestPlan, read_plan
+from gridfleet.daemons.agent import Agent
+from gridfleet.daemons.global_workqueue import GlobalWorkQueue
+
+_LIVE = "FROM element e CROSS JOIN request r ON r.id = e.request WHERE e.due IS NOT NULL"
+_UNWANTED = f"""
+    SELECT e.id, 0 {_LIVE}
+    AND e.state BETWEEN {Element.AVAILABLE} AND {Element.RUNNING} AND NOT {WANTED}
+"""
+_AVAILABLE = f"""
+    SELECT e.id, 0, r.plan, e.block {_LIVE} AND e.state = {Element.AVAILABLE} AND {WANTED}
+"""
+_CLAIMED = f"""
+    SELECT e.id, e.due {_LIVE} AND e.state IN ({Element.NEGOTIATING}, {Element.ACQUIRED})
+"""
+_BETWEEN_STAGES = f"""
+    SELECT e.id, 0 {_LIVE} AND e.state IN ({Element.RUNNING}, {Element.CANCEL_REQUESTED})
+    AND NOT EXISTS (SELECT 1 FROM node WHERE element = e.id AND state IN {among(NODE.live)})
+"""
+_NODES = f"SELECT id, element FROM node WHERE element IS NOT NULL AND state IN {among(NODE.live)}"
+_YET_TO_PLACE = f"""
+    SELECT name FROM request
+    WHERE dataset = :dataset AND (state <= {Request.ASSIGNED} OR state = {Request.FAILED})
+    UNION ALL
+    SELECT name FROM stream
+    WHERE due IS NOT NULL AND json_extract(spec, '$.dataset.name') = :dataset
+"""
+
+Locations = dict[tuple[str, int], set[str]]
+
+
+def rules(context: WhyContext) -> Rules:
+    yield Rule("element", _UNWANTED, always(turn(GlobalWorkQueue.name, "cancel it")))
+    yield Rule("element", _AVAILABLE, _Pull(context).judge)
+    yield Rule("element", _CLAIMED, always(turn(Agent.name, "make its nodes")))
+    yield Rule("element", _BETWEEN_STAGES, always(turn(Agent.name, "go on to its next stage")))
+    yield Dependency("element", "node", _NODES)
+
+
+class _Input:
+    """Where a dataset's blocks are whole, where they will be, and where they were meant to be."""
+
+    def __init__(self, context: WhyContext, dataset: str) -> None:
+        self.placement = placement = Placement(context, dataset)
+
+        def where(fares_well: Callable[[Copies], bool]) -> Locations:
+            found = defaultdict(set)
+            for (block, site), copies in placement.at.items():
+                if all(map(fares_well, copies)):
+                    found[dataset, block].add(site)
+            return found
+
+        self.now = where(lambda copies: copies.arrived)
+        self.later = where(placement.may_arrive)
+        self.meant = where(lambda _: True)
+
+
+class _Pull:
+    """The agent's tests of an available element, in its order."""
+
+    def __init__(self, context: WhyContext) -> None:
+        self._context = context
+        self._scenario = context.scenario
+        self._settings = context.settings(Agent)
+        self._inputs: dict[str, _Input] = {}
+        self._full: dict[tuple[int, tuple[str, ...]], Blocker] = {}
+
+    def judge(self, text: str, block: int | None) -> Blocker:
+        plan = read_plan(text)
+        spec = plan.spec
+        if spec.team not in self._settings.teams:
+            return self._wrong_team(spec.team)
+        if not (sites := self._scenario.eligible(spec.site_whitelist, spec.site_blacklist)):
+            return nowhere_to_run(self._context, "requests", spec, Agent.name)
+        if plan.input and block is not None:
+            if (name := plan.input.name) not in self._inputs:
+                self._inputs[name] = _Input(self._context, name)
+            if not (sites := plan.sites(self._scenario, block, self._inputs[name].now)):
+                return self._no_input(plan, name, block)
+        if any(self._load.has_room(site, spec.priority) for site in sites):
+            return turn(Agent.name, "pull it")
+        if (key := (spec.priority, tuple(sites))) not in self._full:
+            self._full[key] = self._no_room(spec.priority, sites)
+        return self._full[key]
+
+    @cached_property
+    def _load(self) -> SiteLoad:
+        charges = self._context.rows(SiteLoad.QUERY)
+        return SiteLoad(charges, self._scenario.farm, self._settings.queue_depth)
+
+    def _wrong_team(self, team: str) -> Blocker:
+        teams = self._settings.teams
+        reason = (
+            f"no agent works for the team {team!r}; the teams are {listed(teams, 10) or 'none'}"
+        )
+        remedy = "resubmit it for one of those teams, or have the agent work for this one"
+        settings = (assignment("daemons.agent.teams", [*teams, team]),)
+        cause = Cause(CauseVerdict.IMPOSSIBLE, "wrong-team", reason, Agent.name, remedy, settings)
+        return Blocker(cause, NEVER)
+
+    def _no_input(self, plan: RequestPlan, dataset: str, block: int) -> Blocker:
+        data = self._inputs[dataset]
+
+        def copies_at(sites: list[str]) -> list[Copies]:
+            if block != ALL_BLOCKS:
+                return [c for site in sites for c in data.placement.at[block, site]]
+            return [c for each in data.placement.at.values() for c in each if c.site in sites]
+
+        if sites := plan.sites(self._scenario, block, data.later):
+            return data.placement.awaited(copies_at(sites), Agent.name)
+        if sites := plan.sites(self._scenario, block, data.meant):
+            hold = data.placement.never(copies_at(sites), Agent.name)
+        else:
+            hold = self._elsewhere(plan, dataset, block)
+        others = [name for (name,) in self._context.tuples(_YET_TO_PLACE, dataset=dataset)]
+        if others and hold.cause.code != "lost-input":
+            return hold._replace(cause=hold.cause.unless(f"{listed(others)} may yet place it"))
+        return hold
+
+    def _elsewhere(self, plan: RequestPlan, dataset: str, block: int) -> Blocker:
+        meant = self._inputs[dataset].meant
+        places = list(meant.values()) if block == ALL_BLOCKS else [meant[dataset, block]]
+        holders = sorted(set.intersection(*places)) if places else []
+        reason = f"its input is at {listed(holders) or 'no one site'}, where it may not run"
+        remedy = "whitelist a site that has the input and runs jobs, or let jobs read it from afar"
+        settings = self._context.entry_setting("requests", plan.spec.name, trust_sitelists=True)
+        cause = Cause(
+            CauseVerdict.IMPOSSIBLE, "input-elsewhere", reason, Agent.name, remedy, settings
+        )
+        return Blocker(cause, NEVER)
+
+    def _no_room(self, priority: int, sites: list[str]) -> Blocker:
+        ahead = sum((self._load.ahead(site, priority) for site in sites), Counter[str]())
+        limit = sum(map(self._load.limit, sites))
+        reason = (
+            f"the agent takes no more than {limit:,.0f} jobs for {listed(sites)}, and at priority "
+            f"{priority} or higher it has those of {fillers(+ahead)}"
+        )
+        remedy = "raise its priority above theirs, give it more sites, or raise the queue_depth"
+        return Blocker(Cause(CauseVerdict.BLOCKED, "agent-full", reason, Agent.name, remedy), NEVER)

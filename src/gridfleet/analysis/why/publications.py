@@ -1,0 +1,97 @@
+"""What publications wait for."""
+
+from functools import partial
+
+from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always, listed, turn
+from gridfleet.analysis.why.outages import Outage, having, of_service
+from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.analysis.why.retries import cooloff, into_outage
+from gridfleet.common.states import Publication
+from gridfleet.common.units import NEVER, show_duration
+from gridfleet.core.eligibility import OLDEST_READY_FILES, READY_DATASETS, TASK_HAS_ENDED
+from gridfleet.daemons.dbs_publisher import DbsPublisher
+from gridfleet.services.dbs import Dbs
+from gridfleet.settings.faults import Effect, Fault, FaultKind, TargetEntity
+
+_NAME = DbsPublisher.name
+
+
+def _select(state: Publication, columns: str) -> str:
+    return f"SELECT id, {columns} FROM publication WHERE state = {state} AND due IS NOT NULL"
+
+
+def rules(context: WhyContext) -> Rules:
+    faults = of_service(context, Dbs.name)
+    hung, failing = (
+        Outage(having(each, faults), context.now) for each in (Effect.HANG, Effect.FAIL)
+    )
+
+    def retried(error: str | None, attempt: int, due: int) -> Blocker:
+        if failing and due < failing.end:
+            return into_outage(context, "publication", failing, attempt, due, _NAME)
+        return cooloff(_NAME, error)
+
+    if hung:
+        acquired = Blocker(hung.cause("no block is published", _NAME), hung.end, relayed=True)
+    else:
+        acquired = turn(_NAME, "send its block to DBS")
+    yield Rule("publication", _select(Publication.ACQUIRED, "due"), always(acquired))
+    yield Rule("publication", _select(Publication.RETRY, "due, reason, attempt, due"), retried)
+    yield from _ready(context)
+
+
+def _ready(context: WhyContext) -> Rules:
+    settings = context.settings(DbsPublisher)
+    reason = (
+        f"a dataset is published once it has {settings.files_per_block:,} files ready, "
+        f"or has waited {show_duration(settings.max_wait)}"
+    )
+    remedy = "lower daemons.dbs_publisher.max_wait, or set flush_when_task_ends"
+    filling = Cause(CauseVerdict.WAITING, "block-filling", reason, _NAME, remedy)
+    holds, last_ripe = {}, {}
+    for dataset in context.rows(READY_DATASETS):
+        task = dataset["task"]
+        flush = settings.flush_when_task_ends and context.rows(TASK_HAS_ENDED, task=task)[0][0]
+        holds[task] = Blocker(filling, dataset["since"] + settings.max_wait)
+        if count := settings.ripe(dataset, context.now, flush=flush):
+            last_ripe[task] = context.rows(OLDEST_READY_FILES, task=task, count=count)[-1]["id"]
+        yield from _poisoned(context, task, dataset["ready"])
+    ripe = " ".join(f"WHEN {task} THEN id <= {last}" for task, last in last_ripe.items())
+    yield Rule(
+        "publication",
+        _select(Publication.NEW, f"0, task, CASE task WHEN 0 THEN 0 {ripe} END"),
+        lambda task, is_ripe: turn(_NAME, "put it in a block") if is_ripe else holds[task],
+    )
+
+
+def _poisoned(context: WhyContext, task: int, ready: int) -> Rules:
+    """Without the safeguard, files with no metadata stay at the head of their dataset's queue."""
+    scenario, size = context.scenario, context.settings(DbsPublisher).files_per_block
+    if scenario.safeguards.drop_bad_rows or not scenario.faults_of(FaultKind.POISON):
+        return
+    files = context.rows(OLDEST_READY_FILES, task=task, count=ready)
+    bad = {
+        file["id"]: fault
+        for file in files
+        if (
+            fault := scenario.poison(
+                TargetEntity.PUBLICATION, file["name"], file["file"], context.now
+            )
+        )
+    }
+    if bad:
+        end_of_block = list(bad)[size - 1] if len(bad) >= size else NEVER
+        stuck = [str(f["id"]) for f in files if f["id"] in bad or f["id"] > end_of_block]
+        query = f"SELECT id, 0 FROM publication WHERE id IN ({', '.join(stuck)})"
+        yield Rule("publication", query, partial(_stuck_behind, list(bad.values())))
+
+
+def _stuck_behind(faults: list[Fault]) -> Blocker:
+    until = min(fault.end for fault in faults)
+    reason = (
+        f"files with no metadata (fault {listed(dict.fromkeys(f.name for f in faults))}) stay at "
+        "the head of the publisher's queue, and a block of them starves all that follow"
+    )
+    verdict = CauseVerdict.IMPOSSIBLE if until >= NEVER else CauseVerdict.BLOCKED
+    remedy, settings = "fail them, so that they leave it", ("safeguards.drop_bad_rows=true",)
+    return Blocker(Cause(verdict, "poison-rows", reason, _NAME, remedy, settings), until)

@@ -1,0 +1,172 @@
+"""A campaign: many seeds, then each crash point, and what all of them found and missed."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import tomli_w
+
+from gridfleet.chaos.cases import NET, Case, CaseInputs, RandomCases, ScenarioCases, as_written
+from gridfleet.chaos.crash_points import ALL_POINTS, Moment, Point
+from gridfleet.chaos.trial import RESUMED, ROW_ORDER, CaseResult, Failure, judge, rehearse
+from gridfleet.common.errors import BadInput
+from gridfleet.common.states import MACHINES, State
+from gridfleet.common.units import HORIZON, HOUR, spell_duration
+from gridfleet.run.database import PRIVATE, RUNS
+from gridfleet.run.workers import Pool
+from gridfleet.scenario.loader import Loaded
+
+RESTART_DELAYS = ("0s", "11m", "2h")
+"""Each point is crashed once with each, in different seeds."""
+
+
+@dataclass(frozen=True)
+class CaseFailure:
+    seed: int
+    crash_point: str | None
+    kind: str
+    message: str
+    faults_drawn: int
+    faults_kept: int
+    file: str
+    command: str
+
+
+class Campaign:
+    """Its results can be read at any time, also after `run` was cancelled."""
+
+    def __init__(
+        self,
+        source: RandomCases | Loaded,
+        seeds: range,
+        *,
+        crash_points: bool,
+        arguments: Sequence[str] = (),
+    ) -> None:
+        """`arguments` give the source on the command line."""
+        self._arguments = arguments
+        loaded = source.case(seeds.start).load() if isinstance(source, RandomCases) else source
+        self._supplies = CaseInputs(loaded.scenario.plugins, loaded.samples)
+        self._source = (
+            RandomCases(source.changes, self._supplies)
+            if isinstance(source, RandomCases)
+            else source
+        )
+        self.seeds = seeds
+        self.crash_points = crash_points
+        self.seeds_run = 0
+        self.crashes_planned = 0
+        self.crashes_run = 0
+        self.found: list[CaseFailure] = []
+        self._moves: set[tuple[int, int]] = set()
+        self._reached: set[Point] = set()
+        self._crashed: set[Point] = set()
+        self._moments: defaultdict[Point, list[tuple[Moment, int]]] = defaultdict(list)
+
+    async def run(self, pool: Pool, glance: Callable[[], None]) -> None:
+        """`glance` is called a few times a second."""
+        source = await self._cases(pool, glance)
+        await pool.map(judge, map(source.case, self.seeds), self._note, glance)
+        if self.crash_points:
+            crashes = [
+                source.case(seed).crashing(point, moment.time, delay)
+                for point, moments in sorted(self._moments.items())
+                for n, delay in enumerate(RESTART_DELAYS)
+                for moment, seed in [moments[n % len(moments)]]
+            ]
+            self.crashes_planned = len(crashes)
+            await pool.map(judge, crashes, self._note, glance)
+
+    @property
+    def points(self) -> list[Point]:
+        """Those of a plugin's daemon are the ones that some run has passed."""
+        plugged = {name for plugin in self._supplies.plugins for name in plugin.daemons}
+        declared = [point for point in ALL_POINTS if point.daemon not in plugged]
+        return declared + sorted(point for point in self._reached if point.daemon in plugged)
+
+    @property
+    def transitions_missed(self) -> list[tuple[State, State]]:
+        return [move for move in legal_transitions() if move not in self._moves]
+
+    @property
+    def points_missed(self) -> list[Point]:
+        return [point for point in self.points if point not in self._reached]
+
+    @property
+    def points_spared(self) -> list[Point]:
+        """Where no daemon crashed. With `crash_points`, only the planned crashes count."""
+        return [point for point in self.points if point not in self._crashed]
+
+    async def _cases(self, pool: Pool, glance: Callable[[], None]) -> RandomCases | ScenarioCases:
+        """A given scenario is first run as it is, to learn when faults would meet its work."""
+        if isinstance(self._source, RandomCases):
+            return self._source
+        table, calm = as_written(self._source.scenario), []
+        case = Case(1, table, self._supplies)
+        await pool.map(rehearse, [case], lambda _, outcome: calm.append(outcome), glance)
+        span = max(calm[0].busy_until, HOUR)
+        net = min(10 * max(calm[0].ended, span) + NET, HORIZON)
+        return ScenarioCases(table | {"until": spell_duration(net)}, span, self._supplies)
+
+    def _note(self, case: Case, verdict: CaseResult) -> None:
+        outcome = verdict.outcome
+        self._moves |= outcome.moves
+        self._reached |= outcome.reached
+        if case.crash or not self.crash_points:
+            self._crashed |= outcome.crashed
+        if case.crash:
+            self.crashes_run += 1
+        else:
+            self.seeds_run += 1
+        if verdict.shrunk:
+            self.found.append(_keep(case, *verdict.shrunk, self._arguments))
+        elif not case.crash:
+            for point, moment in outcome.moments.items():
+                best = [*self._moments[point], (moment, case.seed)]
+                best.sort(key=lambda each: (not each[0].adjacent, each[1]))
+                self._moments[point] = best[: len(RESTART_DELAYS)]
+
+
+def legal_transitions() -> Sequence[tuple[State, State]]:
+    return [
+        (source, target)
+        for machine in MACHINES.values()
+        for source, targets in machine.transitions.items()
+        for target in targets
+    ]
+
+
+def _keep(drawn: Case, case: Case, failure: Failure, arguments: Sequence[str]) -> CaseFailure:
+    about = f"Seed {case.seed} of gridfleet chaos. {failure.kind}: {failure.message}"
+    path = _write(f"chaos-{case.seed}", tomli_w.dumps(case.table | {"description": about}))
+    plugins = [word for each in case.supplies.plugins for word in ("--plugin", str(each.path))]
+    if failure.kind in (RESUMED, ROW_ORDER):  # a single soak cannot show these
+        command = ["chaos", *arguments, *plugins, "--seed", str(case.seed), "--seeds", "1"]
+    else:
+        command = ["soak", str(path), *plugins, *(["--fail-fast"] if case.fail_fast else [])]
+    return CaseFailure(
+        seed=case.seed,
+        crash_point=" at ".join(case.crash) if case.crash else None,
+        kind=failure.kind,
+        message=failure.message,
+        faults_drawn=len(drawn.faults),
+        faults_kept=len(case.faults),
+        file=str(path),
+        command=shlex.join(["gridfleet", *command]),
+    )
+
+
+def _write(stem: str, text: str) -> Path:
+    """To a new file under runs/."""
+    try:
+        RUNS.mkdir(exist_ok=True)
+        names = (RUNS / f"{stem}{f'-{n}' if n > 1 else ''}.toml" for n in count(1))
+        path = next(name for name in names if not name.exists())
+        path.touch(PRIVATE, exist_ok=False)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise BadInput(f"{RUNS}: cannot keep the failing {stem}: {error.strerror}") from None
+    return path

@@ -1,0 +1,120 @@
+"""Turns a seed into a scenario, as the tables that a file would hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gridfleet.chaos.crash_points import Point
+from gridfleet.chaos.faults import draw_faults
+from gridfleet.chaos.rng import CaseRng
+from gridfleet.chaos.settings import draw_settings
+from gridfleet.chaos.workload import SPAN, draw_workload
+from gridfleet.common.units import DAY, SECOND, spell_duration
+from gridfleet.core.resubmissions import INHERITED
+from gridfleet.scenario import tables
+from gridfleet.scenario.loader import Loaded, load_scenario, validate
+from gridfleet.scenario.plugins import Plugin
+from gridfleet.scenario.samples import anchor_samples
+from gridfleet.scenario.schema import Scenario, form
+from gridfleet.scenario.tables import Table, blaming
+from gridfleet.settings.faults import FaultKind
+from gridfleet.settings.samples import Samples
+from gridfleet.settings.work import KINDS
+
+PLANNED_CRASH = "chaos-crash-point"
+
+NET = 60 * DAY
+"""A run that has not come to rest this long after its work and its faults never will."""
+
+_WATCHED = 10
+"""One seed in so many is checked while it runs, which is slower."""
+
+
+@dataclass(frozen=True)
+class CaseInputs:
+    """What tables name but do not hold. It travels with each case, so a worker opens no file."""
+
+    plugins: tuple[Plugin, ...] = ()
+    samples: tuple[Samples, ...] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    table: Table
+    supplies: CaseInputs = CaseInputs()
+    crash: Point | None = None
+
+    @property
+    def fail_fast(self) -> bool:
+        return self.seed % _WATCHED == 0
+
+    @property
+    def faults(self) -> list[Table]:
+        return list(self.table.get("faults", []))
+
+    def load(self) -> Loaded:
+        return load_scenario(
+            self.table, samples=self.supplies.samples, plugins=self.supplies.plugins
+        )
+
+    def with_faults(self, faults: list[Table]) -> "Case":
+        return replace(self, table=self.table | {"faults": faults})
+
+    def crashing(self, point: Point, time: int, delay: str) -> "Case":
+        """The same run up to `time`. The crash is listed first, so that no other fault takes it."""
+        crash = {"name": PLANNED_CRASH, "kind": FaultKind.CRASH.value, "target": point.daemon}
+        crash |= {"point": point.name, "at": spell_duration(time), "delay": delay}
+        return replace(self.with_faults([crash, *self.faults]), crash=point)
+
+
+@dataclass(frozen=True)
+class RandomCases:
+    """Cases whose settings and workload are drawn too. `changes` are as `--set` gives them."""
+
+    changes: Sequence[tuple[str, object]] = ()
+    supplies: CaseInputs = CaseInputs()
+
+    def case(self, seed: int) -> Case:
+        rng, plugins = CaseRng(f"scenario {seed}"), self.supplies.plugins
+        table = {"until": spell_duration(NET)} | draw_settings(rng)
+        with blaming("--set"):
+            for key, value in self.changes:
+                table = tables.assign(form(plugins), table, key, value)
+            workload = draw_workload(rng, validate(table, plugins))
+            table = anchor_samples(tables.merge(form(plugins), table, workload), Path())
+        return ScenarioCases(table, SPAN * SECOND, self.supplies).case(seed)
+
+
+@dataclass(frozen=True)
+class ScenarioCases:
+    """Cases that add faults to one scenario, within its first `span`."""
+
+    table: Table
+    span: int
+    supplies: CaseInputs = CaseInputs()
+
+    def case(self, seed: int) -> Case:
+        scenario = validate(self.table, self.supplies.plugins)
+        faults = draw_faults(CaseRng(f"faults {seed}"), scenario, self.span // SECOND)
+        case = Case(seed, self.table | {"seed": seed}, self.supplies)
+        taken = {fault.get("name") for fault in case.faults}  # as in a file that chaos wrote
+        for fault in faults:
+            while fault["name"] in taken:
+                fault["name"] += "+"
+        return case.with_faults(case.faults + faults)
+
+
+def as_written(scenario: Scenario) -> Table:
+    """A scenario's tables, standing alone, with no time limit and nothing expected of it.
+
+    Only the keys that were given: the loader refuses a key that has no effect.
+    """
+    table: Table = scenario.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    for kind in KINDS:
+        for entry, spec in zip(table.get(kind, []), getattr(scenario, kind), strict=True):
+            for key in ("file", *(INHERITED if entry.get("resubmits") else ())):
+                entry.pop(key, None)
+            if spec.rate and spec.lasts is None and spec.count is None:
+                entry["for"] = spell_duration((scenario.until or 0) - spec.at)
+    return {key: value for key, value in table.items() if key not in ("until", "expect")}

@@ -1,0 +1,153 @@
+"""`gridfleet chaos`."""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from gridfleet.chaos.campaign import Campaign, legal_transitions
+from gridfleet.chaos.cases import CaseInputs, RandomCases
+from gridfleet.cli import batch, options
+from gridfleet.cli.output import print_json, show, table
+from gridfleet.common.errors import BadInput
+from gridfleet.run.workers import open_pool
+from gridfleet.scenario.loader import load_scenario
+from gridfleet.scenario.plugins import Plugin
+from gridfleet.scenario.tables import read_change
+
+
+@click.command()
+@click.argument("scenario", required=False)
+@click.option(
+    "--seeds", type=click.IntRange(1, 10**9), default=100, metavar="N", help="How many; else 100."
+)
+@click.option(
+    "--seed", type=click.IntRange(0, 10**14), default=1, metavar="S", help="The first; else 1."
+)
+@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key.")
+@options.plugins
+@batch.jobs
+@batch.scheduler
+@click.option("--crash-points", is_flag=True, help="Then crash each daemon at every boundary.")
+@options.json_output
+@options.asynchronous
+async def chaos(
+    scenario: str | None,
+    seeds: int,
+    seed: int,
+    changes: tuple[str, ...],
+    plugins: tuple[Plugin, ...],
+    jobs: int | None,
+    scheduler: str | None,
+    crash_points: bool,
+    as_json: bool,
+) -> None:
+    """Break the fleet with seeded faults, and check that nothing is lost or done twice.
+
+    Each seed draws a workload, settings and faults; with SCENARIO, only the faults. A seed that
+    fails is shrunk, and written under runs/ for `soak` to replay. Exits 3 on any failure.
+    """
+    pairs = list(map(_change, changes))
+    source = (
+        load_scenario(scenario, pairs, plugins=plugins)
+        if scenario
+        else RandomCases(pairs, CaseInputs(plugins))
+    )
+    arguments = [scenario] if scenario else []
+    arguments += [word for change in changes for word in ("--set", change)]
+    campaign = Campaign(
+        source, range(seed, seed + seeds), crash_points=crash_points, arguments=arguments
+    )
+    began = time.monotonic()
+    finished = await batch.unless_stopped(_with_progress(campaign, jobs, scheduler))
+    report = _report(campaign, finished, time.monotonic() - began)
+    if as_json:
+        print_json(report)
+    else:
+        show(*_parts(report))
+    sys.exit(report["exit_status"])
+
+
+def _change(text: str) -> tuple[str, object]:
+    key, value = read_change(text)
+    if key.lower() == "seed":
+        raise BadInput("--set: seed: each run has its own; give the first with --seed")
+    return key, value
+
+
+async def _with_progress(campaign: Campaign, jobs: int | None, scheduler: str | None) -> None:
+    def glance() -> None:
+        done = campaign.seeds_run + campaign.crashes_run
+        total = len(campaign.seeds) + campaign.crashes_planned
+        update(done, total, f"{len(campaign.found):,} failed")
+
+    async with open_pool(jobs, scheduler) as pool:
+        with batch.progress("chaos", pool) as update:
+            await campaign.run(pool, glance)
+
+
+def _report(campaign: Campaign, finished: bool, seconds: float) -> dict[str, Any]:
+    found = sorted(campaign.found, key=lambda each: (each.seed, each.crash_point or ""))
+    return {
+        "finished": finished,
+        "first_seed": campaign.seeds.start,
+        "seeds": campaign.seeds_run,
+        "crash_runs": campaign.crashes_run,
+        "wall_seconds": round(seconds, 1),
+        "failures": list(map(asdict, found)),
+        "transitions": len(legal_transitions()),
+        "transitions_never_reached": _grouped(
+            (source.machine.entity, f"{source.label} -> {target.label}")
+            for source, target in campaign.transitions_missed
+        ),
+        "crash_points": len(campaign.points),
+        "crash_points_never_reached": _grouped(campaign.points_missed),
+        "crash_points_never_crashed": _grouped(campaign.points_spared),
+        "exit_status": 3 if found else 0 if finished else 4,
+    }
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for owner, item in pairs:
+        groups[owner].append(item)
+    return dict(groups)
+
+
+def _parts(report: dict[str, Any]) -> Iterator[Table | Text | str]:
+    failures, seeds = report["failures"], report["seeds"]
+    done = f"{seeds:,} seed{'s' * (seeds != 1)}"
+    if report["crash_runs"]:
+        done += f" and {report['crash_runs']:,} planned crashes"
+    verdict = f"{len(failures):,} failed" if failures else "none failed"
+    style = "bold red" if failures else "bold green" if report["finished"] else "bold yellow"
+    lead = "Ran" if report["finished"] else "Stopped after"
+    yield Text(f"{lead} {done} in {report['wall_seconds']:,} s: {verdict}.", style)
+    for what, total, missed in (
+        ("legal transitions were made", "transitions", "transitions_never_reached"),
+        ("crash points were reached", "crash_points", "crash_points_never_reached"),
+        ("crash points had a crash", "crash_points", "crash_points_never_crashed"),
+    ):
+        yield from _coverage(what, report[total], report[missed])
+    for each in failures:
+        crash = f", crashing {each['crash_point']}" if each["crash_point"] else ""
+        title = f"✗ seed {each['seed']}{crash}: {each['kind']}"
+        yield from ("", Text(title, "bold red"), f"  {each['message']}")
+        yield f"  It needs {each['faults_kept']} of {each['faults_drawn']} faults. To replay it:"
+        yield f"  {each['command']}"
+
+
+def _coverage(what: str, total: int, missed: dict[str, list[str]]) -> Iterator[Table | str]:
+    count = total - sum(map(len, missed.values()))
+    yield from ("", f"{count} of {total} {what}." + " Not these:" * bool(missed))
+    if missed:
+        rows = table("", "")
+        for owner, items in missed.items():
+            rows.add_row(f"  {owner}", ", ".join(items))
+        yield rows

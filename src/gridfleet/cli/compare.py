@@ -1,0 +1,109 @@
+"""`gridfleet compare`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from gridfleet.analysis.compare.comparison import Comparison, MetricChange, compare_runs
+from gridfleet.analysis.compare.outcomes import OutcomeChange
+from gridfleet.analysis.compare.settings import Difference
+from gridfleet.analysis.metrics import Dimension, Metric
+from gridfleet.cli import options
+from gridfleet.cli.output import percent, print_json, seconds, show, state_style, table
+from gridfleet.run.database import open_run
+
+_EXAMPLES_SHOWN = 3
+
+
+@click.command()
+@click.argument("a", metavar="A.db", type=click.Path(path_type=Path))
+@click.argument("b", metavar="B.db", type=click.Path(path_type=Path))
+@options.json_output
+def compare(a: Path, b: Path, as_json: bool) -> None:
+    """Show the settings, the metrics and the outcomes that differ between two runs.
+
+    Changes are from A to B. Either run may be live. Exits 0 whether or not they differ.
+    """
+    with open_run(a) as first, open_run(b) as second:
+        comparison = compare_runs(first, second)
+    if as_json:
+        print_json(asdict(comparison))
+    else:
+        show(*_parts(comparison))
+
+
+def _parts(comparison: Comparison) -> Iterator[Table | Text | str]:
+    for label, run in (("A", comparison.a), ("B", comparison.b)):
+        end = "finished" if run.finished else "unfinished"
+        about = f"{run.scenario}, seed {run.seed}, {end} at {seconds(run.simulated_seconds)}"
+        yield Text.assemble((label, "bold"), f"  {run.db}: {about}")
+    if comparison.warnings:
+        yield ""
+    for warning in comparison.warnings:
+        yield Text.assemble(("Warning: ", "bold yellow"), warning.message)
+    sections = (
+        ("Settings", _settings(comparison.settings), "None differs."),
+        ("Metrics that changed", _metrics(comparison.metrics), "None."),
+        ("Outcomes that changed", _outcomes(comparison.outcomes), "None."),
+    )
+    for title, body, otherwise in sections:
+        yield from ("", Text(title, "bold underline"), body if body.row_count else otherwise)
+
+
+def _settings(settings: Sequence[Difference]) -> Table:
+    result = table("", "A", "B")
+    for each in settings:
+        result.add_row(each.key, _setting(each.a), _setting(each.b))
+    return result
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, dict):
+        given = (f"{k} = {_setting(v)}" for k, v in value.items() if v is not None and v != [])
+        return f"{{ {', '.join(given)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_setting, value))}]"
+    return (
+        "-" if value is None else value if value and isinstance(value, str) else json.dumps(value)
+    )
+
+
+def _metrics(metrics: Sequence[MetricChange]) -> Table:
+    result = table("", "A", "B", "change", "", right=range(1, 5))
+    for each in (each for each in metrics if each.a != each.b):
+        dimension = Metric.parse(each.metric).dimension
+        change = relative = ""
+        if each.change:
+            change = ("+" if each.change > 0 else "-") + _value(abs(each.change), dimension)
+            if dimension is Dimension.SHARE:
+                change = f"{change.removesuffix('%')} points"
+            elif each.a:
+                relative = f"{each.change / each.a:+,.1%}"
+        values = _value(each.a, dimension), _value(each.b, dimension)
+        result.add_row(each.metric, *values, change, relative)
+    return result
+
+
+def _value(value: float | None, dimension: Dimension) -> str:
+    if value is None or dimension is Dimension.TIME:
+        return seconds(value)
+    if dimension is Dimension.SHARE:
+        return percent(value)
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def _outcomes(outcomes: Sequence[OutcomeChange]) -> Table:
+    result = table("", "A", "B", "count", "such as", right=[3])
+    for each in outcomes:
+        states = (
+            Text(state, state_style(each.entity, state)) if state else Text("absent", "dim")
+            for state in (each.a, each.b)
+        )
+        examples = ", ".join(each.examples[:_EXAMPLES_SHOWN])
+        result.add_row(each.entity, *states, f"{each.count:,}", examples)
+    return result

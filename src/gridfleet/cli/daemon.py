@@ -1,0 +1,116 @@
+"""`gridfleet init` and `gridfleet daemon`."""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.summary import summarise
+from gridfleet.cli import options
+from gridfleet.cli.options import NewRun
+from gridfleet.cli.output import print_json, show, states_table, transition_line
+from gridfleet.common.errors import BadInput
+from gridfleet.common.logs import Logging, show_time
+from gridfleet.common.mqtt import Broker
+from gridfleet.common.units import SECOND
+from gridfleet.daemons import DAEMONS, SERVICES
+from gridfleet.run import components, diracx_forwarder, step
+from gridfleet.run.database import open_run, open_to_continue
+from gridfleet.run.standalone import run_daemon
+from gridfleet.scenario.plugins import Plugin
+
+
+@click.command()
+@options.new_run
+@options.plugins
+@options.json_output
+@options.asynchronous
+async def init(run: NewRun, plugins: tuple[Plugin, ...], as_json: bool) -> None:
+    """Make a test database: SCENARIO's work loaded, the clock stopped, nothing run.
+
+    Work may start in any state; see `state`, `attempt` and `age` in the scenario reference.
+    """
+    with open_run(await run.create(run.load(plugins))) as run_db:
+        summary = summarise(run_db)
+    if as_json:
+        print_json(summary.as_dict())
+    else:
+        notices = (f"Note: {notice}" for notice in summary.notices)
+        show(f"Made {summary.db}", states_table(summary.states), *notices)
+
+
+@click.command(
+    epilog=f"The daemons: {', '.join(DAEMONS)}.\n\nWith --once, also: {', '.join(SERVICES)}."
+)
+@click.argument("name")
+@options.db_to_change
+@options.plugins
+@click.option("--once", is_flag=True, help="Do one cycle now, and print what it changed.")
+@click.option("--advance", type=options.duration, help="First move the stopped clock, such as 2h.")
+@options.broker
+@options.speed
+@options.json_output
+@options.logging("info")
+@options.asynchronous
+async def daemon(
+    name: str,
+    db: Path,
+    plugins: tuple[Plugin, ...],
+    once: bool,
+    advance: int | None,
+    broker: str | None,
+    speed: float | None,
+    as_json: bool,
+    logs: Logging,
+) -> None:
+    """Run one daemon against a database.
+
+    Without --once it loops until Ctrl-C: as the missing member of `up --without NAME`, or else
+    alone, running the clock and the grid itself.
+    """
+    if once and (broker or speed):
+        raise BadInput("--broker and --speed are for a daemon that loops; leave out --once")
+    if as_json and not once:
+        raise BadInput("--json needs --once; a daemon that loops takes --log-format json")
+    address = Broker.parse(broker) if broker is not None else None
+    with open_to_continue(db, plugins) as run_db:
+        name = components.known_name(
+            name, [*run_db.scenario.daemon_names, *(SERVICES if once else ())]
+        )
+        _require_room(run_db, name)
+        if address:
+            await address.check()
+        async with step.attach(run_db) as runtime:
+            if advance is not None:
+                await step.advance(runtime.connection, advance)
+            if once:
+                async with diracx_forwarder.beside(
+                    run_db.scenario, [name], runtime, asyncio.Event()
+                ):
+                    cycle = await step.cycle_once(run_db, runtime, name)
+                _print_cycle(name, cycle, runtime.clock.now, as_json)
+                return
+        await run_daemon(run_db, name, address, speed)
+
+
+def _require_room(run_db: RunDatabase, name: str) -> None:
+    """A live fleet would never learn of a new plugin, so one may only stand in for this daemon."""
+    for plugin in run_db.joining:
+        if plugin.daemons != (name,) or name not in DAEMONS or plugin.backoffs:
+            run_db.clock_state.require_stopped(
+                f"add {plugin.name}, which does more than replace {name}"
+            )
+
+
+def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:
+    changes = cycle.transitions
+    if as_json:
+        rows = [change._asdict() for change in changes]
+        print_json({"daemon": name, "simulated_seconds": now / SECOND, "changes": rows})
+    else:
+        for change in changes:
+            click.echo(transition_line(change))
+        count = f"{len(changes) or 'no'} transition{'s' * (len(changes) != 1)}"
+        also = "".join(f"; {what}: {number}" for what, number in cycle.handed_on.items())
+        click.echo(f"{name} cycled at {show_time(now)}: {count}{also}")

@@ -1,0 +1,164 @@
+"""Options that several commands share."""
+
+import asyncio
+import math
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gridfleet.common.errors import BadInput
+from gridfleet.common.logs import Logging
+from gridfleet.common.units import parse_duration, spell_duration
+from gridfleet.run import database
+from gridfleet.scenario.loader import Loaded, load_scenario
+from gridfleet.scenario.plugins import Plugin, read_plugins
+from gridfleet.scenario.tables import read_change
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PATH = click.Path(path_type=Path)
+
+
+def duration(text: str) -> int:
+    return parse_duration(text)
+
+
+def number(text: str) -> float:
+    if not (math.isfinite(value := float(text)) and 0 < value <= 1e9):
+        raise ValueError(f"{text} is not between 0 and 1e9")
+    return value
+
+
+def _stack(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def asynchronous(function: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    @wraps(function)
+    def run(**arguments: Any) -> None:
+        asyncio.run(function(**arguments))
+
+    return run
+
+
+json_output = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+speed = click.option("--speed", type=number, help="Simulated seconds per wall second.")
+broker = click.option(
+    "--broker",
+    metavar="URL",
+    help="An MQTT broker, as mqtt[s]://[USER@]HOST:PORT; password in GRIDFLEET_BROKER_PASSWORD.",
+)
+without = click.option("--without", multiple=True, metavar="NAME", help="Leave this daemon out.")
+resume = click.option("--resume", is_flag=True, help="Carry on with the database of --db.")
+plugins = click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="FILE.py",
+    callback=lambda context, _, paths: () if context.resilient_parsing else read_plugins(paths),
+    help="Run this file, and use its daemons and backoffs.",
+)
+
+db_to_read = click.option(
+    "--db",
+    type=_PATH,
+    envvar="GRIDFLEET_DB",
+    metavar="FILE",
+    callback=lambda context, _, path: path or context.resilient_parsing or database.latest(),
+    help="The database; else GRIDFLEET_DB, or the latest under runs/.",
+)
+db_to_change = click.option(
+    "--db",
+    type=_PATH,
+    envvar="GRIDFLEET_DB",
+    required=True,
+    metavar="FILE",
+    help="The database; else GRIDFLEET_DB.",
+)
+
+
+def logging(default: str) -> Callable[[F], F]:
+    """Adds the log options, installs them, and passes them on as `logs`."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def run(log_level: str, log_format: str, **arguments: Any) -> None:
+            colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+            logs = Logging(log_level, log_format == "json", colour)
+            logs.install()
+            function(logs=logs, **arguments)
+
+        return run
+
+    levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+    formats = click.Choice(["console", "json"], case_sensitive=False)
+    return _stack(
+        click.option("--log-level", type=levels, default=default, help="info logs every cycle."),
+        click.option("--log-format", type=formats, default="console", help="For stderr."),
+        decorate,
+    )
+
+
+@dataclass(frozen=True)
+class NewRun:
+    """What the command line says about a scenario and the database to make from it."""
+
+    scenario: str | None
+    seed: int | None
+    until: int | None
+    changes: tuple[str, ...]
+    db: Path | None
+    force: bool
+
+    def load(self, plugins: tuple[Plugin, ...] = ()) -> Loaded:
+        changes = list(map(read_change, self.changes))
+        if self.seed is not None:
+            changes.append(("seed", self.seed))
+        if self.until is not None:
+            changes.append(("until", spell_duration(self.until)))
+        return load_scenario(self.scenario or "demo", changes, plugins=plugins)
+
+    async def create(self, loaded: Loaded) -> Path:
+        return await database.create(loaded, self.db, force=self.force)
+
+    def to_resume(self) -> Path:
+        if self.scenario or self.changes or self.seed is not None or self.force:
+            raise BadInput("--resume takes its scenario from the database; leave the others out")
+        if path := self.db or os.environ.get("GRIDFLEET_DB"):
+            return Path(path)
+        raise BadInput("--resume needs --db FILE, or GRIDFLEET_DB")
+
+
+def new_run(function: F) -> F:
+    """Adds SCENARIO and its options, and passes them on as `run`."""
+
+    def decorate(inner: Any) -> Any:
+        @wraps(inner)
+        def run(**arguments: Any) -> None:
+            fields = {name: arguments.pop(name) for name in NewRun.__dataclass_fields__}
+            inner(run=NewRun(**fields), **arguments)
+
+        return run
+
+    return _stack(
+        click.argument("scenario", required=False),
+        click.option("--seed", type=click.IntRange(0, 10**15), metavar="N", help="Its seed."),
+        click.option("--until", type=duration, help="Stop at this simulated time, such as 30d."),
+        click.option(
+            "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key."
+        ),
+        click.option("--db", type=_PATH, metavar="FILE", help="Else a new file under runs/."),
+        click.option("--force", is_flag=True, help="Replace the database if it exists."),
+        decorate,
+    )(function)

@@ -1,0 +1,142 @@
+"""`gridfleet request`: what a person does through ReqMgr2."""
+
+from pathlib import Path
+
+import click
+
+from gridfleet.analysis import history, listings
+from gridfleet.cli import options, work
+from gridfleet.cli.output import print_json
+from gridfleet.common.states import REQUEST, Request
+from gridfleet.run.database import open_run
+from gridfleet.run.submit import Changes, act, submit_requests
+
+_MOVES = {
+    "approve": (Request.ASSIGNMENT_APPROVED, "Approve a new request for assignment."),
+    "release": (Request.STAGED, "Let a staging request go on without the rest of its input."),
+    "abort": (Request.ABORTED, "Abort a request: its jobs die, and only cleanup runs."),
+    "force-complete": (Request.FORCE_COMPLETE, "End a running request with what it has made."),
+    "reject": (Request.REJECTED, "Reject a request that is not running."),
+    "close-out": (Request.CLOSED_OUT, "Accept the output of a completed request."),
+    "announce": (Request.ANNOUNCED, "Announce a closed-out request."),
+}
+
+
+@click.group()
+def request() -> None:
+    """Submit, drive and show requests, on a live fleet or a stopped database."""
+
+
+@request.command()
+@work.from_file
+@options.asynchronous
+async def submit(file: Path, name: str | None, changes: Changes, db: Path, as_json: bool) -> None:
+    """Submit the requests in a ReqMgr2 JSON file. They start as new."""
+    with open_run(db, write=True) as run_db:
+        ids, notices = await submit_requests(run_db, file, name, changes)
+        made = [listings.request_line(history.find(run_db.db, REQUEST, id_)) for id_ in ids]
+    if as_json:
+        print_json({"requests": made, "notices": notices})
+        return
+    work.print_notices(notices)
+    for line in made:
+        click.echo(f"request {line['id']} is {line['status']}")
+
+
+async def _change(db: Path, as_json: bool, **keys: object) -> None:
+    with open_run(db, write=True) as run_db:
+        name = await act(run_db, {key: value for key, value in keys.items() if value is not None})
+        line = listings.request_line(history.find(run_db.db, REQUEST, name))
+    if as_json:
+        print_json(line)
+    else:
+        click.echo(f"request {name} is {line['status']}, with priority {line['priority']}")
+
+
+def _add_move(verb: str, status: Request, about: str) -> None:
+    @request.command(verb, help=about)
+    @click.argument("name")
+    @options.db_to_change
+    @options.json_output
+    @options.asynchronous
+    async def move(name: str, db: Path, as_json: bool) -> None:
+        await _change(db, as_json, request=name, status=status.label)
+
+
+for _verb, (_status, _about) in _MOVES.items():
+    _add_move(_verb, _status, _about)
+
+
+@request.command()
+@click.argument("name")
+@click.option("--team", help="The team whose agent is to pull it.")
+@click.option("--site-whitelist", multiple=True, metavar="SITES", help='With commas; "" for any.')
+@click.option("--site-blacklist", multiple=True, metavar="SITES", help='With commas; "" for none.')
+@click.option("--priority", type=int, metavar="N", help="From 0 to 999999.")
+@options.db_to_change
+@options.json_output
+@options.asynchronous
+async def assign(
+    name: str,
+    team: str | None,
+    site_whitelist: tuple[str, ...],
+    site_blacklist: tuple[str, ...],
+    priority: int | None,
+    db: Path,
+    as_json: bool,
+) -> None:
+    """Assign an approved request, or a failed one anew. What is left out stays as it is."""
+    await _change(
+        db,
+        as_json,
+        request=name,
+        status=Request.ASSIGNED.label,
+        team=team,
+        priority=priority,
+        site_whitelist=",".join(site_whitelist) if site_whitelist else None,
+        site_blacklist=",".join(site_blacklist) if site_blacklist else None,
+    )
+
+
+@request.command()
+@click.argument("name")
+@click.argument("value", type=int)
+@options.db_to_change
+@options.json_output
+@options.asynchronous
+async def priority(name: str, value: int, db: Path, as_json: bool) -> None:
+    """Give an unfinished request a priority from 0 to 999999. Higher goes first."""
+    await _change(db, as_json, request=name, priority=value)
+
+
+@request.command("list")
+@click.option("--status", "--state", "-s", multiple=True, help="Only those in this status.")
+@options.db_to_read
+@options.json_output
+def list_(status: tuple[str, ...], db: Path, as_json: bool) -> None:
+    """List requests, oldest first."""
+    with work.snapshot(db) as connection:
+        rows = listings.list_requests(connection, work.states(REQUEST, status))
+    if as_json:
+        print_json(rows)
+    else:
+        work.print_rows(rows, "id", "status", "since", "priority", "team")
+
+
+@request.command()
+@click.argument("name")
+@options.db_to_read
+@options.json_output
+def show(name: str, db: Path, as_json: bool) -> None:
+    """Show a request with its tasks, elements, Rucio rules and transitions."""
+    with work.snapshot(db) as connection:
+        found = listings.show_request(connection, name)
+    if as_json:
+        print_json(found)
+        return
+    assignment = ("priority", "team", "site_whitelist", "site_blacklist", "dataset", "resubmits")
+    work.print_facts(found, "id", "status", "since", "reason", "error", *assignment)
+    work.print_section("Tasks", found["tasks"], "name", "nodes", "states")
+    work.print_section("Elements", found["elements"], "id", "state", "jobs", "site", "reason")
+    work.print_section("Rucio rules", found["rules"], "name", "sites", "created", "released")
+    work.print_transitions(found)

@@ -1,0 +1,84 @@
+"""`gridfleet soak`."""
+
+import click
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from gridfleet.analysis import history
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.summary import summarise
+from gridfleet.cli import options
+from gridfleet.cli.options import NewRun
+from gridfleet.cli.output import console
+from gridfleet.cli.summary import conclude
+from gridfleet.common.logs import Logging, show_time
+from gridfleet.common.units import HORIZON
+from gridfleet.run import components, diracx_forwarder
+from gridfleet.run.database import open_to_continue
+from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.soak import Soak
+from gridfleet.scenario.plugins import Plugin
+
+
+@click.command()
+@options.new_run
+@options.plugins
+@options.without
+@options.resume
+@click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
+@options.json_output
+@options.logging("warning")
+@options.asynchronous
+async def soak(
+    run: NewRun,
+    plugins: tuple[Plugin, ...],
+    without: tuple[str, ...],
+    resume: bool,
+    fail_fast: bool,
+    as_json: bool,
+    logs: Logging,
+) -> None:
+    """Run the fleet on virtual time, and report on its retries, cooloffs and latencies.
+
+    SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description
+    file; demo by default. One seed always gives one history.
+    """
+    if resume:
+        path = run.to_resume()
+    else:
+        loaded = run.load(plugins)
+        diracx_forwarder.refuse_in_a_soak(loaded.scenario)
+        components.enabled(loaded.scenario, without)
+        path = await run.create(loaded)
+    with open_to_continue(path, plugins) as run_db:
+        soaking = Soak(run_db, until=run.until, without=without, fail_fast=fail_fast)
+        with stop_on_signal(soaking.stop):
+            await _with_progress(soaking, run_db)
+            summary = summarise(run_db)
+    conclude(summary, as_json)
+
+
+async def _with_progress(soaking: Soak, run_db: RunDatabase) -> None:
+    """The bar runs to the time limit, or to the end of the last stream; else it only pulses."""
+    scenario = run_db.scenario
+    work = (*scenario.requests, *scenario.tasks, *scenario.jobs, *scenario.transfers)
+    last_arrival = max((entry.at + (entry.lasts or 0) for entry in work), default=0)
+    total = soaking.until if soaking.until < HORIZON else last_arrival
+    columns = (
+        TextColumn("soaking"),
+        BarColumn(),
+        TextColumn("{task.description}"),
+        TimeElapsedColumn(),
+    )
+    out = console(stderr=True)
+    with Progress(
+        *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
+    ) as progress:
+        bar = progress.add_task("", total=None)
+
+        def glance() -> None:
+            now = soaking.clock.now
+            progress.tasks[0].total = total if now < total else None
+            about = f"{show_time(now)}  {history.length(run_db.db):,} transitions"
+            progress.update(bar, completed=now, description=about, refresh=True)
+
+        await soaking.run(glance)

@@ -1,0 +1,201 @@
+"""A run's summary, for people."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NoReturn
+
+from rich.table import Table
+from rich.text import Text
+
+from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.history import Transition
+from gridfleet.analysis.invariants import invariants
+from gridfleet.analysis.metrics import Dimension
+from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, Summary
+from gridfleet.analysis.verdict import End
+from gridfleet.cli.causes import causes
+from gridfleet.cli.output import (
+    percent,
+    print_json,
+    seconds,
+    show,
+    states_table,
+    table,
+    transition_line,
+)
+from gridfleet.common.states import MACHINES
+
+_VERDICTS = {
+    End.FINISHED: ("Finished", "bold green"),
+    End.STUCK: ("Unfinished: nothing more can happen", "bold red"),
+    End.LIMIT: ("Unfinished: cut off by its limit", "bold yellow"),
+    End.STOPPED: ("Unfinished: stopped", "bold yellow"),
+    End.RUNNING: ("Running", "bold cyan"),
+}
+_ATTEMPTS_SHOWN = 8
+_MOVES_SHOWN = 16
+_CAUSES_SHOWN = 8
+_REASONS_SHOWN = 3
+
+Parts = Iterator[Table | Text | str]
+
+
+def conclude(summary: Summary, as_json: bool) -> NoReturn:
+    print_summary(summary, as_json)
+    sys.exit(summary.exit_status)
+
+
+def print_summary(summary: Summary, as_json: bool) -> None:
+    if as_json:
+        print_json(summary.as_dict())
+    else:
+        show(*_parts(summary))
+
+
+def invariant_report(checked: Sequence[str], violations: Sequence[dict[str, Any]]) -> Parts:
+    failed = {each["invariant"] for each in violations}
+    if failed:
+        yield Text(f"{len(checked) - len(failed)} of {len(checked)} invariants held.", "bold red")
+    else:
+        yield Text(f"All {len(checked)} invariants held.", "green")
+    for name in invariants(at_rest=True):
+        if name not in checked:
+            yield Text(f"{name} is not checked before a run has ended.", "dim")
+    for name, group in groupby(violations, itemgetter("invariant")):
+        examples = list(group)
+        count = examples[0]["count"]
+        extent = f"{count:,} violation{'s' * (count > 1)}"
+        if count > len(examples):
+            extent += f", of which the first {len(examples)}"
+        yield from ("", Text.assemble((f"✗ {name}", "bold red"), f": {extent}"))
+        for example in examples:
+            yield from _violation(example)
+
+
+def _violation(violation: dict[str, Any]) -> Parts:
+    about = ", ".join(f"{each['entity']} {each['id']}" for each in violation["entities"])
+    # Tables, so that a line that wraps keeps its indent.
+    heading, lines = table("", ""), table("", "", "", right=[1])
+    heading.columns[0].width = lines.columns[0].width = 1
+    heading.add_row("", Text.assemble((about and f"{about}: ", "bold"), violation["message"]))
+    yield heading
+    moves = violation["history"]
+    if (earlier := len(moves) - _MOVES_SHOWN) > 0:
+        yield Text(f"    ({earlier:,} earlier transitions are in --json)", "dim")
+    for move in moves[-_MOVES_SHOWN:]:
+        time, _, rest = transition_line(Transition(**move)).lstrip().partition("  ")
+        lines.add_row("", time, rest, style="dim")
+    if moves:
+        yield lines
+
+
+def _parts(summary: Summary) -> Parts:
+    verdict, style = _VERDICTS[End(summary.end)]
+    if failed := dict.fromkeys(each["invariant"] for each in summary.violations):
+        verdict, style = f"Violated {', '.join(failed)}. {verdict}", "bold red"
+    yield Text.assemble(
+        (verdict, style),
+        f". {summary.scenario}, seed {summary.seed}: {seconds(summary.simulated_seconds)} "
+        f"simulated, {summary.transitions:,} transitions",
+    )
+    goals = dict.fromkeys(MACHINES[each].success.label for each in TIMED if summary.states[each])
+    sections = {
+        "Outcomes": states_table(summary.states),
+        "Failures, by final reason": _failures(summary),
+        "Attempts": _attempts(summary),
+        "Cooloff": _cooloffs(summary),
+        f"Latency, from creation to {' or '.join(goals)}": _latencies(summary),
+        "Cost": _cost(summary),
+        "Expectations": _expectations(summary),
+    }
+    for title, body in sections.items():
+        if body.row_count:
+            yield from ("", Text(title, "bold underline"), body)
+    yield ""
+    yield from invariant_report(summary.invariants, summary.violations)
+    if summary.why:
+        title = "Resting for a person" if summary.finished else "Why it has not finished"
+        yield from ("", Text(title, "bold underline"), *causes(summary.why, _CAUSES_SHOWN))
+    if summary.notices:
+        yield ""
+    for notice in summary.notices:
+        yield Text.assemble(("Note: ", "yellow"), notice)
+    yield ""
+    yield Text(f"database {summary.db}, digest {summary.digest}", "dim")
+
+
+def _failures(summary: Summary) -> Table:
+    result = table("", "", "", right=[1])
+    for entity, group in groupby(summary.failures, itemgetter("entity")):
+        reasons = list(group)
+        for place, each in enumerate(reasons[:_REASONS_SHOWN]):
+            result.add_row("" if place else entity, f"{each['count']:,}", each["reason"])
+        if rest := sum(each["count"] for each in reasons[_REASONS_SHOWN:]):
+            result.add_row("", f"{rest:,}", "for rarer reasons, which are in --json", style="dim")
+    return result
+
+
+def _attempts(summary: Summary) -> Table:
+    result = table("", "mean", "max", "how many took each number", right=[1, 2])
+    for entity in RETRIED:
+        if counts := list(summary.attempts[entity].items()):
+            shown = [f"{attempt}: {count:,}" for attempt, count in counts[:_ATTEMPTS_SHOWN]]
+            if rest := sum(count for _, count in counts[_ATTEMPTS_SHOWN:]):
+                shown.append(f"more: {rest:,}")
+            mean = summary.metrics[f"{entity}.attempts.mean"]
+            result.add_row(entity, f"{mean:.3f}", counts[-1][0], "   ".join(shown))
+    return result
+
+
+def _cooloffs(summary: Summary) -> Table:
+    result = table("", "", "waits", *SPREAD, right=range(2, 6))
+    for entity, cooloff in summary.cooloffs.items():
+        if count := cooloff["count"]:
+            result.add_row(
+                entity, "waited", f"{count:,}", *map(seconds, cooloff["waited"].values())
+            )
+            result.add_row("", "configured", "", *map(seconds, cooloff["configured"].values()))
+    return result
+
+
+def _latencies(summary: Summary) -> Table:
+    result = table("", *PERCENTILES, "did not succeed", right=range(1, 6))
+    for entity in TIMED:
+        if summary.states[entity]:
+            times = (seconds(summary.metrics[f"{entity}.latency.{how}"]) for how in PERCENTILES)
+            failed = percent(summary.metrics[f"{entity}.unsuccessful.share"])
+            result.add_row(entity, *times, failed)
+    return result
+
+
+def _cost(summary: Summary) -> Table:
+    result, metrics = table("", ""), summary.metrics
+    if used := metrics["job.core_hours"]:
+        wasted = metrics["job.wasted_core_hours"] or 0
+        share = percent(wasted / used)
+        result.add_row("core-hours", f"{used:,.1f} used, {wasted:,.1f} wasted ({share})")
+    if (use := metrics["job.slot_use"]) is not None:
+        result.add_row("slots", f"{percent(use)} in use, from the first job to the last")
+    if mean := metrics["input_file.recalls.mean"]:
+        most = metrics["input_file.recalls.max"]
+        result.add_row("tape recalls", f"{mean:,.2f} per file, at most {most:,.0f}")
+    if restarts := metrics["daemon.restarts"]:
+        result.add_row("restarts", f"{restarts:g} of daemons that died")
+    return result
+
+
+def _expectations(summary: Summary) -> Table:
+    result = table("", "", "")
+    for each in summary.expectations:
+        value, dimension = each["value"], Expectation.parse(each["expect"]).metric.dimension
+        if value is None:
+            shown = "nothing to measure"
+        elif dimension is Dimension.NUMBER:
+            shown = f"{value:,.10g}"
+        else:
+            shown = seconds(value) if dimension is Dimension.TIME else percent(value)
+        mark = Text("✓", "green") if each["ok"] else Text("✗", "bold red")
+        result.add_row(mark, each["expect"], shown)
+    return result

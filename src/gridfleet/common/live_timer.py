@@ -1,0 +1,153 @@
+"""How a member sleeps on the live clock, and the heartbeat that shows it is well."""
+
+import asyncio
+import os
+import sqlite3
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+import structlog
+
+from gridfleet.common.clock import StoredClock
+from gridfleet.common.store.connection import Connection, is_busy
+from gridfleet.common.units import MINUTE, NEVER, SECOND, next_multiple
+
+HEARTBEAT = 5.0
+"""Wall seconds between an idle member's heartbeats. Each is also its safety poll."""
+
+_BUSY_HEARTBEAT = 1.0
+_CLOCK_POLL = 0.1
+_FASTEST_POLL = 0.05
+
+_BEAT = """
+    INSERT INTO member (name, pid, beat, due, seen, cycles, late, lag, busy, errors)
+    VALUES (:name, :pid, :beat, :due, :seen, :cycles, :late, :lag, :busy, :errors)
+    ON CONFLICT (name) DO UPDATE
+    SET pid = :pid, beat = :beat, due = :due, seen = :seen, lag = :lag, cycles = cycles + :cycles,
+        late = late + :late, busy = busy + :busy, errors = errors + :errors
+"""
+
+
+@dataclass
+class _Effort:
+    """What a member has done since its last heartbeat."""
+
+    cycles: int = 0
+    late: int = 0
+    lag: int = 0
+    busy: float = 0
+    errors: int = 0
+
+
+class LiveTimer:
+    def __init__(
+        self, name: str, interval: int, connection: Connection, *, polling: bool, until: int
+    ) -> None:
+        self._name = name
+        self._interval = interval
+        self._connection = connection
+        self._polling = polling
+        self._until = until
+        self._clock = StoredClock()
+        self._stirred = asyncio.Event()
+        self._stopping = False
+        self._called = False
+        """A message came. Its time is taken at the next reading, as the last may be stale."""
+        self._woken = NEVER
+        self._slot: int | None = None
+        """The slot of the latest cycle."""
+        self._began = -1
+        self._seen = -1
+        self._reported: int | None = None
+        """`_seen`, as the heartbeat that began a safety poll gave it."""
+        self._beaten = -HEARTBEAT
+        self._effort = _Effort()
+        self._awake_since = 0.0
+
+    def wake(self) -> None:
+        if self._woken == NEVER:
+            self._called = True
+            self._stirred.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._stirred.set()
+
+    def survives(self, error: Exception) -> bool:
+        self._effort.errors += is_busy(error)
+        return is_busy(error)
+
+    async def wait(self, due: int) -> bool:
+        await self._read_clock()
+        self._measure_cycle()
+        if self._polling:
+            self.wake()
+        # What a safety poll found is reported at once, because a stuck run ends on that word.
+        news = self._reported not in (None, self._seen)
+        self._reported = None
+        if news or time.monotonic() - self._beaten > _BUSY_HEARTBEAT:
+            await self._beat(due)
+        while not self._stopping:
+            await self._read_clock()
+            clock_state = self._clock.clock_state
+            slot = self._next_slot(due)
+            if not clock_state.running:
+                pause = _CLOCK_POLL
+            elif slot > self._until:
+                pause = HEARTBEAT
+            elif (pause := clock_state.seconds_until(slot + 1)) <= 0:
+                self._slot, self._began = slot, self._clock.now
+                self._woken, self._seen = NEVER, clock_state.changes
+                structlog.get_logger().debug("cycle begins", slot=slot / SECOND)
+                if self._polling and not self._interval:
+                    await asyncio.sleep(_FASTEST_POLL)
+                self._awake_since = time.monotonic()
+                return True
+            await self._sleep(min(pause, self._beaten + HEARTBEAT - time.monotonic()))
+            if time.monotonic() >= self._beaten + HEARTBEAT:
+                await self._beat(due)
+                self._reported = self._seen
+                self.wake()
+        await self._beat(due)
+        return False
+
+    def _next_slot(self, due: int) -> int:
+        if self._slot is None:
+            return self._clock.now  # a member that has just started looks around at once
+        earliest = max(min(due, self._woken), self._began + bool(self._interval))
+        return next_multiple(earliest, self._interval)
+
+    def _measure_cycle(self) -> None:
+        """A cycle is late if it ends more than an interval, and a minute, after its slot."""
+        if self._slot is not None:
+            effort, lag = self._effort, self._clock.now - self._slot
+            effort.cycles += 1
+            effort.busy += time.monotonic() - self._awake_since
+            effort.late += lag > max(self._interval, MINUTE)
+            effort.lag = max(effort.lag, lag)
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._stirred.wait()
+        self._stirred.clear()
+
+    async def _read_clock(self) -> None:
+        async with self._connection.exclusive():
+            now = await self._clock.read(self._connection)
+        if self._called or self._woken != NEVER:  # a clock that was held up steps back
+            self._called, self._woken = False, min(self._woken, now)
+
+    async def _beat(self, due: int) -> None:
+        self._beaten = time.monotonic()
+        beat = {"name": self._name, "pid": os.getpid(), "beat": time.time(), "due": due}
+        work = {"seen": self._seen, **asdict(self._effort)}
+        try:
+            async with self._connection.transaction():
+                await self._connection.execute(_BEAT, beat | work)
+        except sqlite3.OperationalError as error:
+            if not is_busy(error):
+                raise
+        else:
+            self._effort = _Effort()

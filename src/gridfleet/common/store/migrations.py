@@ -1,0 +1,69 @@
+"""A run's formats, each with the migration that leads to it."""
+
+import sqlite3
+from pathlib import Path
+
+from gridfleet.common.clock import ClockState
+from gridfleet.common.errors import BadInput
+from gridfleet.common.store import schema
+from gridfleet.common.store.formats import (
+    RUN_APPLICATION_ID,
+    SWEEP_APPLICATION_ID,
+    Format,
+    application_of,
+)
+from gridfleet.common.units import NEVER
+
+
+def _to_2(db: sqlite3.Connection) -> None:
+    """Runs on SQLite 3.34, and records how a run ended."""
+    _edit_schema(
+        db,
+        "DELETE FROM sqlite_schema WHERE name IN ('job_tally_created', 'job_tally_moved')",
+        """UPDATE sqlite_schema
+           SET sql = replace(replace(sql, 'BETWEEN 42 AND 43', 'IN (42, 43)'),
+                                          'BETWEEN 44 AND 46', 'IN (44, 45, 46)')
+           WHERE name = 'job'""",
+    )
+    db.execute("""
+        REPLACE INTO meta
+        SELECT 'end', json_object('end', 'stuck', 'violations', json_array(),
+                                  'version', json_array(CAST(value AS INTEGER), changes))
+        FROM meta, clock WHERE name = 'stuck'
+    """)
+    db.execute("DELETE FROM meta WHERE name = 'stuck'")
+    # A soak that had the database to itself stopped at the end of an instant.
+    db.execute(f"""
+        REPLACE INTO meta
+        SELECT 'checkpoint', json_object('now', seen, 'last_change', seen,
+                                         'last_turn', json_array(seen, {NEVER}))
+        FROM clock WHERE mode = 'soak' AND pid IS NULL AND changes = 0
+    """)
+
+
+def _edit_schema(db: sqlite3.Connection, *statements: str) -> None:
+    """For changes that touch no stored row: https://sqlite.org/lang_altertable.html#otheralter."""
+    ((version,),) = db.execute("PRAGMA schema_version")
+    for statement in statements:
+        db.execute(statement)
+    db.execute(f"PRAGMA schema_version = {version + 1}")
+
+
+def _after_migrations(db: sqlite3.Connection) -> None:
+    ClockState.of(db.execute(ClockState.QUERY).fetchone()).require_stopped("migrate this database")
+    schema.name_states(db)
+
+
+RUN = Format(RUN_APPLICATION_ID, schema.create_tables, (_to_2,), _after_migrations)
+
+
+def open_database(path: Path, *, write: bool = False) -> sqlite3.Connection:
+    """Connect to a run's database, or say why the file is not one."""
+    if application_of(path) == RUN_APPLICATION_ID:
+        return RUN.open(path, write=write)
+    if not path.is_file():
+        raise BadInput(f"{path}: no such database; `gridfleet init`, `soak` or `up` makes one")
+    if application_of(path) == SWEEP_APPLICATION_ID:
+        readers = "`gridfleet report` and `gridfleet sweep --resume` read it"
+        raise BadInput(f"{path}: holds a sweep, not a run; {readers}")
+    raise BadInput(f"{path}: not a gridfleet database")

@@ -1,0 +1,279 @@
+"""The changes a transaction can make. Every change of state goes through here."""
+
+import json
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import repeat
+from operator import itemgetter
+from sqlite3 import Row
+from typing import Any
+
+import structlog
+
+from gridfleet.common.bus import Event
+from gridfleet.common.states import State, StateMachine
+from gridfleet.common.store.connection import Connection, Parameters
+
+IDS = "(SELECT value FROM json_each(:ids))"
+"""The list parameter `ids`, as the right-hand side of IN."""
+
+# Whoever catches an error rolls back, so SQLite need not keep a journal for each statement too.
+_INSERT, _UPDATE = "INSERT OR FAIL", "UPDATE OR FAIL"
+
+_as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+
+_RECORD = f"""
+    {_INSERT} INTO move
+    VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+"""
+
+Sources = State | tuple[State, ...]
+Columns = Mapping[str, Any]
+Handler = Callable[["Transaction", list[Row]], Awaitable[None]]
+
+
+class IllegalTransition(Exception):
+    """A daemon asked for a move that is not in the entity's table."""
+
+
+def ids(rows: Iterable[Row], column: str = "id") -> list[int]:
+    return [row[column] for row in rows]
+
+
+def change(row: Row, **columns: Any) -> dict[str, Any]:
+    """New column values for `move_each`, valid only while the row is on the attempt read."""
+    return {"id": row["id"], "expected": row["attempt"], **columns}
+
+
+def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
+    """Every statement may use :now, and a list or a dict is passed as JSON."""
+    for name, value in parameters.items():
+        if isinstance(value, (list, dict)):
+            parameters[name] = _as_json(value)
+    parameters["now"] = now
+    return parameters
+
+
+def _in_order(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str], list[Any]]:
+    """Each column's placeholder, and each row's values for them.
+
+    sqlite3 binds by position much faster than by name, and None slowest of all.
+    """
+    own = list(rows[0])
+    shared = {k: v for k, v in defaults.items() if k not in own and v is not None}
+    marks = {name: f"?{number}" for number, name in enumerate([*own, *shared], start=1)}
+    tail = tuple(shared.values())
+    values = map(itemgetter(*own), rows) if len(own) > 1 else ((row[own[0]],) for row in rows)
+    return dict.fromkeys(defaults, "NULL") | marks, [each + tail for each in values]
+
+
+def _alike(
+    rows: Sequence[Columns], defaults: Columns, *names: str
+) -> Iterable[tuple[tuple[Any, ...], list[int]]]:
+    """The values that rows have in these columns, each with the places of the rows."""
+    columns = [
+        map(itemgetter(name), rows) if name in rows[0] else repeat(defaults[name], len(rows))
+        for name in names
+    ]
+    groups = defaultdict(list)
+    for place, values in enumerate(zip(*columns, strict=True)):
+        groups[values].append(place)
+    return groups.items()
+
+
+@cache
+def _movers(sources: Sources, target: State, where: str) -> str:
+    """A query for the rows that can make a move, in groups that leave one state on one attempt."""
+    sources = sources if isinstance(sources, tuple) else (sources,)
+    for source in sources:
+        if target not in source.machine.targets(source):
+            raise IllegalTransition(f"{source.topic} -> {target.label}")
+    in_a_source = " OR ".join(f"+state = {source}" for source in sources)  # IN would build a table
+    return f"""
+        SELECT state, attempt, json_group_array(id) FROM {target.machine.entity}
+        WHERE {where} AND ({in_a_source}) AND error IS NULL
+        GROUP BY +state, +attempt ORDER BY +state, +attempt
+    """
+
+
+class Transaction:
+    def __init__(self, connection: Connection, now: int, actor: int, *, strict: bool) -> None:
+        self._connection = connection
+        self._strict = strict
+        self.now = now
+        self.actor = actor
+        self.changed = False
+        self.topics: Counter[str] = Counter()
+
+    async def rows(self, query: str, **parameters: Any) -> list[Row]:
+        return await self._connection.fetch(query, bind(parameters, self.now))
+
+    async def value(self, query: str, **parameters: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = await self.rows(query, **parameters)
+        return rows[0][0] if rows else None
+
+    async def execute(self, statement: str, **parameters: Any) -> int:
+        count = await self._connection.execute(statement, bind(parameters, self.now))
+        self.changed |= count > 0
+        return count
+
+    async def execute_many(self, statement: str, rows: Sequence[Parameters]) -> int:
+        count = await self._connection.execute_many(statement, rows) if rows else 0
+        self.changed |= count > 0
+        return count
+
+    def announce(self, event: Event, count: int = 1) -> None:
+        """Wake the event's listeners once this transaction has committed."""
+        if count:
+            self.topics[event.topic] += count
+
+    async def insert(
+        self, table: str, rows: Sequence[Columns], *, if_new: bool = False, **defaults: Any
+    ) -> int:
+        """Insert rows that all have the same columns; `if_new` skips those whose key exists."""
+        if not rows:
+            return 0
+        marks, values = _in_order(rows, defaults)
+        return await self.execute_many(
+            f"{_INSERT} INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
+            + (" ON CONFLICT DO NOTHING" if if_new else ""),
+            values,
+        )
+
+    async def create(self, state: State, rows: Sequence[Columns], **defaults: Any) -> list[int]:
+        """Bring entities into being, and return their ids."""
+        if not rows:
+            return []
+        table = state.machine.entity
+        first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
+        entry = {**self._entry(state), "state": state.value, "created": self.now, **defaults}
+        await self.insert(table, rows, **entry)
+        made = [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
+        for (attempt, reason), group in _alike(rows, {"attempt": 1} | entry, "attempt", "reason"):
+            subjects = [made[place] for place in group]
+            await self.record(None, state, attempt, reason, subjects)
+        return made
+
+    async def move(
+        self,
+        sources: Sources,
+        target: State,
+        ids: list[int],
+        *,
+        by: str = "id",
+        where: str = "TRUE",
+        next_attempt: bool = False,
+        **columns: Any,
+    ) -> int:
+        """Move together the rows in a source state whose `by` is in `ids`. Counts them."""
+        if not ids:
+            return 0
+        query, moved = _movers(sources, target, f"{by} IN {IDS} AND {where}"), 0
+        for source, attempt, subjects in await self._groups(query, ids=ids):
+            values = self._entry(target)
+            values |= {"attempt": attempt + next_attempt, **columns}
+            assignments = ", ".join(f"{name} = :{name}" for name in values)
+            await self.execute(
+                f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
+                    WHERE id IN {IDS}""",
+                ids=subjects,
+                **values,
+            )
+            await self.record(source, target, values["attempt"], values["reason"], subjects)
+            moved += len(subjects)
+        return moved
+
+    async def move_each(
+        self, sources: Sources, target: State, changes: Sequence[Columns], **defaults: Any
+    ) -> int:
+        """Move rows with values of their own, made by `change`. Counts them."""
+        if not changes:
+            return 0
+        query, moved = _movers(sources, target, f"id IN {IDS} AND attempt = :expected"), 0
+        values = {"attempt": None} | self._entry(target) | defaults
+        for kind, group in _alike(changes, values, "expected", "attempt", "reason"):
+            expected, attempt, reason = kind[0], kind[1] or kind[0], kind[2]
+            wanted = {changes[place]["id"]: changes[place] for place in group}
+            for source, _, subjects in await self._groups(
+                query, ids=list(wanted), expected=expected
+            ):
+                rows = [wanted[id_] for id_ in subjects]
+                await self._update(target, rows, values | {"attempt": attempt})
+                await self.record(source, target, attempt, reason, subjects)
+                moved += len(subjects)
+        return moved
+
+    async def _groups(self, movers: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
+        """Each group's state, attempt and ids. SQLite promises no order within an aggregate."""
+        rows = await self.rows(movers, **parameters)
+        return [(state, attempt, sorted(json.loads(group))) for state, attempt, group in rows]
+
+    async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
+        marks, values = _in_order(changes, defaults)
+        where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
+        assignments = ", ".join(f"{name} = {mark}" for name, mark in marks.items())
+        await self.execute_many(
+            f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
+                WHERE {where}""",
+            values,
+        )
+
+    async def record(
+        self,
+        source: int | None,
+        target: State,
+        attempt: int,
+        reason: str | None,
+        subjects: list[int],
+    ) -> None:
+        """Write the history of a move that these rows have made."""
+        count, listed = len(subjects), _as_json(subjects)
+        row = self.now, attempt, source, target.value, self.actor, count, reason, listed
+        await self._connection.execute(_RECORD, row)
+        self.changed = True
+        self.announce(target, count)
+
+    async def set_due(self, machine: StateMachine, ids: list[int], due: int | None) -> None:
+        if ids:
+            statement = f"UPDATE {machine.entity} SET due = :due WHERE id IN {IDS}"
+            await self.execute(statement, ids=ids, due=due)
+
+    async def batch(self, machine: StateMachine, rows: list[Row], handle: Handler) -> None:
+        """Handle rows together. If that fails, handle each alone and set the bad ones aside."""
+        if not rows or await self._try(handle, rows) is None:
+            return
+        for row in rows:
+            if error := await self._try(handle, [row]):
+                message = f"{type(error).__name__}: {error}"
+                await self.execute(
+                    f"""UPDATE {machine.entity} SET error = :error, actor = :actor, due = NULL
+                        WHERE id = :id""",
+                    error=message,
+                    actor=self.actor,
+                    id=row["id"],
+                )
+                log = structlog.get_logger()
+                log.error("row set aside", entity=machine.entity, row=row["id"], error=message)
+
+    async def _try(self, handle: Handler, rows: list[Row]) -> Exception | None:
+        topics = self.topics.copy()
+        await self._connection.execute("SAVEPOINT batch")
+        failure = None
+        try:
+            await handle(self, rows)
+        except (sqlite3.OperationalError, sqlite3.ProgrammingError, IllegalTransition, MemoryError):
+            raise  # the fault is in the machine or the program, not in a row
+        except Exception as error:
+            if self._strict:
+                raise
+            await self._connection.execute("ROLLBACK TO batch")
+            self.topics, failure = topics, error
+        await self._connection.execute("RELEASE batch")
+        return failure
+
+    def _entry(self, state: State) -> dict[str, Any]:
+        due = state.machine.due(state, self.now)
+        return {"since": self.now, "actor": self.actor, "reason": None, "due": due}

@@ -1,0 +1,93 @@
+"""Lets the scenario's work in when its time comes. It is part of the grid, not of the fleet."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from sqlite3 import Row
+
+from gridfleet.common.rng import key_of
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER, parse_rate
+from gridfleet.core.loading import WorkLoader
+from gridfleet.core.plans import RequestPlan
+from gridfleet.services.grid import Grid
+from gridfleet.services.service import Service
+from gridfleet.settings.work import JobSpec, Spacing, TaskSpec, TransferSpec, Work
+
+Entry = RequestPlan | TaskSpec | JobSpec | TransferSpec
+
+_KINDS: dict[str, type[Entry]] = {
+    "request": RequestPlan,
+    "task": TaskSpec,
+    "job": JobSpec,
+    "transfer": TransferSpec,
+}
+_CHUNK = 10_000
+
+
+class Arrivals(Service):
+    name = "arrivals"
+    NEXT_EVENT = "SELECT min(due) FROM stream WHERE due IS NOT NULL"
+
+    async def expect(self, tx: Transaction, entry: Entry) -> None:
+        """Note work that is to come."""
+        work = _work(entry)
+        kind = next(kind for kind, model in _KINDS.items() if isinstance(entry, model))
+        first = next(self._times(work, 0, work.at), None)
+        row = {"kind": kind, "name": work.name, "spec": entry.model_dump_json(), "due": first}
+        await tx.insert("stream", [row])
+
+    async def advance(self, tx: Transaction) -> None:
+        for stream in await tx.rows("SELECT * FROM stream WHERE due <= :now ORDER BY due, id"):
+            await self._admit(tx, stream)
+
+    async def _admit(self, tx: Transaction, stream: Row) -> None:
+        entry = _read(stream["kind"], stream["spec"])
+        made, due = stream["made"] + 1, None
+        for time in self._times(_work(entry), made, stream["due"]):
+            if time > tx.now:
+                due = time
+                break
+            made += 1
+        loader = WorkLoader(tx, self.scenario, Grid(self.session, self.scenario))
+        for first in range(stream["made"] + 1, made + 1, _CHUNK):
+            numbers = range(first, min(first + _CHUNK, made + 1))
+            match entry:
+                case RequestPlan():
+                    await loader.add_requests(entry, numbers)
+                case TaskSpec():
+                    await loader.add_tasks(entry, numbers)
+                case JobSpec():
+                    await loader.add_jobs(entry, numbers)
+                case TransferSpec():
+                    await loader.add_transfers(entry, numbers)
+        update = "UPDATE stream SET made = :made, due = :due WHERE id = :id"
+        await tx.execute(update, made=made, due=due, id=stream["id"])
+
+    def _times(self, work: Work, made: int, last: int) -> Iterator[int]:
+        """When the items arrive that follow the first `made`, the last of which came at `last`."""
+        if work.rate is None:
+            yield from (last for _ in range(made, 1 if work.count is None else work.count))
+            return
+        rate = parse_rate(work.rate)
+        closes = self.scenario.until or NEVER if work.count is None else NEVER
+        if work.lasts is not None:
+            closes = work.at + work.lasts
+        for number in range(made, NEVER if work.count is None else work.count):
+            if work.arrivals is Spacing.EVEN:
+                last = work.at + number * rate.denominator // rate.numerator
+            else:
+                rng = self.scenario.rng(key_of(f"stream {work.name}"), number)
+                last += round(-math.log(rng.uniform("gap")) / rate)
+            if last >= closes:
+                return
+            yield last
+
+
+@lru_cache(maxsize=1024)
+def _read(kind: str, text: str) -> Entry:
+    return _KINDS[kind].model_validate_json(text)
+
+
+def _work(entry: Entry) -> Work:
+    return entry.spec if isinstance(entry, RequestPlan) else entry

@@ -1,0 +1,309 @@
+"""Bringing work into the store, in whatever state it starts, with the rows that this implies."""
+
+from collections.abc import Sequence
+from sqlite3 import Row
+
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.rng import child_key, key_of
+from gridfleet.common.states import (
+    ELEMENT,
+    JOB,
+    NODE,
+    PUBLICATION,
+    REQUEST,
+    TRANSFER,
+    Element,
+    Job,
+    Node,
+    Publication,
+    Request,
+    StateMachine,
+    Transfer,
+)
+from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.core import elements, external_jobs, jobs, nodes, requests, tasks, transfers
+from gridfleet.core.plans import RequestPlan, read_plan
+from gridfleet.core.tasks import Profile, Task, TaskKind
+from gridfleet.services.grid import Grid
+from gridfleet.services.job_run import Milestone, Payload
+from gridfleet.settings.shared import SharedSettings
+from gridfleet.settings.work import JobSpec, TaskSpec, TransferSpec
+
+IN_A_SLOT = {
+    Job.IMPORTING: Milestone.STARTED,
+    Job.RUNNING: Milestone.IMPORTED,
+    Job.EXPORTING: Milestone.EXECUTED,
+}
+
+_PLACED = (Request.STAGED, Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED)
+_RUNNING = (Request.RUNNING_CLOSED, Request.FORCE_COMPLETE, Request.ABORTED)
+_COMPLETED = (Request.COMPLETED, Request.CLOSED_OUT, Request.ANNOUNCED, Request.NORMAL_ARCHIVED)
+_CANCELED = (Request.ABORTED_COMPLETED, Request.ABORTED_ARCHIVED)
+
+
+def starts_in_a_slot(entry: object) -> bool:
+    state = entry.job_state if isinstance(entry, TaskSpec) else getattr(entry, "state", None)
+    computing = isinstance(entry, JobSpec | TaskSpec)
+    return computing and any(state == running.label for running in IN_A_SLOT)
+
+
+class WorkLoader:
+    """Each public method takes one entry of a scenario, and the numbers of those that arrive."""
+
+    def __init__(self, tx: Transaction, scenario: SharedSettings, grid: Grid) -> None:
+        self._tx = tx
+        self._scenario = scenario
+        self._grid = grid
+
+    async def add_transfers(self, spec: TransferSpec, numbers: range) -> None:
+        tx, state = self._tx, Transfer.labelled(spec.state)
+        task = await tasks.create(
+            tx, TaskKind.TRANSFERS, spec.name, None, user=spec.user, publish=spec.publish
+        )
+        alike = {"task": task, "source": spec.source, "destination": spec.destination}
+        alike |= {"size": spec.size, "attempt": 1 if spec.publication else spec.attempt}
+        keys = {number: child_key(key_of(f"transfer {spec.name}"), number) for number in numbers}
+        rows = [
+            {"name": spec.id_of(n), "key": key, "file": key, **alike} for n, key in keys.items()
+        ]
+        made = await tx.create(state, rows)
+        await self._settle_transfers(made, state, spec.age)
+        if state is Transfer.DONE:
+            await self._publications(made, spec)
+
+    async def add_jobs(self, spec: JobSpec, numbers: range) -> None:
+        profile = Profile(
+            payload=_payload(spec),
+            queue=spec.queue,
+            max_tries=spec.max_tries,
+            inputs=spec.inputs,
+            outputs=spec.outputs,
+            local=spec.local,
+            external=spec.external,
+            auto_remove=spec.auto_remove,
+            commands=spec.commands,
+        )
+        id_ = await tasks.create(
+            self._tx, TaskKind.JOBS, spec.name, profile, priority=spec.priority
+        )
+        task = Task(id_, None, spec.priority, profile)
+        pool = await tasks.pool(self._tx, []) if spec.external else await self._pool(spec)
+        key = key_of(f"job {spec.name}")
+        drafts = [jobs.NewJob(spec.id_of(n), child_key(key, n), task, pool) for n in numbers]
+        made = await self._jobs(drafts, Job.labelled(spec.state), spec.age, spec.attempt)
+        if spec.external:
+            await external_jobs.enrol(self._tx, made, watched=spec.stall_timers)
+        if not spec.submit:
+            await self._tx.set_due(JOB, made, None)
+        elif spec.external:
+            await external_jobs.hand_out(self._tx, self._grid.diracx, made)
+
+    async def add_tasks(self, spec: TaskSpec, numbers: range) -> None:
+        tx, state = self._tx, Node.labelled(spec.state)
+        profile = Profile(
+            payload=_payload(spec),
+            queue=spec.queue,
+            max_tries=spec.max_tries,
+            inputs=spec.inputs,
+            outputs=spec.outputs_per_job,
+            output_size=spec.output_size,
+            failure_limit=spec.failure_limit,
+        )
+        for name in map(spec.id_of, numbers):
+            task = await tasks.create(
+                tx,
+                TaskKind.CRAB,
+                name,
+                profile,
+                user=spec.user,
+                destination=spec.destination,
+                publish=spec.publish,
+                priority=spec.priority,
+            )
+            alike = {"task": task, "pool": await self._pool(spec), "attempt": spec.attempt}
+            key, rows = key_of(f"task {name}"), []
+            for n in range(1, spec.jobs + 1):
+                due = NODE.due(state, tx.now + n * spec.release_every)
+                rows.append({"name": f"{name}/{n}", "key": child_key(key, n), "due": due, **alike})
+            made = await tx.create(state, rows)
+            await self._backdate(NODE, made, spec.age)
+            if state is Node.COOLOFF:
+                await self._cool_off(NODE, made, self._scenario.retry.node)
+            elif state in (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING):
+                await self._attempts(made, state, spec)
+
+    async def add_requests(self, plan: RequestPlan, numbers: range) -> None:
+        tx, status = self._tx, Request.labelled(plan.spec.state)
+        for name in map(plan.spec.id_of, numbers):
+            request = await requests.create(tx, name, plan, status)
+            await self._backdate(REQUEST, [request["id"]], plan.spec.age)
+            rule = plan.rule(self._scenario, name, request["attempt"])
+            if rule and status in (Request.STAGING, *_PLACED, *_RUNNING, *_COMPLETED[:-1]):
+                await self._grid.rucio.advance(tx)
+                await self._grid.rucio.place(tx, rule, in_place=status is not Request.STAGING)
+            await self._elements(request, status)
+
+    async def _elements(self, request: Row, status: Request) -> None:
+        tx, plan = self._tx, read_plan(request["plan"])
+        if status < Request.ACQUIRED:
+            return
+        portions = list(plan.portions())
+        if status is Request.ACQUIRED:
+            await elements.create(tx, request, portions)
+        elif status is Request.RUNNING_OPEN:
+            await self._started(
+                request, await elements.create(tx, request, portions[:1], Element.ACQUIRED)
+            )
+            await elements.create(tx, request, portions[1:])
+        elif status in _RUNNING:
+            made = await elements.create(tx, request, portions, Element.RUNNING)
+            for element in await self._started(request, made):
+                await elements.next_stage(tx, element)
+        elif status in _COMPLETED:
+            made = await elements.create(tx, request, portions, Element.DONE)
+            await self._started(request, made)
+            while unfinished := await self._with_plan(made, f"e.stage IS NOT {elements.CLEANUP}"):
+                for element in unfinished:
+                    await elements.next_stage(tx, element, Node.DONE)
+        elif status in _CANCELED:
+            await elements.create(tx, request, portions, Element.CANCELED)
+
+    async def _started(self, request: Row, made: list[int]) -> list[Row]:
+        """Give elements the sites that an agent would have."""
+        spec = read_plan(request["plan"]).spec
+        sites = self._scenario.eligible(spec.site_whitelist, spec.site_blacklist)
+        await self._tx.execute(
+            f"UPDATE {ELEMENT.entity} SET pool = :pool, site = :site WHERE id IN {IDS}",
+            pool=await tasks.pool(self._tx, sites),
+            site=next(iter(sites), None),
+            ids=made,
+        )
+        return await self._with_plan(made, "TRUE")
+
+    async def _with_plan(self, made: list[int], condition: str) -> list[Row]:
+        query = f"{elements.WITH_PLAN} WHERE e.id IN {IDS} AND {condition} ORDER BY e.id"
+        return await self._tx.rows(query, ids=made)
+
+    async def _attempts(self, made: list[int], state: Node, spec: TaskSpec) -> None:
+        """Give nodes the job of their current attempt, and its transfers."""
+        tx = self._tx
+        drafts = [draft for _, draft in await nodes.draft_jobs(tx, await self._rows(NODE, made))]
+        job_state = Job.labelled(spec.job_state or "QUEUED") if state is Node.RUNNING else Job.DONE
+        current = await self._jobs(drafts, job_state, spec.age, 1)
+        await tx.execute_many(
+            "UPDATE node SET job = ?, due = ? WHERE id = ?",
+            [(job, tx.now, node) for job, node in zip(current, made, strict=True)],
+        )
+        if state is Node.TRANSFERRING:
+            transfer_state = Transfer.labelled(spec.transfer_state or "NEW")
+            injected = await transfers.inject(tx, current, transfer_state)
+            await self._settle_transfers(injected, transfer_state, spec.age)
+
+    async def _jobs(
+        self, drafts: Sequence[jobs.NewJob], state: Job, age: int, attempt: int
+    ) -> list[int]:
+        tx, grid = self._tx, self._grid
+        made = await jobs.create(tx, drafts, state, attempt=attempt)
+        await self._backdate(JOB, made, age)
+        if state in (Job.CREATED, Job.QUEUED) or not made:
+            return made
+        rows, profile = await self._rows(JOB, made), drafts[0].task.profile
+        if state is Job.STAGING:
+            await grid.hpss.enqueue(tx, await tx.rows(jobs.STAGE_REQUESTS))
+        elif state is Job.SUBMITTED:
+            await grid.condor.enqueue(tx, await jobs.submissions(tx, self._scenario, rows))
+            await tx.set_due(JOB, made, NEVER)
+        elif state in IN_A_SLOT:
+            for run in await jobs.submissions(tx, self._scenario, rows):
+                site = await grid.condor.adopt(tx, run, IN_A_SLOT[state], age)
+                await tx.execute(
+                    "UPDATE job SET site = :site WHERE id = :id", site=site, id=run.job
+                )
+        elif state in (Job.DONE, Job.ERROR):
+            codes = profile.payload.exit_codes or self._scenario.grid.condor.exit_codes
+            await tx.execute_many(
+                """UPDATE job SET exit_code = ?,
+                       site = (SELECT coalesce(json_extract(sites, '$[0]'), ?) FROM pool
+                               WHERE id = job.pool)
+                   WHERE id = ?""",
+                [
+                    (code if state is Job.ERROR else 0, self._scenario.sites[0].name, job["id"])
+                    for job in rows
+                    for code in [self._scenario.rng(job["key"], attempt).pick("exit code", codes)]
+                ],
+            )
+        if not profile.local:
+            await grid.diracx.advance(tx)
+            await grid.diracx.receive(tx, [jobs.first_report(job, state) for job in rows])
+        return made
+
+    async def _settle_transfers(self, made: list[int], state: Transfer, age: int) -> None:
+        tx = self._tx
+        await self._backdate(TRANSFER, made, age)
+        if state is Transfer.RETRY:
+            await self._cool_off(TRANSFER, made, self._scenario.retry.transfer)
+        elif state is Transfer.ACQUIRED:
+            await transfers.hand_over(tx, [[row] for row in await self._rows(TRANSFER, made)])
+            query = f"SELECT * FROM ({transfers.UNSUBMITTED}) WHERE transfer IN {IDS} ORDER BY id"
+            files = await tx.rows(query, ids=made)
+            await self._grid.fts.advance(tx)
+            await self._grid.fts.enqueue(tx, files, head_start=age)
+            submit = f"UPDATE dropbox_input SET submitted = :now - :age WHERE id IN {IDS}"
+            tx.announce(transfers.HANDED_OVER, await tx.execute(submit, age=age, ids=ids(files)))
+
+    async def _publications(self, done: list[int], spec: TransferSpec) -> None:
+        tx, state = self._tx, Publication.labelled(spec.publication or "NEW")
+        attempt = spec.attempt if spec.publication else 1
+        made = await transfers.offer_for_publication(
+            tx, done, by="id", state=state, attempt=attempt
+        )
+        await self._backdate(PUBLICATION, made, spec.age)
+        if state is Publication.RETRY:
+            await self._cool_off(PUBLICATION, made, self._scenario.retry.publication)
+        elif state is not Publication.NEW and made:
+            block = f"{made[0]}.{attempt}"
+            await tx.execute(
+                f"UPDATE publication SET block = :b WHERE id IN {IDS}", b=block, ids=made
+            )
+            if state is Publication.PUBLISHED:
+                await self._grid.dbs.record(tx, block, await self._rows(TRANSFER, made))
+
+    async def _cool_off(self, machine: StateMachine, made: list[int], policy: RetryPolicy) -> None:
+        """Start the wait that follows the attempt that each row is on."""
+        keyed = TRANSFER if machine is PUBLICATION else machine
+        keys = {row["id"]: row["key"] for row in await self._rows(keyed, made)}
+        dues = []
+        for row in await self._rows(machine, made):
+            wait = policy.wait(self._scenario.rng(keys[row["id"]], row["attempt"]), "")
+            dues.append((row["since"] + (wait or 0), row["id"]))
+        await self._tx.execute_many(f"UPDATE {machine.entity} SET due = ? WHERE id = ?", dues)
+
+    async def _backdate(self, machine: StateMachine, made: list[int], age: int) -> None:
+        """History shows the creation now; the row's own times show its age."""
+        if age:
+            await self._tx.execute(
+                f"""UPDATE {machine.entity} SET created = created - :age, since = since - :age,
+                        due = iif(due < {NEVER}, due - :age, due)
+                    WHERE id IN {IDS}""",
+                age=age,
+                ids=made,
+            )
+
+    async def _rows(self, machine: StateMachine, made: list[int]) -> list[Row]:
+        return await self._tx.rows(
+            f"SELECT * FROM {machine.entity} WHERE id IN {IDS} ORDER BY id", ids=made
+        )
+
+    async def _pool(self, spec: JobSpec | TaskSpec) -> int:
+        sites = self._scenario.eligible(spec.site_whitelist, spec.site_blacklist)
+        return await tasks.pool(self._tx, sites)
+
+
+def _payload(spec: JobSpec | TaskSpec) -> Payload:
+    return Payload(
+        runtime=spec.runtime,
+        cores=spec.cores,
+        failure_rate=spec.failure_rate,
+        exit_codes=spec.exit_codes,
+    )

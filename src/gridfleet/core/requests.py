@@ -1,0 +1,183 @@
+"""Operations on requests: what creating one makes, and what a person may do to one."""
+
+from collections.abc import Mapping
+from sqlite3 import Row
+from typing import Any
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.rng import key_of
+from gridfleet.common.states import REQUEST, Job, Request
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER
+from gridfleet.core import resubmissions, tasks
+from gridfleet.core.plans import RequestPlan, read_plan
+from gridfleet.core.tasks import JobType, Profile, TaskKind
+from gridfleet.services.job_run import Payload
+from gridfleet.settings.work import Algorithm
+
+EDITED = Signal("request/edited")
+
+BY_A_PERSON = (
+    *(Request.ASSIGNMENT_APPROVED, Request.ASSIGNED, Request.STAGED, Request.FORCE_COMPLETE),
+    *(Request.CLOSED_OUT, Request.ANNOUNCED, Request.REJECTED, Request.ABORTED),
+)
+ARCHIVED = (Request.NORMAL_ARCHIVED, Request.REJECTED_ARCHIVED, Request.ABORTED_ARCHIVED)
+UNFINISHED = tuple(status for status in Request if status <= Request.RUNNING_CLOSED)
+
+_SITE_LISTS_EDITABLE = (
+    *(Request.ASSIGNMENT_APPROVED, Request.STAGING),
+    *(Request.ACQUIRED, Request.RUNNING_OPEN),
+)
+EDITABLE = {
+    "priority": UNFINISHED,
+    "site_whitelist": _SITE_LISTS_EDITABLE,
+    "site_blacklist": _SITE_LISTS_EDITABLE,
+    "team": (Request.ASSIGNMENT_APPROVED,),
+    "trust_sitelists": (Request.ASSIGNMENT_APPROVED,),
+}
+"""The statuses in which each key can be changed. An assignment may change any of them."""
+_NOTE_PRIORITY = """
+    INSERT INTO priority_change (request, at, actor, previous, priority)
+    SELECT id, :now, :actor, priority, :priority FROM request
+    WHERE id = :id AND priority != :priority
+"""
+_UNPUBLISHED = """
+    SELECT count(*) FROM task CROSS JOIN publication p ON p.task = task.id
+    WHERE task.request = :request AND p.due IS NOT NULL
+"""
+
+
+async def find(tx: Transaction, name: str) -> Row:
+    for request in await tx.rows("SELECT * FROM request WHERE name = :name", name=name):
+        return request
+    known = [row["name"] for row in await tx.rows("SELECT name FROM request")]
+    raise BadInput(f"no request {name!r}; {suggest(name, known)}")
+
+
+async def create(tx: Transaction, name: str, plan: RequestPlan, status: Request) -> Row:
+    """Make a request and its tasks."""
+    if plan.spec.resubmits:
+        original = await find(tx, plan.spec.resubmits)
+        plan = resubmissions.complete(plan, read_plan(original["plan"]))
+    spec = plan.spec
+    row = {
+        "name": name,
+        "key": key_of(f"request {name}"),
+        "attempt": spec.attempt,
+        "priority": spec.priority,
+        "team": spec.team,
+        "dataset": plan.dataset and plan.dataset.name,
+        "plan": plan.model_dump_json(),
+    }
+    (request,) = await tx.create(status, [row])
+    for number, (step, _, processing) in enumerate(plan.steps):
+        harvests = processing.splitting is Algorithm.HARVEST
+        profile = Profile(
+            payload=Payload(
+                runtime=processing.time_per_event,
+                cores=processing.cores,
+                failure_rate=spec.failure_rate,
+                exit_codes=spec.exit_codes,
+            ),
+            queue=spec.queue,
+            max_tries=spec.max_tries,
+            dataset=None if number else plan.dataset,
+            outputs=1,
+            output_size=processing.size_per_event * processing.filter_efficiency,
+            job_type=JobType.HARVESTING if harvests else None,
+        )
+        await tasks.create(
+            tx,
+            TaskKind.PRODUCTION,
+            f"{name}/{step}",
+            profile,
+            user=spec.user,
+            destination=spec.destination,
+            publish=spec.publish and processing.keep_output,
+            priority=spec.priority,
+            request=request,
+            step=number,
+        )
+    payload = Payload(runtime=spec.cleanup_time, sampled=False)
+    for number, step in enumerate((JobType.LOG_COLLECT, JobType.CLEANUP)):
+        await tasks.create(
+            tx,
+            TaskKind.AUXILIARY,
+            f"{name}/{step}",
+            Profile(payload=payload, queue=spec.queue, max_tries=0, job_type=step),
+            priority=spec.priority,
+            request=request,
+            step=number,
+        )
+    return await find(tx, name)
+
+
+async def unpublished(tx: Transaction, request: Row) -> int:
+    count: int = await tx.value(_UNPUBLISHED, request=request["id"])
+    return count
+
+
+async def update(
+    tx: Transaction, name: str, status: Request | None, edits: Mapping[str, Any]
+) -> None:
+    """Do what a person asks: edit a request, move it, or both. Refuse what ReqMgr2 refuses."""
+    request = await find(tx, name)
+    current = Request(request["state"])
+    if request["error"]:
+        raise BadInput(f"request {name!r} was set aside ({request['error']})")
+    if status:
+        await _check_move(tx, request, status)
+    for key in edits if status is not Request.ASSIGNED else ():
+        if current not in EDITABLE[key]:
+            allowed = ", ".join(state.label for state in EDITABLE[key])
+            raise BadInput(
+                f"request {name!r} is {current.label}; its {key} can be changed when it is "
+                f"assigned anew, or while it is {allowed}"
+            )
+    if edits:
+        await _edit(tx, request, edits)
+    if status:
+        await tx.move(current, status, [request["id"]], next_attempt=_reassigned(current, status))
+
+
+def _reassigned(current: Request, status: Request) -> bool:
+    return current is Request.FAILED and status is Request.ASSIGNED
+
+
+async def _check_move(tx: Transaction, request: Row, status: Request) -> None:
+    name, current = request["name"], Request(request["state"])
+    legal = [target for target in REQUEST.targets(current) if target in BY_A_PERSON]
+    if status not in legal:
+        choices = " or ".join(target.label for target in legal)
+        raise BadInput(
+            f"request {name!r} is {current.label} and cannot be made {status.label}; "
+            + (f"a person can make it {choices}" if legal else "a person cannot move it from there")
+        )
+    if status is Request.CLOSED_OUT and (count := await unpublished(tx, request)):
+        raise BadInput(f"request {name!r} cannot be closed out: {count} files await publication")
+
+
+async def _edit(tx: Transaction, request: Row, edits: Mapping[str, Any]) -> None:
+    plan = read_plan(request["plan"])
+    spec = plan.spec.replace(**edits)
+    if both := set(spec.site_whitelist).intersection(spec.site_blacklist):
+        raise BadInput(f"request {request['name']!r}: {min(both)} would be in both site lists")
+    values = {"id": request["id"], "priority": spec.priority}
+    await tx.execute(_NOTE_PRIORITY, actor=tx.actor, **values)
+    await tx.execute(
+        "UPDATE request SET plan = :plan, priority = :priority, team = :team WHERE id = :id",
+        plan=RequestPlan(
+            spec=spec, dataset=plan.dataset, partial_copy=plan.partial_copy
+        ).model_dump_json(),
+        team=spec.team,
+        **values,
+    )
+    await tx.execute("UPDATE task SET priority = :priority WHERE request = :id", **values)
+    await tx.execute(
+        f"""UPDATE job SET priority = :priority
+            WHERE state IN ({Job.CREATED}, {Job.QUEUED}, {Job.RETRY}) AND due <= {NEVER}
+              AND task IN (SELECT id FROM task WHERE request = :id)""",
+        **values,
+    )
+    tx.announce(EDITED)

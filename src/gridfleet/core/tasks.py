@@ -1,0 +1,125 @@
+"""Tasks, which hold what like work has in common, and pools, which say where it may run."""
+
+import json
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from functools import lru_cache
+from sqlite3 import Row
+from typing import NamedTuple
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.settings import Choice, Settings
+from gridfleet.common.store.transaction import IDS, Transaction
+from gridfleet.services.job_run import Payload
+from gridfleet.settings.datasets import Dataset
+from gridfleet.settings.work import Input
+
+TASK_KILLED = Signal("task/killed")
+
+
+class TaskKind(StrEnum):
+    PRODUCTION = auto()
+    AUXILIARY = auto()
+    """A request's log collection or cleanup."""
+    CRAB = auto()
+    JOBS = auto()
+    TRANSFERS = auto()
+
+
+class JobType(Choice):
+    """The types of job that WMAgent retries more or less often than others."""
+
+    HARVESTING = "Harvesting"
+    LOG_COLLECT = "LogCollect"
+    CLEANUP = "Cleanup"
+
+
+class Profile(Settings):
+    """What each job of a task is like."""
+
+    payload: Payload
+    queue: str
+    max_tries: int
+    inputs: tuple[Input, ...] = ()
+    dataset: Dataset | None = None
+    """What a node's `first_file` and `files` refer to; else, to an earlier task's output."""
+    outputs: int = 0
+    output_size: float = 0
+    """Per event."""
+    local: bool = False
+    external: bool = False
+    auto_remove: bool = False
+    failure_limit: int | None = None
+    job_type: JobType | None = None
+    commands: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+
+
+class Task(NamedTuple):
+    id: int
+    destination: str | None
+    priority: int
+    profile: Profile
+
+
+async def create(
+    tx: Transaction,
+    kind: TaskKind,
+    name: str,
+    profile: Profile | None,
+    *,
+    user: str = "",
+    destination: str | None = None,
+    publish: bool = False,
+    priority: int = 0,
+    request: int | None = None,
+    step: int | None = None,
+) -> int:
+    """Returns the task's id, also if it exists already: a stream's arrivals share one task."""
+    identity = {"kind": kind, "name": name}
+    query = "SELECT id FROM task WHERE kind = :kind AND name = :name"
+    if await tx.value(query, **identity) is None:
+        row = {
+            **identity,
+            "request": request,
+            "step": step,
+            "user": user,
+            "destination": destination,
+            "publish": publish,
+            "priority": priority,
+            "profile": profile.model_dump_json() if profile else "",
+        }
+        await tx.insert("task", [row])
+    task: int = await tx.value(query, **identity)
+    return task
+
+
+async def of(tx: Transaction, rows: Iterable[Row], column: str = "task") -> dict[int, Task]:
+    """The tasks that these rows belong to, by id."""
+    found = await tx.rows(
+        f"SELECT id, destination, priority, profile FROM task WHERE id IN {IDS}",
+        ids=list({row[column] for row in rows}),
+    )
+    return {id_: Task(id_, to, priority, read_profile(text)) for id_, to, priority, text in found}
+
+
+async def kill(tx: Transaction, name: str, reason: str) -> None:
+    """Mark a CRAB task as killed. dagman then kills its nodes."""
+    known = await tx.rows(f"SELECT name FROM task WHERE kind = '{TaskKind.CRAB}'")
+    if name not in (names := [row["name"] for row in known]):
+        raise BadInput(f"no task {name!r}; {suggest(name, names)}")
+    statement = f"""UPDATE task SET killed = :reason
+                    WHERE kind = '{TaskKind.CRAB}' AND name = :name AND killed IS NULL"""
+    tx.announce(TASK_KILLED, await tx.execute(statement, name=name, reason=reason))
+
+
+async def pool(tx: Transaction, sites: list[str]) -> int:
+    text = json.dumps(sites)
+    await tx.insert("pool", [{"sites": text}], if_new=True)
+    id_: int = await tx.value("SELECT id FROM pool WHERE sites = :sites", sites=text)
+    return id_
+
+
+@lru_cache(maxsize=4096)
+def read_profile(text: str) -> Profile:
+    return Profile.model_validate_json(text)

@@ -1,0 +1,135 @@
+"""Operations on transfers and their publications."""
+
+from collections.abc import Sequence
+from sqlite3 import Row
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.rng import child_key
+from gridfleet.common.states import TRANSFER, Node, Publication, State, Transfer
+from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
+from gridfleet.core import tasks
+
+HANDED_OVER = Signal("dropbox/input")
+RESULTS = Signal("dropbox/output")
+FILE_FREED = Signal("dropbox/freed")
+
+FILE_TIMEOUT = "file_timeout"
+
+PERMANENT_ERRORS = (
+    "permission denied",
+    "disk quota exceeded",
+    "operation not permitted",
+    "mkdir() fail",
+    "open/create error",
+    "mkdir: cannot create directory",
+    "does not have enough space",
+)
+"""The errors that ASO's Reporter and CRAB's PostJob both hold to be permanent."""
+
+UNSUBMITTED = """
+    SELECT d.id, d.fts_job AS job, d.transfer, d.attempt, d.file,
+           t.name, t.key, t.source, t.destination, t.size
+    FROM dropbox_input d CROSS JOIN transfer t ON t.id = d.transfer
+    WHERE d.reported = 0 AND d.submitted IS NULL
+    ORDER BY d.id
+"""
+"""The files that are meant for FTS and may not have reached it, as FTS takes them."""
+
+_OUTPUTS = f"""
+    SELECT job.id, job.name, job.key, job.task, job.site, job.events, node.key AS node_key
+    FROM job CROSS JOIN node ON node.id = job.node WHERE job.id IN {IDS}
+    ORDER BY job.id
+"""
+_WAKE_NODES = f"""
+    UPDATE node SET due = min(due, :now)
+    WHERE +state = {Node.TRANSFERRING} AND id IN (
+        SELECT job.node FROM transfer CROSS JOIN job ON job.id = transfer.job
+        WHERE transfer.id IN {IDS})
+"""
+_PUBLISHABLE = f"""
+    SELECT transfer.id, transfer.task FROM transfer CROSS JOIN task ON task.id = transfer.task
+    WHERE task.publish AND +transfer.state = {Transfer.DONE}
+"""
+
+
+async def inject(tx: Transaction, jobs: list[int], state: Transfer = Transfer.NEW) -> list[int]:
+    """Make a transfer of each output of these finished jobs. Bare jobs make none."""
+    finished = await tx.rows(_OUTPUTS, ids=jobs) if jobs else []
+    if not finished:
+        return []
+    task_of = await tasks.of(tx, finished)
+    rows = []
+    for job in finished:
+        task = task_of[job["task"]]
+        rows += [
+            {
+                "name": f"{job['name']}/out{number}",
+                "key": child_key(job["key"], number),
+                "file": child_key(job["node_key"], -number),
+                "task": task.id,
+                "job": job["id"],
+                "source": job["site"],
+                "destination": task.destination,
+                "size": min(round(task.profile.output_size * job["events"]), 10**18),
+            }
+            for number in range(1, task.profile.outputs + 1)
+        ]
+    return await tx.create(state, rows)
+
+
+async def hand_over(tx: Transaction, fts_jobs: Sequence[Sequence[Row | Columns]]) -> None:
+    """Record the intent to submit these transfers, grouped as FTS jobs."""
+    await tx.execute_many(
+        "INSERT INTO dropbox_input (transfer, attempt, file, fts_job) VALUES (?, ?, ?, ?)",
+        [
+            (file["id"], file["attempt"], file["file"], f"{files[0]['id']}.{files[0]['attempt']}")
+            for files in fts_jobs
+            for file in files
+        ],
+    )
+
+
+async def succeed(tx: Transaction, transfers: list[Row]) -> None:
+    await tx.move(Transfer.ACQUIRED, Transfer.DONE, ids(transfers))
+    await _wake_nodes(tx, transfers)
+    bare = [transfer["id"] for transfer in transfers if transfer["job"] is None]
+    await offer_for_publication(tx, bare, by="id")
+
+
+async def fail(tx: Transaction, failures: Sequence[tuple[Row, str]]) -> None:
+    changes = [change(transfer, reason=reason) for transfer, reason in failures]
+    await tx.move_each(Transfer.ACQUIRED, Transfer.FAILED, changes)
+    await _wake_nodes(tx, [transfer for transfer, _ in failures])
+
+
+async def kill(
+    tx: Transaction, jobs: list[int], reason: str, states: tuple[State, ...] = TRANSFER.live
+) -> None:
+    """Kill these jobs' unfinished transfers. fts_monitor cancels those that FTS holds."""
+    if await tx.move(states, Transfer.KILLED, jobs, by="job", reason=reason):
+        await tx.execute(
+            f"""UPDATE dropbox_input SET reported = 1, cancel = 1 WHERE file IN (
+                    SELECT file FROM transfer WHERE job IN {IDS} AND state = {Transfer.KILLED})""",
+            ids=jobs,
+        )
+
+
+async def offer_for_publication(
+    tx: Transaction,
+    which: list[int],
+    *,
+    by: str,
+    state: Publication = Publication.NEW,
+    attempt: int = 1,
+) -> list[int]:
+    """Files that have arrived and have their metadata are ready for DBS."""
+    query = f"{_PUBLISHABLE} AND transfer.{by} IN {IDS} ORDER BY transfer.{by}, transfer.id"
+    ready = await tx.rows(query, ids=which) if which else []
+    return await tx.create(
+        state, [{"id": id_, "task": task} for id_, task in ready], attempt=attempt
+    )
+
+
+async def _wake_nodes(tx: Transaction, transfers: list[Row]) -> None:
+    if of_jobs := [transfer["id"] for transfer in transfers if transfer["job"] is not None]:
+        await tx.execute(_WAKE_NODES, ids=of_jobs)

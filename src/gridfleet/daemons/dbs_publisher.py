@@ -1,0 +1,123 @@
+"""DBSPublisher: publishes each task's files in blocks."""
+
+from collections import defaultdict
+from functools import partial
+from sqlite3 import Row
+
+from gridfleet.common.settings import Duration, Positive, setting
+from gridfleet.common.states import NODE, PUBLICATION, TRANSFER, Publication, Request
+from gridfleet.common.store.transaction import IDS, Transaction, change, ids
+from gridfleet.common.units import NEVER
+from gridfleet.core.daemon import Daemon, DaemonSettings, every
+from gridfleet.core.eligibility import OLDEST_READY_FILES, READY_DATASETS, TASK_HAS_ENDED
+from gridfleet.services.dbs import Unavailable
+
+_COOLED_OFF = f"""
+    SELECT id FROM publication WHERE state = {Publication.RETRY} AND due <= :now ORDER BY due, id
+"""
+_ACQUIRED = f"""
+    SELECT p.id, p.attempt, p.task, p.block, p.since, t.key, t.file
+    FROM publication p CROSS JOIN transfer t ON t.id = p.id
+    WHERE p.state = {Publication.ACQUIRED} AND p.due <= :now
+    ORDER BY p.due, p.id
+"""
+
+
+class PublisherSettings(DaemonSettings):
+    interval: Duration = every("10m")
+    files_per_block: Positive = setting(100, "A dataset with this many ready files publishes them.")
+    max_wait: Duration = setting(
+        "6h", "So does one whose last publication, or else first ready file, is this old."
+    )
+    flush_when_task_ends: bool = setting(False, "So does one whose task has ended.")
+    flush_first_files: bool = setting(False, "So does one that has never published.")
+
+    def ripe(self, dataset: Row, now: int, *, flush: bool) -> int:
+        """How many of a dataset's ready files are to be published now."""
+        ready: int = dataset["ready"]
+        first = self.flush_first_files and dataset["published"] is None
+        if flush or first or dataset["since"] + self.max_wait <= now:
+            return ready
+        return ready - ready % self.files_per_block
+
+
+class DbsPublisher(Daemon[PublisherSettings]):
+    """Publishes blocks, by size or by age."""
+
+    name = "dbs_publisher"
+    listens = (
+        *(Publication.NEW, Publication.ACQUIRED, Publication.RETRY),
+        *(*NODE.settled, *TRANSFER.settled),
+        *(Request.COMPLETED, Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED),
+    )
+    steps = ("release", "acquire", "dbs.insert", "record")
+
+    async def cycle(self) -> int:
+        session = self.session
+        await session.batch("release", PUBLICATION, _COOLED_OFF, _release)
+        async with session.transaction("acquire") as tx:
+            looked = tx.now
+            for dataset in await tx.rows(READY_DATASETS):
+                await tx.batch(PUBLICATION, await self._ripe(tx, dataset), self._acquire)
+        due = await self._publish()
+        ages = (
+            each["since"] + self.settings.max_wait for each in await session.read(READY_DATASETS)
+        )
+        coming = min((age for age in ages if age > looked), default=NEVER)
+        return min(due, coming, await session.next_due(Publication.RETRY))
+
+    async def _ripe(self, tx: Transaction, dataset: Row) -> list[Row]:
+        settings, task = self.settings, dataset["task"]
+        flush = settings.flush_when_task_ends and await tx.value(TASK_HAS_ENDED, task=task)
+        count = settings.ripe(dataset, tx.now, flush=flush)
+        return await tx.rows(OLDEST_READY_FILES, task=task, count=count) if count else []
+
+    async def _acquire(self, tx: Transaction, ripe: list[Row]) -> None:
+        size, dbs = self.settings.files_per_block, self.grid.dbs
+        if self.scenario.safeguards.drop_bad_rows:
+            bad = [file["id"] for file in ripe if not dbs.has_metadata(file, tx.now)]
+            await tx.move(Publication.NEW, Publication.FAILED, bad, reason="it has no metadata")
+        else:
+            ripe = ripe[:size]
+        files = [file for file in ripe if dbs.has_metadata(file, tx.now)]
+        for start in range(0, len(files), size):
+            block = f"{files[start]['id']}.{files[start]['attempt']}"
+            members = ids(files[start : start + size])
+            await tx.move(Publication.NEW, Publication.ACQUIRED, members, block=block)
+
+    async def _publish(self) -> int:
+        """Insert the acquired blocks. Returns when to try again, should DBS hang."""
+        blocks = defaultdict(list)
+        for file in await self.session.read(_ACQUIRED):
+            blocks[file["block"]].append(file)
+        if blocks:
+            try:
+                failures = await self.grid.dbs.insert(blocks)
+            except Unavailable as dbs:
+                return dbs.until
+            await self.session.batch(
+                "record", PUBLICATION, _ACQUIRED, partial(self._record, failures)
+            )
+        return NEVER
+
+    async def _record(
+        self, failures: dict[str, str | None], tx: Transaction, files: list[Row]
+    ) -> None:
+        published, retries, failed = [], [], []
+        for file in (file for file in files if file["block"] in failures):
+            rng = self.scenario.rng(file["key"], file["attempt"])
+            if (failure := failures[file["block"]]) is None:
+                published.append(file)
+            elif (wait := self.scenario.retry.publication.wait(rng, failure)) is None:
+                failed.append(change(file, reason=failure))
+            else:
+                retries.append(change(file, reason=failure, due=tx.now + wait))
+        await tx.move(Publication.ACQUIRED, Publication.PUBLISHED, ids(published))
+        await tx.move_each(Publication.ACQUIRED, Publication.RETRY, retries)
+        await tx.move_each(Publication.ACQUIRED, Publication.FAILED, failed)
+        statement = f"UPDATE task SET published = :now WHERE id IN {IDS}"
+        await tx.execute(statement, ids=list(set(ids(published, "task"))))
+
+
+async def _release(tx: Transaction, cooled_off: list[Row]) -> None:
+    await tx.move(Publication.RETRY, Publication.NEW, ids(cooled_off), next_attempt=True)

@@ -1,0 +1,105 @@
+"""FTSMonitor: follows the files in the input dropbox, and writes results to the output dropbox."""
+
+from sqlite3 import Row
+
+from gridfleet.common.settings import Timeout, setting
+from gridfleet.common.states import Transfer
+from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.core.daemon import Daemon, DaemonSettings
+from gridfleet.core.transfers import FILE_FREED, FILE_TIMEOUT, HANDED_OVER, RESULTS
+from gridfleet.services.fts import FILE_ENDED
+
+_REPORT = "INSERT OR IGNORE INTO dropbox_output VALUES (?, ?, ?)"
+_OLD = """
+    SELECT * FROM dropbox_input WHERE reported = 0 AND submitted <= :now - :age
+    ORDER BY submitted, id
+"""
+_NEXT_OLD = (
+    "SELECT min(submitted) FROM dropbox_input WHERE reported = 0 AND submitted > :now - :age"
+)
+_TO_CANCEL = "SELECT id FROM dropbox_input WHERE cancel = 1 ORDER BY id"
+
+
+class FtsMonitorSettings(DaemonSettings):
+    timeout: Timeout = setting("6h", "From submission; unfinished files fail with `file_timeout`.")
+    timeout_restarts: bool = setting(
+        False, "`timeout` begins again whenever a file of the same FTS job starts or ends."
+    )
+    job_timeout: Timeout = setting(
+        "never", "The same failure, once an FTS job has been queued, or active, for this long."
+    )
+    cancel_on_timeout: bool = setting(True, "Cancel those files in FTS. The real monitor does not.")
+
+    @property
+    def least_patience(self) -> int:
+        """No file times out sooner than this after its submission."""
+        return min(self.timeout, self.job_timeout)
+
+    @property
+    def most_patience(self) -> int:
+        """Nor later than this."""
+        restarted = min(self.least_patience + self.job_timeout, NEVER)
+        return restarted if self.timeout_restarts else min(restarted, self.timeout)
+
+
+class FtsMonitor(Daemon[FtsMonitorSettings]):
+    """Follows FTS jobs, times them out, and fills the output dropbox."""
+
+    name = "fts_monitor"
+    listens = (FILE_ENDED, HANDED_OVER, Transfer.KILLED)
+    steps = ("fts.results", "report", "fts.acknowledge", "fts.cancel")
+
+    async def cycle(self) -> int:
+        fts = self.grid.fts
+        results = await fts.results()
+        async with self.session.transaction("report") as tx:
+            await _report(tx, results)
+            due = await self._time_out(tx)
+        if results:
+            await fts.acknowledge(ids(results))
+        if unwanted := await self.session.read(_TO_CANCEL):
+            await fts.cancel(ids(unwanted))
+        return due
+
+    async def _time_out(self, tx: Transaction) -> int:
+        """Give up on the files that are overdue, and say when the next may be."""
+        age = self.settings.least_patience
+        old = await tx.rows(_OLD, age=age)
+        examples = {file["fts_job"]: file for file in old}
+        deadlines = {job: await self._deadline(tx, file) for job, file in examples.items()}
+        if overdue := [file for file in old if deadlines[file["fts_job"]] <= tx.now]:
+            reports = [(file["transfer"], file["attempt"], FILE_TIMEOUT) for file in overdue]
+            tx.announce(RESULTS, await tx.execute_many(_REPORT, reports))
+            await tx.execute(
+                f"UPDATE dropbox_input SET reported = 1, cancel = :cancel WHERE id IN {IDS}",
+                cancel=self.settings.cancel_on_timeout,
+                ids=ids(overdue),
+            )
+        coming = [deadline for deadline in deadlines.values() if deadline > tx.now]
+        if (submitted := await tx.value(_NEXT_OLD, age=age)) is not None:
+            coming.append(submitted + age)
+        return min([NEVER, *coming])
+
+    async def _deadline(self, tx: Transaction, file: Row) -> int:
+        settings, submitted = self.settings, int(file["submitted"])
+        if settings.least_patience == settings.most_patience:
+            return submitted + settings.least_patience
+        activity = await self.grid.fts.activity(tx, file["fts_job"], file["id"])
+        first_start, last_change = (max(submitted, int(time or 0)) for time in activity)
+        since = last_change if settings.timeout_restarts else submitted
+        return min(since + settings.timeout, first_start + settings.job_timeout)
+
+
+async def _report(tx: Transaction, results: list[Row]) -> None:
+    if not results:
+        return
+    failures = {result["id"]: result["failure"] for result in results}
+    ended = await tx.rows(
+        f"SELECT id, transfer, attempt, reported FROM dropbox_input WHERE id IN {IDS} ORDER BY id",
+        ids=list(failures),
+    )
+    reports = [(f["transfer"], f["attempt"], failures[f["id"]]) for f in ended if not f["reported"]]
+    await tx.execute(f"DELETE FROM dropbox_input WHERE id IN {IDS}", ids=ids(ended))
+    tx.announce(RESULTS, await tx.execute_many(_REPORT, reports))
+    tx.announce(FILE_FREED, len(ended) - len(reports))

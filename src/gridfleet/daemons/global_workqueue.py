@@ -1,0 +1,113 @@
+"""GlobalWorkQueue: splits requests into elements, and cancels those that are no longer wanted."""
+
+from functools import partial
+from sqlite3 import Row
+from typing import NamedTuple
+
+from gridfleet.common.settings import Duration
+from gridfleet.common.states import ELEMENT, REQUEST, Element, Node, Request, among
+from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.core import elements, requests
+from gridfleet.core.daemon import Daemon, DaemonSettings, every
+from gridfleet.core.eligibility import NODES_MAY_YET_FAIL
+from gridfleet.core.plans import ElementWork, RequestPlan, read_plan
+from gridfleet.core.tasks import TaskKind
+
+_CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
+_ABORTED = (Request.ABORTED, Request.ABORTED_COMPLETED)
+_ACTIVE = (Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.RUNNING)
+
+_STAGED = f"""
+    SELECT * FROM request WHERE state = {Request.STAGED} AND due <= :now
+    ORDER BY team, priority DESC, id
+"""
+_SPLIT = f"""
+    SELECT * FROM request WHERE id IN {IDS} AND error IS NULL ORDER BY team, priority DESC, id
+"""
+_UNWANTED = f"""
+    SELECT e.id, e.state FROM element e CROSS JOIN request r ON r.id = e.request
+    WHERE e.state IN {among(_ACTIVE)} AND e.due IS NOT NULL AND NOT ({elements.WANTED})
+    ORDER BY e.state, e.due, e.id
+"""
+# A request that was assigned anew has done the work of its earlier attempts again.
+_WITH_FAILED_NODES = f"""
+    SELECT task.step, n.element
+    FROM task CROSS JOIN node n ON n.task = task.id CROSS JOIN element e ON e.id = n.element
+    WHERE task.request = :request AND +task.kind = '{TaskKind.PRODUCTION}'
+      AND n.state = {Node.FAILED}
+      AND e.attempt = :attempt
+    GROUP BY task.step, n.element ORDER BY task.step, min(n.id)
+"""
+
+
+class _Split(NamedTuple):
+    attempt: int
+    portions: list[ElementWork]
+    if_none: str
+
+
+class WorkQueueSettings(DaemonSettings):
+    interval: Duration = every("5m")
+
+
+class GlobalWorkQueue(Daemon[WorkQueueSettings]):
+    """Splits `staged` requests into elements, fails those that yield none, and cancels."""
+
+    name = "global_workqueue"
+    listens = (Request.STAGED, Request.COMPLETED, Request.ABORTED_COMPLETED, *_CANCELLING)
+    steps = ("split", "write", "cancel")
+
+    async def cycle(self) -> int:
+        splits: dict[int, _Split] = {}
+        await self.session.batch("split", REQUEST, _STAGED, partial(_split, splits))
+        if splits:
+            write = partial(self._write, splits)
+            await self.session.batch("write", REQUEST, _SPLIT, write, ids=list(splits))
+        await self.session.batch("cancel", ELEMENT, _UNWANTED, self._cancel)
+        return NEVER
+
+    async def _write(self, splits: dict[int, _Split], tx: Transaction, rows: list[Row]) -> None:
+        """A request may have been aborted while it was being split, or split by another."""
+        for request in rows:
+            attempt, portions, if_none = splits[request["id"]]
+            waiting = request["state"] == Request.STAGED and request["due"] != NEVER
+            if waiting and request["attempt"] == attempt:
+                if await elements.create(tx, request, portions):
+                    await tx.set_due(REQUEST, [request["id"]], NEVER)
+                else:
+                    await tx.move(Request.STAGED, Request.FAILED, [request["id"]], reason=if_none)
+            elif request["state"] in _ABORTED and not self.scenario.safeguards.repeat_cancellation:
+                late = await elements.create(tx, request, portions)
+                await tx.execute(f"UPDATE element SET missed = 1 WHERE id IN {IDS}", ids=late)
+
+    async def _cancel(self, tx: Transaction, unwanted: list[Row]) -> None:
+        await tx.move(_ACTIVE, Element.CANCEL_REQUESTED, ids(unwanted))
+        unclaimed = [element["id"] for element in unwanted if element["state"] == Element.AVAILABLE]
+        await tx.move(Element.CANCEL_REQUESTED, Element.CANCELED, unclaimed)
+
+
+async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) -> None:
+    for request in staged:
+        plan = read_plan(request["plan"])
+        if plan.spec.resubmits:
+            original = await requests.find(tx, plan.spec.resubmits)
+            if original["state"] in NODES_MAY_YET_FAIL:
+                continue
+            portions = await _failed_work(tx, original, plan)
+            if_none = f"{original['name']} has no failed node to run again"
+        else:
+            portions, if_none = list(plan.portions()), "splitting gave no element"
+        splits[request["id"]] = _Split(request["attempt"], portions, if_none)
+
+
+async def _failed_work(tx: Transaction, original: Row, plan: RequestPlan) -> list[ElementWork]:
+    """The input of the original's failed nodes: an element for each of its elements and tasks."""
+    as_run, portions = read_plan(original["plan"]), []
+    which = {"request": original["id"], "attempt": original["attempt"]}
+    for step, id_ in await tx.rows(_WITH_FAILED_NODES, **which):
+        if plan.spec.initial_task in (None, plan.steps[step].name):
+            (element,) = await tx.rows("SELECT * FROM element WHERE id = :id", id=id_)
+            failed = await elements.inputs_of(tx, element, as_run, step, Node.FAILED)
+            portions.append(ElementWork(step, None, failed))
+    return portions

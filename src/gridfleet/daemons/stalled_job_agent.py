@@ -1,0 +1,105 @@
+"""StalledJobAgent: finds the jobs that went silent."""
+
+from sqlite3 import Row
+
+from gridfleet.common.settings import Duration, Timeout, setting
+from gridfleet.common.states import JOB, REPORT, Job, Report, among
+from gridfleet.common.store.transaction import IDS
+from gridfleet.common.units import NEVER, SECOND
+from gridfleet.core.daemon import Daemon, DaemonSettings, every
+from gridfleet.services.diracx import INBOX_READ
+from gridfleet.services.status_log import VERDICT, LogEntry
+
+SOURCE = "StalledJobAgent"
+
+_IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
+_WATCHED = f"""
+    FROM job CROSS JOIN task ON task.id = job.task
+    WHERE job.state IN {among(_IN_A_SLOT)} AND job.due IS NOT NULL
+      AND NOT json_extract(task.profile, '$.local') AND NOT json_extract(task.profile, '$.external')
+"""
+_LONG_RUNNING = f"""
+    SELECT job.id, attempt, since {_WATCHED} AND since <= :now - :wait
+    ORDER BY job.state, job.due, job.id
+"""
+_NEXT_LONG_RUNNING = f"SELECT min(since) + :wait {_WATCHED} AND since > :looked - :wait"
+# A job that was reset is already on the number of its next run.
+_ENDED = f"""
+    SELECT id, attempt - (state = {Job.CREATED}), since + :wait AS due FROM job
+    WHERE id IN {IDS} AND +state IN {among((*JOB.settled, Job.CREATED))}
+      AND (due IS NULL OR state = {Job.DONE})
+    ORDER BY id
+"""
+
+
+class StalledJobAgentSettings(DaemonSettings):
+    interval: Duration = every("1h")
+    stalled_after: Timeout = setting("4500s", "Silence after which a job is `Stalled`.")
+    failed_after: Duration = setting("11700s", "Silence after which a stalled job is `Failed`.")
+
+
+class StalledJobAgent(Daemon[StalledJobAgentSettings]):
+    """Marks silent jobs `Stalled` and then `Failed`, or `Running` if they are heard again."""
+
+    name = "stalled_job_agent"
+    listens = (*REPORT.live, *JOB.settled, *_IN_A_SLOT, Job.CREATED, INBOX_READ)
+    steps = (
+        *("diracx.presume_running", "diracx.silent", "condor.heartbeats", "diracx.judge"),
+        "diracx.open_jobs",
+    )
+
+    async def cycle(self) -> int:
+        diracx, patience = self.grid.diracx, self.settings.stalled_after
+        next_look = await self._find_unreported()
+        if suspects := await diracx.silent(patience):
+            runs = [(job["id"], job["attempt"]) for job in suspects]
+            beats = await self.grid.condor.heartbeats(runs)
+            heard = {
+                run: max(job["heard"], beats.get(run, job["heard"]))
+                for run, job in zip(runs, suspects, strict=True)
+            }
+            verdicts = map(self._verdict, suspects, heard.values())
+            await diracx.judge([line for line in verdicts if line], heard)
+        # A stalled job stays due, since its heartbeats can come back at any time.
+        due = min(next_look, await self._close_forgotten(), await diracx.next_silence(patience))
+        return max(due, self.session.now + SECOND)
+
+    async def _find_unreported(self) -> int:
+        """A run that DIRAC never saw begin would not be missed if it froze."""
+        session, wait = self.session, self.settings.stalled_after
+        if wait >= NEVER:
+            return NEVER
+        running = await session.read(_LONG_RUNNING, wait=wait)
+        ((due,),) = await session.read(_NEXT_LONG_RUNNING, wait=wait, looked=session.now)
+        again = await self.grid.diracx.presume_running(running) if running else NEVER
+        return min(again, NEVER if due is None else due)
+
+    async def _close_forgotten(self) -> int:
+        """End in DIRAC the jobs that ended long ago in CRS, and whose last reports were lost."""
+        status = {job["id"]: Report(job["state"]) for job in await self.grid.diracx.open_jobs()}
+        ended = await self.session.read(_ENDED, ids=list(status), wait=self.settings.failed_after)
+        now, lines = self.session.now, []
+        for job, attempt, _ in (row for row in ended if row["due"] <= now):
+            can_fail = Report.FAILED in REPORT.targets(status[job])
+            verdict = Report.FAILED if can_fail else Report.KILLED
+            lines.append(
+                LogEntry(job, attempt, now, VERDICT, verdict, "No final report", None, SOURCE)
+            )
+        if lines:
+            await self.grid.diracx.judge(lines, {})
+        return min((row["due"] for row in ended if row["due"] > now), default=NEVER)
+
+    def _verdict(self, job: Row, heard: int) -> LogEntry | None:
+        now, settings = self.session.now, self.settings
+        stalled = job["state"] == Report.STALLED
+        step, minor, source = job["step"], job["minor"], SOURCE
+        if stalled and now - heard < settings.stalled_after:
+            status, source = Report.RUNNING, "Heartbeat"
+        elif stalled and now - heard >= settings.failed_after:
+            status, step = Report.FAILED, VERDICT
+            minor = f"Stalling for more than {settings.failed_after // SECOND} sec"
+        elif not stalled and now - heard >= settings.stalled_after:
+            status = Report.STALLED
+        else:
+            return None
+        return LogEntry(job["id"], job["attempt"], now, step, status, minor, None, source)

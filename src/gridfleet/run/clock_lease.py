@@ -1,0 +1,118 @@
+"""Owning a database's live clock."""
+
+import json
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import structlog
+
+from gridfleet.analysis.invariants import Violation
+from gridfleet.analysis.run_db import ADD_NOTICE, NOTE_LEFT_OUT
+from gridfleet.analysis.verdict import FORGET_END, NOTE_END, End, end_note
+from gridfleet.common.clock import Mode, StoredClock
+from gridfleet.common.mqtt import Broker
+from gridfleet.common.store.connection import Connection, ThreadedConnection, is_busy
+
+RENEW_EVERY = 1.0
+"""Wall seconds."""
+
+_PATIENCE = 4.0
+"""Wall seconds to wait for the write lock: few, so that Ctrl-C works on a locked database."""
+
+_COUNT_RESTART = """
+    INSERT INTO member (name, restarts) VALUES (:name, 1)
+    ON CONFLICT (name) DO UPDATE SET restarts = restarts + 1
+"""
+
+
+class ClockLease:
+    """Only `claim` and `announce` fail on a locked database. A lease lapses by itself."""
+
+    def __init__(self, connection: Connection, until: int) -> None:
+        self._connection = connection
+        self._clock = StoredClock(until)
+        self._changes = -1
+        self._last_change = 0
+        self._locked = False
+        self._unwritten: list[tuple[str, dict[str, object]]] = []
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, path: Path, until: int) -> AsyncIterator["ClockLease"]:
+        async with ThreadedConnection.open(path, _PATIENCE) as connection:
+            yield cls(connection, until)
+
+    async def claim(self, mode: Mode) -> None:
+        async with self._writing():
+            await self._clock.claim(self._connection, mode)
+            await self._connection.execute(FORGET_END)
+
+    async def announce(self, broker: Broker) -> None:
+        """Tell other processes where the fleet listens."""
+        async with self._writing():
+            await self._connection.execute(
+                "UPDATE clock SET broker = ? WHERE pid = ?", [str(broker), os.getpid()]
+            )
+
+    def note_restart(self, name: str) -> None:
+        """Like a notice, it is stored with the next write that gets through."""
+        self._unwritten.append((_COUNT_RESTART, {"name": name}))
+
+    def note_left_out(self, daemons: list[str]) -> None:
+        self._unwritten.append((NOTE_LEFT_OUT, {"names": json.dumps(daemons)}))
+
+    def note_end(self, end: End, violations: Sequence[Violation]) -> None:
+        self._unwritten.append((NOTE_END, end_note(end, violations)))
+
+    def note(self, notice: str) -> None:
+        self._unwritten.append((ADD_NOTICE, {"text": notice}))
+
+    async def renew(self, speed: float, *, head_start: float = 0) -> None:
+        """At speed 0 the clock stays at rest."""
+        with self._unless_locked():
+            async with self._writing():
+                await self._clock.renew(self._connection, speed, head_start=head_start)
+
+    async def halt(self) -> None:
+        with self._unless_locked():
+            async with self._writing():
+                await self._clock.halt(self._connection)
+
+    async def release(self, *, at_last_change: bool = False) -> None:
+        """`at_last_change` leaves out the idle time that it took to see that the run was over."""
+        with self._unless_locked():
+            async with self._writing():
+                if at_last_change:
+                    self._clock.now = self._last_change
+                await self._clock.halt(self._connection)
+                await self._clock.release(self._connection)
+
+    @contextmanager
+    def _unless_locked(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if not is_busy(error):
+                raise
+            if not self._locked:
+                structlog.get_logger().warning("the database is locked; the fleet waits for it")
+            self._locked = True
+        else:
+            if self._locked:
+                structlog.get_logger().warning("the database is free again")
+            self._locked = False
+
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
+        async with self._connection.transaction():
+            await self._clock.read(self._connection)
+            clock_state, notes = self._clock.clock_state, self._unwritten.copy()
+            if clock_state.changes != self._changes:  # then a change was the last to write `seen`
+                self._changes, self._last_change = clock_state.changes, clock_state.seen
+            for statement, parameters in notes:
+                await self._connection.execute(statement, parameters)
+            yield
+        del self._unwritten[: len(notes)]

@@ -1,0 +1,235 @@
+"""Runs the whole fleet in one process, on virtual time.
+
+Each commit stores a checkpoint of what otherwise lives in memory. So a soak that is stopped or
+killed, and then resumed, has the history of one that was not.
+"""
+
+import asyncio
+import json
+import sqlite3
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from gridfleet.analysis import history, invariants
+from gridfleet.analysis.run_db import NOTE_LEFT_OUT, RunDatabase
+from gridfleet.analysis.verdict import FORGET_END, NOTE_END, End, end_note, finished
+from gridfleet.common.bus import Bus
+from gridfleet.common.clock import LEASE, Mode, StoredClock
+from gridfleet.common.loop import Component, serve
+from gridfleet.common.session import Hook, Runtime
+from gridfleet.common.store import schema
+from gridfleet.common.store.connection import InlineConnection
+from gridfleet.common.units import NEVER
+from gridfleet.common.virtual_clock import Booking, Schedule, VirtualClock, VirtualTimer
+from gridfleet.core.actions import SETTING_CHANGED
+from gridfleet.daemons import SERVICES
+from gridfleet.run import components, diracx_forwarder
+from gridfleet.run.cycle_log import LoggedDaemon, Segment
+from gridfleet.settings.faults import FaultKind
+
+_GLANCE = 0.2
+_COMMIT_EVERY = 1.0
+_WORK_PER_COMMIT = 50
+"""A slow commit is followed by so many times as much work, as far as the lease allows."""
+_CHECK_GROWTH = 1.25
+"""A check reads all history. Spaced like this, they cost about five final checks together."""
+
+
+class Checkpoint(BaseModel):
+    """A soak between two turns. Members go by their names, and a duplicate by "NAME twin"."""
+
+    now: int
+    """What the stored clock showed. Once that has moved, the checkpoint is of no use."""
+    version: tuple[int, ...] = ()
+    """Tells whether anyone else has changed the database since."""
+    changes: int = 0
+    last_change: int
+    last_turn: tuple[int, int]
+    bookings: dict[str, Booking] = {}
+    paused_cycles: dict[str, list[Segment]] = {}
+
+
+class Soak:
+    def __init__(
+        self,
+        run_db: RunDatabase,
+        *,
+        until: int | None = None,
+        without: Collection[str] = (),
+        hook: Hook | None = None,
+        fail_fast: bool = False,
+    ) -> None:
+        diracx_forwarder.refuse_in_a_soak(run_db.scenario)
+        run_db.require_plugins()
+        self._run_db = run_db
+        self._hook = hook
+        self._check_at = 0.0
+        self._violations: list[invariants.Violation] = []
+        self._daemons = components.enabled(run_db.scenario, without)
+        self._left_out = [components.known_name(n, run_db.scenario.daemon_names) for n in without]
+        self._connection = InlineConnection(run_db.db)
+        self._stored = StoredClock()
+        self.clock = VirtualClock(run_db.clock_state.now())
+        self.until = components.time_limit(run_db.scenario, until, self.clock.now)
+        self._runtime = Runtime(
+            self._connection, self.clock, Bus(), self._check if fail_fast else hook
+        )
+        self._schedule = Schedule(self.clock, self.until, polling=not run_db.scenario.bus.enabled)
+        self._timers: dict[str, VirtualTimer] = {}
+        self._logged: dict[str, LoggedDaemon] = {}
+
+    def stop(self) -> None:
+        """End the run when the current turn is over."""
+        self._schedule.stopped = True
+
+    async def run(self, glance: Callable[[], None] = lambda: None) -> None:
+        """`glance` is called a few times a wall second, between two cycles."""
+        self._run_db.clock_state.require_stopped("soak this database")
+        async with self._connection.transaction():
+            await self._stored.read(self._connection)
+            await self._stored.claim(self._connection, Mode.SOAK)
+            await self._connection.execute(NOTE_LEFT_OUT, {"names": json.dumps(self._left_out)})
+            await self._connection.execute(FORGET_END)
+        tasks = await self._start()
+        try:
+            with schema.room_for(self._run_db.db, sum(self._run_db.scenario.farm.values())):
+                await self._watch(tasks, glance)
+        except sqlite3.OperationalError:
+            await self._abandon()
+            raise
+        except BaseException:
+            await self._commit(End.STOPPED)
+            raise
+        else:
+            await self._commit(self._settle_clock())
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _check(self, point: str) -> None:
+        """Goes by the count of changes, so that every replay stops after the same cycle."""
+        if self.clock.changes > self._check_at and not self._violations:
+            self._check_at = self.clock.changes * _CHECK_GROWTH
+            self._violations = invariants.verify(self._run_db, at_rest=False)
+            if self._violations:
+                self.stop()
+        if self._hook:
+            await self._hook(point)
+
+    async def _start(self) -> list[asyncio.Task[None]]:
+        scenario, loops = self._run_db.scenario, []
+        checkpoint = self._stored_checkpoint()
+        self._schedule.last_turn = checkpoint.last_turn
+        self.clock.changes, self.clock.last_change = checkpoint.changes, checkpoint.last_change
+        factory = components.ComponentFactory(self._run_db, self._runtime)
+        self._runtime.bus.subscribe([SETTING_CHANGED], factory.catch_up)  # no one else can write
+        twins = components.twins(scenario, self._daemons)
+        for name in (*SERVICES, *self._daemons):
+            for twin in (False, True) if name in twins else (False,):
+                loops.append(await self._enlist(factory, checkpoint, name, twin=twin))
+        if checkpoint.version != self._version():
+            await self._announce_outside_change()
+        return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
+
+    async def _enlist(
+        self, factory: components.ComponentFactory, checkpoint: Checkpoint, name: str, *, twin: bool
+    ) -> tuple[Component, VirtualTimer]:
+        scenario, label = self._run_db.scenario, components.label(name, twin=twin)
+        interval, booking = components.interval(scenario, name), checkpoint.bookings.get(label)
+        timer = self._timers[label] = self._schedule.timer(interval, booking)
+        pauses = any(fault.aims_at(name) for fault in scenario.faults_of(FaultKind.PAUSE))
+        if name in SERVICES or not pauses:
+            return await factory.enlist(name, timer, twin=twin), timer
+        log = checkpoint.paused_cycles.get(label, [])
+        logged = self._logged[label] = LoggedDaemon(factory, timer, log)
+        return logged.wrap(await factory.enlist(name, logged, twin=twin)), timer
+
+    async def _announce_outside_change(self) -> None:
+        """Every daemon listens for a new setting, and faults on messages apply to this one too."""
+        await self.clock.note_change(self._connection)
+        self._runtime.bus.publish({SETTING_CHANGED.topic: 1}, self.clock.now)
+        for name in SERVICES:
+            self._timers[name].wake()
+
+    async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:
+        commit_at, over = 0.0, asyncio.ensure_future(self._schedule.over.wait())
+        try:
+            while not over.done():
+                if (began := time.monotonic()) > commit_at:
+                    await self._commit()
+                    work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
+                    commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
+                done, _ = await asyncio.wait(
+                    [over, *tasks], timeout=_GLANCE, return_when=asyncio.FIRST_COMPLETED
+                )
+                for task in done:
+                    task.result()
+                if self._run_db.moved:
+                    self.stop()
+                glance()
+        finally:
+            over.cancel()
+
+    def _settle_clock(self) -> End:
+        """Idle cycles after the last change are not part of the run."""
+        done = finished(self._run_db.db)
+        if done or self._schedule.exhausted:
+            self.clock.now = self.clock.last_change
+            return End.FINISHED if done else End.STUCK
+        if self._schedule.stopped:
+            return End.STOPPED
+        self.clock.now = max(self.clock.now, self.until)
+        return End.LIMIT
+
+    async def _commit(self, end: End | None = None) -> None:
+        """Make all so far durable, with its time and its checkpoint. An end frees the clock."""
+        connection, stored = self._connection, self._stored
+        async with connection.transaction():
+            await stored.read(connection)
+            stored.now = self.clock.now
+            await stored.renew(connection, speed=0)
+            checkpoint = self._checkpoint().model_dump_json()
+            await connection.execute("REPLACE INTO meta VALUES ('checkpoint', ?)", [checkpoint])
+            if end:
+                await connection.execute(NOTE_END, end_note(end, self._violations))
+                await stored.release(connection)
+        connection.flush()
+
+    async def _abandon(self) -> None:
+        """Go back to the last commit, since the disk has cut a cycle short."""
+        db = self._run_db.db
+        with suppress(sqlite3.OperationalError):  # then the lease lapses by itself
+            db.rollback()
+            await self._stored.release(InlineConnection(db))
+
+    def _checkpoint(self) -> Checkpoint:
+        schedule, now = self._schedule, self.clock.now
+        checkpoint = Checkpoint(
+            now=now,
+            changes=self.clock.changes,
+            last_change=self.clock.last_change,
+            last_turn=min(schedule.last_turn, (now, NEVER)),
+        )
+        if not (schedule.in_turn or schedule.exhausted):  # else every member starts afresh
+            checkpoint.version = self._version()
+            checkpoint.bookings = {
+                label: timer.booking for label, timer in self._timers.items() if timer.booked
+            }
+            checkpoint.paused_cycles = {label: each.log for label, each in self._logged.items()}
+        return checkpoint
+
+    def _stored_checkpoint(self) -> Checkpoint:
+        now = self.clock.now
+        for (text,) in self._run_db.db.execute("SELECT value FROM meta WHERE name = 'checkpoint'"):
+            if (checkpoint := Checkpoint.model_validate_json(text)).now == now:
+                return checkpoint
+        return Checkpoint(now=now, version=self._version(), last_change=now, last_turn=(now, -1))
+
+    def _version(self) -> tuple[int, ...]:
+        run_db = self._run_db
+        ((plugins,),) = run_db.db.execute("SELECT count(*) FROM plugin")
+        return run_db.clock_state.changes, history.length(run_db.db), plugins

@@ -1,0 +1,319 @@
+"""What a scenario's keys must satisfy together. For keys without effect, see unused.py."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from gridfleet.analysis.expectations import Expectation
+from gridfleet.analysis.metrics import Metric
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
+from gridfleet.common.units import spell_duration
+from gridfleet.core import requests, resubmissions
+from gridfleet.core.actions import Action, Command
+from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
+from gridfleet.core.plans import RequestPlan
+from gridfleet.scenario.faults import check_fault
+from gridfleet.scenario.retries import check_overrides
+from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.size import size_of
+from gridfleet.scenario.tables import BadKey, label
+from gridfleet.settings.work import (
+    KINDS,
+    Algorithm,
+    AnyWork,
+    Cost,
+    JobSpec,
+    JobWork,
+    Processing,
+    RequestSpec,
+    Spacing,
+    StorageType,
+    TaskSpec,
+    TransferSpec,
+)
+
+MAX_WORK = 20_000_000
+"""Jobs, transfers and files in one scenario: about ten days of CMS."""
+
+_SIZED_BY = {
+    "lumis_per_job": Algorithm.LUMI_BASED,
+    "files_per_job": Algorithm.FILE_BASED,
+}
+
+
+def check(scenario: Scenario) -> None:
+    work = [(f"{kind}.{entry.name}", entry) for kind in KINDS for entry in getattr(scenario, kind)]
+    _check_names(scenario)
+    total = 0
+    for where, entry in work:
+        check_work(scenario, entry, where)
+        total += size_of(scenario, entry)
+        if total > MAX_WORK:
+            raise BadKey(
+                where, f"brings the scenario past the limit of {MAX_WORK:,} jobs and files"
+            )
+    _check_resubmissions(scenario)
+    for i, action in enumerate(scenario.actions):
+        _check_action(scenario, action, f"actions.{label(dict(action), i)}")
+    _check_slots(scenario, work)
+    check_overrides(scenario)
+    for fault in scenario.faults:
+        check_fault(scenario, fault)
+    for text in scenario.expect:
+        _check_expectation(scenario, text)
+
+
+def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:
+    """The checks of one entry, which also hold for work that is submitted to a running fleet."""
+    for key, problem in _problems(scenario, entry):
+        raise BadKey(f"{where}.{key}", problem)
+    check_attempts(scenario, entry, where)
+
+
+def check_attempts(scenario: Scenario, entry: AnyWork, where: str) -> None:
+    """That the retry policies allow the attempt it starts on. Only this can change in mid-run."""
+    for attempt, state in _starts(entry):
+        of = state.machine.entity
+        most = getattr(scenario.retry, of).max_attempts
+        needed = attempt + 1 if state is state.machine.cooloff else attempt
+        if needed > most:
+            problem = f"{state.label} on attempt {attempt} needs {needed} attempts"
+            raise BadKey(f"{where}.attempt", f"{problem}, but retry.{of}.max_attempts is {most}")
+
+
+def _starts(entry: AnyWork) -> Iterator[tuple[int, State]]:
+    """The attempt and the state in which it starts each entity that has a retry policy."""
+    match entry:
+        case TransferSpec(publication=str(publication)):
+            yield entry.attempt, Publication.labelled(publication)
+        case TransferSpec():
+            yield entry.attempt, Transfer.labelled(entry.state)
+        case TaskSpec():
+            yield entry.attempt, Node.labelled(entry.state)
+            if entry.transfer_state:
+                yield 1, Transfer.labelled(entry.transfer_state)
+
+
+Problems = Iterator[tuple[str, str]]
+
+
+def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
+    if entry.rate is None and entry.lasts is not None:
+        yield "for", "needs a rate"
+    if entry.rate is None and entry.arrivals is not Spacing.EVEN:
+        yield "arrivals", "needs a rate"
+    if entry.rate and entry.lasts is None and entry.count is None and scenario.until is None:
+        yield "rate", "this stream never ends; give it for or count, or give the scenario until"
+    ends = entry.lasts is None and entry.count is None and scenario.until
+    if entry.rate and (entry.lasts == 0 or (ends and ends <= entry.at)):
+        yield "rate", "this stream ends before it begins"
+    if isinstance(entry, JobWork):
+        if both := set(entry.site_whitelist).intersection(entry.site_blacklist):
+            yield "site_blacklist", f"{min(both)} is in the whitelist too"
+        queues = [queue.name for queue in scenario.queues]
+        if queues and entry.queue != "default":
+            yield from _unknown("queue", entry.queue, queues)
+    match entry:
+        case TransferSpec():
+            if entry.publication and (entry.state != Transfer.DONE.label or not entry.publish):
+                yield "publication", 'needs state = "DONE" and publish = true'
+        case JobSpec():
+            if not entry.submit and entry.state != Job.CREATED.label:
+                yield "submit", "is only for jobs that start CREATED"
+            yield from _external_problems(entry)
+            yield from _job_problems(entry, "state", Job.labelled(entry.state))
+        case TaskSpec():
+            yield from _task_problems(entry)
+        case RequestSpec():
+            yield from _request_problems(scenario, entry)
+
+
+def _unknown(key: str, name: str, known: Collection[str], kind: str = "") -> Problems:
+    if name not in known:
+        yield key, f"unknown {kind or key} {name!r}; {suggest(name, known)}"
+
+
+def _job_problems(spec: JobSpec | TaskSpec, key: str, state: Job) -> Problems:
+    if state is Job.STAGING and all(file.type is not StorageType.HPSS for file in spec.inputs):
+        yield key, 'a STAGING job needs an input on tape: inputs = [{ type = "HPSS" }]'
+    if state in IN_A_SLOT and (spec.at or spec.rate):
+        yield key, f"a job can start {state.label} only at time 0, when a slot is sure to be free"
+
+
+def _external_problems(spec: JobSpec) -> Problems:
+    if spec.stall_timers and not spec.external:
+        yield "stall_timers", "needs external = true; other jobs always have them"
+    if spec.external and spec.local:
+        yield "external", "a local job reports nothing to DIRAC, so no wrapper could run it"
+    if spec.external and spec.state != Job.CREATED.label:
+        yield "state", "an external job starts CREATED, and its wrapper's reports move it on"
+
+
+def _task_problems(spec: TaskSpec) -> Problems:
+    state = Node.labelled(spec.state)
+    if spec.release_every and state is not Node.UNSUBMITTED:
+        yield "release_every", "is only for nodes that start UNSUBMITTED"
+    if spec.job_state and state is not Node.RUNNING:
+        yield "job_state", 'needs state = "RUNNING"'
+    if spec.job_state:
+        yield from _job_problems(spec, "job_state", Job.labelled(spec.job_state))
+    if spec.transfer_state and state is not Node.TRANSFERRING:
+        yield "transfer_state", 'needs state = "TRANSFERRING"'
+    if state in (Node.DEFERRED, Node.TRANSFERRING) and not spec.outputs_per_job:
+        yield "state", f"a {state.label} node needs an output"
+
+
+def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
+    if spec.resubmits:
+        for key in sorted(resubmissions.INHERITED & spec.model_fields_set):
+            hint = f"; to change it, give costs = [{{ {key} = ... }}]"
+            problem = "a Resubmission takes this from its original"
+            yield key, problem + hint if key in Cost.model_fields else problem
+        if any(not (cost.time_per_event or cost.cores) for cost in spec.costs):
+            yield "costs", "each needs time_per_event or cores"
+        if Request.labelled(spec.state) > Request.STAGED:
+            yield "state", "a Resubmission can start no later than staged"
+    elif spec.initial_task:
+        yield "initial_task", "needs resubmits"
+    elif spec.costs:
+        yield "costs", "needs resubmits"
+    if spec.input_dataset:
+        if spec.events is not None:
+            yield "events", "give either events or input_dataset"
+        names = [dataset.name for dataset in scenario.datasets]
+        yield from _unknown("input_dataset", spec.input_dataset, names, "dataset")
+    if spec.campaign:
+        yield from _unknown("campaign", spec.campaign, [each.name for each in scenario.campaigns])
+    if not spec.resubmits:
+        yield from _splitting_problems(spec, "", has_input=bool(spec.input_dataset))
+        for step in spec.chain:
+            yield from _splitting_problems(step, f"chain.{step.name}.", has_input=True)
+    steps = [spec.task]
+    for step in spec.chain:
+        if step.input:
+            yield from _unknown(f"chain.{step.name}.input", step.input, steps, "earlier task")
+        if step.name in steps:
+            yield f"chain.{step.name}", "two tasks have this name"
+        steps.append(step.name)
+
+
+def _splitting_problems(step: Processing, prefix: str, *, has_input: bool) -> Problems:
+    """A size of job that the algorithm would not look at. A stated algorithm is taken as meant."""
+    for key, algorithm in _SIZED_BY.items():
+        if key in step.model_fields_set and not (
+            has_input and "splitting" in step.model_fields_set
+        ):
+            yield prefix + key, f'needs input, and splitting = "{algorithm}"'
+    if "runs" in step.model_fields_set and not has_input:
+        yield prefix + "runs", "needs input"
+
+
+def _check_slots(scenario: Scenario, work: Sequence[tuple[str, AnyWork]]) -> None:
+    taken: Counter[tuple[str, ...]] = Counter()
+    for where, entry in work:
+        if isinstance(entry, JobSpec | TaskSpec) and starts_in_a_slot(entry):
+            sites = tuple(scenario.eligible(entry.site_whitelist, entry.site_blacklist))
+            count = 1 if entry.count is None else entry.count
+            taken[sites] += count * (entry.jobs if isinstance(entry, TaskSpec) else 1)
+            if taken[sites] > (slots := sum(scenario.farm[site] for site in sites)):
+                raise BadKey(where, f"{taken[sites]} jobs start in a slot, and there are {slots}")
+
+
+def _check_resubmissions(scenario: Scenario) -> None:
+    plans: dict[str, RequestPlan] = {}
+    for place, spec in enumerate(scenario.requests):
+        if not spec.resubmits:
+            continue
+        where, earlier = f"requests.{spec.name}", scenario.requests[:place]
+        original, problem = _entry_of(spec.resubmits, earlier), f"its original {spec.resubmits!r}"
+        if original is None:
+            hint = suggest(spec.resubmits, [request.name for request in earlier])
+            raise BadKey(f"{where}.resubmits", f"{problem} is not declared before it; {hint}")
+        if original.rate or original.at > spec.at:
+            raise BadKey(f"{where}.resubmits", f"{problem} must have arrived before it")
+        plan = plans.get(original.name) or scenario.plan(original)
+        try:
+            plans[spec.name] = resubmissions.complete(scenario.plan(spec), plan)
+        except resubmissions.UnknownTask as error:
+            raise BadKey(f"{where}.{error.key}", str(error)) from None
+
+
+def _entry_of(id_: str, entries: Sequence[RequestSpec]) -> RequestSpec | None:
+    return next((entry for entry in entries if entry.makes(id_)), None)
+
+
+def _check_names(scenario: Scenario) -> None:
+    """Ids are made by adding to names, so no name may begin another's ids."""
+    kinds = {entry.name: kind for kind in KINDS for entry in getattr(scenario, kind)}
+    for kind in KINDS:
+        for entry in getattr(scenario, kind):
+            stems = (entry.name[:i] for i, letter in enumerate(entry.name) if letter == "/")
+            if clash := next((stem for stem in stems if stem in kinds), None):
+                raise BadKey(f"{kind}.{entry.name}", f"this name could be an id of {clash!r}")
+    request_names = {request.name for request in scenario.requests}
+    for task in scenario.tasks:
+        if task.name in request_names:
+            raise BadKey(f"tasks.{task.name}", "a request has this name too")
+
+
+def _check_action(scenario: Scenario, action: Action, where: str) -> None:
+    for key, problem in _action_problems(scenario, action):
+        raise BadKey(f"{where}.{key}" if key else where, problem)
+
+
+def _action_problems(scenario: Scenario, action: Action) -> Problems:
+    if action.set:
+        return  # see changes.py
+    if sum(map(bool, (action.request, action.task, action.job))) != 1:
+        yield "", "name one request, task or job"
+    if action.request:
+        if action.command or not (action.status or action.edits):
+            yield "", "for a request, give a status, a priority or site lists"
+        if action.status and Request.labelled(action.status) not in requests.BY_A_PERSON:
+            choices = ", ".join(status.label for status in requests.BY_A_PERSON)
+            yield "status", f"a person can only set {choices}"
+    elif action.status or action.edits or not action.command:
+        yield "", "for a task or a job, give a command and nothing else"
+    elif action.task and action.command is not Command.KILL:
+        yield "command", "a task can only be killed"
+    for key, entries in (("request", scenario.requests), ("task", scenario.tasks)):
+        id_ = getattr(action, key)
+        if id_ and not any(entry.makes(id_) for entry in entries):
+            yield from _unknown(key, id_, [entry.id_of(1) for entry in entries])
+    id_ = action.request or action.task or action.job or ""
+    for entry in (*scenario.requests, *scenario.tasks, *scenario.jobs):
+        if entry.makes(id_) and action.at < entry.at:
+            yield "at", f"{id_!r} arrives only at {spell_duration(entry.at)}"
+    if action.job and not any(entry.makes(action.job) for entry in scenario.jobs):
+        parents = (*scenario.requests, *scenario.tasks)
+        if not any(action.job.startswith(f"{entry.name}/") for entry in parents):
+            yield from _unknown("job", action.job, [entry.id_of(1) for entry in scenario.jobs])
+
+
+def _check_expectation(scenario: Scenario, text: str) -> None:
+    try:
+        metric = Expectation.parse(text).metric
+    except BadInput as error:
+        raise BadKey("expect", str(error)) from None
+    for problem in misspelt_filters(scenario, metric):
+        raise BadKey("expect", f"{text!r}: {problem}")
+
+
+def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
+    """One would select nothing, and `== 0` would pass for the wrong reason."""
+    work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
+    sites = {site.name for site in scenario.sites}
+    sites |= {
+        getattr(entry, end, None) or "" for entry in work for end in ("source", "destination")
+    }
+    for key, value in metric.filters:
+        if key in ("task", "request"):
+            entries = work if key == "task" else scenario.requests
+            known = {entry.name for entry in entries}
+            if any(value.startswith(f"{name}/") for name in known):
+                continue
+        elif key in ("user", "team", "queue"):
+            known = {getattr(entry, key) for entry in work if hasattr(entry, key)}
+        else:
+            known = sites - {""}
+        yield from (problem for _, problem in _unknown(key, value, sorted(known)))

@@ -1,0 +1,137 @@
+"""What each kind of fault may be aimed at, and which keys it takes."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from gridfleet.common.errors import suggest
+from gridfleet.common.units import NEVER
+from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.tables import BadKey
+from gridfleet.services.grid import SERVICES
+from gridfleet.services.service import REPLY
+from gridfleet.settings.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, TargetEntity
+
+_SERVICES = tuple(service.name for service in SERVICES)
+_TRAFFIC = (MESSAGES, REPORTS)
+_ALWAYS = {"name", "kind", "target", "at"}
+
+
+class _Aim(Enum):
+    SITE = "a site"
+    LINK = "a site or a link"
+    WORD = "one of its words"
+    NAME = "a name from the scenario"
+
+
+class _Form(NamedTuple):
+    aim: _Aim
+    keys: str
+    words: tuple[str, ...] = ()
+    daemons: bool = False
+    """Whether each daemon's name is one of its words too."""
+
+
+FORMS = {
+    FaultKind.OUTAGE: _Form(_Aim.LINK, "duration effect affects error", _SERVICES),
+    FaultKind.STORAGE_FULL: _Form(_Aim.SITE, "duration error"),
+    FaultKind.SLOW_LINK: _Form(_Aim.LINK, "duration rate factor"),
+    FaultKind.LOST_FILE: _Form(_Aim.NAME, "files"),
+    FaultKind.POISON: _Form(_Aim.NAME, "duration rate entity error"),
+    FaultKind.FALSE_FAILURE: _Form(_Aim.LINK, "duration rate"),
+    FaultKind.LOST_REPLY: _Form(_Aim.WORD, "duration rate point", ("*", *_SERVICES)),
+    FaultKind.FAILED_CANCEL: _Form(_Aim.WORD, "duration rate", ("*", "fts", "condor")),
+    FaultKind.CRASH: _Form(_Aim.WORD, "duration rate point delay", ("*",), daemons=True),
+    FaultKind.PAUSE: _Form(_Aim.WORD, "duration rate point delay", ("*",), daemons=True),
+    FaultKind.DOWN: _Form(_Aim.WORD, "duration", ("*",), daemons=True),
+    FaultKind.DUPLICATE: _Form(_Aim.WORD, "duration rate delay", ("*", *_TRAFFIC), daemons=True),
+    FaultKind.DROP: _Form(_Aim.WORD, "duration rate", _TRAFFIC),
+    FaultKind.DELAY: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
+    FaultKind.REORDER: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
+}
+
+
+def settle_target(
+    fault: Fault, where: str, site: Callable[[str, str], str], daemons: Sequence[str]
+) -> str:
+    """The target as the rest of the scenario spells it. `site` does that for a site's name."""
+    form, at, word = FORMS[fault.kind], f"{where}.target", fault.target.lower()
+    words = (*form.words, *daemons) if form.daemons else form.words
+    if word in words:
+        return word
+    if form.aim is _Aim.WORD:
+        hint = suggest(word, words)
+        raise BadKey(at, f"{fault.target!r} is no target for a {fault.kind}; {hint}")
+    if form.aim is _Aim.NAME or word == "*":
+        return fault.target
+    if word in daemons:
+        raise BadKey(at, f'{word} is a daemon; to take it away, say kind = "down"')
+    if fault.link and form.aim is _Aim.LINK:
+        return "->".join(end if end == "*" else site(end, at) for end in fault.link)
+    return site(fault.target, at)
+
+
+def check_fault(scenario: Scenario, fault: Fault) -> None:
+    where, keys = f"faults.{fault.name}", set(FORMS[fault.kind].keys.split())
+    if fault.kind is FaultKind.DUPLICATE and fault.target not in _TRAFFIC:
+        keys -= {"rate", "delay"}
+    if fault.target in _SERVICES or fault.link:
+        keys.discard("affects")
+    if fault.effect is Effect.HANG or fault.entity is TargetEntity.PUBLICATION:
+        keys.discard("error")
+    given = {key for key in fault.model_fields_set if key != "duration" or fault.duration != NEVER}
+    for key in sorted(given - keys - _ALWAYS):
+        raise BadKey(f"{where}.{key}", f"has no effect on this {fault.kind} of {fault.target}")
+    if fault.affects == ():
+        raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
+    stops_a_cycle = fault.kind in (FaultKind.CRASH, FaultKind.LOST_REPLY)
+    certain = fault.rate == 1 or (fault.kind is FaultKind.FAILED_CANCEL and fault.rate is None)
+    if (stops_a_cycle or fault.kind is FaultKind.FAILED_CANCEL) and certain and fault.end == NEVER:
+        raise BadKey(where, "would be tried again for ever; give it a duration or a rate below 1")
+    if fault.target == MESSAGES and not scenario.bus.enabled:
+        raise BadKey(f"{where}.target", "there are no messages when bus.enabled = false")
+    if fault.entity is TargetEntity.JOB and fault.error and not _is_exit_code(fault.error):
+        raise BadKey(f"{where}.error", 'for a job this is an exit code, such as "8021"')
+    if FORMS[fault.kind].aim is _Aim.NAME and fault.target != "*":
+        _check_name(scenario, fault, f"{where}.target")
+    if fault.point:
+        _check_point(scenario, fault, fault.point)
+
+
+def _check_point(scenario: Scenario, fault: Fault, point: str) -> None:
+    lost_reply = fault.kind is FaultKind.LOST_REPLY
+    names = [name for name in scenario.daemon_names if lost_reply or fault.aims_at(name)]
+    daemons = list(map(scenario.daemon, names))
+    known = [each for daemon in daemons for each in (*daemon.points(), *daemon.unsafe_steps)]
+    if lost_reply:
+        calls = (each.removesuffix(REPLY) for each in known if each.endswith(REPLY))
+        known = [call for call in calls if fault.aims_at(call.partition(".")[0])]
+    elif any(daemon.steps is None for daemon in daemons):
+        return  # only the run can tell, and its summary names a fault that has not struck
+    if point not in known:
+        kind = "call" if lost_reply else "point"
+        whose = "" if fault.target == "*" else f" of {fault.target}"
+        problem = f"{point!r} is no {kind}{whose}; {suggest(point, known)}"
+        raise BadKey(f"faults.{fault.name}.point", problem)
+
+
+def _is_exit_code(text: str) -> bool:
+    return text.isdecimal() and len(text) < 10 and int(text) > 0
+
+
+def _check_name(scenario: Scenario, fault: Fault, where: str) -> None:
+    if fault.kind is FaultKind.LOST_FILE:
+        victim: str = "dataset"
+        names = [dataset.name for dataset in scenario.datasets]
+        known = fault.target in names
+    else:
+        victim = fault.entity or TargetEntity.TRANSFER
+        bare = scenario.jobs if victim is TargetEntity.JOB else scenario.transfers
+        parents = [entry.name for entry in (*scenario.requests, *scenario.tasks)]
+        names = parents + [entry.name for entry in bare]
+        known = fault.target in names or any(entry.makes(fault.target) for entry in bare)
+        known = known or fault.target.startswith(tuple(f"{name}/" for name in parents))
+    if not known:
+        raise BadKey(
+            where, f"no {victim} is called {fault.target!r}; {suggest(fault.target, names)}"
+        )

@@ -1,0 +1,272 @@
+"""Condor: owns the slots, and what runs in them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from sqlite3 import Row
+from typing import NamedTuple
+
+from gridfleet.common.bus import Signal
+from gridfleet.common.errors import BadInput
+from gridfleet.common.store.transaction import IDS, Transaction
+from gridfleet.common.units import NEVER
+from gridfleet.services.hpss import Hpss
+from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read_ad
+from gridfleet.services.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
+from gridfleet.services.rucio import Rucio
+from gridfleet.services.sampling import replaying
+from gridfleet.services.service import Service
+from gridfleet.services.storage import reading
+from gridfleet.settings.faults import Outages, SiteResource
+
+PROGRESS = Signal("condor/progress")
+LOST = Signal("condor/lost")
+
+Run = tuple[int, int]
+"""A job and its attempt: the key by which Condor knows a run."""
+
+_RUN = "job = ?1 AND attempt = ?2"
+_NEWS = "news <= :now"
+_LOST = "lost <= :now AND +news IS NULL"  # after the wrapper has told what came before
+_LOSSES = f"""
+    SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST} ORDER BY lost, id
+"""
+_ENDED = f"""
+    SELECT site, ends FROM condor_run WHERE phase = {BUSY} AND ends <= :now ORDER BY ends, id
+"""
+_RUNS = """
+    json_each(:runs) wanted CROSS JOIN condor_run r
+    ON r.job = json_extract(wanted.value, '$[0]') AND r.attempt = json_extract(wanted.value, '$[1]')
+"""
+_TIMES = " ".join(f"WHEN {milestone} THEN {milestone.name}" for milestone in Milestone)
+_PASSED = f"""
+    WITH milestones (milestone) AS (VALUES {", ".join(f"({each})" for each in Milestone)})
+    SELECT job, attempt, id, milestone, CASE milestone {_TIMES} END AS at,
+           site, ending, failover, detail, exit_code, cut
+    FROM condor_run CROSS JOIN milestones
+    WHERE {_NEWS} AND milestone > relayed AND at <= :now
+    ORDER BY news, id, milestone
+"""
+_MARK_RELAYED = f"""
+    UPDATE condor_run
+    SET relayed = :reached, news = CASE
+        WHEN :reached < {Milestone.IMPORTED} AND imported IS NOT NULL THEN imported
+        WHEN :reached < {Milestone.EXECUTED} AND executed IS NOT NULL THEN executed
+        WHEN :reached < {Milestone.ENDS} THEN ends END
+    WHERE id IN {IDS} AND relayed < :reached AND +news IS NOT NULL
+"""
+_IDLE_SINCE = f"""
+    SELECT min((
+        SELECT queued FROM condor_run WHERE phase = {IDLE} AND cluster = c.id ORDER BY id LIMIT 1))
+    FROM condor_cluster c WHERE idle > 0
+"""
+_USAGE = f"""
+    SELECT job, coalesce(sum(ends - started), 0), max(attempt),
+           iif(cut IS NULL, ends - imported, NULL)
+    FROM condor_run WHERE job IN {IDS} GROUP BY job
+"""
+"""SQLite takes the last column from the row that has the `max`."""
+
+
+class Usage(NamedTuple):
+    """The time that a job has used."""
+
+    in_slots: int = 0
+    """By all of its runs."""
+    reported: int | None = None
+    """By its last run, from the payload's start. None if that run left no job report."""
+
+
+class JobSubmission(NamedTuple):
+    job: int
+    attempt: int
+    ad: str
+    key: int
+    events: int
+    staged: str | None
+    """JSON: [file, attempt] of each HPSS request whose file must still be in the cache."""
+
+
+class Condor(Service):
+    name = "condor"
+    listens = (Signal("condor/scheduled"),)
+    NEXT_EVENT = f"""
+        SELECT min(ends) FROM condor_run WHERE phase = {BUSY}
+        UNION ALL SELECT min(news) FROM condor_run WHERE news > :now
+        UNION ALL SELECT min(reopens) FROM condor_site
+    """
+
+    async def cycle(self) -> int:
+        async with self.call("advance") as tx:
+            await self._announce(tx)  # milestones pass with time alone, and change no row
+            return await self.next_event(tx)
+
+    async def advance(self, tx: Transaction) -> None:
+        ended = await tx.rows(_ENDED)
+        if (
+            ended
+            or await tx.value("SELECT 1 FROM condor_site WHERE reopens <= :now")
+            or await self._next_expiry(tx) <= tx.now
+        ):
+            await self._negotiate(tx, ended, newcomers=False)
+
+    async def next_event(self, tx: Transaction) -> int:
+        return min(await super().next_event(tx), await self._next_expiry(tx))
+
+    async def submit(self, submissions: Sequence[JobSubmission]) -> None:
+        async with self.call("submit") as tx:
+            await self.enqueue(tx, submissions)
+
+    async def enqueue(self, tx: Transaction, submissions: Sequence[JobSubmission]) -> None:
+        await self.advance(tx)  # arriving work comes here directly, not through `call`
+        await self._insert(tx, submissions)
+        await self._negotiate(tx, [], newcomers=True)
+
+    async def adopt(self, tx: Transaction, job: JobSubmission, reached: Milestone, age: int) -> str:
+        """Put a job in a slot as if it had passed a milestone `age` ago, and return its site."""
+        ad = read_ad(job.ad)
+        busy = dict(map(tuple, await tx.rows("SELECT name, busy FROM condor_site")))
+        site = max(ad.sites, key=lambda s: self.scenario.farm[s] - busy.get(s, 0), default=None)
+        if site is None or busy.get(site, 0) >= self.scenario.farm[site]:
+            raise BadInput("more jobs start in a slot than their sites have slots")
+        rng = self.scenario.rng(job.key, job.attempt)
+        worker = await replaying(tx, self.scenario, self._workers[site], site, ad.payload, rng)
+        worker = await reading(tx, self.scenario, worker, site, ad, tx.now)
+        timeline = worker.resume(ad, job.events, rng, tx.now, reached, age)
+        await self._insert(tx, [job], idle=False)
+        run = await tx.value("SELECT max(id) FROM condor_run")
+        await start_runs(tx, [(run, site, timeline)])
+        await tx.execute(_MARK_RELAYED, ids=[run], reached=reached)
+        self.reschedule(tx)
+        await tx.execute(
+            """INSERT INTO condor_site VALUES (:site, 1, NULL)
+               ON CONFLICT (name) DO UPDATE SET busy = busy + 1""",
+            site=site,
+        )
+        return site
+
+    async def remove(self, runs: Sequence[Run]) -> None:
+        """End runs now. One that has not arrived yet is ended too, so that it never starts."""
+        async with self.call("remove") as tx:
+            await tx.execute_many(
+                f"""UPDATE condor_cluster SET idle = idle - 1
+                    WHERE id = (SELECT cluster FROM condor_run WHERE {_RUN} AND phase = {IDLE})""",
+                runs,
+            )
+            await tx.execute_many(
+                f"""INSERT INTO condor_run (job, attempt, phase, queued, ends, cut)
+                    VALUES (?1, ?2, {OVER}, ?3, ?3, '{Interruption.REMOVED}')
+                    ON CONFLICT (job, attempt) DO UPDATE
+                    SET phase = iif(phase = {IDLE}, {OVER}, phase), ends = ?3, cut = excluded.cut,
+                        imported = iif(imported <= ?3, imported, NULL),
+                        executed = iif(executed <= ?3, executed, NULL),
+                        exit_code = NULL, news = NULL, lost = NULL
+                    WHERE phase != {OVER}""",
+                [(*run, tx.now) for run in runs],
+            )
+            await self.advance(tx)
+
+    async def progress(self) -> list[Row]:
+        """Each `milestone` that a run has passed, and `at` what time, until it is acknowledged."""
+        async with self.call("progress") as tx:
+            return await tx.rows(_PASSED)
+
+    async def acknowledge_progress(self, passed: Sequence[Row]) -> None:
+        reached = defaultdict(list)
+        for each in passed:
+            reached[each["milestone"]].append(each["id"])
+        async with self.call("acknowledge_progress") as tx:
+            for milestone in sorted(reached, reverse=True):
+                await tx.execute(_MARK_RELAYED, ids=reached[milestone], reached=milestone)
+            self.reschedule(tx)
+
+    async def losses(self) -> list[Row]:
+        """The runs that were cut short from outside their wrapper, until they are acknowledged."""
+        async with self.call("losses") as tx:
+            return await tx.rows(_LOSSES)
+
+    async def acknowledge_losses(self, runs: Sequence[Run]) -> None:
+        async with self.call("acknowledge_losses") as tx:
+            await tx.execute_many(f"UPDATE condor_run SET lost = NULL WHERE {_RUN}", runs)
+
+    async def heartbeats(self, runs: Sequence[Run]) -> dict[Run, int]:
+        """When each run last sent a heartbeat; NEVER for one that ended, and so owes none.
+
+        Heartbeats are regular, so they are worked out when asked for instead of being stored.
+        """
+        period = self.scenario.grid.wrapper.heartbeat
+        beats = {}
+        async with self.call("heartbeats") as tx:
+            for run in await tx.rows(f"SELECT r.* FROM {_RUNS}", runs=json.dumps(runs)):
+                beats[run["job"], run["attempt"]] = _last_beat(run, tx.now, period)
+        return beats
+
+    async def usage(self, tx: Transaction, jobs: list[int]) -> dict[int, Usage]:
+        """Of jobs that have ended. One that never reached Condor is left out."""
+        rows = await tx.rows(_USAGE, ids=jobs)
+        return {job: Usage(in_slots, reported) for job, in_slots, _, reported in rows}
+
+    async def _next_expiry(self, tx: Transaction) -> int:
+        timeout = self.scenario.grid.condor.idle_timeout
+        since = await tx.value(_IDLE_SINCE) if timeout < NEVER else None
+        return NEVER if since is None else int(since) + timeout
+
+    async def _insert(
+        self, tx: Transaction, submissions: Sequence[JobSubmission], *, idle: bool = True
+    ) -> None:
+        clusters = {}
+        for ad in dict.fromkeys(job.ad for job in submissions):
+            await tx.insert("condor_cluster", [{"ad": ad}], if_new=True)
+            clusters[ad] = await tx.value("SELECT id FROM condor_cluster WHERE ad = :ad", ad=ad)
+        newest = await tx.value("SELECT coalesce(max(id), 0) FROM condor_run")
+        await tx.execute_many(
+            f"""INSERT OR IGNORE INTO condor_run
+                    (job, attempt, cluster, key, events, staged, queued, phase)
+                VALUES (?, ?, ?, ?, ?, ?, ?, {IDLE})""",
+            [(*job[:2], clusters[job.ad], *job[3:], tx.now) for job in submissions],
+        )
+        if idle:
+            added = "SELECT count(*), cluster FROM condor_run WHERE id > :id GROUP BY +cluster"
+            await tx.execute_many(
+                "UPDATE condor_cluster SET idle = idle + ? WHERE id = ?",
+                [tuple(row) for row in await tx.rows(added, id=newest)],
+            )
+
+    async def _negotiate(self, tx: Transaction, ended: list[Row], *, newcomers: bool) -> None:
+        hpss = Hpss(self.session, self.scenario)
+        await hpss.advance(tx)  # a match must see the cache as it was at that moment
+        if self.scenario.storage_outages:
+            await Rucio(self.session, self.scenario).advance(tx)  # and the replicas
+        await Negotiation(tx, self.scenario, self._workers, hpss).run(ended, newcomers=newcomers)
+        await self._announce(tx)
+        self.reschedule(tx)
+
+    async def _announce(self, tx: Transaction) -> None:
+        for condition, signal in ((_NEWS, PROGRESS), (_LOST, LOST)):
+            query = f"SELECT EXISTS (SELECT 1 FROM condor_run WHERE {condition})"
+            tx.announce(signal, await tx.value(query))
+
+    @cached_property
+    def _workers(self) -> dict[str, WorkerNode]:
+        grid, workers = self.scenario.grid, {}
+        for site in self.scenario.sites:
+            faults = [
+                f for f in self.scenario.faults if f.hits_site(site.name, SiteResource.COMPUTE)
+            ]
+            rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
+            workers[site.name] = WorkerNode(grid, rate, Outages(faults + self.own_faults()))
+        return workers
+
+
+def _last_beat(run: Row, now: int, period: int) -> int:
+    origin: int = run["started"]
+    alive: int = min(now, run["ends"] if run["ends"] is not None else now)
+    froze = run["silent_from"] is not None and run["silent_from"] <= alive
+    if froze and alive < run["silent_until"]:
+        alive = run["silent_from"]  # also if it has since been cut short: that is no sign of life
+    elif run["phase"] != BUSY or (run["ends"] >= NEVER and run["silent_from"] is None):
+        return NEVER  # it is over, or it hangs for ever and will never miss a beat
+    elif froze:
+        origin = run["silent_until"]
+    return alive - (alive - origin) % period

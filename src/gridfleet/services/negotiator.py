@@ -1,0 +1,201 @@
+"""Condor's matchmaking: slots go to idle jobs, at the exact times that they come free."""
+
+import heapq
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from sqlite3 import Row
+
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER
+from gridfleet.services.hpss import Hpss
+from gridfleet.services.job_run import Ad, Interruption, RunTimeline, WorkerNode, read_ad
+from gridfleet.services.sampling import replaying
+from gridfleet.services.storage import reading
+from gridfleet.settings.shared import SharedSettings
+
+IDLE, BUSY, OVER = range(3)
+
+_PAGE = 64
+_IDLE_JOBS = f"""
+    SELECT id, attempt, key, events, staged, queued FROM condor_run
+    WHERE phase = {IDLE} AND cluster = :cluster AND id > :after ORDER BY id LIMIT {_PAGE}
+"""
+_START = f"""
+    UPDATE condor_run
+    SET phase = {BUSY}, site = ?, started = ?, news = ?, imported = ?, executed = ?, ends = ?,
+        ending = ?, detail = ?, exit_code = ?, failover = ?, cut = ?, lost = ?,
+        silent_from = ?, silent_until = ?
+    WHERE id = ?
+"""
+_EXPIRE = f"""
+    UPDATE condor_run
+    SET phase = {OVER}, cut = '{Interruption.IDLE_TOO_LONG}', ends = ?1, lost = ?1, exit_code = ?2
+    WHERE id = ?3
+"""
+
+
+async def start_runs(tx: Transaction, runs: list[tuple[int, str, RunTimeline]]) -> None:
+    await tx.execute_many(
+        _START,
+        [
+            (
+                *(site, t.started, t.started, t.imported, t.executed, t.ends),
+                *(t.ending, t.detail, t.exit_code, t.failover, t.cut, t.ends if t.cut else None),
+                *(t.silent_from, t.silent_until, run),
+            )
+            for run, site, t in runs
+        ],
+    )
+
+
+@dataclass
+class _Cluster:
+    id: int
+    ad: Ad
+    idle: int
+    page: deque[Row] = field(default_factory=deque)
+
+    async def turn_page(self, tx: Transaction, after: int) -> None:
+        if self.idle and not self.page:
+            self.page.extend(await tx.rows(_IDLE_JOBS, cluster=self.id, after=after))
+
+    async def pop(self, tx: Transaction) -> Row:
+        """Take its oldest idle job."""
+        job = self.page.popleft()
+        self.idle -= 1
+        await self.turn_page(tx, job["id"])
+        return job
+
+
+class Negotiation:
+    """One pass, from the state in the tables up to now. Higher priority first, then the oldest."""
+
+    def __init__(
+        self,
+        tx: Transaction,
+        scenario: SharedSettings,
+        workers: Mapping[str, WorkerNode],
+        hpss: Hpss,
+    ) -> None:
+        self._tx = tx
+        self._scenario = scenario
+        self._workers = workers
+        self._hpss = hpss
+        self._events: list[tuple[int, str, int]] = []
+        """(time, site, slots freed)"""
+        self._free = dict(scenario.farm)
+        self._reopens: dict[str, int] = {}
+        self._clusters: list[_Cluster] = []
+        self._started: list[tuple[int, str, RunTimeline]] = []
+        self._expired: list[tuple[int, int, int]] = []
+        """(time, exit code, run)"""
+
+    async def run(self, ended: list[Row], *, newcomers: bool) -> None:
+        """Free the slots of the `ended` runs; with `newcomers`, offer all free slots now."""
+        tx = self._tx
+        before = {}
+        for site, busy, reopens in await tx.rows("SELECT * FROM condor_site ORDER BY name"):
+            before[site] = (busy, reopens)
+            self._free[site] -= busy
+            if reopens is not None and reopens <= tx.now:
+                self._events.append((reopens, site, 0))
+            elif reopens is not None:
+                self._reopens[site] = reopens
+        self._events += [(run["ends"], run["site"], 1) for run in ended]
+        if newcomers:
+            self._events += [(tx.now, site, 0) for site, free in self._free.items() if free]
+        heapq.heapify(self._events)
+        for id_, ad, idle in await tx.rows(
+            "SELECT * FROM condor_cluster WHERE idle > 0 ORDER BY id"
+        ):
+            self._clusters.append(_Cluster(id_, read_ad(ad), idle))
+
+        while self._events:
+            time, sites = self._events[0][0], set()
+            while self._events and self._events[0][0] == time:
+                _, site, slots = heapq.heappop(self._events)
+                self._free[site] += slots
+                sites.add(site)
+            await self._expire(time)
+            await self._match(time, {site for site in sites if self._is_open(site, time)})
+        await self._expire(tx.now)
+        await self._save(before)
+
+    async def _expire(self, time: int) -> None:
+        """Remove the jobs that have been idle for too long by this time."""
+        condor = self._scenario.grid.condor
+        if condor.idle_timeout >= NEVER:
+            return
+        for cluster in self._clusters:
+            await cluster.turn_page(self._tx, 0)
+            while cluster.idle and (end := cluster.page[0]["queued"] + condor.idle_timeout) <= time:
+                job = await cluster.pop(self._tx)
+                self._expired.append((end, condor.idle_exit_code, job["id"]))
+
+    def _is_open(self, site: str, time: int) -> bool:
+        """A site that hangs takes no job until it reopens."""
+        reopens = self._workers[site].outages.finish(time, 0)
+        if reopens > self._tx.now:
+            self._reopens[site] = reopens
+        elif reopens > time:
+            heapq.heappush(self._events, (reopens, site, 0))
+        return reopens == time and self._free[site] > 0
+
+    async def _match(self, time: int, sites: set[str]) -> None:
+        queue, free = [], self._free
+        for cluster in self._clusters:
+            if cluster.idle and not sites.isdisjoint(cluster.ad.site_set):
+                await cluster.turn_page(self._tx, 0)
+                allowed = sorted(sites & cluster.ad.site_set)
+                queue.append((-cluster.ad.priority, cluster.page[0]["id"], cluster, allowed))
+        heapq.heapify(queue)
+        while queue and sites:
+            priority, _, cluster, allowed = heapq.heappop(queue)
+            room = {site: slots for site in allowed if (slots := free[site])}
+            if not room:
+                continue
+            job = await cluster.pop(self._tx)
+            if cluster.idle:
+                heapq.heappush(queue, (priority, cluster.page[0]["id"], cluster, allowed))
+            site = await self._start(job, cluster.ad, room, time)
+            if not free[site]:
+                sites.remove(site)
+
+    async def _start(self, job: Row, ad: Ad, room: dict[str, int], time: int) -> str:
+        rng = self._scenario.rng(job["key"], job["attempt"])
+        site = rng.pick("site", room) if len(room) > 1 else next(iter(room))
+        missed = await self._hpss.missing(self._tx, job["staged"], time) if job["staged"] else []
+        worker = self._workers[site]
+        if worker.grid.condor.samples:
+            worker = await replaying(self._tx, self._scenario, worker, site, ad.payload, rng)
+        worker = await reading(self._tx, self._scenario, worker, site, ad, time)
+        timeline = worker.run(ad, job["events"], rng, time, missed)
+        self._started.append((job["id"], site, timeline))
+        self._free[site] -= 1
+        if timeline.ends <= self._tx.now:
+            heapq.heappush(self._events, (timeline.ends, site, 1))
+        return site
+
+    async def _save(self, before: dict[str, tuple[int, int | None]]) -> None:
+        tx = self._tx
+        await start_runs(tx, self._started)
+        await tx.execute_many(_EXPIRE, self._expired)
+        await tx.execute(
+            f"UPDATE condor_run SET phase = {OVER} WHERE phase = {BUSY} AND ends <= :now"
+        )
+        if not any(cluster.idle for cluster in self._clusters):
+            self._reopens.clear()
+        sites = {
+            site: (slots - self._free[site], self._reopens.get(site))
+            for site, slots in self._scenario.farm.items()
+        }
+        await tx.execute_many(
+            "INSERT OR REPLACE INTO condor_site VALUES (?, ?, ?)",
+            [(site, *now) for site, now in sites.items() if now != before.get(site, (0, None))],
+        )
+        if self._started or self._expired:
+            await tx.execute_many(
+                "UPDATE condor_cluster SET idle = ? WHERE id = ?",
+                [(cluster.idle, cluster.id) for cluster in self._clusters],
+            )

@@ -1,0 +1,61 @@
+"""What the services have in common."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import ClassVar
+
+from gridfleet.common.loop import Component
+from gridfleet.common.session import Session
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.units import NEVER
+from gridfleet.settings.faults import Fault, FaultKind
+from gridfleet.settings.shared import SharedSettings
+
+REPLY = ".reply"
+"""Ends the name of the point at which a call has happened, and its caller does not know yet."""
+
+
+class CallFailed(Exception):
+    """A call gave no answer. It may or may not have happened, so it is made again."""
+
+
+class Service(Component):
+    """A library over its own tables, run in its caller's process.
+
+    Each call is a transaction of its own, and first brings the service up to now, event by event
+    at their exact times. So what happens in a service does not depend on how often it is called.
+    Every call may be repeated: the caller can die before it has recorded the answer.
+    """
+
+    NEXT_EVENT: ClassVar[str] = "SELECT NULL"
+
+    def __init__(self, session: Session, scenario: SharedSettings) -> None:
+        self.session = session
+        self.scenario = scenario
+
+    async def advance(self, tx: Transaction) -> None:
+        """Let everything happen that was due by now."""
+
+    @asynccontextmanager
+    async def call(self, name: str) -> AsyncIterator[Transaction]:
+        async with self.session.transaction(f"{self.name}.{name}") as tx:
+            await self.advance(tx)
+            yield tx
+        await self.session.passes(f"{self.name}.{name}{REPLY}")
+
+    async def cycle(self) -> int:
+        async with self.call("advance") as tx:
+            return await self.next_event(tx)
+
+    async def next_event(self, tx: Transaction) -> int:
+        times = await tx.rows(self.NEXT_EVENT)
+        return min((time for (time,) in times if time is not None), default=NEVER)
+
+    def reschedule(self, tx: Transaction) -> None:
+        """A call has changed what happens next, which the service's own loop must learn."""
+        if self.session.actor != self.name:
+            tx.announce(self.listens[0])
+
+    def own_faults(self) -> list[Fault]:
+        """The outages of this service."""
+        return [f for f in self.scenario.faults_of(FaultKind.OUTAGE) if f.target == self.name]

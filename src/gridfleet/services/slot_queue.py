@@ -1,0 +1,102 @@
+"""First come, first served, on a fixed number of slots: a link, a site's inflow, tape drives."""
+
+import heapq
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from sqlite3 import Row
+from typing import ClassVar
+
+from gridfleet.common.store.transaction import Transaction
+from gridfleet.services.service import Service
+from gridfleet.settings.faults import WorkOutcome
+
+QUEUED, ACTIVE, ENDED, ACKNOWLEDGED = range(4)
+OPEN = f"phase < {ENDED}"
+"""Spelled exactly so wherever the partial indexes are to be used.
+
+SQLite searches by this range even if the phase is also given with `=`, and reads the whole queue.
+So a phase is picked by a second bound, or by the index's own order.
+"""
+
+
+class SlotQueues(Service):
+    table: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.NEXT_EVENT = f"SELECT min(ends) FROM {cls.table} WHERE {OPEN}"
+
+    @abstractmethod
+    def slots(self, lane: str) -> int: ...
+
+    @abstractmethod
+    def serve(self, item: Row, start: int) -> WorkOutcome:
+        """When and how an item ends that gets its slot at `start`."""
+
+    async def started(self, tx: Transaction, items: list[int]) -> None:
+        """These items have been given a slot."""
+
+    @abstractmethod
+    async def ended(self, tx: Transaction, items: list[Row]) -> None:
+        """These items have ended, in this order."""
+
+    async def advance(self, tx: Transaction) -> None:
+        over = f"FROM {self.table} INDEXED BY {self.table}_ends WHERE {OPEN} AND ends <= :now"
+        items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
+        if not items:
+            return
+        freed = defaultdict(list)
+        for item in items:
+            if item["phase"] == ACTIVE:
+                freed[item["lane"]].append(item["ends"])
+        if sum([await self._fill(tx, lane, times, again=True) for lane, times in freed.items()]):
+            items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
+        await tx.execute(f"UPDATE {self.table} SET phase = {ENDED} WHERE id IN (SELECT id {over})")
+        await self.ended(tx, items)
+
+    async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:
+        """Start newly queued items on the slots that are free."""
+        in_lane = f"FROM {self.table} WHERE {OPEN} AND lane = :lane"
+        for lane in sorted(set(lanes)):
+            ((active, queued),) = await tx.rows(
+                f"""SELECT (SELECT count(*) {in_lane} AND phase > {QUEUED}),
+                           (SELECT count(*) FROM (
+                                SELECT 1 {in_lane} AND phase = {QUEUED} LIMIT :slots))""",
+                lane=lane,
+                slots=self.slots(lane),
+            )
+            # The slot of an item that ends at once is for `advance` to pass on, and not also here.
+            slots = [tx.now] * min(self.slots(lane) - active, queued)
+            await self._fill(tx, lane, slots, again=False)
+        await self.advance(tx)
+        self.reschedule(tx)
+
+    async def _queue(self, tx: Transaction, lane: str, count: int) -> list[Row]:
+        return await tx.rows(
+            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND +phase = {QUEUED} "
+            "ORDER BY phase, id LIMIT :count",
+            lane=lane,
+            count=count,
+        )
+
+    async def _fill(self, tx: Transaction, lane: str, free: list[int], *, again: bool) -> int:
+        """Give out slots that came free at the sorted times `free`, and `again` until now."""
+        taken = 0
+        while free and (queue := await self._queue(tx, lane, len(free))):
+            starts, expired = [], []
+            for item in queue:
+                if item["ends"] is not None and item["ends"] <= free[0]:
+                    expired.append((None, item["ends"], item["failure"], item["id"]))
+                    continue
+                start = max(heapq.heappop(free), item["queued"])
+                end, failure = self.serve(item, start)
+                starts.append((start, end, failure, item["id"]))
+                if again and end <= tx.now:
+                    heapq.heappush(free, end)
+            taken += await tx.execute_many(
+                f"UPDATE {self.table} SET phase = {ACTIVE}, started = ?, ends = ?, failure = ? "
+                "WHERE id = ?",
+                starts + expired,
+            )
+            await self.started(tx, [start[-1] for start in starts])
+        return taken

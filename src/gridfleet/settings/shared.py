@@ -1,0 +1,117 @@
+"""The part of a scenario that every daemon and service may read."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.rng import KeyedRng, key_of
+from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
+from gridfleet.settings.faults import Fault, FaultKind, SiteResource, TargetEntity
+from gridfleet.settings.grid import FtsSettings, GridSettings, Link
+from gridfleet.settings.safeguards import Safeguards
+from gridfleet.settings.sites import Site, on_link
+
+
+def _policy(meaning: str, **defaults: Any) -> Any:
+    """A retry policy whose keys fall back on defaults of its own."""
+
+    def fill(table: object) -> object:
+        return defaults | table if isinstance(table, dict) else table
+
+    field = setting(defaults, meaning)
+    field.metadata.append(BeforeValidator(fill))
+    return field
+
+
+class RetrySettings(Settings):
+    node: RetryPolicy = _policy(
+        "PreJob's wait before a node's next job.", cooloff="1m", backoff="linear"
+    )
+    transfer: RetryPolicy = _policy("RetryManager's cooloff.")
+    publication: RetryPolicy = _policy(
+        "After DBS has refused a block.", cooloff="10m", max_attempts=4
+    )
+
+
+class BusSettings(Settings):
+    enabled: bool = setting(True, "Without messages, every daemon polls at its interval.")
+
+
+class Queue(Settings):
+    """A CRS queue. Queues with work share the farm in proportion to their priorities."""
+
+    name: Name = setting("default", "Work names it with `queue`.")
+    priority: Positive = setting(1, "Its weight.")
+
+
+class SharedSettings(Settings):
+    seed: Count = setting(1, "All chance is drawn from it.")
+    until: Duration | None = setting(None, "Stop here. If left out: at the end, or at 10 years.")
+    speed: Annotated[Weight, Field(gt=0, le=1e9)] = setting(
+        720, "Simulated seconds per wall second, for `up` and `daemon`."
+    )
+    sites: tuple[Site, ...] = setting([], "If none is declared, those named or needed exist.")
+    queues: tuple[Queue, ...] = setting([], "If none is declared, all have priority 1.")
+    links: tuple[Link, ...] = setting([], "")
+    faults: tuple[Fault, ...] = setting([], "")
+    grid: GridSettings = setting({}, "")
+    retry: RetrySettings = setting({}, "")
+    bus: BusSettings = setting({}, "")
+    safeguards: Safeguards = setting({}, "")
+
+    def rng(self, key: int, attempt: int) -> KeyedRng:
+        return KeyedRng(self.seed, key, attempt)
+
+    def faults_of(self, *kinds: FaultKind) -> list[Fault]:
+        return [fault for fault in self.faults if fault.kind in kinds]
+
+    def poison(self, victim: TargetEntity, id_: str, identity: int, time: int) -> Fault | None:
+        """The fault that makes an item always fail. `identity` is the same on all its attempts."""
+        for fault in self.faults_of(FaultKind.POISON):
+            concerned = (fault.entity or TargetEntity.TRANSFER) is victim and fault.covers(id_)
+            if concerned and fault.strikes(time, self.rng(identity, 0)):
+                return fault
+        return None
+
+    def lost_files(self, dataset: str, files: int, time: int) -> set[int]:
+        """The numbers of a dataset's files that have been lost for good by this time."""
+        lost: set[int] = set()
+        for fault in self.faults_of(FaultKind.LOST_FILE):
+            if fault.aims_at(dataset) and fault.at <= time:
+                first = int(self.rng(key_of(dataset), 0).uniform(f"fault {fault.name}") * files)
+                lost.update((first + n) % files for n in range(min(fault.files or 1, files)))
+        return lost
+
+    @cached_property
+    def farm(self) -> Mapping[str, int]:
+        """Slots by site, for the sites that run jobs."""
+        return {site.name: site.slots for site in self.sites if site.slots}
+
+    @cached_property
+    def storage_outages(self) -> list[Fault]:
+        """The faults that take down the storage of some site."""
+        return [
+            fault
+            for fault in self.faults
+            if any(fault.hits_site(site.name, SiteResource.STORAGE) for site in self.sites)
+        ]
+
+    def eligible(self, whitelist: tuple[str, ...], blacklist: tuple[str, ...]) -> list[str]:
+        """The sites at which work may run. An empty whitelist allows all."""
+        return sorted(set(whitelist or self.farm).intersection(self.farm).difference(blacklist))
+
+    def link(self, source: str, destination: str) -> FtsSettings:
+        return self.grid.fts.replace(**self.overrides(source, destination))
+
+    def overrides(self, source: str, destination: str) -> dict[str, Any]:
+        """The keys that `[[links]]` gives a link, which win over its samples too."""
+        return {
+            key: value
+            for link in self.links
+            if on_link((link.source, link.destination), source, destination)
+            for key, value in link
+            if value is not None and key in FtsSettings.model_fields
+        }

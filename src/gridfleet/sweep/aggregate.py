@@ -1,0 +1,181 @@
+"""A sweep's answer: for each setting, its means, how it differs from the first, and its verdict."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from itertools import islice
+
+from gridfleet.analysis.metrics import Dimension, Metric
+from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
+from gridfleet.sweep.measures import sibling
+from gridfleet.sweep.plan import Setting, SweepPlan
+from gridfleet.sweep.runs import Run
+
+
+class SettingVerdict(StrEnum):
+    """The first that applies."""
+
+    CRASHED = "crashed"
+    """A run gave no result."""
+    VIOLATES = "violates"
+    """A run broke an invariant."""
+    MISSES = "misses"
+    """A run missed an expectation."""
+    UNFINISHED = "unfinished"
+    """A run left work, and the scenario does not allow that."""
+    INCOMPLETE = "incomplete"
+    """Some seeds have not been run."""
+    MEETS = "meets"
+    """Every seed met every expectation."""
+    RAN = "ran"
+    """Nothing went wrong, and nothing was expected."""
+
+
+class Change(StrEnum):
+    HIGHER = "higher"
+    LOWER = "lower"
+    NOISE = "noise"
+    """The interval of the difference includes zero."""
+    SAME = "same"
+    """Equal on every seed."""
+    UNKNOWN = "unknown"
+    """Fewer than two seeds have a value on both sides."""
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    """A setting's value minus that of its group's first, seed by seed."""
+
+    change: Change = Change.UNKNOWN
+
+
+@dataclass(frozen=True)
+class Cell:
+    setting: Setting
+    verdict: SettingVerdict
+    runs: list[Run]
+    metrics: dict[str, Estimate]
+    """Over the runs that gave a result and broke no invariant."""
+    baseline: Setting | None
+    """What it is compared with. The first of a group has none, and no differences."""
+    differences: dict[str, Difference]
+    missed: dict[str, int]
+    """For each expectation that was missed, on how many seeds."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    plan: SweepPlan
+    cells: list[Cell]
+    """In the order of `plan.settings`."""
+
+    @property
+    def groups(self) -> list[list[Cell]]:
+        """As in the plan."""
+        cells = iter(self.cells)
+        return [list(islice(cells, len(group))) for group in self.plan.groups]
+
+    @property
+    def finished(self) -> bool:
+        return all(len(cell.runs) == len(self.plan.seeds) for cell in self.cells)
+
+    @property
+    def exit_status(self) -> int:
+        """Finding settings that miss is a sweep's work, so one that meets is enough."""
+        verdicts = {cell.verdict for cell in self.cells}
+        if SettingVerdict.CRASHED in verdicts:
+            return 1
+        hope = verdicts & {SettingVerdict.MEETS, SettingVerdict.INCOMPLETE}
+        if SettingVerdict.VIOLATES in verdicts or (SettingVerdict.MISSES in verdicts and not hope):
+            return 3
+        answered = SettingVerdict.MEETS in verdicts or verdicts == {SettingVerdict.RAN}
+        return 0 if self.finished and answered else 4
+
+    @property
+    def outstanding(self) -> list[tuple[int, int]]:
+        """The seed and the cell's index of each run that has no result yet, or that crashed.
+
+        Seed by seed, so that a sweep that is cut short still compares every setting.
+        """
+        done = [{run.seed for run in cell.runs if not run.error} for cell in self.cells]
+        return [
+            (seed, i) for seed in self.plan.seeds for i, of in enumerate(done) if seed not in of
+        ]
+
+
+def tabulate(plan: SweepPlan, runs_of: Callable[[Setting], Sequence[Run]]) -> Sweep:
+    cells = []
+    for first, *others in plan.groups:
+        baseline = _cell(plan, first, runs_of(first), None)
+        cells += [baseline, *(_cell(plan, each, runs_of(each), baseline) for each in others)]
+    return Sweep(plan, cells)
+
+
+def _cell(plan: SweepPlan, setting: Setting, stored: Sequence[Run], baseline: Cell | None) -> Cell:
+    runs = [run for run in stored if run.seed in plan.seeds and run.answers(plan.metrics)]
+    missed = Counter(text for run in runs for text, met in run.expectations.items() if not met)
+    return Cell(
+        setting=setting,
+        verdict=_verdict(runs, len(plan.seeds)),
+        runs=runs,
+        metrics={name: _mean(runs, name) for name in plan.metrics},
+        baseline=baseline.setting if baseline else None,
+        differences={
+            name: _difference(_values(runs, name), _values(baseline.runs, name))
+            for name in plan.metrics
+            if baseline
+        },
+        missed=dict(missed),
+    )
+
+
+def _verdict(runs: list[Run], seeds: int) -> SettingVerdict:
+    if any(run.error for run in runs):
+        return SettingVerdict.CRASHED
+    if any(run.violations for run in runs):
+        return SettingVerdict.VIOLATES
+    if not all(met for run in runs for met in run.expectations.values()):
+        return SettingVerdict.MISSES
+    if any(run.exit_status for run in runs):
+        return SettingVerdict.UNFINISHED
+    if len(runs) < seeds:
+        return SettingVerdict.INCOMPLETE
+    return SettingVerdict.MEETS if runs[0].expectations else SettingVerdict.RAN
+
+
+def _values(runs: list[Run], name: str) -> dict[int, float]:
+    return {
+        run.seed: value for run in runs if run.trusted and (value := run.metrics[name]) is not None
+    }
+
+
+def _mean(runs: list[Run], name: str) -> Estimate:
+    metric, found = Metric.parse(name), estimate(list(_values(runs, name).values()))
+    if metric.how == "share" and found.seeds > 1 and found.mean in (0, 1):
+        # Without spread, t would claim that the rare outcome is impossible.
+        # In a run that was stored without `measured`, a share is of all rows.
+        measured, count = sibling(name, "measured"), sibling(name, "count")
+        rows = (run.metrics.get(measured, run.metrics.get(count)) for run in runs if run.trusted)
+        margin = unseen_share(sum(filter(None, rows)))
+        found = replace(found, low=found.mean - margin, high=found.mean + margin)
+    return found.within(0, 1 if metric.dimension is Dimension.SHARE else math.inf)
+
+
+def _difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Difference:
+    steps = [
+        0 if math.isclose(ours[seed], theirs[seed], rel_tol=1e-12) else ours[seed] - theirs[seed]
+        for seed in ours
+        if seed in theirs
+    ]
+    found = estimate(steps)
+    if found.low is None or found.high is None:
+        change = Change.UNKNOWN
+    elif not any(steps):
+        change = Change.SAME
+    else:
+        change = (
+            Change.HIGHER if found.low > 0 else Change.LOWER if found.high < 0 else Change.NOISE
+        )
+    return Difference(found.seeds, found.mean, found.low, found.high, change)

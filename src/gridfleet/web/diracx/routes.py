@@ -1,0 +1,208 @@
+"""The routes themselves: discovery, status, heartbeat, reschedule, search and summary."""
+
+import sqlite3
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, cast
+
+from fastapi import APIRouter, Body, Depends, HTTPException, Query
+from fastapi.responses import JSONResponse
+
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.common.clock import Mode
+from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.states import Report
+from gridfleet.core import external_jobs
+from gridfleet.core.diracx_api import JobStatusApi, UpdatedFields
+from gridfleet.core.status_rules import StatusUpdate
+from gridfleet.daemons.job_wrapper import JobWrapperSettings
+from gridfleet.run.database import open_run
+from gridfleet.run.step import attach
+from gridfleet.services.diracx import Diracx
+from gridfleet.services.status_log import RESCHEDULED
+from gridfleet.settings.faults import FaultKind, Outages
+from gridfleet.web.database import Database
+from gridfleet.web.diracx import schemas, search
+from gridfleet.web.diracx.search import Document
+
+ACTOR = "diracx client"
+MAX_PER_PAGE = 10_000
+
+_JOBS_AT_ONCE = 100
+
+router = APIRouter(tags=["DiracX"])
+
+
+@router.get("/.well-known/openid-configuration")
+def discovery() -> Document:
+    """diracx-client reads this one key. No tokens are issued here."""
+    return {"token_endpoint": ""}
+
+
+@router.patch("/api/jobs/status")
+async def set_job_statuses(
+    database: Database, updates: Annotated[schemas.StatusUpdates, Body()], force: bool = False
+) -> Document:
+    reports = {
+        number: [_said(number, time, update, force) for time, update in timed.items()]
+        for number, timed in updates.items()
+    }
+
+    async def report(desk: JobStatusApi, job: sqlite3.Row) -> Document:
+        return _fields(await desk.set_status(job, reports[job["id"]]))
+
+    with _available(database) as run_db:
+        return await _for_each(run_db, list(reports), report, if_none=404)
+
+
+@router.patch("/api/jobs/heartbeat")
+async def add_heartbeat(
+    database: Database, heartbeats: Annotated[schemas.Heartbeats, Body()]
+) -> list[Document]:
+    numbers = list(heartbeats)
+    with _available(database) as run_db:
+        async with _service(run_db) as diracx:
+            async with _desk(diracx) as desk:
+                jobs = await desk.find(numbers)
+            if unknown := [number for number in numbers if number not in jobs]:
+                raise HTTPException(404, f"Job {unknown[0]} not found")
+            if own := [number for number in numbers if not jobs[number]["external"]]:
+                raise HTTPException(403, f"the fleet's own wrapper runs job {own[0]}")
+            for some in _shares(numbers):
+                async with _desk(diracx) as desk:
+                    for job in (await desk.find(some)).values():
+                        await desk.heartbeat(job)
+            async with _desk(diracx) as desk:  # last, so that no failure can lose one
+                doomed = await desk.kill_orders(numbers)
+    return [{"job_id": number, "command": "Kill", "arguments": ""} for number in doomed]
+
+
+@router.post("/api/jobs/reschedule")
+async def reschedule_jobs(
+    database: Database, body: schemas.Reschedule, reset_jobs: bool = False
+) -> Document:
+    async def reschedule(desk: JobStatusApi, job: sqlite3.Row) -> Document:
+        if (count := await desk.reschedule(job, limit, reset=reset_jobs)) is None:
+            raise BadInput(f"Maximum number of reschedules exceeded ({limit})")
+        written = UpdatedFields(Report.RECEIVED, RESCHEDULED, "Unknown", updated=desk.wall)
+        return _fields(written) | {
+            "InputData": f"[JobID = {job['id']};]",
+            "Site": "ANY",
+            "UserPriority": job["priority"],
+            "RescheduleTime": schemas.spelled(desk.wall),
+            "RescheduleCounter": count,
+        }
+
+    with _available(database) as run_db:
+        wrapper = cast(JobWrapperSettings, run_db.in_force().settings_of("job_wrapper"))
+        limit = wrapper.max_reschedules
+        return await _for_each(run_db, list(dict.fromkeys(body.job_ids)), reschedule, if_none=400)
+
+
+async def _caught_up(database: Database) -> Path:
+    """So that a search shows what `gridfleet job` has done, also where no fleet runs."""
+    with _available(database) as run_db:
+        soaking = (clock_state := run_db.clock_state).owned and clock_state.mode == Mode.SOAK
+        if not soaking and run_db.db.execute(external_jobs.BEHIND).fetchone()[0]:
+            async with _service(run_db) as diracx, _desk(diracx) as desk:
+                await desk.find([])
+    return database
+
+
+@router.post("/api/jobs/search")
+def search_jobs(
+    database: Annotated[Path, Depends(_caught_up)],
+    body: schemas.SearchParams | None = None,
+    page: Annotated[int, Query(ge=1, le=10**12)] = 1,
+    per_page: Annotated[int, Query(ge=1, le=MAX_PER_PAGE)] = 100,
+) -> JSONResponse:
+    first = (page - 1) * per_page
+    with open_run(database) as run_db:
+        run_db.db.execute("BEGIN")
+        jobs, total = search.search(run_db.db, body or schemas.SearchParams(), first, per_page)
+    if len(jobs) == total:
+        return JSONResponse(jobs)
+    span = f"{first}-{first + len(jobs) - 1}" if jobs else "*"
+    return JSONResponse(jobs, 206 if jobs else 416, {"Content-Range": f"jobs {span}/{total}"})
+
+
+@router.post("/api/jobs/summary")
+def summarise_jobs(
+    database: Annotated[Path, Depends(_caught_up)], body: schemas.SummaryParams
+) -> list[Document]:
+    with open_run(database) as run_db:
+        return search.summary(run_db.db, body)
+
+
+def _said(job: int, time: datetime, update: schemas.JobStatusUpdate, force: bool) -> StatusUpdate:
+    if time.utcoffset() != timedelta(0):
+        raise BadInput(f"Timestamp {time} of job {job} is not in UTC; end it with +00:00")
+    fields = update.status, update.minor_status, update.application_status, update.source
+    return StatusUpdate(schemas.microseconds(time), *fields, force)
+
+
+def _fields(written: UpdatedFields) -> Document:
+    return {
+        "Status": written.status.label if written.status else None,
+        "MinorStatus": written.minor,
+        "ApplicationStatus": written.application,
+        "HeartBeatTime": schemas.spelled(written.heard),
+        "StartExecTime": schemas.spelled(written.started),
+        "EndExecTime": schemas.spelled(written.ended),
+        "LastUpdateTime": schemas.spelled(written.updated),
+    }
+
+
+async def _for_each(
+    run_db: RunDatabase,
+    numbers: Sequence[int],
+    act: Callable[[JobStatusApi, sqlite3.Row], Awaitable[Document]],
+    *,
+    if_none: int,
+) -> Document:
+    success, failed = {}, {}
+    async with _service(run_db) as diracx:
+        for some in _shares(numbers):
+            async with _desk(diracx) as desk:
+                jobs = await desk.find(some)
+                for number in some:
+                    try:
+                        if number not in jobs:
+                            raise BadInput("Not found")
+                        success[number] = await act(desk, jobs[number])
+                    except BadInput as refusal:
+                        failed[number] = {"detail": str(refusal)}
+    result = {"success": success, "failed": failed}
+    if not success:
+        raise HTTPException(if_none, result)
+    return result
+
+
+def _shares(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
+    """A transaction for each, so that a large request does not lock the fleet out."""
+    return (numbers[at : at + _JOBS_AT_ONCE] for at in range(0, len(numbers), _JOBS_AT_ONCE))
+
+
+@contextmanager
+def _available(database: Path) -> Iterator[RunDatabase]:
+    """The scenario's outages of DiracX hold for outside clients too."""
+    with open_run(database, write=True) as run_db:
+        faults = run_db.scenario.faults_of(FaultKind.OUTAGE)
+        outages = Outages([f for f in faults if f.target == Diracx.name], all_hang=True)
+        if outages.finish(now := run_db.clock_state.now(), 0) > now:
+            raise RunFailed("DiracX is in an outage, as the scenario's faults say")
+        yield run_db
+
+
+@asynccontextmanager
+async def _service(run_db: RunDatabase) -> AsyncIterator[Diracx]:
+    async with attach(run_db) as runtime:
+        yield Diracx(await runtime.session(ACTOR), run_db.scenario)
+
+
+@asynccontextmanager
+async def _desk(diracx: Diracx) -> AsyncIterator[JobStatusApi]:
+    async with diracx.call("outside") as tx:
+        yield JobStatusApi(tx, diracx, schemas.microseconds(datetime.now(UTC)))

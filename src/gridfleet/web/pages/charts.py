@@ -1,0 +1,217 @@
+"""The plots of a run, each with the words and figures that go beside it."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gridfleet.analysis import timeseries
+from gridfleet.analysis.failures import Failure, failures
+from gridfleet.analysis.metrics import Metrics, Population, statistic
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.summary import RETRIED, TIMED
+from gridfleet.common.states import MACHINES
+from gridfleet.common.units import NEVER, SECOND, show_duration
+from gridfleet.settings.faults import AT_POINTS, FaultKind
+from gridfleet.web.pages import colours, plots
+from gridfleet.web.pages.plots import Figure, Line, Mark
+from gridfleet.web.pages.words import percent
+
+_MOST_ATTEMPTS = 10
+_MOST_SITES = 12
+_MOST_STRIKES = 50
+_CONDITIONS = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
+
+_RUNS = """
+    SELECT site, count(*), total(min(ends, :now) - max(started, 0)) FROM condor_run
+    WHERE started <= :now GROUP BY site ORDER BY 3 DESC
+"""
+
+
+class States(NamedTuple):
+    entity: str
+    step: int
+    under_way: Figure
+    ended: Figure
+
+
+class Spread(NamedTuple):
+    entity: str
+    figure: Figure | None
+    facts: dict[str, str]
+
+
+class Site(NamedTuple):
+    name: str
+    colour: str
+    slots: int
+    use: float | None
+    runs: int
+    failed: int
+
+
+class Reason(NamedTuple):
+    text: str
+    colour: str
+    times: int
+    example: str
+
+
+class Failures(NamedTuple):
+    entity: str
+    figure: Figure
+    reasons: list[Reason]
+
+
+@dataclass(frozen=True)
+class Charts:
+    states: list[States]
+    latency: list[Spread]
+    cooloff: list[Spread]
+    attempts: list[Spread]
+    slots: Figure | None
+    sites: list[Site]
+    failures: list[Failures]
+
+
+def draw(run_db: RunDatabase) -> Charts:
+    db, now, farm = run_db.db, run_db.clock_state.now(), run_db.scenario.farm
+    metrics, shaded, failed = Metrics(db, now, run_db.scenario), marks(run_db), failures(db)
+    present = [entity for entity in TIMED if metrics.of(entity).states]
+    retried = [metrics.of(entity) for entity in RETRIED if entity in present]
+    sites = list(_sites(run_db, now, metrics, failed["job"]))
+    return Charts(
+        states=list(_states(db, present, now, shaded)),
+        latency=[_latency(metrics.of(entity)) for entity in present],
+        cooloff=[_cooloff(each) for each in retried if each.cooloff],
+        attempts=[_attempts(each) for each in retried if each.attempts],
+        slots=_slots(timeseries.slots(db, now), sites, sum(farm.values()), shaded)
+        if sites
+        else None,
+        sites=sites,
+        failures=[_failures(entity, found) for entity, found in failed.items() if found],
+    )
+
+
+def marks(run_db: RunDatabase) -> list[Mark]:
+    """Faults, and changes of settings. What strikes single things for ever would shade it all."""
+    found = [
+        Mark(f.name, f.at, f.end if f.kind in _CONDITIONS or f.end < NEVER else None)
+        for f in run_db.scenario.faults
+        if f.kind not in AT_POINTS
+    ]
+    strikes = "SELECT fault, at, until FROM strike ORDER BY id LIMIT ?"
+    found += [Mark(*row) for row in run_db.db.execute(strikes, [_MOST_STRIKES])]
+    changes = run_db.db.execute("SELECT key, at FROM setting_change")
+    return found + [Mark(key, at, None, colours.BLUE) for key, at in changes]
+
+
+def _states(
+    db: sqlite3.Connection, entities: list[str], now: int, shaded: list[Mark]
+) -> Iterator[States]:
+    ends = {entity: timeseries.active_until(db, MACHINES[entity], now) for entity in entities}
+    # A request waits days to be archived, which would squeeze the other plots into a corner.
+    shared = max((end for entity, end in ends.items() if entity != "request"), default=0)
+    for entity in entities:
+        machine = MACHINES[entity]
+        found = timeseries.states(db, machine, ends[entity] if entity == "request" else shared)
+        under_way, ended = (
+            [Line(s.label, colours.of_state(s), found.counts[s]) for s in each if s in found.counts]
+            for each in (machine.live, machine.settled)
+        )
+        yield States(
+            entity,
+            found.step,
+            plots.over_time(found.times, under_way, shaded),
+            plots.over_time(found.times, ended, shaded, stacked=False),
+        )
+
+
+def _times(seconds: list[float], *statistics: str) -> dict[str, str]:
+    found = {name: statistic(name, seconds) for name in statistics}
+    return {name: show_duration(each * SECOND) for name, each in found.items() if each is not None}
+
+
+def _latency(population: Population) -> Spread:
+    seconds = population.latency
+    facts = _times(seconds, "p50", "p95", "max")
+    facts["did not succeed"] = percent(population.value("unsuccessful", "share"))
+    figure = plots.histogram(seconds, colours.BLUE) if seconds else None
+    return Spread(population.machine.entity, figure, facts)
+
+
+def _cooloff(population: Population) -> Spread:
+    seconds = population.cooloff
+    facts = {"waits": f"{len(seconds):,}"} | _times(seconds, "min", "median", "max")
+    return Spread(population.machine.entity, plots.histogram(seconds, colours.AMBER), facts)
+
+
+def _attempts(population: Population) -> Spread:
+    attempts = population.attempts
+    found = Counter(min(attempt, _MOST_ATTEMPTS) for attempt in attempts)
+    counts = {
+        f"{n}{'+' if n == _MOST_ATTEMPTS < attempts[-1] else ''}": found[n]
+        for n in range(1, max(found) + 1)
+    }
+    facts = {"mean": f"{sum(attempts) / len(attempts):.3f}", "max": f"{attempts[-1]:,}"}
+    return Spread(population.machine.entity, plots.bars(counts, colours.VIOLET), facts)
+
+
+def _sites(
+    run_db: RunDatabase, now: int, metrics: Metrics, failed: list[Failure]
+) -> Iterator[Site]:
+    """The busiest first. Each has its part of `job.slot_use`, which saves a query for each."""
+    farm, rows = run_db.scenario.farm, run_db.db.execute(_RUNS, {"now": now}).fetchall()
+    use, all_time = metrics.of("job").slot_use(), sum(time for _, _, time in rows)
+    failures_at: Counter[str] = Counter()
+    for failure in failed:
+        failures_at[failure.site] += failure.times
+    for rank, (name, runs, time) in enumerate(rows):
+        colour = colours.SERIES[rank] if rank < len(colours.SERIES) else colours.GREY
+        share = use and use * (time / all_time) * sum(farm.values()) / farm[name]
+        yield Site(name, colour, farm[name], share, runs, failures_at[name])
+
+
+def _slots(
+    busy: timeseries.TimeSeries[str], sites: list[Site], slots: int, shaded: list[Mark]
+) -> Figure:
+    named, rest = sites[: len(colours.SERIES)], sites[len(colours.SERIES) :]
+    idle = [0] * len(busy.times)
+    lines = [Line(site.name, site.colour, busy.counts.get(site.name, idle)) for site in named]
+    if rest:
+        others = zip(*(busy.counts.get(site.name, idle) for site in rest), strict=True)
+        lines.append(Line(f"{len(rest)} more", colours.GREY, list(map(sum, others))))
+    return plots.over_time(busy.times, lines, shaded, ceiling=slots)
+
+
+def _failures(entity: str, found: list[Failure]) -> Failures:
+    by_site, by_reason, examples = Counter[str](), Counter[str](), dict[str, str]()
+    for site, reason, times, example in found:
+        by_site[site] += times
+        by_reason[reason] += times
+        examples.setdefault(reason, example)
+    rows = _lumped(by_site, _MOST_SITES, "sites")
+    parts = _lumped(by_reason, len(colours.SERIES), "reasons")
+    cells: Counter[tuple[str, str]] = Counter()
+    for site, reason, times, _ in found:
+        cells[rows[site], parts[reason]] += times
+    sites = list(dict.fromkeys(rows.values()))
+    colour_of = dict(
+        zip(dict.fromkeys(parts.values()), (*colours.SERIES, colours.GREY), strict=False)
+    )
+    lines = [Line(part, c, [cells[site, part] for site in sites]) for part, c in colour_of.items()]
+    reasons = [
+        Reason(reason, colour_of[parts[reason]], times, examples[reason])
+        for reason, times in by_reason.most_common()
+    ]
+    return Failures(entity, plots.stacked_rows(sites, lines), reasons)
+
+
+def _lumped(counts: Counter[str], most: int, what: str) -> dict[str, str]:
+    """For each name, the commonest first, its label: itself, or one that all the rare share."""
+    rest = f"{len(counts) - most} more {what}"
+    return {
+        name: name if rank < most or len(counts) == most + 1 else rest
+        for rank, (name, _) in enumerate(counts.most_common())
+    }

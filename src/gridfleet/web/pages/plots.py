@@ -1,0 +1,270 @@
+"""Plotly figures, as the JSON that plotly.js takes. static/pages.js adds the look they share.
+
+Plotly reads every label as markup, and a hover template as a format. So users' text goes through
+`plain`, and reaches a hover only as data.
+"""
+
+import html
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from gridfleet.analysis.timeline import Move, Part
+from gridfleet.analysis.timeseries import ROUND_TIMES, round_step
+from gridfleet.common.redaction import redact
+from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
+from gridfleet.web.pages import colours
+
+Figure = dict[str, Any]
+
+_BINS = 24
+_LABELLED_MARKS = 6
+_ONLY_TEXT = "%{hovertext}<extra></extra>"
+
+
+class Mark(NamedTuple):
+    """A stretch of time to shade, or without an end an instant."""
+
+    label: str
+    start: int
+    end: int | None = None
+    colour: str = colours.RED
+
+
+class Line(NamedTuple):
+    name: str
+    colour: str
+    counts: Sequence[int]
+
+
+def plain(text: str, most: int = 200) -> str:
+    text = redact(text)
+    if len(text) > most:
+        text = f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+    return html.escape(text, quote=False)
+
+
+@dataclass(frozen=True)
+class _TimeAxis:
+    start: int
+    end: int
+
+    @property
+    def _unit(self) -> tuple[int, str]:
+        if self.end > 4 * DAY:
+            return DAY, "d"
+        return (HOUR, "h") if self.end > 2 * HOUR else (MINUTE, "m")
+
+    def length(self, time: float) -> float:
+        return round(time / self._unit[0], 6)
+
+    def layout(self, marks: Iterable[Mark], *, labelled: bool = True) -> Figure:
+        shapes, labels = [], []
+        for mark in marks:
+            until = mark.start if mark.end is None else min(mark.end, self.end)
+            if mark.start > self.end or until < self.start:
+                continue
+            x = self.length(max(mark.start, self.start))
+            line = {"color": mark.colour, "width": 1, "dash": "dot"}
+            where = {"x0": x, "x1": self.length(until), "yref": "paper", "y0": 0, "y1": 1}
+            if mark.end is None:
+                shapes.append(where | {"type": "line", "line": line})
+            else:
+                shapes.append(
+                    where | {"type": "rect", "line": line, "fillcolor": f"{mark.colour}22"}
+                )
+            labels.append((x, mark))
+        span = [self.length(self.start), self.length(max(self.end, self.start + MINUTE))]
+        return {
+            "xaxis": {"range": span, "ticksuffix": self._unit[1], "hoverformat": ".2~f"},
+            "shapes": shapes,
+            "annotations": _headings(labels, span) if labelled else [],
+        }
+
+
+def _headings(marks: list[tuple[float, Mark]], span: list[float]) -> list[Figure]:
+    """Marks that begin too close together share a heading."""
+    groups: list[tuple[float, list[Mark]]] = []
+    for x, mark in sorted(marks):
+        if not groups or x - groups[-1][0] > (span[1] - span[0]) / _LABELLED_MARKS:
+            groups.append((x, []))
+        groups[-1][1].append(mark)
+    return [
+        {"x": x, "yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "left"}
+        | {"showarrow": False, "font": {"color": first.colour, "size": 11}}
+        | {"text": plain(first.label, 22) + (f" +{len(more)}" if more else "")}
+        | {"hovertext": "<br>".join(plain(each.label) for each in [first, *more[:20]])}
+        for x, (first, *more) in groups
+    ]
+
+
+def over_time(
+    times: Sequence[int],
+    lines: Sequence[Line],
+    marks: Iterable[Mark],
+    *,
+    stacked: bool = True,
+    ceiling: int | None = None,
+) -> Figure:
+    axis = _TimeAxis(0, times[-1])
+    x = [axis.length(time) for time in times]
+    traces: list[Figure] = [
+        {"x": x, "y": counts, "name": plain(name, 30), "mode": "lines"}
+        | {"line": {"color": colour, "width": 0 if stacked else 2, "shape": "hv"}}
+        | ({"stackgroup": "all", "fillcolor": colour} if stacked else {})
+        | {"hovertemplate": "%{y:,}"}
+        for name, colour, counts in lines
+    ]
+    if ceiling:
+        style = {"color": colours.GREY, "width": 1.5, "dash": "dash"}
+        traces.append(
+            {"x": [0, x[-1]], "y": [ceiling] * 2, "name": "all slots", "mode": "lines"}
+            | {"line": style, "hoverinfo": "skip"}
+        )
+    top = max(map(sum, zip(*(line.counts for line in lines), strict=True)), default=0)
+    layout = {
+        "hovermode": "x unified",
+        "showlegend": True,
+        "yaxis": _counting(top + (ceiling or 0)),
+    }
+    return {"data": traces, "layout": layout | axis.layout(marks, labelled=stacked)}
+
+
+def _counting(top: float) -> Figure:
+    """There is no half of a job."""
+    return {"rangemode": "tozero", **({"dtick": 1} if top < 6 else {})}
+
+
+def bars(counts: Mapping[str, int], colour: str, ticks: Sequence[str] = ()) -> Figure:
+    """With `ticks`, the bars are bins, and those are the edges between them."""
+    places = list(range(len(counts)))
+    trace: Figure = {
+        "type": "bar",
+        "x": places,
+        "y": list(counts.values()),
+        "marker": {"color": colour},
+        "hovertext": [f"{label}: {count:,}" for label, count in counts.items()],
+        "hovertemplate": _ONLY_TEXT,
+    }
+    axis: Figure
+    if ticks:
+        every = -(-len(ticks) // 6)
+        edges = [place - 0.5 for place in range(len(ticks))]
+        axis = {"tickvals": edges[::every], "ticktext": ticks[::every], "ticks": "outside"}
+    else:
+        axis = {"tickvals": places, "ticktext": list(counts)}
+        trace |= {"texttemplate": "%{y:,}", "textposition": "outside", "cliponaxis": False}
+    spare = max(0, 4 - len(places)) / 2  # so that a lone bar is not a wall
+    axis |= {"range": [-0.6 - spare, len(places) - 0.4 + spare], "fixedrange": True}
+    layout = {
+        "xaxis": axis,
+        "yaxis": _counting(max(counts.values())),
+        "bargap": 0.08 if ticks else 0.3,
+    }
+    return {"data": [trace], "layout": layout}
+
+
+def histogram(seconds: Sequence[float], colour: str) -> Figure:
+    """Of sorted times. A few distinct ones get a bar each, and a long tail gets bins that grow."""
+    times = [round(each * SECOND) for each in seconds]
+    if len(set(times)) <= 6:
+        return bars(Counter(map(show_duration, times)), colour)
+    least, most = times[0], times[-1]
+    if most > 20 * times[len(times) // 2]:
+        ladder = [0, *ROUND_TIMES, *(2**n * 30 * DAY for n in range(1, 12))]
+        edges = ladder[bisect_right(ladder, least) - 1 : bisect_right(ladder, most) + 1]
+    else:
+        step = round_step(most - least, _BINS)
+        edges = list(range(least - least % step, most + step + 1, step))
+    found = Counter(bisect_right(edges, time) - 1 for time in times)
+    ticks = [show_duration(edge) for edge in edges]
+    bins = {f"{a} to under {b}": found[n] for n, (a, b) in enumerate(pairwise(ticks))}
+    return bars(bins, colour, ticks)
+
+
+def stacked_rows(rows: Sequence[str], lines: Sequence[Line]) -> Figure:
+    """A bar for each row, with a part for each line."""
+    places = list(range(len(rows)))
+    traces = [
+        {"type": "bar", "orientation": "h", "y": places, "x": counts, "marker": {"color": colour}}
+        | {"hovertext": [f"{count:,}: {plain(name, 80)}" for count in counts]}
+        | {"hovertemplate": _ONLY_TEXT}
+        for name, colour, counts in lines
+    ]
+    top = max(map(sum, zip(*(line.counts for line in lines), strict=True)))
+    layout = {
+        "barmode": "stack",
+        "height": 60 + 30 * len(rows),
+        "xaxis": {"showgrid": True, **_counting(top)},
+        "yaxis": _rows([plain(row, 26) for row in rows]),
+    }
+    return {"data": traces, "layout": layout}
+
+
+def _rows(labels: Sequence[str]) -> Figure:
+    return {
+        "tickvals": list(range(len(labels))),
+        "ticktext": labels,
+        "range": [len(labels) - 0.5, -0.5],
+        "showgrid": False,
+        "fixedrange": True,
+    }
+
+
+def timeline(parts: Sequence[Part], marks: Iterable[Mark], now: int) -> Figure:
+    """A row for each part: a bar for each state that it stayed in, and a dot for each ending."""
+    start = min(part.moves[0].time for part in parts)
+    going = any(part.state in part.state.machine.live for part in parts)
+    end = now if going else max(part.moves[-1].time for part in parts)
+    margin = max(end - start, MINUTE) // 60
+    axis = _TimeAxis(start - margin, end + margin)
+    stays: list[tuple[int, Move, int]] = []
+    endings: list[tuple[int, Move]] = []
+    for row, part in enumerate(parts):
+        for move, until in zip(part.moves, [*(m.time for m in part.moves[1:]), end], strict=True):
+            settled = move.target in move.target.machine.settled
+            if settled or move.target.name in ("RETRY", "COOLOFF", "RESCHEDULED"):
+                endings.append((row, move))
+            if not settled and until > move.time:
+                stays.append((row, move, until - move.time))
+    stayed = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [row for row, _, _ in stays],
+        "base": [axis.length(move.time) for _, move, _ in stays],
+        "x": [axis.length(time) for _, _, time in stays],
+        "marker": {"color": [colours.of_state(move.target) for _, move, _ in stays]},
+        "text": [move.target.label for _, move, _ in stays],
+        "hovertext": [_told(move, f" for {show_duration(time)}") for _, move, time in stays],
+        "hovertemplate": _ONLY_TEXT,
+    } | {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0, "width": 0.68}
+    ended = {
+        "mode": "markers",
+        "y": [row for row, _ in endings],
+        "x": [axis.length(move.time) for _, move in endings],
+        "marker": {"color": [colours.of_state(move.target) for _, move in endings], "size": 12}
+        | {"line": {"color": "white", "width": 1.5}},
+        "hovertext": [_told(move, "") for _, move in endings],
+        "hovertemplate": _ONLY_TEXT,
+    }
+    layout: Figure = axis.layout(marks) | {
+        "height": 70 + 30 * len(parts),
+        "yaxis": _rows([f"<b>{part.entity}</b> {plain(part.id, 36)}" for part in parts]),
+        "uniformtext": {"minsize": 10, "mode": "hide"},
+    }
+    layout["xaxis"]["showgrid"] = True
+    return {"data": [stayed, ended], "layout": layout}
+
+
+def _told(move: Move, how_long: str) -> str:
+    lines = (
+        f"attempt {move.attempt}, at {show_duration(move.time)}",
+        move.site,
+        move.reason,
+    )
+    return "<br>".join(
+        [f"<b>{move.target.label}</b>{how_long}", *(plain(x, 90) for x in lines if x)]
+    )

@@ -1,0 +1,102 @@
+"""A run's settings, arranged to be read: what the scenario chose, and then all the rest."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from gridfleet.common.redaction import HIDDEN, is_private
+from gridfleet.scenario.schema import Scenario
+
+_MOST_ENTRIES = 50
+_ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
+_SHOWN_ELSEWHERE = ("description", "expect")
+
+
+class Setting(NamedTuple):
+    key: str
+    """As `--set` takes it."""
+    value: str
+    default: str
+    meaning: str
+
+    @property
+    def chosen(self) -> bool:
+        return self.value != self.default
+
+
+class Entries(NamedTuple):
+    """A list such as `sites`, with the keys that some entry sets."""
+
+    name: str
+    columns: list[str]
+    rows: list[list[str]]
+    more: int
+
+
+def settings(scenario: Scenario) -> list[Setting]:
+    defaults = {key: value for key, value, _ in _leaves(Scenario())}
+    left_out = (*_SHOWN_ELSEWHERE, *_lists(scenario))
+    return [
+        Setting(key, value, defaults.get(key, "-"), meaning)
+        for key, value, meaning in _leaves(scenario)
+        if key.partition(".")[0] not in left_out
+    ]
+
+
+def entries(scenario: Scenario) -> Iterator[Entries]:
+    for name, listed in _lists(scenario).items():
+        if shown := listed[:_MOST_ENTRIES]:
+            wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_chosen, shown))
+            rows = [entry.model_dump(mode="json") | _chosen(entry) for entry in shown]
+            columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
+            cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
+            yield Entries(name, columns, cells, len(listed) - len(shown))
+
+
+def _chosen(entry: BaseModel) -> dict[str, Any]:
+    """The keys that do not have their default, also in a list of entries such as a chain."""
+    written, chosen = entry.model_dump(mode="json"), {}
+    for name, field in type(entry).model_fields.items():
+        key, value = field.alias or name, getattr(entry, name)
+        if written.get(key, field.default) != field.default:
+            chosen[key] = list(map(_chosen, value)) if _are_entries(value) else written[key]
+    return chosen
+
+
+def _lists(scenario: Scenario) -> dict[str, tuple[BaseModel, ...]]:
+    return {name: value for name, value in scenario if _are_entries(value)}
+
+
+def _are_entries(value: object) -> bool:
+    return isinstance(value, tuple) and all(isinstance(each, BaseModel) for each in value)
+
+
+def _leaves(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    written = table.model_dump(mode="json")
+    for name, field in type(table).model_fields.items():
+        key, value = field.alias or name, getattr(table, name)
+        if isinstance(value, BaseModel) and written.get(key) == value.model_dump(mode="json"):
+            yield from _leaves(value, f"{prefix}{key}.")
+        elif key in written:
+            yield (
+                prefix + key,
+                _shown(key, written[key]),
+                (field.description or "").replace("`", ""),
+            )
+
+
+def _shown(key: str, value: Any) -> str:
+    return HIDDEN if value and is_private(key) else _spell(value)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{key} = {_spell(each)}" for key, each in value.items() if each not in (None, []))
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list):
+        return ", ".join(map(_spell, value)) or "-"
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,84 @@
+"""The benchmark's SimPy model shares no logic with the daemons, so each checks the other."""
+
+import math
+import runpy
+import sqlite3
+from collections import Counter, defaultdict
+from contextlib import closing
+from pathlib import Path
+from statistics import mean, quantiles, stdev
+
+from support import ROOT, soak
+
+BENCHMARKS = ROOT / "benchmarks"
+PEER = runpy.run_path(str(BENCHMARKS / "peer.py"))
+
+JOBS, SLOTS, LINK_SLOTS = 500, 15, 1
+"""Small enough that jobs wait in CRS and in Condor, and files wait for their link."""
+SEEDS = 12
+T = 4.44
+"""Student's, for 11 degrees of freedom and a two-sided chance of 1 in 1,000."""
+
+
+def peer(seed):
+    path = Path(f"peer-{seed}.db")
+    summary = PEER["simulate"](path, JOBS, seed, SLOTS, LINK_SLOTS)
+    with closing(sqlite3.connect(path)) as db:
+        history = db.execute("SELECT * FROM history").fetchall()
+    assert summary["transitions"] == len(history)
+    return history
+
+
+def figures(history):
+    """Shares, and the percentiles of the minutes from creation to a state."""
+    created, reached = {}, defaultdict(list)
+    for time, entity, id_, _, _, state, _, _ in history:
+        reached[entity, state].append((time - created.setdefault((entity, id_), time)) / 60)
+    totals = Counter(entity for entity, _ in created)
+    shares = {"rows per job": len(history) / totals["job"], "jobs per node": totals["job"] / JOBS}
+    for entity, state in (("job", "ERROR"), ("transfer", "RETRY"), ("node", "COOLOFF")):
+        shares[entity, state] = len(reached[entity, state]) / totals[entity]
+    latencies = {}
+    for step in (
+        *(("job", "SUBMITTED"), ("job", "IMPORTING"), ("job", "DONE"), ("node", "DONE")),
+        *(("transfer", "DONE"), ("publication", "PUBLISHED")),
+    ):
+        percentiles = quantiles(reached[step], n=100)
+        latencies |= {(*step, p): percentiles[p - 1] for p in (25, 50, 75, 95)}
+    return shares, latencies
+
+
+def timings(history):
+    """What polls and cooloffs alone decide: when each kind of row is written, and some waits."""
+    last, seen = {}, defaultdict(set)
+    for time, entity, id_, attempt, before, after, actor, reason in history:
+        seen[entity, before, after, actor, reason].add(time % 600)
+        if before in ("IMPORTING", "EXPORTING", "COOLOFF", "RETRY"):
+            seen[entity, before, attempt].add(time - last[entity, id_])
+        last[entity, id_] = time
+    return seen
+
+
+def alike(value, values, grain=0):
+    """Whether it could be one more draw."""
+    return abs(value - mean(values)) <= T * stdev(values) * math.sqrt(1 + 1 / SEEDS) + grain
+
+
+async def test_gridfleet_agrees_with_the_peer_within_sampling_error():
+    sizes = {"tasks.1.jobs": JOBS, "sites.1.slots": SLOTS, "grid.fts.slots_per_link": LINK_SLOTS}
+    ours = (await soak(BENCHMARKS / "crab-task.toml", sizes)).history
+    theirs = [peer(seed) for seed in range(SEEDS)]
+
+    our_timings, their_timings = timings(ours), list(map(timings, theirs))
+    usual = set.intersection(*map(set, their_timings))
+    assert len(usual) > 40
+    assert usual <= set(our_timings) <= set().union(*their_timings)
+    for kind in usual:
+        assert our_timings[kind] <= set().union(*(run[kind] for run in their_timings)), kind
+
+    shares, latencies = figures(ours)
+    their_shares, their_latencies = zip(*map(figures, theirs), strict=True)
+    for name, value in shares.items():
+        assert alike(value, [run[name] for run in their_shares]), name
+    for name, value in latencies.items():
+        assert alike(value, [run[name] for run in their_latencies], grain=1), name

@@ -1,0 +1,148 @@
+"""A soak is exactly repeatable, and ends when it should."""
+
+import os
+import signal
+import sqlite3
+import statistics
+import subprocess
+from itertools import pairwise
+
+import pytest
+from support import DAY, HOUR, cli, cli_json, command, soak
+
+import gridfleet
+from gridfleet.daemons import DAEMONS
+
+
+def test_one_seed_gives_one_digest_across_processes_and_hash_seeds():
+    def digest(hash_seed, *arguments):
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return cli_json("soak", "demo", *arguments, env=environment)["digest"]
+
+    assert digest("1") == digest("2") == digest("3", "--set", "bus.enabled=false")
+    assert digest("1", "--seed", 2) != digest("1")
+
+
+@pytest.mark.parametrize("intervals", [["0s"], ["7m", "90s", "0s", "11m"], ["3m", "2m", "10m"]])
+async def test_history_does_not_depend_on_the_bus_whatever_the_intervals(intervals):
+    work = {
+        "requests": [{"events": 3000, "events_per_job": 500, "time_per_event": "2s"}],
+        "transfers": [{"rate": "9/h", "for": "3h", "arrivals": "poisson"}],
+        "grid": {"fts": {"failure_rate": 0.3}, "condor": {"failure_rate": 0.2}},
+        "daemons": {n: {"interval": intervals[i % len(intervals)]} for i, n in enumerate(DAEMONS)},
+    }
+    work["daemons"]["ms_rule_cleaner"]["archive_delay"] = "10m"
+    woken, polled = await soak(work), await soak(work, {"bus.enabled": False})
+    assert woken.summary.finished
+    assert woken.history == polled.history
+    assert woken.summary.simulated_seconds == polled.summary.simulated_seconds
+
+
+async def test_the_demo_shows_every_stage_and_archives_every_request():
+    run = await soak("demo")
+    assert run.summary.exit_status == 0
+    assert run.states["request"] == {"normal-archived": 3}
+    assert run.summary.simulated_seconds < 18 * HOUR
+    assert run.path("job", "rereco-muon/1/1.1")[:7] == [
+        *("CREATED", "QUEUED", "STAGING", "SUBMITTED", "IMPORTING", "RUNNING", "EXPORTING")
+    ]
+    assert run.rows("node", to="COOLOFF") and run.rows("transfer", to="RETRY")
+    assert run.states["publication"]["PUBLISHED"] == 150 + 60 + 20 + 10 + 120
+
+
+async def test_retry_soak_loses_the_files_whose_three_attempts_all_meet_the_outage():
+    changes = {"faults.mit.at": "1d", "grid.fts.failure_rate": 0, "until": "2d"}
+    run = await soak("retry-soak", changes)
+    # Failing at once, three attempts span 2 x (2 h + a 5-minute poll) of the eight hours.
+    assert run.states["transfer"]["FAILED"] == pytest.approx(40 * (8 - 2 * 125 / 60), abs=15)
+
+
+async def test_a_soak_in_two_parts_has_the_history_of_a_whole_one():
+    async with gridfleet.load("demo") as fleet:
+        first = await fleet.soak(until="150m30s")
+        second = await fleet.soak()
+    assert (first.end, first.exit_status, first.simulated_seconds) == ("limit", 4, 9030)
+    assert second.digest == (await soak("demo")).summary.digest
+
+
+def test_a_run_in_which_nothing_more_can_happen_ends_at_once_and_says_what_is_left(tmp_path):
+    (tmp_path / "s.toml").write_text('until = "3000d"\n[[transfers]]\nname = "t"\ncount = 2')
+    summary = cli_json("soak", "s.toml", "--without", "reporter", status=4)
+    assert (summary["end"], summary["simulated_seconds"]) == ("stuck", 600)
+    ((cause, counts),) = [(group["cause"], group["counts"]) for group in summary["why"]]
+    assert (cause["verdict"], cause["daemon"], counts) == ("orphaned", "reporter", {"transfer": 2})
+    assert "2 transfers: reporter was left out of the run" in cli("status").stdout
+
+
+def test_ctrl_c_ends_a_soak_with_its_summary_and_a_database_that_can_be_resumed(tmp_path):
+    arguments = command("soak", "retry-soak", "--db", "x.db", "--log-level", "info")
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        out, _ = process.communicate(timeout=60)
+    assert b"stopped" in out and process.returncode in (3, 4)
+    stopped = cli_json("status", "--db", "x.db")["simulated_seconds"]
+    later = f"{stopped + DAY}s"
+    assert (
+        cli_json("soak", "--resume", "--db", "x.db", "--until", later, status=4)["end"] == "limit"
+    )
+
+
+async def test_an_even_stream_is_evenly_spaced_and_ends_when_it_says():
+    run = await soak({"transfers": [{"name": "s", "at": "1h", "rate": "4/h", "for": "1h"}]})
+    assert [(row.id, row.time) for row in run.rows("transfer", to="NEW")] == [
+        (f"s/{n + 1}", HOUR + n * 900) for n in range(4)
+    ]
+
+
+async def test_a_poisson_stream_has_exponential_gaps():
+    stream = {"rate": "1/h", "count": 900, "arrivals": "poisson", "state": "FAILED"}
+    times = (await soak({"transfers": [stream]})).times("transfer")
+    gaps = [b - a for a, b in pairwise(times)]
+    assert statistics.mean(gaps) == pytest.approx(HOUR, rel=4 / 30)
+    assert statistics.stdev(gaps) == pytest.approx(HOUR, rel=6 / 30)
+
+
+POISON = """
+    CREATE TRIGGER poison BEFORE UPDATE OF state ON transfer WHEN new.name = 't/2'
+    BEGIN SELECT RAISE(ABORT, 'bad row'); END
+"""
+
+
+async def test_a_bad_row_is_set_aside_and_the_rest_of_its_batch_goes_on(tmp_path):
+    async with gridfleet.load({"transfers": [{"name": "t", "count": 3}]}, db="x.db") as fleet:
+        sqlite3.connect("x.db").execute(POISON)
+        summary, bad = await fleet.soak(), await fleet.get("transfer", "t/2")
+    assert summary.states["transfer"] == {"NEW": 1, "DONE": 2}
+    assert (bad.error, summary.exit_status) == ("IntegrityError: bad row", 4)
+
+
+async def test_a_single_cycle_lets_a_bad_rows_error_through_and_changes_nothing(tmp_path):
+    async with gridfleet.load({"transfers": [{"name": "t", "count": 3}]}, db="x.db") as fleet:
+        sqlite3.connect("x.db").execute(POISON)
+        with pytest.raises(sqlite3.IntegrityError, match="bad row"):
+            await fleet.cycle("asynch_transfer")
+        assert len(await fleet.history()) == 3
+
+
+async def test_any_sqlite_client_can_read_the_history_and_the_scenario(tmp_path):
+    run = await soak({"seed": 7, "tasks": [{"jobs": 2}]}, db="x.db")
+    db = sqlite3.connect("x.db")
+    cursor = db.execute("SELECT * FROM history")
+    assert [column[0] for column in cursor.description] == [
+        *("time", "entity", "id", "attempt", "from_state", "to_state", "actor", "reason")
+    ]
+    assert cursor.fetchall() == run.history
+    assert db.execute("SELECT value FROM meta WHERE name = 'seed'").fetchall() == [("7",)]
+
+
+async def test_jobs_that_start_running_get_their_slots_before_those_that_start_idle():
+    jobs = [{"name": "idle", "state": "SUBMITTED"}, {"name": "busy", "state": "RUNNING"}]
+    run = await soak({"sites": [{"name": "S", "slots": 1}], "jobs": jobs})
+    assert run.times("job", "idle", "IMPORTING") == run.times("job", "busy", "DONE")
+
+
+async def test_transfers_that_arrive_acquired_wait_their_turn_on_a_full_link():
+    stream = {"rate": "1/7m", "count": 4, "state": "ACQUIRED"}
+    run = await soak({"transfers": [stream]}, {"grid.fts.slots_per_link": 1})
+    assert run.times("transfer", to="DONE") == [600, 1200, 1800, 2400]

@@ -1,0 +1,88 @@
+"""Soaks of bare jobs, each held to the rules that every such run must keep."""
+
+import sqlite3
+from contextlib import closing
+from itertools import accumulate
+from pathlib import Path
+
+from gridfleet.common.states import MACHINES, Report
+from gridfleet.daemons import DAEMONS
+from support import Run, scenario, soak
+
+# Bare jobs need no other daemon, and a polled soak lasts until the slowest has cycled.
+_NEEDED = ("operator", "submitd", "job_wrapper", "stalled_job_agent")
+_ONLY_JOBS = {f"daemons.{name}.enabled": name in _NEEDED for name in DAEMONS}
+_ONLY_JOBS["daemons.operator.interval"] = "1m"
+
+
+class FarmRun(Run):
+    def __init__(self, run, db):
+        super().__init__(run.summary, run.history)
+        self.db = db
+
+    def sql(self, query, *parameters):
+        return select(self.db, query, *parameters)
+
+    def reports(self, attempt=None):
+        return reports(self.db, attempt)
+
+
+def select(path, query, *parameters):
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute(query, parameters).fetchall()
+
+
+def reports(path, attempt=None):
+    """The first job's log in DIRAC: (status, minor status, application status, source)."""
+    query = """SELECT status, minor, application, source FROM diracx_log
+               WHERE job = 1 AND attempt = coalesce(?, attempt) ORDER BY attempt, at, step"""
+    return [(Report(status).label, *rest) for status, *rest in select(path, query, attempt)]
+
+
+def one_job(**keys):
+    return {"jobs": [{"name": "j", "runtime": "5m", **keys}]}
+
+
+def commands(*timed):
+    return {"actions": [{"at": at, "job": "j", "command": command} for at, command in timed]}
+
+
+def site(slots):
+    return {"sites": [{"name": "T1_US_BNL", "slots": slots}]}
+
+
+def outage(target, at, duration, effect):
+    fault = {"target": target, "at": at, "duration": duration, "effect": effect}
+    return {"faults": [fault | ({"affects": ["compute"]} if target.startswith("T") else {})]}
+
+
+async def farm(source, overrides=None, *, polled=True, finished=True):
+    """With `polled`, soak again without the bus, which must change nothing."""
+    overrides = _ONLY_JOBS | (overrides or {})
+    db = Path(f"{len(list(Path().glob('*.db')))}.db")
+    run = FarmRun(await soak(source, overrides, db), db)
+    assert run.summary.finished == finished, run.summary.why
+    assert not run.summary.violations
+    _assert_legal(run.history)
+    for each in scenario(source).get("sites", []):
+        assert peak(run, each["name"]) <= each["slots"]
+    if polled:
+        again = await soak(source, overrides | {"bus.enabled": False})
+        assert set(again.history) == set(run.history)
+        assert again.summary.digest == run.summary.digest
+    return run
+
+
+def peak(run, name="T1_US_BNL"):
+    """The most slots that a site had in use at once."""
+    runs = run.sql("SELECT started, ends FROM condor_run WHERE site = ?", name)
+    steps = sorted(step for start, end in runs for step in ((start, 1), (end, -1)))
+    return max(accumulate(change for _, change in steps), default=0)
+
+
+def _assert_legal(history):
+    for row in history:
+        machine = MACHINES[row.entity]
+        forced = row.entity == "report" and row.to_state in (row.from_state, "Received")
+        if row.from_state and not forced:
+            assert machine.find(row.to_state) in machine.targets(machine.find(row.from_state)), row

@@ -1,0 +1,198 @@
+"""The served pages: what they count, where they lead, and what they leave alone."""
+
+import sqlite3
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from support import servers
+from support.commands import ask, contents, init, run
+from support.fleets import wait_for
+from support.html import MARKUP, REQUEST, Page, soaked, visitor
+
+from gridfleet.web.pages import analyses, cache, routes
+
+TASK = """
+[[sites]]
+name = "T2_A"
+slots = 3
+[[sites]]
+name = "T2_B"
+slots = 3
+[[tasks]]
+name = "skim"
+jobs = 1
+runtime = "1h"
+destination = "T2_A"
+[grid.condor]
+failure_rate = 1
+exit_codes = { 8028 = 1 }
+"""
+
+
+def timeline(entity, id):
+    return "timeline?" + urlencode({"entity": entity, "id": id})
+
+
+def test_each_state_counts_in_its_wmstats_column_and_leads_to_its_rows():
+    columns = {
+        "tasks": {"UNSUBMITTED": "queued", "COOLOFF": "cool off", "TRANSFERRING": "post-job"},
+        "jobs": {"SUBMITTED": "pending", "RUNNING": "running", "ERROR": "failure"},
+        "transfers": {"RETRY": "cool off", "DONE": "success", "KILLED": "canceled"},
+    }
+    init(
+        "".join(
+            f'[[{kind}]]\nname = "{kind}-{state}"\nstate = "{state}"\n'
+            f"{'jobs' if kind == 'tasks' else 'count'} = 2\n"
+            for kind, states in columns.items()
+            for state in states
+        )
+    )
+    get = visitor()
+    page = get("requests")
+    for kind, states in columns.items():
+        for state, column in states.items():
+            counted = {k: n for k, n in page.row(f"{kind}-{state}").items() if n.isdigit()}
+            assert {k: n for k, n in counted.items() if n != "0"} == {column: "2"}
+    cells = [link for link in page.links if "column=" in link]
+    assert [len(get(link).rows) for link in cells] == [1 + 2] * 9
+
+
+def test_a_running_node_counts_where_its_job_is():
+    text = '[[sites]]\nslots = 2\n[[requests]]\nname = "mc"\nevents = 9\nevents_per_job = 1\n'
+    soaked(text + 'time_per_event = "10h"', "--until", "5h", status=4)
+    row, jobs = visitor()("").row("mc"), ask("status")["states"]["job"]
+    assert (row["status"], row["running"]) == ("running-closed", "2")
+    assert (int(row["pending"]), int(row["queued"])) == (jobs["SUBMITTED"], 7 - jobs["SUBMITTED"])
+
+
+def test_a_jobs_timeline_has_every_attempt_of_its_node():
+    soaked(TASK)
+    get = visitor()
+    page = get(timeline("job", "skim/1.2"))
+    shown = [(row[1], row[2], row[4]) for row in page.rows[1:]]
+    assert shown == [(row["entity"], row["id"], row["to_state"]) for row in ask("history")]
+    first, second, third = (row[6] for row in page.rows if row[1::3][:2] == ["job", "ERROR"])
+    assert first == third != second  # each attempt avoids the site of the one before
+    assert page.figures["timeline"]["data"][0]["text"].count("COOLOFF") == 2
+    assert get("find?id=2").text("subject").startswith("job skim/1.2")
+
+
+def test_every_link_leads_to_a_page_and_no_name_becomes_markup():
+    soaked(MARKUP)
+    get, before = visitor(), contents()
+    waiting, seen = [""], {}
+    while waiting:
+        page = get(address := waiting.pop())
+        assert not page.tags & {"img"}, address
+        for link in page.links:
+            kind = link.partition("&id=")[0].partition("&state=")[0]  # one of each is enough
+            if seen.setdefault(kind, link) is link and "retried" not in link:
+                waiting.append(link)
+    assert {"why", "timeline?entity=publication", "timeline?entity=element"} <= seen.keys()
+    assert get("").row(REQUEST)["success"] == "4"  # two jobs, log collection and cleanup
+    assert (
+        get("find?" + urlencode({"id": REQUEST})).text("subject").startswith(f"request {REQUEST}")
+    )
+    assert contents() == before
+
+
+def test_long_lists_come_in_pages(monkeypatch):
+    monkeypatch.setattr(routes, "PAGE", 2)
+    init('[[tasks]]\nname = "t"\ncount = 3\njobs = 1')
+    get = visitor()
+    for address in ("requests", "list?entity=node"):
+        first = get(address)
+        second = get(first.links[-1])
+        assert [row[0][:3] for row in first.rows[1:] + second.rows[1:]] == ["t/1", "t/2", "t/3"]
+
+
+def test_a_wrong_address_gets_a_page_that_says_why():
+    init(TASK)
+    client = servers.client()
+    for address, status, words in [
+        (timeline("node", "skim/7"), 404, "did you mean"),
+        (timeline("nod", "x"), 404, "unknown entity"),
+        ("list?entity=job&state=HAPPY", 404, "is not a state"),
+        (f"list?entity=job&after={10**30}", 400, "after:"),
+        ("timeline", 400, "entity:"),
+        ("static/app.py", 404, "no file"),
+    ]:
+        reply = client.get(f"/{address}")
+        assert (reply.status_code, words in Page(reply.text).text(None)) == (status, True), address
+
+
+def test_a_page_does_not_wait_for_a_study_and_dates_an_old_one(monkeypatch):
+    soaked(TASK, "--until", "1h", status=4)
+    go, draw, client = threading.Event(), analyses.STUDIES["charts"], servers.client()
+
+    def slowly(run_db):
+        assert go.wait(100)
+        return draw(run_db)
+
+    def attempts():
+        return Page(client.get("/charts").text).text("attempts")
+
+    monkeypatch.setitem(analyses.STUDIES, "charts", slowly)
+    monkeypatch.setattr(cache, "PATIENCE", 0.01)
+    assert "Reading the run" in attempts()
+    go.set()
+    wait_for(lambda: "max1" in attempts(), "the first figures")
+    go.clear()
+    run("soak", "--resume")
+    assert "as of 0d 01:00:00" in attempts()
+    go.set()
+    wait_for(lambda: "max3" in attempts() and "as of" not in attempts(), "the new figures")
+
+
+def test_a_slow_study_holds_no_transaction_on_the_file(monkeypatch):
+    init(TASK)
+
+    def write_meanwhile(run_db):
+        with closing(sqlite3.connect("t.db", isolation_level=None, timeout=0)) as db:
+            db.execute("UPDATE clock SET seen = 5")
+            return db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[
+                0
+            ], run_db.clock_state.now()
+
+    for name in analyses.SLOW:
+        monkeypatch.setitem(analyses.STUDIES, name, write_meanwhile)
+    assert analyses.study(Path("t.db"), "summary").value == (0, 0)
+
+
+def test_a_large_run_is_studied_in_another_process(monkeypatch):
+    soaked(TASK)
+    monkeypatch.setattr(cache, "SMALL", 0)
+    monkeypatch.setitem(analyses.STUDIES, "charts", lambda _: pytest.fail("it ran in the server"))
+    assert visitor()("charts").figures["attempts-node"]["data"][0]["y"] == [0, 0, 1]
+
+
+def test_a_run_that_could_not_be_checked_is_not_called_good(monkeypatch):
+    soaked(TASK)
+    monkeypatch.setitem(analyses.STUDIES, "summary", lambda _: 1 / 0)
+    verdict = visitor()("").text("verdict")
+    assert verdict.startswith("Finished, not yet checked")
+    assert "Not checked: division by zero" in verdict
+
+
+def test_a_replaced_database_shows_nothing_of_the_old_one():
+    soaked(TASK)
+    get = visitor()
+    assert "skim" in get("").text("requests")
+    soaked(TASK.replace("skim", "other"))
+    assert "skim" not in get("").text("requests")
+
+
+def test_a_live_fleet_shows_which_daemons_beat():
+    init(TASK)
+    with closing(sqlite3.connect("t.db")) as db, db:
+        db.execute("UPDATE clock SET pid = 1, mode = 'up', lease = ?", [time.time() + 1000])
+        beats = [("dagman", time.time() + 1000, 0), ("submitd", 1, 0), ("agent", 1e12, 2)]
+        db.executemany("INSERT INTO member (name, beat, restarts) VALUES (?, ?, ?)", beats)
+    page = visitor()("")
+    assert page.text("verdict").startswith("Running")
+    for words in ("dagmancycles 0", "submitdsilent", "agentrestarts 2", "reporternot started"):
+        assert words in page.text("daemons")

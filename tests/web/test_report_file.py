@@ -1,0 +1,161 @@
+"""`gridfleet report`: its figures are the run's, and its file is written with care."""
+
+import random
+import sqlite3
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from support.commands import ask, init, run
+from support.html import Page, soaked
+
+from gridfleet.common.units import parse_duration
+from gridfleet.web.pages.plots import histogram
+from gridfleet.web.pages.words import percent
+
+# The first attempts fail at once in the outage, and the second ones come after it.
+OUTAGE = """
+expect = "transfer.FAILED == 0"
+[[transfers]]
+name = "load"
+count = 5
+destination = "T2_A"
+publish = false
+[[faults]]
+name = "storage"
+target = "T2_A"
+duration = "1h"
+[retry.transfer]
+cooloff = "3h"
+"""
+FARM = """
+[[sites]]
+name = "T2_Good"
+slots = 6
+[[sites]]
+name = "T2_Bad"
+slots = 2
+failure_rate = 1
+[[tasks]]
+name = "skim"
+jobs = 20
+runtime = { lognormal = { median = "1h", sigma = 0.5 } }
+destination = "T2_Good"
+"""
+
+
+def report():
+    run("report", "-o", "r.html", "--force")
+    html = Path("r.html").read_text()
+    return Page(html[: html.index("<footer")])
+
+
+def at(trace, x):
+    return [y for time, y in zip(trace["x"], trace["y"], strict=True) if time <= x][-1]
+
+
+def test_a_report_shows_the_outage_and_the_retries_that_it_caused():
+    soaked(OUTAGE)
+    page = report()
+    assert next(iter(page.sections)) == "verdict"
+    assert page.text("verdict").startswith("Finished, as expected")
+    (shade,) = page.figures["transfer-under-way"]["layout"]["shapes"]
+    assert (shade["type"], shade["x0"], shade["x1"]) == ("rect", 0, 1)
+    assert at(page.traces("transfer-under-way")["RETRY"], 2) == 5
+    done = page.traces("transfer-ended")["DONE"]
+    assert (at(done, 3), done["y"][-1]) == (0, 5)
+    assert page.figures["attempts-transfer"]["data"][0]["y"] == [0, 5]
+    assert "waits5min3h" in page.text("cooloff")
+    assert page.row("outage of T2_A")["times"] == "5"
+    assert page.row("retry.transfer.cooloff") | {"meaning": ""} == {
+        "key": "retry.transfer.cooloff",
+        "value": "3h",
+        "default": "2h",
+        "meaning": "",
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "verdict"),
+    [
+        (["--set", "retry.transfer.max_attempts=1"], 3, "Finished, and missed 1 of 1 expectation"),
+        (["--until", "2h"], 4, "Unfinished"),
+    ],
+)
+def test_the_verdict_is_the_one_that_the_soak_gave(arguments, status, verdict):
+    soaked(OUTAGE, *arguments, status=status)
+    page = report()
+    assert page.text("verdict").startswith(verdict)
+    assert ("why" in page.sections) == (status == 4)
+
+
+def test_a_violation_comes_before_all_else():
+    soaked(OUTAGE)
+    with closing(sqlite3.connect("t.db")) as db, db:
+        db.execute("DELETE FROM fts_file")
+    assert report().text("verdict").startswith("Violated done-means-there")
+
+
+def test_curves_and_sites_agree_with_the_history_and_the_metrics():
+    soaked(FARM, "--until", "5h", "--set", 'expect="job[site=T2_Bad].slot_use > 0"', status=4)
+    page, rows = report(), ask("history", "job")
+    traces = page.traces("job-under-way") | page.traces("job-ended")
+    for hour in (0, 0.5, 1, 2.25, 5):
+        states = {row["id"]: row["to_state"] for row in rows if row["time"] <= hour * 3600}
+        assert +Counter({s: at(t, hour) for s, t in traces.items()}) == Counter(states.values())
+    slots = page.traces("slots")
+    assert [max(slots[name]["y"]) for name in ("T2_Good", "T2_Bad", "all slots")] == [6, 2, 8]
+    assert page.row("T2_Bad")["in use"] == percent(
+        ask("status")["metrics"]["job[site=T2_Bad].slot_use"]
+    )
+    assert page.row("T2_Good")["failed"] == "0%"
+    failed = page.figures["failed-job"]
+    assert failed["layout"]["yaxis"]["ticktext"] == ["T2_Bad"]
+    errors = sum(row["to_state"] == "ERROR" for row in rows)
+    assert sum(trace["x"][0] for trace in failed["data"]) == errors > 0
+
+
+def test_a_database_without_work_has_a_report():
+    init()
+    assert report().text("verdict").startswith("No work yet")
+
+
+@pytest.mark.parametrize("sigma", [0.001, 0.5, 4])
+def test_every_time_is_in_the_bin_that_names_it(sigma):
+    rng = random.Random(1)
+    times = sorted(round(rng.lognormvariate(8, sigma)) for _ in range(300))
+    (bars,) = histogram(times, "blue")["data"]
+    assert sum(bars["y"]) == len(times)
+    for label, count in zip(bars["hovertext"], bars["y"], strict=True):
+        low, high = (parse_duration(t) / 1000 for t in label.split(":")[0].split(" to under "))
+        assert count == sum(low <= time < high for time in times)
+
+
+def test_nearly_all_is_not_written_as_all():
+    assert [percent(share) for share in (1, 0.99999, 0.00001)] == ["100%", "99.999%", "0.001%"]
+
+
+def test_nothing_is_overwritten_unasked_and_the_database_never():
+    init()
+    Path("r.html").write_text("mine")
+    assert "add --force" in run("report", "-o", "r.html", status=2).stderr
+    assert "is the database" in run("report", "-o", "t.db", "--force", status=2).stderr
+    assert "is not a file" in run("report", "-o", ".", "--force", status=2).stderr
+    assert "cannot be written" in run("report", "-o", "r.html/r.html", status=2).stderr
+    assert Path("r.html").read_text() == "mine"
+    assert ask("status")["finished"]
+
+
+def test_a_sweep_has_curves_and_for_two_keys_a_heat_map():
+    Path("s.toml").write_text(OUTAGE)
+    cooloffs = "--vary", "retry.transfer.cooloff=10m,1h,3h"
+    outages = "--vary", "faults.storage.duration=15m,4h", "--by", "faults.storage.duration"
+    run("sweep", "s.toml", *cooloffs, *outages, "--seeds", 2)
+    page = report()
+    # Three attempts span two cooloffs, so only 3h outlasts the longer outage.
+    assert page.text("verdict").startswith("4 of 6 settings meet")
+    assert page.text("verdict").endswith("by: ✓ retry.transfer.cooloff=3h")
+    assert page.figures["heat-1"]["data"][0]["z"] == [[0, 0, 0], [5, 5, 0]]
+    long = page.traces("curves-1")["4h"]
+    assert (long["y"], long["error_y"]["array"][:2]) == ([5, 5, 0], [0, 0])
