@@ -22,8 +22,8 @@ from gridfleet.analysis.sample_coverage import coverage
 from gridfleet.cli import options
 from gridfleet.cli.coverage import coverage_parts
 from gridfleet.cli.output import print_json, show, table
-from gridfleet.common.retry import LONGEST_WAIT
-from gridfleet.common.units import SECOND, YEAR, spell_duration
+from gridfleet.common.formatting import long_duration
+from gridfleet.common.units import SECOND
 from gridfleet.scenario.plugins import Plugin
 
 Parts = Iterator[Table | Text | str]
@@ -187,9 +187,4 @@ def _range(low: Seconds, high: Seconds) -> str:
 
 
 def _time(value: Seconds) -> str:
-    """Not rounded, short of centuries: a rounded bound would not be one."""
-    if value is None:
-        return "no limit"
-    if (time := round(value * SECOND)) >= LONGEST_WAIT:
-        return f"over {LONGEST_WAIT // YEAR:,} years"
-    return f"{time / YEAR:,.0f} years" if time > 100 * YEAR else spell_duration(time)
+    return "no limit" if value is None else long_duration(round(value * SECOND), exact=True)

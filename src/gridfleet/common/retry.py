@@ -20,10 +20,7 @@ from gridfleet.common.settings import (
     Unit,
     setting,
 )
-from gridfleet.common.units import SECOND, YEAR
-
-LONGEST_WAIT = 10_000 * YEAR
-"""Steep curves stop growing here, far beyond the end of any run."""
+from gridfleet.common.units import LONGEST_WAIT, SECOND
 
 _POST_JOB_EXIT = re.compile(r"^exit \d: ")
 """History puts this before a node's error. It is not the job's exit code."""

@@ -17,6 +17,9 @@ NEVER = 2**60
 HORIZON = 10 * YEAR
 """Where a run without `until` is cut off, so that unlimited retries cannot run for ever."""
 
+LONGEST_WAIT = 10_000 * YEAR
+"""A steep backoff stops growing here, far beyond the end of any run."""
+
 _TIME_UNITS = {
     spelling: length
     for length, spellings in (

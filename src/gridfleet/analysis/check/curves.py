@@ -7,8 +7,9 @@ from functools import cached_property
 
 from gridfleet.analysis.check.polls import Span
 from gridfleet.analysis.check.results import Attempt, Code, Finding, Timeline, seconds
-from gridfleet.common.retry import LONGEST_WAIT, RetryPolicy
-from gridfleet.common.units import DAY, NEVER, YEAR, show_duration
+from gridfleet.common.formatting import long_duration
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.units import DAY, NEVER
 
 MAX_FOLLOWED = 1000
 ATTEMPTS_LISTED = 10
@@ -108,7 +109,7 @@ class Curves:
             yield Finding(
                 Code.UNREACHABLE,
                 f"{branch.key}: {which} can never happen{unless}. Attempt {first} starts after "
-                f"{_show(starts(curve, first).least)} at the earliest, and {why}.",
+                f"{long_duration(starts(curve, first).least)} at the earliest, and {why}.",
             )
 
     def _overrides(self) -> Iterator[tuple[str, str, str | None]]:
@@ -150,7 +151,7 @@ def _absurd(branch: Branch) -> Iterator[Finding]:
     if number := next((k for k, wait in enumerate(waits, start=1) if wait > ABSURD_WAIT), None):
         yield Finding(
             Code.ABSURD_WAIT,
-            f"{branch.key}: wait {number} is {_show(waits[number - 1])}. "
+            f"{branch.key}: wait {number} is {long_duration(waits[number - 1])}. "
             "Shorten it, set a cap, or allow fewer attempts.",
         )
     if not branch.policy.waits and len(waits) > 2 and waits[2] < waits[1]:
@@ -173,14 +174,8 @@ def _cut_off(branch: Branch, base: RetryPolicy) -> Iterator[Finding]:
         )
     first = min(policy.waits) if policy.waits else policy.replace(cap=NEVER).nominal_wait(1)
     if first > policy.cap and own & {"cap", "cooloff", "waits"}:
-        yield _unused(f"{branch.key}: the cap ({_show(policy.cap)}) is below every wait")
+        yield _unused(f"{branch.key}: the cap ({long_duration(policy.cap)}) is below every wait")
 
 
 def _unused(message: str) -> Finding:
     return Finding(Code.UNUSED, f"{message}.")
-
-
-def _show(time: int) -> str:
-    if time >= LONGEST_WAIT:
-        return f"over {LONGEST_WAIT // YEAR:,} years"
-    return f"{time / YEAR:,.0f} years" if time > 3 * YEAR else show_duration(time)

@@ -1,0 +1,85 @@
+"""Numbers, shares, times, plurals and lists for people, the same in the terminal and on pages.
+
+A value that was not measured (None) is written as a dash.
+"""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+
+from gridfleet.common.units import (
+    LONGEST_WAIT,
+    SECOND,
+    YEAR,
+    show_duration,
+    spell_duration,
+)
+
+MISSING = "-"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """To `digits` significant figures, but with the whole part in full: 0.0123, 12.3, 12,345."""
+    if value is None:
+        return MISSING
+    if abs(value) >= 10 ** (digits - 1):
+        return f"{value:,.0f}"
+    return f"{Decimal(f'{value:.{digits}g}'):,f}"
+
+
+def percent(share: float | None) -> str:
+    """To three figures, or as many more as it takes: only 0 is "0%", and only 1 is "100%"."""
+    if share is None:
+        return MISSING
+    digits = 3
+    while number(share * 100, digits) == "100" and share * 100 != 100:
+        digits += 1
+    return f"{number(share * 100, digits)}%"
+
+
+def in_points(text: str) -> str:
+    """Rewrites a difference of shares, "2% ± 1%", as "2 ± 1 points": it is not a relative one."""
+    return f"{text.replace('%', '')} points" if "%" in text else text
+
+
+def seconds(value: float | None) -> str:
+    """A duration given in seconds, as metrics and JSON give it: "1h30m"."""
+    return MISSING if value is None else show_duration(value * SECOND)
+
+
+def long_duration(duration: int, *, exact: bool = False) -> str:
+    """Milliseconds that may add up to years, as the waits of a steep backoff do.
+
+    `exact` is for bounds, which are rounded only beyond a century.
+    """
+    if duration >= LONGEST_WAIT:
+        return f"over {LONGEST_WAIT // YEAR:,} years"
+    if duration > (100 if exact else 3) * YEAR:
+        return f"{duration / YEAR:,.0f} years"
+    return spell_duration(duration) if exact else show_duration(duration)
+
+
+def plural(noun: str, count: int = 2) -> str:
+    """The form of a noun that suits `count`: "jobs", "copies", "streams of work"."""
+    if count == 1:
+        return noun
+    head, of, rest = noun.partition(" of ")
+    if re.search(r"[^aeiou]y$", head):
+        return f"{head[:-1]}ies{of}{rest}"
+    ending = "es" if head.endswith(("s", "x", "ch", "sh")) else "s"
+    return f"{head}{ending}{of}{rest}"
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 job" or "1,200 input files". The noun may be an entity's name, `input_file`."""
+    return f"{count:,} {plural(noun.replace('_', ' '), count)}"
+
+
+def listed(items: Iterable[object], most: int | None = None, conjunction: str = "and") -> str:
+    """As in "a, b and c" or, with `most` = 2, "a, b and 7 more"."""
+    names = [str(item) for item in items]
+    if most is not None and len(names) > most:
+        names[most:] = [f"{len(names) - most:,} more"]
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} {conjunction} {names[-1]}"
