@@ -1,15 +1,20 @@
-"""A child process that is restarted, with backoff, whenever it dies.
+"""Child processes: one that is restarted when it dies, a pool of workers, and how each is stopped.
 
-Its stderr is its log. If it dies of an error, the last line on its stdout says which.
+No child outlives its parent, takes Ctrl-C for itself, or imports from the current folder.
 """
 
 import asyncio
+import multiprocessing
 import os
+import signal
 import sys
+import threading
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import structlog
 
@@ -26,8 +31,18 @@ GRACE = 5.0
 HOPELESS = 75
 """The exit status of a child that a restart would not help, as when the disk is full."""
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_environment_lock = threading.Lock()
+
+T = TypeVar("T")
+
 
 class Child:
+    """Restarted, with backoff, whenever it dies.
+
+    Its stderr is its log. If it dies of an error, the last line on its stdout says which.
+    """
+
     def __init__(
         self,
         name: str,
@@ -116,3 +131,65 @@ async def _relay_log(process: Process) -> None:
 async def _last_words(process: Process) -> str:
     said = await process.stdout.read() if process.stdout else b""
     return said.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+@contextmanager
+def process_pool(size: int, *, fork: bool = False) -> Iterator[ProcessPoolExecutor]:
+    """Leaving the context kills the workers, even in the middle of a call.
+
+    If a worker dies, every call raises BrokenProcessPool. A forked worker has nothing to import
+    and so starts much sooner, but only a process without threads may ask for `fork`.
+    """
+    method = "fork" if fork and sys.platform == "linux" else "spawn"
+    with _starting_workers():
+        pool = _ProcessPool(size, multiprocessing.get_context(method), _prepare_worker)
+    try:
+        yield pool
+    finally:
+        pool.kill()
+
+
+class _ProcessPool(ProcessPoolExecutor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        with _starting_workers():
+            return super().submit(fn, *args, **kwargs)
+
+    def kill(self) -> None:
+        """The executor has no public way to do this before Python 3.14."""
+        workers = list(self._processes.values())
+        for worker in workers:
+            worker.kill()
+        # Otherwise the executor would wait for ever for the rest of a half-sent result.
+        self._result_queue._writer.close()  # type: ignore[attr-defined]
+        self.shutdown()
+        for worker in workers:
+            worker.join()
+
+
+@contextmanager
+def _starting_workers() -> Iterator[None]:
+    """What a new worker inherits, to protect it until `_prepare_worker` runs."""
+    with _environment_lock:
+        already_set = os.environ.get("PYTHONSAFEPATH")
+        os.environ["PYTHONSAFEPATH"] = already_set or "1"  # as `python -P`
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            if not already_set:
+                del os.environ["PYTHONSAFEPATH"]
+
+
+def _prepare_worker() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # they reach the parent too, which handles them
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    os.dup2(2, 1)  # what a plugin prints must not end up in the parent's JSON or CSV
+
+    def watch_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    threading.Thread(target=watch_parent, daemon=True).start()
