@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.errors import BadInput
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read_ad
-from gridfleet.services.negotiator import BUSY, IDLE, OVER, Negotiation, start_runs
+from gridfleet.services.negotiator import Negotiation, start_runs
 from gridfleet.services.rucio import Rucio
 from gridfleet.services.sampling import replaying
 from gridfleet.services.service import Service
@@ -33,7 +34,7 @@ _LOSSES = f"""
     SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST} ORDER BY lost, id
 """
 _ENDED = f"""
-    SELECT site, ends FROM condor_run WHERE phase = {BUSY} AND ends <= :now ORDER BY ends, id
+    SELECT site, ends FROM condor_run WHERE phase = {Phase.ACTIVE} AND ends <= :now ORDER BY ends, id
 """
 _RUNS = """
     json_each(:runs) wanted CROSS JOIN condor_run r
@@ -58,7 +59,7 @@ _MARK_RELAYED = f"""
 """
 _IDLE_SINCE = f"""
     SELECT min((
-        SELECT queued FROM condor_run WHERE phase = {IDLE} AND cluster = c.id ORDER BY id LIMIT 1))
+        SELECT queued FROM condor_run WHERE phase = {Phase.QUEUED} AND cluster = c.id ORDER BY id LIMIT 1))
     FROM condor_cluster c WHERE idle > 0
 """
 _USAGE = f"""
@@ -92,7 +93,7 @@ class Condor(Service):
     name = "condor"
     listens = (Signal("condor/scheduled"),)
     NEXT_EVENT = f"""
-        SELECT min(ends) FROM condor_run WHERE phase = {BUSY}
+        SELECT min(ends) FROM condor_run WHERE phase = {Phase.ACTIVE}
         UNION ALL SELECT min(news) FROM condor_run WHERE news > :now
         UNION ALL SELECT min(reopens) FROM condor_site
     """
@@ -151,18 +152,18 @@ class Condor(Service):
         async with self.call("remove") as tx:
             await tx.execute_many(
                 f"""UPDATE condor_cluster SET idle = idle - 1
-                    WHERE id = (SELECT cluster FROM condor_run WHERE {_RUN} AND phase = {IDLE})""",
+                    WHERE id = (SELECT cluster FROM condor_run WHERE {_RUN} AND phase = {Phase.QUEUED})""",
                 runs,
             )
             await tx.execute_many(
                 f"""INSERT INTO condor_run (job, attempt, phase, queued, ends, cut)
-                    VALUES (?1, ?2, {OVER}, ?3, ?3, '{Interruption.REMOVED}')
+                    VALUES (?1, ?2, {Phase.ENDED}, ?3, ?3, '{Interruption.REMOVED}')
                     ON CONFLICT (job, attempt) DO UPDATE
-                    SET phase = iif(phase = {IDLE}, {OVER}, phase), ends = ?3, cut = excluded.cut,
+                    SET phase = iif(phase = {Phase.QUEUED}, {Phase.ENDED}, phase), ends = ?3, cut = excluded.cut,
                         imported = iif(imported <= ?3, imported, NULL),
                         executed = iif(executed <= ?3, executed, NULL),
                         exit_code = NULL, news = NULL, lost = NULL
-                    WHERE phase != {OVER}""",
+                    WHERE phase != {Phase.ENDED}""",
                 [(*run, tx.now) for run in runs],
             )
             await self.advance(tx)
@@ -223,7 +224,7 @@ class Condor(Service):
         await tx.execute_many(
             f"""INSERT OR IGNORE INTO condor_run
                     (job, attempt, cluster, key, events, staged, queued, phase)
-                VALUES (?, ?, ?, ?, ?, ?, ?, {IDLE})""",
+                VALUES (?, ?, ?, ?, ?, ?, ?, {Phase.QUEUED})""",
             [(*job[:2], clusters[job.ad], *job[3:], tx.now) for job in submissions],
         )
         if idle:
@@ -265,7 +266,7 @@ def _last_beat(run: Row, now: int, period: int) -> int:
     froze = run["silent_from"] is not None and run["silent_from"] <= alive
     if froze and alive < run["silent_until"]:
         alive = run["silent_from"]  # also if it has since been cut short: that is no sign of life
-    elif run["phase"] != BUSY or (run["ends"] >= NEVER and run["silent_from"] is None):
+    elif run["phase"] != Phase.ACTIVE or (run["ends"] >= NEVER and run["silent_from"] is None):
         return NEVER  # it is over, or it hangs for ever and will never miss a beat
     elif froze:
         origin = run["silent_until"]

@@ -6,10 +6,11 @@ from sqlite3 import Row
 from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.services.sampling import draw_transfer
-from gridfleet.services.slot_queue import ACKNOWLEDGED, ENDED, OPEN, QUEUED, SlotQueues
+from gridfleet.services.slot_queue import OPEN, SlotQueues
 from gridfleet.settings.faults import Fault, FaultKind, Outages, TargetEntity, WorkOutcome
 from gridfleet.settings.grid import FtsSettings
 from gridfleet.settings.sites import link_name
@@ -22,12 +23,12 @@ EXISTS = "the destination file exists, and overwriting is off"
 
 _NO_RECEIPT = "timed out waiting for the destination's receipt"
 _THERE = f"""
-    SELECT 1 FROM fts_file WHERE file = :file AND phase >= {ENDED} AND (stray OR failure IS NULL)
+    SELECT 1 FROM fts_file WHERE file = :file AND phase >= {Phase.ENDED} AND (stray OR failure IS NULL)
 """
 
 ACTIVITY = f"""
     SELECT min(started) AS first_start,
-           max(iif(phase >= {ENDED}, ends, started)) AS last_change
+           max(iif(phase >= {Phase.ENDED}, ends, started)) AS last_change
     FROM fts_file WHERE job = {{job}} AND id BETWEEN
         coalesce((SELECT max(id) FROM fts_file WHERE id < {{file}} AND job != {{job}}), 0) AND
         coalesce((SELECT min(id) FROM fts_file WHERE id > {{file}} AND job != {{job}}), {NEVER})
@@ -60,7 +61,7 @@ class Fts(SlotQueues):
             poison = self.scenario.poison(
                 TargetEntity.TRANSFER, file.pop("name"), file["file"], tx.now
             )
-            file |= {"lane": lane, "phase": QUEUED, "queued": tx.now, "ends": expiry}
+            file |= {"lane": lane, "phase": Phase.QUEUED, "queued": tx.now, "ends": expiry}
             file["head_start"] = head_start
             file["failure"] = None if expiry is None else EXPIRED
             file["doom"] = poison and (poison.error or "checksum mismatch")
@@ -81,7 +82,7 @@ class Fts(SlotQueues):
         async with self.call("cancel") as tx:
             await tx.execute(
                 f"""INSERT OR IGNORE INTO fts_file (id, lane, phase, queued)
-                    SELECT value, '', {QUEUED}, :now FROM json_each(:ids)""",
+                    SELECT value, '', {Phase.QUEUED}, :now FROM json_each(:ids)""",
                 ids=files,
             )
             await tx.execute(
@@ -96,13 +97,13 @@ class Fts(SlotQueues):
         """The `id` and `failure` of each file that has ended, until it is acknowledged."""
         async with self.call("results") as tx:
             return await tx.rows(
-                f"SELECT id, failure FROM fts_file WHERE phase = {ENDED} ORDER BY id"
+                f"SELECT id, failure FROM fts_file WHERE phase = {Phase.ENDED} ORDER BY id"
             )
 
     async def acknowledge(self, files: list[int]) -> None:
         async with self.call("acknowledge") as tx:
             await tx.execute(
-                f"UPDATE fts_file SET phase = {ACKNOWLEDGED} WHERE id IN {IDS}", ids=files
+                f"UPDATE fts_file SET phase = {Phase.ACKNOWLEDGED} WHERE id IN {IDS}", ids=files
             )
 
     async def activity(self, tx: Transaction, job: str, file: int) -> Row:

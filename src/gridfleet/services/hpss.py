@@ -6,15 +6,16 @@ from sqlite3 import Row
 from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import SECOND
-from gridfleet.services.slot_queue import ACTIVE, ENDED, QUEUED, SlotQueues
+from gridfleet.services.slot_queue import SlotQueues
 from gridfleet.settings.faults import Outages, WorkOutcome
 
 PROGRESS = Signal("hpss/progress")
 
 _LANE = "drives"
-_CACHED = f"phase = {ENDED} AND failure IS NULL AND evicted IS NULL"
+_CACHED = f"phase = {Phase.ENDED} AND failure IS NULL AND evicted IS NULL"
 
 _NEWS = """
     SELECT q.file, q.attempt, r.phase, r.failure
@@ -57,10 +58,10 @@ class Hpss(SlotQueues):
             if await tx.value(known, **request):
                 continue
             rng = self.scenario.rng(file["key"] ^ file["job_key"], file["attempt"])
-            recall, phase = None, ENDED
+            recall, phase = None, Phase.ENDED
             if not rng.happens("hpss loss", self.scenario.grid.hpss.loss_rate):
                 recall, phase = await self._recall(tx, file)
-            unread = phase != QUEUED
+            unread = phase != Phase.QUEUED
             await tx.insert("hpss_request", [{**request, "recall": recall, "unread": unread}])
             tx.announce(PROGRESS, unread)
         await self.admit(tx, [_LANE])
@@ -129,19 +130,19 @@ class Hpss(SlotQueues):
         latest = "SELECT * FROM hpss_recall WHERE key = :key ORDER BY id DESC LIMIT 1"
         attempt = 1
         for last in await tx.rows(latest, key=file["key"]):
-            if last["phase"] < ENDED or (not last["failure"] and last["evicted"] is None):
+            if last["phase"] < Phase.ENDED or (not last["failure"] and last["evicted"] is None):
                 return last["id"], last["phase"]
             attempt = last["attempt"] + 1
-        place = {"lane": _LANE, "phase": QUEUED, "queued": tx.now, "attempt": attempt}
+        place = {"lane": _LANE, "phase": Phase.QUEUED, "queued": tx.now, "attempt": attempt}
         await tx.insert(self.table, [{"key": file["key"], "size": file["size"], **place}])
-        return await tx.value("SELECT max(id) FROM hpss_recall"), QUEUED
+        return await tx.value("SELECT max(id) FROM hpss_recall"), Phase.QUEUED
 
     async def _news(self, tx: Transaction) -> list[StageResult]:
         news = []
         for file, attempt, phase, failure in await tx.rows(_NEWS):
             if phase is None:
                 news.append(StageResult(file, attempt, StageProgress.LOST, None))
-            elif phase == ACTIVE:
+            elif phase == Phase.ACTIVE:
                 news.append(StageResult(file, attempt, StageProgress.READING, None))
             else:
                 progress = StageProgress.FAILED if failure else StageProgress.CACHED

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from sqlite3 import Row
 
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
@@ -14,23 +15,21 @@ from gridfleet.services.sampling import replaying
 from gridfleet.services.storage import reading
 from gridfleet.settings.shared import SharedSettings
 
-IDLE, BUSY, OVER = range(3)
-
 _PAGE = 64
 _IDLE_JOBS = f"""
     SELECT id, attempt, key, events, staged, queued FROM condor_run
-    WHERE phase = {IDLE} AND cluster = :cluster AND id > :after ORDER BY id LIMIT {_PAGE}
+    WHERE phase = {Phase.QUEUED} AND cluster = :cluster AND id > :after ORDER BY id LIMIT {_PAGE}
 """
 _START = f"""
     UPDATE condor_run
-    SET phase = {BUSY}, site = ?, started = ?, news = ?, imported = ?, executed = ?, ends = ?,
+    SET phase = {Phase.ACTIVE}, site = ?, started = ?, news = ?, imported = ?, executed = ?, ends = ?,
         ending = ?, detail = ?, exit_code = ?, failover = ?, cut = ?, lost = ?,
         silent_from = ?, silent_until = ?
     WHERE id = ?
 """
 _EXPIRE = f"""
     UPDATE condor_run
-    SET phase = {OVER}, cut = '{Interruption.IDLE_TOO_LONG}', ends = ?1, lost = ?1, exit_code = ?2
+    SET phase = {Phase.ENDED}, cut = '{Interruption.IDLE_TOO_LONG}', ends = ?1, lost = ?1, exit_code = ?2
     WHERE id = ?3
 """
 
@@ -182,7 +181,7 @@ class Negotiation:
         await start_runs(tx, self._started)
         await tx.execute_many(_EXPIRE, self._expired)
         await tx.execute(
-            f"UPDATE condor_run SET phase = {OVER} WHERE phase = {BUSY} AND ends <= :now"
+            f"UPDATE condor_run SET phase = {Phase.ENDED} WHERE phase = {Phase.ACTIVE} AND ends <= :now"
         )
         if not any(cluster.idle for cluster in self._clusters):
             self._reopens.clear()

@@ -6,9 +6,10 @@ from sqlite3 import Row
 from typing import Any, NamedTuple
 
 from gridfleet.common.bus import Signal
+from gridfleet.common.phases import Phase
 from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.store.transaction import IDS, Transaction
-from gridfleet.services.slot_queue import ENDED, OPEN, QUEUED, SlotQueues
+from gridfleet.services.slot_queue import OPEN, SlotQueues
 from gridfleet.settings.datasets import Dataset
 from gridfleet.settings.faults import FaultKind, Outages, WorkOutcome
 from gridfleet.settings.sites import host_of
@@ -19,14 +20,14 @@ _ELSEWHERE = "elsewhere"
 _LOST = "the file has no replica left"
 
 _COMPLETION = f"""
-    SELECT avg(r.phase = {ENDED} AND r.failure IS NULL)
+    SELECT avg(r.phase = {Phase.ENDED} AND r.failure IS NULL)
     FROM rucio_rule u
     CROSS JOIN rucio_lock l ON l.rule = u.name
     CROSS JOIN rucio_replica r ON r.dataset = u.dataset AND r.block = l.block AND r.lane = l.site
     WHERE u.name = :rule AND r.deleted IS NULL
 """
 _HOLDERS = f"""
-    SELECT block, lane AS site, min(phase = {ENDED} AND failure IS NULL) AS complete
+    SELECT block, lane AS site, min(phase = {Phase.ENDED} AND failure IS NULL) AS complete
     FROM rucio_replica WHERE dataset = :dataset AND deleted IS NULL
     GROUP BY block, lane ORDER BY block, lane
 """
@@ -77,13 +78,13 @@ class Rucio(SlotQueues):
         locks, replicas = [], []
         for block in range(dataset.blocks):
             for site in set(origins) - holders[block]:
-                replicas += _replicas(tx, dataset, block, site, None, ENDED)
+                replicas += _replicas(tx, dataset, block, site, None, Phase.ENDED)
             held = holders[block].union(origins)
             for site in self._choose(rule, block, held):
                 locks.append({"rule": rule.name, "block": block, "site": site})
                 if site not in held:
                     source = origins[block % len(origins)] if origins else _ELSEWHERE
-                    phase = ENDED if in_place else QUEUED
+                    phase = Phase.ENDED if in_place else Phase.QUEUED
                     replicas += _replicas(tx, dataset, block, site, source, phase)
         self._mark_lost(replicas, dataset, -1 if in_place else tx.now)
         await tx.insert("rucio_lock", locks)
@@ -157,7 +158,7 @@ class Rucio(SlotQueues):
         }
         for replica in replicas:
             time = replica["lost"] = lost.get(replica["number"])
-            gone = replica["phase"] == ENDED and time is not None and time <= by
+            gone = replica["phase"] == Phase.ENDED and time is not None and time <= by
             replica["failure"] = _LOST if gone else None
 
     def _choose(self, rule: ReplicationRule, block: int, held: set[str]) -> list[str]:
@@ -174,7 +175,7 @@ def _replicas(
     tx: Transaction, dataset: Dataset, block: int, site: str, source: str | None, phase: int
 ) -> list[dict[str, Any]]:
     place = {"dataset": dataset.name, "block": block, "lane": site, "source": source}
-    times = {"phase": phase, "queued": tx.now, "ends": tx.now if phase == ENDED else None}
+    times = {"phase": phase, "queued": tx.now, "ends": tx.now if phase == Phase.ENDED else None}
     return [
         {**place, **times, "number": n, "key": dataset.file_key(n)} for n in dataset.block(block)
     ]

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from sqlite3 import Row
 from typing import ClassVar
 
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.services.service import Service
 from gridfleet.settings.faults import WorkOutcome
 
-QUEUED, ACTIVE, ENDED, ACKNOWLEDGED = range(4)
-OPEN = f"phase < {ENDED}"
+OPEN = f"phase < {Phase.ENDED}"
 """Spelled exactly so wherever the partial indexes are to be used.
 
 SQLite searches by this range even if the phase is also given with `=`, and reads the whole queue.
@@ -47,11 +47,13 @@ class SlotQueues(Service):
             return
         freed = defaultdict(list)
         for item in items:
-            if item["phase"] == ACTIVE:
+            if item["phase"] == Phase.ACTIVE:
                 freed[item["lane"]].append(item["ends"])
         if sum([await self._fill(tx, lane, times, again=True) for lane, times in freed.items()]):
             items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
-        await tx.execute(f"UPDATE {self.table} SET phase = {ENDED} WHERE id IN (SELECT id {over})")
+        await tx.execute(
+            f"UPDATE {self.table} SET phase = {Phase.ENDED} WHERE id IN (SELECT id {over})"
+        )
         await self.ended(tx, items)
 
     async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:
@@ -59,9 +61,9 @@ class SlotQueues(Service):
         in_lane = f"FROM {self.table} WHERE {OPEN} AND lane = :lane"
         for lane in sorted(set(lanes)):
             ((active, queued),) = await tx.rows(
-                f"""SELECT (SELECT count(*) {in_lane} AND phase > {QUEUED}),
+                f"""SELECT (SELECT count(*) {in_lane} AND phase > {Phase.QUEUED}),
                            (SELECT count(*) FROM (
-                                SELECT 1 {in_lane} AND phase = {QUEUED} LIMIT :slots))""",
+                                SELECT 1 {in_lane} AND phase = {Phase.QUEUED} LIMIT :slots))""",
                 lane=lane,
                 slots=self.slots(lane),
             )
@@ -73,7 +75,7 @@ class SlotQueues(Service):
 
     async def _queue(self, tx: Transaction, lane: str, count: int) -> list[Row]:
         return await tx.rows(
-            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND +phase = {QUEUED} "
+            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND +phase = {Phase.QUEUED} "
             "ORDER BY phase, id LIMIT :count",
             lane=lane,
             count=count,
@@ -94,7 +96,7 @@ class SlotQueues(Service):
                 if again and end <= tx.now:
                     heapq.heappush(free, end)
             taken += await tx.execute_many(
-                f"UPDATE {self.table} SET phase = {ACTIVE}, started = ?, ends = ?, failure = ? "
+                f"UPDATE {self.table} SET phase = {Phase.ACTIVE}, started = ?, ends = ?, failure = ? "
                 "WHERE id = ?",
                 starts + expired,
             )

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.services.job_run import Ad, WorkerNode
-from gridfleet.services.slot_queue import ENDED
 from gridfleet.settings.faults import Outages, SiteResource
 from gridfleet.settings.shared import SharedSettings
 
 HOLDERS = f"""
     SELECT lane FROM rucio_replica WHERE dataset = :dataset AND block = :block AND deleted IS NULL
-    GROUP BY lane HAVING min(phase = {ENDED} AND ends <= :time) ORDER BY lane
+    GROUP BY lane HAVING min(phase = {Phase.ENDED} AND ends <= :time) ORDER BY lane
 """
 """The sites at which a block had arrived by a time."""
 

@@ -2,14 +2,8 @@
 
 from collections.abc import Callable
 
-from gridfleet.analysis.invariants.context import (
-    ENDED,
-    WAITING,
-    CheckContext,
-    Finding,
-    Findings,
-    host,
-)
+from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, host
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import JOB, NODE, TRANSFER, StateMachine
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.scenario.schema import Scenario
@@ -22,7 +16,7 @@ _RUNS = """
 _LANE = "SELECT lane, started, ends, {owner} AS owner FROM {table}"
 
 _CACHE = f"""
-    WITH cached AS (SELECT * FROM hpss_recall WHERE phase >= {ENDED} AND failure IS NULL)
+    WITH cached AS (SELECT * FROM hpss_recall WHERE phase >= {Phase.ENDED} AND failure IS NULL)
     SELECT * FROM (
         SELECT time, sum(size) OVER (ORDER BY time) AS used, :most AS most FROM (
             SELECT ends AS time, 1.0 * size AS size FROM cached
@@ -51,7 +45,7 @@ _TWO_JOBS = """
 _TWO_WRITERS = f"""
     SELECT transfer, nullif(earlier, transfer), job, queued AS time FROM (
         SELECT *, lag(transfer) OVER turns AS earlier,
-               max(iif(phase = {WAITING}, {NEVER}, ends)) OVER turns AS busy
+               max(iif(phase = {Phase.QUEUED}, {NEVER}, ends)) OVER turns AS busy
         FROM fts_file WHERE file IN (SELECT file FROM fts_file GROUP BY file HAVING count(*) > 1)
         WINDOW turns AS (
             PARTITION BY file ORDER BY queued, id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING))

@@ -9,9 +9,6 @@ from gridfleet.common.states import STATES, StateMachine
 from gridfleet.common.units import show_duration
 from gridfleet.scenario.schema import Scenario
 
-# The phases of a row in a service's table, as grid.sql numbers them.
-WAITING, ACTIVE, ENDED = range(3)
-
 
 class Finding(NamedTuple):
     message: str

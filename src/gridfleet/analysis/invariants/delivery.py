@@ -5,9 +5,10 @@ Work that starts in a later state has no past to show: its row has `since = crea
 
 import json
 
-from gridfleet.analysis.invariants.context import ENDED, CheckContext, Finding, Findings
+from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings
 from gridfleet.analysis.invariants.inputs import fraction_of, input_of, placed_files
 from gridfleet.analysis.invariants.permanent_faults import PermanentFaults
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import (
     JOB,
     NODE,
@@ -28,14 +29,14 @@ _NOT_COPIED = f"""
     SELECT id, destination FROM transfer
     WHERE state = {Transfer.DONE} AND since > created AND id NOT IN (
         SELECT t.id FROM fts_file f CROSS JOIN transfer t ON t.id = f.transfer
-        WHERE f.phase >= {ENDED} AND (f.failure IS NULL OR f.stray) AND f.ends <= t.since
+        WHERE f.phase >= {Phase.ENDED} AND (f.failure IS NULL OR f.stray) AND f.ends <= t.since
           AND f.file = t.file AND f.destination = t.destination)
 """
 _NOT_RUN = f"""
     SELECT id, attempt FROM job
     WHERE state = {Job.DONE} AND since > created AND NOT EXISTS (
         SELECT 1 FROM condor_run r
-        WHERE r.job = job.id AND r.attempt = job.attempt AND r.phase = {ENDED}
+        WHERE r.job = job.id AND r.attempt = job.attempt AND r.phase = {Phase.ENDED}
           AND r.cut IS NULL AND r.exit_code = 0 AND r.ends <= job.since
     ) AND NOT EXISTS (
         SELECT 1 FROM external_report r
@@ -54,10 +55,10 @@ _BAD_TRANSFER = f"""
 _REFUSED_AGAIN = f"""
     WITH refused AS (
         SELECT file, transfer, queued FROM fts_file
-        WHERE phase >= {ENDED} AND failure = doom AND instr(failure, 'overwriting is off') {ONCE}
+        WHERE phase >= {Phase.ENDED} AND failure = doom AND instr(failure, 'overwriting is off') {ONCE}
     ), landed AS (
         SELECT file, min(ends) AS time FROM fts_file
-        WHERE phase >= {ENDED} AND (failure IS NULL OR stray) AND file IN (SELECT file FROM refused)
+        WHERE phase >= {Phase.ENDED} AND (failure IS NULL OR stray) AND file IN (SELECT file FROM refused)
         GROUP BY file {ONCE})
     SELECT max(transfer) AS last, time, count(*) AS times FROM refused JOIN landed USING (file)
     WHERE queued >= time GROUP BY file HAVING times > 1 ORDER BY last

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gridfleet.analysis.invariants.context import ENDED, CheckContext
+from gridfleet.analysis.invariants.context import CheckContext
+from gridfleet.common.phases import Phase
 
 Table = dict[str, Any]
 
@@ -14,7 +15,7 @@ LOCKED = """
 """
 """The replicas `r` that a request's rules ask for."""
 
-ARRIVED = f"(r.phase >= {ENDED} AND r.failure IS NULL)"
+ARRIVED = f"(r.phase >= {Phase.ENDED} AND r.failure IS NULL)"
 
 _PLACED = f"""
     SELECT count(DISTINCT r.key) FROM rucio_replica r

@@ -2,7 +2,8 @@
 
 import json
 
-from gridfleet.analysis.invariants.context import ENDED, CheckContext, Finding, Findings
+from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import (
     ELEMENT,
     INPUT_FILE,
@@ -81,12 +82,12 @@ _INPUTS = _FILES.format(
 _OUTPUTS = _FILES.format("output_file", among((OutputFile.FOUND, OutputFile.EXPORTING)))
 _RUNS = f"""
     SELECT job.id, r.attempt FROM condor_run r CROSS JOIN job ON job.id = r.job
-    WHERE r.phase < {ENDED} AND (job.state NOT IN {among(_IN_CONDOR)} OR job.attempt != r.attempt)
+    WHERE r.phase < {Phase.ENDED} AND (job.state NOT IN {among(_IN_CONDOR)} OR job.attempt != r.attempt)
       AND NOT EXISTS (SELECT 1 FROM withdrawal WHERE job = r.job AND attempt = r.attempt)
 """
 _COPIES = f"""
     SELECT t.id, f.attempt FROM fts_file f CROSS JOIN transfer t ON t.id = f.transfer
-    WHERE f.phase < {ENDED} AND (t.state != {Transfer.ACQUIRED} OR t.attempt != f.attempt)
+    WHERE f.phase < {Phase.ENDED} AND (t.state != {Transfer.ACQUIRED} OR t.attempt != f.attempt)
       AND NOT EXISTS (SELECT 1 FROM dropbox_input WHERE id = f.id AND reported)
 """
 

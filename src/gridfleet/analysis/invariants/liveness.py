@@ -8,16 +8,10 @@ import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from gridfleet.analysis.invariants.context import (
-    ACTIVE,
-    ENDED,
-    WAITING,
-    CheckContext,
-    Findings,
-    host,
-)
+from gridfleet.analysis.invariants.context import CheckContext, Findings, host
 from gridfleet.analysis.invariants.inputs import ARRIVED, LOCKED, Table, fraction_of, input_of
 from gridfleet.analysis.invariants.permanent_faults import PermanentFaults
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import (
     ELEMENT,
     JOB,
@@ -47,7 +41,7 @@ _WINDING_UP = (Request.ABORTED, Request.FORCE_COMPLETE)
 _TIMED = among((Report.RUNNING, Report.COMPLETING, Report.STALLED))
 
 _NEVER_ENDS = f"""
-    SELECT site, count(*) FROM condor_run WHERE phase = {ACTIVE} AND ends >= {NEVER} GROUP BY site
+    SELECT site, count(*) FROM condor_run WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER} GROUP BY site
 """
 _HOLDERS = f"""
     SELECT block, lane FROM rucio_replica r WHERE dataset = :dataset AND deleted IS NULL
@@ -95,8 +89,8 @@ def _waits_for(machine: StateMachine, link: str) -> str:
 
 def _jammed(table: str, row: str) -> str:
     """The row of a service never ends, or queues behind one that never does."""
-    return f"""({row}.phase < {ENDED} AND iif({row}.phase = {WAITING}, {row}.lane IN (
-        SELECT lane FROM {table} WHERE phase = {ACTIVE} AND ends >= {NEVER}
+    return f"""({row}.phase < {Phase.ENDED} AND iif({row}.phase = {Phase.QUEUED}, {row}.lane IN (
+        SELECT lane FROM {table} WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER}
     ), {row}.ends >= {NEVER}))"""
 
 
@@ -282,9 +276,9 @@ class _LivenessCheck:
             gone("submitd", "job_wrapper"),
             outside,
             f"""EXISTS (SELECT 1 FROM condor_run r WHERE job = x.id AND attempt = x.attempt AND (
-                    (phase = {WAITING} AND {never_expires}
+                    (phase = {Phase.QUEUED} AND {never_expires}
                      AND cluster IN {_listed(self._unmatchable())})
-                    OR (phase = {ACTIVE} AND ends >= {NEVER} AND {unwatched})))""",
+                    OR (phase = {Phase.ACTIVE} AND ends >= {NEVER} AND {unwatched})))""",
         )
         return {
             Job.CREATED: _any(submitd, "due IS NULL"),

@@ -6,6 +6,7 @@ from gridfleet.analysis.verdict import ERRANDS
 from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always, listed, turn
 from gridfleet.analysis.why.outages import Outage, having, of_service, on_link
 from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import JOB, REPORT, Report, among
 from gridfleet.common.units import NEVER
 from gridfleet.core.arrivals import Arrivals
@@ -17,7 +18,7 @@ from gridfleet.daemons.submitd import Submitd
 from gridfleet.services.condor import Condor
 from gridfleet.services.diracx import Diracx
 from gridfleet.services.fts import Fts
-from gridfleet.services.slot_queue import ACTIVE, OPEN
+from gridfleet.services.slot_queue import OPEN
 from gridfleet.settings.faults import Effect, FaultKind
 
 # While its job is live, a report only follows it.
@@ -33,7 +34,7 @@ _OUTLIVED = f"""
       AND job.error IS NULL
 """
 _ABANDONED = f"""
-    SELECT d.id, iif(f.phase = {ACTIVE} AND NOT d.cancel, f.ends, 0), d.cancel, f.lane
+    SELECT d.id, iif(f.phase = {Phase.ACTIVE} AND NOT d.cancel, f.ends, 0), d.cancel, f.lane
     FROM (SELECT * FROM {ERRANDS["copy"]}) d LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
 """
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import End, end_of
 from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import bind
 from gridfleet.common.units import NEVER
 from gridfleet.core.daemon import Daemon, DaemonSettings
-from gridfleet.services.negotiator import BUSY
 
 S = TypeVar("S", bound=DaemonSettings)
 
 _LISTED = 3
 _LAST_FREEZE = f"""
-    SELECT coalesce(max(silent_from), 0) FROM condor_run WHERE phase = {BUSY} AND ends >= {NEVER}
+    SELECT coalesce(max(silent_from), 0) FROM condor_run WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER}
 """
 
 

@@ -18,6 +18,7 @@ from gridfleet.analysis.why.context import (
 from gridfleet.analysis.why.outages import Outage, having, of_service
 from gridfleet.analysis.why.results import Cause, CauseVerdict
 from gridfleet.analysis.why.slots import Slots, nowhere_to_run
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import InputFile, Job, Node, Report, among
 from gridfleet.common.units import NEVER, show_duration, spell_size
 from gridfleet.core.jobs import IN_CONDOR
@@ -27,11 +28,9 @@ from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.stalled_job_agent import StalledJobAgent
 from gridfleet.daemons.submitd import Submitd
-from gridfleet.services import slot_queue
 from gridfleet.services.condor import Condor
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, read_ad
-from gridfleet.services.negotiator import BUSY, IDLE
 from gridfleet.services.storage import HOLDERS
 from gridfleet.settings.faults import Effect, SiteResource
 from gridfleet.settings.work import JobSpec
@@ -53,7 +52,7 @@ _GIVEN_UP = f"""
 """
 _QUEUED = f"FROM job INDEXED BY job_queued WHERE state = {Job.QUEUED} AND due = {NEVER}"
 _RECALLS = f"""
-    SELECT job.id, iif(r.phase = {slot_queue.ACTIVE}, r.ends, 0), r.phase FROM job
+    SELECT job.id, iif(r.phase = {Phase.ACTIVE}, r.ends, 0), r.phase FROM job
     CROSS JOIN input_file f ON f.job = job.id
     LEFT JOIN hpss_request q ON q.file = f.id AND q.attempt = f.attempt
     LEFT JOIN hpss_recall r ON r.id = q.recall
@@ -73,18 +72,18 @@ _RUNS = f"""
     FROM job CROSS JOIN condor_run r ON r.job = job.id AND r.attempt = job.attempt
     WHERE job.state IN {among(IN_CONDOR)} AND job.due = {NEVER}
 """
-_FROZEN = f"r.phase = {BUSY} AND r.silent_from <= :now AND :now < r.silent_until"
-_IDLE = f"SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {IDLE}"
+_FROZEN = f"r.phase = {Phase.ACTIVE} AND r.silent_from <= :now AND :now < r.silent_until"
+_IDLE = f"SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {Phase.QUEUED}"
 _LIMITED = f"r.cut IS '{Interruption.RAN_TOO_LONG}'"
 _MATCHED = f"""
     SELECT job.id, coalesce(r.news, r.lost, {NEVER}), r.site,
            CASE WHEN r.news <= :now THEN 'news' WHEN r.news IS NULL AND r.lost <= :now THEN 'lost'
                 WHEN {_FROZEN} THEN 'frozen' END, {_LIMITED}
-    {_RUNS} AND r.phase != {IDLE} AND coalesce(r.site, r.lost) IS NOT NULL
+    {_RUNS} AND r.phase != {Phase.QUEUED} AND coalesce(r.site, r.lost) IS NOT NULL
 """
 _IMPORTING = f"""
     SELECT job.id, coalesce(r.news, {NEVER}), r.site, r.cluster, r.started, {_LIMITED}
-    {_RUNS} AND r.phase = {BUSY} AND coalesce(r.imported, r.ends) > :now AND r.news > :now
+    {_RUNS} AND r.phase = {Phase.ACTIVE} AND coalesce(r.imported, r.ends) > :now AND r.news > :now
 """
 _SILENT = f"""
     SELECT job.id, {NEVER}, r.silent_until >= {NEVER}, {_LIMITED},
@@ -178,11 +177,11 @@ def _siteless(context: WhyContext, task: int) -> Blocker:
 
 
 def _on_tape(context: WhyContext, phase: int | None) -> Blocker:
-    if phase not in (slot_queue.QUEUED, slot_queue.ACTIVE):
+    if phase not in (Phase.QUEUED, Phase.ACTIVE):
         return turn(Submitd.name, "ask HPSS for its input, or hear the answer")
     if outage := Outage(having(Effect.HANG, of_service(context, Hpss.name)), context.now):
         return Blocker(outage.cause("no file comes from tape", Hpss.name), outage.end)
-    if phase == slot_queue.ACTIVE:
+    if phase == Phase.ACTIVE:
         cause = Cause(
             CauseVerdict.WAITING, "recalling", "its input is read from tape", Submitd.name
         )
@@ -204,7 +203,7 @@ def _idle(context: WhyContext, slots: Slots, cluster: int) -> Blocker:
     ((ad,),) = context.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
     if not (shortage := slots.shortage(read_ad(ad).sites)):
         return turn(Condor.name, "match it")
-    query = f"SELECT min(queued) FROM condor_run WHERE phase = {IDLE} AND cluster = :id"
+    query = f"SELECT min(queued) FROM condor_run WHERE phase = {Phase.QUEUED} AND cluster = :id"
     ((oldest,),) = context.tuples(query, id=cluster)
     expiry = oldest + context.scenario.grid.condor.idle_timeout
     return shortage._replace(until=min(shortage.until, expiry))

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from gridfleet.analysis.why.context import Blocker, WhyContext, listed
 from gridfleet.analysis.why.outages import Outage, on_link
 from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.common.phases import Phase
 from gridfleet.common.units import NEVER
 from gridfleet.services.rucio import Rucio
-from gridfleet.services.slot_queue import ENDED
 
 _FILES_NAMED = 20
 
 _REPLICAS = f"""
-    SELECT block, lane, source, phase >= {ENDED} AS ended,
-           iif(phase >= {ENDED} AND failure IS NOT NULL, number, NULL) AS missing,
+    SELECT block, lane, source, phase >= {Phase.ENDED} AS ended,
+           iif(phase >= {Phase.ENDED} AND failure IS NOT NULL, number, NULL) AS missing,
            count(*), min(coalesce(ends, {NEVER}))
     FROM rucio_replica WHERE dataset = :dataset AND deleted IS NULL
     GROUP BY block, lane, source, ended, missing

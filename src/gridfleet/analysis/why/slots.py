@@ -8,9 +8,9 @@ from gridfleet.analysis.stalls import compute_outages
 from gridfleet.analysis.why.context import Blocker, WhyContext, fillers, listed
 from gridfleet.analysis.why.outages import Outage
 from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.common.phases import Phase
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.services.condor import Condor
-from gridfleet.services.negotiator import BUSY
 from gridfleet.settings.faults import Effect
 from gridfleet.settings.sites import host_of
 from gridfleet.settings.work import JobWork
@@ -18,7 +18,7 @@ from gridfleet.settings.work import JobWork
 _IN_SLOTS = f"""
     SELECT site, (SELECT name FROM task WHERE id = task), jobs, ends FROM (
         SELECT r.site, job.task, count(*) AS jobs, min(r.ends) AS ends
-        FROM condor_run r CROSS JOIN job ON job.id = r.job WHERE r.phase = {BUSY}
+        FROM condor_run r CROSS JOIN job ON job.id = r.job WHERE r.phase = {Phase.ACTIVE}
         GROUP BY r.site, job.task)
 """
 

@@ -17,6 +17,7 @@ from gridfleet.analysis.why.context import (
 from gridfleet.analysis.why.outages import Outage, having, on_link
 from gridfleet.analysis.why.results import Cause, CauseVerdict
 from gridfleet.analysis.why.retries import cooloff, into_outage
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import Node, Transfer
 from gridfleet.common.units import MINUTE, NEVER, show_duration
 from gridfleet.core.eligibility import HAS_A_WRITER
@@ -26,7 +27,7 @@ from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.daemons.retry_manager import RetryManager
 from gridfleet.services.fts import ACTIVITY, Fts
-from gridfleet.services.slot_queue import ACTIVE, ENDED, OPEN, QUEUED
+from gridfleet.services.slot_queue import OPEN
 from gridfleet.settings.faults import Effect, FaultKind
 
 _NEW = f"""
@@ -54,7 +55,7 @@ _IN_FTS = f"""
 _IN_FLIGHT = f"""
     SELECT task.name, count(*) FROM fts_file f
     CROSS JOIN transfer t ON t.id = f.transfer CROSS JOIN task ON task.id = t.task
-    WHERE {OPEN} AND lane = :lane AND phase = {ACTIVE} GROUP BY task.name
+    WHERE {OPEN} AND lane = :lane AND phase = {Phase.ACTIVE} GROUP BY task.name
 """
 _COOLING_OFF = f"FROM transfer WHERE state = {Transfer.RETRY} AND due IS NOT NULL"
 
@@ -74,9 +75,9 @@ def rules(context: WhyContext) -> Rules:
     yield Rule("transfer", _UNSUBMITTED, always(turn(AsynchTransfer.name, "hand it to FTS")))
     yield Rule(
         "transfer",
-        f"""SELECT id, iif(phase = {QUEUED}, {NEVER}, min(ends, {timeout}, deadline)), lane,
-                   iif({timeout} <= :now, {ENDED}, phase), awaited,
-                   CASE WHEN phase = {QUEUED} THEN NULL
+        f"""SELECT id, iif(phase = {Phase.QUEUED}, {NEVER}, min(ends, {timeout}, deadline)), lane,
+                   iif({timeout} <= :now, {Phase.ENDED}, phase), awaited,
+                   CASE WHEN phase = {Phase.QUEUED} THEN NULL
                         WHEN deadline < min(ends, {timeout}) THEN '{PostJob.name}'
                         WHEN {fixed} AND {timeout} < ends THEN '{FtsMonitor.name}' END
             FROM ({_IN_FTS})""",
@@ -123,7 +124,7 @@ def _picked_up() -> Blocker:
 def _in_fts(
     context: WhyContext, link: str, phase: int, awaited: bool, gives_up: str | None
 ) -> Blocker:
-    if phase >= ENDED:
+    if phase >= Phase.ENDED:
         return turn(FtsMonitor.name, "report how its copy ended, or time it out")
     ends = link.split("->")
     faults, settings = on_link(context, Fts.name, *ends), context.scenario.link(*ends)
@@ -131,7 +132,7 @@ def _in_fts(
         timers = [context.settings(FtsMonitor).least_patience, settings.queue_timeout]
         timers += [context.settings(PostJob).timeout] if awaited else []
         cause = outage.cause("copies hang", FtsMonitor.name, escapes=min(timers) < NEVER)
-    elif phase == QUEUED:
+    elif phase == Phase.QUEUED:
         taken = Counter(dict(context.tuples(_IN_FLIGHT, lane=link)))
         reason = f"all {settings.slots_per_link:,} slots of {link} are taken, by {fillers(taken)}"
         remedy = "raise slots_per_link, in grid.fts or for this link"

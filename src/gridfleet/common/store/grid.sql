@@ -1,7 +1,7 @@
 -- The services' tables: the record of what really happened. No daemon reads them.
 --
 -- LANE stands for the columns of an item that queues for one of a lane's slots:
---   phase                  0 queued, 1 active, 2 ended, 3 ended and acknowledged
+--   phase                  common.phases.Phase
 --   queued, started, ends  `ends` and `failure` are fixed at the start; before, they are its expiry
 
 CREATE TABLE rucio_rule (
@@ -44,7 +44,7 @@ CREATE TABLE hpss_recall (
 );
 CREATE INDEX hpss_recall_key ON hpss_recall (key);
 CREATE INDEX hpss_recall_cached ON hpss_recall (ends)
-    WHERE phase = 2 AND failure IS NULL AND evicted IS NULL;
+    WHERE phase = {Phase.ENDED} AND failure IS NULL AND evicted IS NULL;
 
 CREATE TABLE hpss_cache (used INTEGER NOT NULL);
 INSERT INTO hpss_cache VALUES (0);
@@ -59,7 +59,7 @@ CREATE TABLE hpss_request (
 CREATE INDEX hpss_request_recall ON hpss_request (recall);
 CREATE INDEX hpss_request_unread ON hpss_request (file) WHERE unread = 1;
 
--- Jobs that are alike, as JSON: grid.timeline.Ad.
+-- Jobs that are alike, as JSON: services.job_run.Ad.
 CREATE TABLE condor_cluster (
     id   INTEGER PRIMARY KEY,
     ad   TEXT NOT NULL UNIQUE,
@@ -78,7 +78,7 @@ CREATE TABLE condor_run (
     id           INTEGER PRIMARY KEY,
     job          INTEGER NOT NULL,
     attempt      INTEGER NOT NULL,
-    phase        INTEGER NOT NULL,            -- 0 idle, 1 holds a slot, 2 over
+    phase        INTEGER NOT NULL,            -- common.phases.Phase
     cluster      INTEGER REFERENCES condor_cluster,
     key          INTEGER,
     events       INTEGER,
@@ -89,11 +89,11 @@ CREATE TABLE condor_run (
     imported     INTEGER,
     executed     INTEGER,
     ends         INTEGER,
-    ending       TEXT,                        -- grid.timeline.Ending
-    detail       TEXT,                        -- the watchdog's words, or the missed files
+    ending       TEXT,                        -- services.job_run.Ending
+    detail       TEXT,                        -- the watchdog's error, or the missed files
     exit_code    INTEGER,
-    failover     TEXT,                        -- grid.timeline.Failover
-    cut          TEXT,                        -- grid.timeline.Cut
+    failover     TEXT,                        -- services.job_run.Failover
+    cut          TEXT,                        -- services.job_run.Interruption
     silent_from  INTEGER,
     silent_until INTEGER,
     relayed      INTEGER NOT NULL DEFAULT 0,  -- the last milestone that the wrapper acknowledged
@@ -101,8 +101,8 @@ CREATE TABLE condor_run (
     lost         INTEGER,                     -- when it was cut short, until submitd acknowledges
     UNIQUE (job, attempt)
 );
-CREATE INDEX condor_run_idle ON condor_run (cluster, id) WHERE phase = 0;
-CREATE INDEX condor_run_ends ON condor_run (ends) WHERE phase = 1;
+CREATE INDEX condor_run_idle ON condor_run (cluster, id) WHERE phase = {Phase.QUEUED};
+CREATE INDEX condor_run_ends ON condor_run (ends) WHERE phase = {Phase.ACTIVE};
 CREATE INDEX condor_run_news ON condor_run (news) WHERE news IS NOT NULL;
 CREATE INDEX condor_run_lost ON condor_run (lost) WHERE lost IS NOT NULL;
 
@@ -122,7 +122,7 @@ CREATE TABLE fts_file (
     doom        TEXT,                       -- the error of a poisoned file, or of its measurement
     stray       INTEGER NOT NULL DEFAULT 0  -- it landed, though it is reported as failed
 );
-CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = 2;
+CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = {Phase.ENDED};
 
 CREATE TABLE dbs_file (
     id       INTEGER PRIMARY KEY,

@@ -7,6 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import MACHINES, STATES, Job
 from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMIT, pragmas
 from gridfleet.common.units import NEVER
@@ -31,9 +32,9 @@ _LANE_COLUMNS = """id INTEGER PRIMARY KEY,
     lane TEXT NOT NULL, phase INTEGER NOT NULL,
     queued INTEGER NOT NULL, started INTEGER, ends INTEGER, failure TEXT"""
 
-_LANE_EXTRAS = """
-    CREATE INDEX {0}_lane ON {0} (lane, phase, id) WHERE phase < 2;
-    CREATE INDEX {0}_ends ON {0} (ends) WHERE phase < 2;
+_LANE_EXTRAS = f"""
+    CREATE INDEX {{0}}_lane ON {{0}} (lane, phase, id) WHERE phase < {Phase.ENDED};
+    CREATE INDEX {{0}}_ends ON {{0}} (ends) WHERE phase < {Phase.ENDED};
 """
 
 
@@ -81,7 +82,7 @@ def create_tables(db: sqlite3.Connection) -> None:
     script = [
         (files(__package__) / name)
         .read_text(encoding="utf-8")
-        .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, NEVER=NEVER)
+        .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, Phase=Phase, NEVER=NEVER)
         for name in ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql")
     ]
     script += map(_ENTITY_INDEXES.format, MACHINES)
