@@ -29,7 +29,7 @@ from gridfleet.daemons import DAEMONS, asynch_transfer, reporter, retry_manager
 from gridfleet.scenario.loader import load_scenario
 from gridfleet.services.grid import SERVICES
 from gridfleet.settings.faults import FaultKind
-from gridfleet.settings.safeguards import Safeguards
+from gridfleet.settings.shared import Safeguards
 from gridfleet.settings.work import KINDS
 
 ONE_RETRY = {

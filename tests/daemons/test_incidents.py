@@ -9,7 +9,7 @@ from support import HOUR, ROOT, cli, soak
 from gridfleet.cli.summary import print_summary
 from gridfleet.scenario.files import bundled
 from gridfleet.scenario.loader import load_scenario
-from gridfleet.settings.safeguards import Safeguards
+from gridfleet.settings.shared import Safeguards
 
 INCIDENTS = {name: path for name, path in bundled().items() if path.parent.name == "incidents"}
 PAGE = (ROOT / "docs" / "incidents.md").read_text()

@@ -9,9 +9,9 @@ from gridfleet.analysis.listings import Document
 from gridfleet.cli import options, work
 from gridfleet.cli.output import print_json
 from gridfleet.common.states import JOB
-from gridfleet.core.actions import Command
 from gridfleet.run.database import open_run
 from gridfleet.run.submit import Changes, act, create_jobs
+from gridfleet.settings.actions import Command
 
 _COMMANDS = {
     Command.SUBMIT: "Queue a CREATED job.",

@@ -11,12 +11,12 @@ from gridfleet.cli.output import print_json
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import show_time
 from gridfleet.common.units import SECOND
-from gridfleet.core.actions import dotted
 from gridfleet.run import step
 from gridfleet.run.database import open_run
 from gridfleet.scenario.changeable import CHANGEABLE
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import read_change
+from gridfleet.settings.actions import dotted
 
 _DAEMON_KEYS = "\n".join(key for key in CHANGEABLE if key.startswith("daemons."))
 

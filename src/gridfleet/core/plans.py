@@ -8,10 +8,9 @@ from typing import NamedTuple
 from gridfleet.common.settings import Settings
 from gridfleet.core.splitting import File, Slice, divide_into_runs, generate, split
 from gridfleet.services.rucio import ReplicationRule
-from gridfleet.settings.datasets import Dataset
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.sites import host_of
-from gridfleet.settings.work import Algorithm, Processing, RequestSpec
+from gridfleet.settings.work import Algorithm, Dataset, Processing, RequestSpec
 
 ALL_BLOCKS = -1
 DEFAULT_EVENTS = 100_000

@@ -12,8 +12,7 @@ from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.settings import Choice, Settings
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.services.job_run import Payload
-from gridfleet.settings.datasets import Dataset
-from gridfleet.settings.work import Input
+from gridfleet.settings.work import Dataset, Input
 
 TASK_KILLED = Signal("task/killed")
 

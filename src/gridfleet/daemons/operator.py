@@ -11,9 +11,9 @@ from gridfleet.common.states import REQUEST, Publication, Request
 from gridfleet.common.store.transaction import Handler, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.core import actions, requests
-from gridfleet.core.actions import Action
-from gridfleet.core.closeout import output_share
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
+from gridfleet.core.requests import output_share
+from gridfleet.settings.actions import Action
 
 _WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay ORDER BY due, id"
 _NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :now - :delay"

@@ -15,12 +15,12 @@ from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import Connection, ThreadedConnection
 from gridfleet.core import actions, transfers
-from gridfleet.core.actions import Action
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.scenario.changes import check_change
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import blaming
+from gridfleet.settings.actions import Action
 
 PERSON = "person"
 """The actor in history of what is done from the command line."""

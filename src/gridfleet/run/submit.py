@@ -13,7 +13,6 @@ from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.logs import Logging
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.core import actions, jobs
-from gridfleet.core.actions import Action
 from gridfleet.core.loading import WorkLoader
 from gridfleet.core.plans import read_plan
 from gridfleet.core.resubmissions import UnknownTask
@@ -25,6 +24,7 @@ from gridfleet.scenario.sites import Sites
 from gridfleet.scenario.submission import Submission, read_submission
 from gridfleet.scenario.tables import BadKey, Table
 from gridfleet.services.grid import Grid
+from gridfleet.settings.actions import Action
 from gridfleet.settings.work import Work
 
 Changes = Sequence[tuple[str, object]]

@@ -9,7 +9,6 @@ from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.core import requests, resubmissions
-from gridfleet.core.actions import Action, Command
 from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
 from gridfleet.core.plans import RequestPlan
 from gridfleet.scenario.faults import check_fault
@@ -17,6 +16,7 @@ from gridfleet.scenario.retries import check_overrides
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.size import size_of
 from gridfleet.scenario.tables import BadKey, label
+from gridfleet.settings.actions import Action, Command
 from gridfleet.settings.work import (
     KINDS,
     Algorithm,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gridfleet.scenario.reqmgr_json import Fields
-from gridfleet.settings.datasets import Dataset
+from gridfleet.settings.work import Dataset
 
 MAX_FILES = 5_000_000
 

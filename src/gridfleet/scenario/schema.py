@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import BeforeValidator, ConfigDict, create_model
 
 from gridfleet.common.settings import Choice, Settings, Unit, setting
-from gridfleet.core.actions import Action
 from gridfleet.core.daemon import Daemon, DaemonSettings
 from gridfleet.core.plans import RequestPlan
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.plugins import Plugin, curves
-from gridfleet.settings.datasets import Campaign, Dataset
+from gridfleet.settings.actions import Action
 from gridfleet.settings.shared import SharedSettings
-from gridfleet.settings.work import JobSpec, RequestSpec, TaskSpec, TransferSpec
+from gridfleet.settings.work import Campaign, Dataset, JobSpec, RequestSpec, TaskSpec, TransferSpec
 
 
 class _AddedTables(Settings):

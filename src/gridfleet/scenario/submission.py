@@ -13,8 +13,7 @@ from gridfleet.scenario.sites import settle_sites
 from gridfleet.scenario.tables import BadKey, Table, blaming
 from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import WorkFiles
-from gridfleet.settings.datasets import Dataset
-from gridfleet.settings.work import KINDS
+from gridfleet.settings.work import KINDS, Dataset
 
 _SCENARIO_ONLY = {
     "name",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gridfleet.scenario.tables import Table
-from gridfleet.settings.datasets import Dataset
+from gridfleet.settings.work import Dataset
 
 
 @dataclass

@@ -13,12 +13,12 @@ from gridfleet.common.states import NODE, Job, Node, Request, Transfer
 from gridfleet.core import splitting
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import join, label, shapes
-from gridfleet.settings.datasets import Dataset
 from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.grid import Link
 from gridfleet.settings.sites import Site, host_of
 from gridfleet.settings.work import (
     Algorithm,
+    Dataset,
     Input,
     JobSpec,
     JobWork,

@@ -17,9 +17,8 @@ from gridfleet.scenario.reqmgr import MAX_BYTES, RequestFile
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table, blaming
 from gridfleet.scenario.translation import Translation
-from gridfleet.settings.datasets import Dataset
 from gridfleet.settings.sites import DISK
-from gridfleet.settings.work import KINDS, ChainStep, JobSpec, Processing, RequestSpec
+from gridfleet.settings.work import KINDS, ChainStep, Dataset, JobSpec, Processing, RequestSpec
 
 KIND_OF_SUFFIX = {".json": "requests", ".jdf": "jobs", ".job": "jobs", ".ini": "jobs"}
 

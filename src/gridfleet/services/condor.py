@@ -14,11 +14,10 @@ from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read_ad
-from gridfleet.services.negotiator import Negotiation, start_runs
+from gridfleet.services.negotiator import Negotiation, reading, start_runs
 from gridfleet.services.rucio import Rucio
 from gridfleet.services.sampling import replaying
 from gridfleet.services.service import Service
-from gridfleet.services.storage import reading
 from gridfleet.settings.faults import Outages, SiteResource
 
 PROGRESS = Signal("condor/progress")

@@ -3,7 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from sqlite3 import Row
 
 from gridfleet.common.phases import Phase
@@ -12,7 +12,7 @@ from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Ad, Interruption, RunTimeline, WorkerNode, read_ad
 from gridfleet.services.sampling import replaying
-from gridfleet.services.storage import reading
+from gridfleet.settings.faults import Outages, SiteResource
 from gridfleet.settings.shared import SharedSettings
 
 _PAGE = 64
@@ -32,6 +32,36 @@ _EXPIRE = f"""
     SET phase = {Phase.ENDED}, cut = '{Interruption.IDLE_TOO_LONG}', ends = ?1, lost = ?1, exit_code = ?2
     WHERE id = ?3
 """
+
+
+HOLDERS = f"""
+    SELECT lane FROM rucio_replica WHERE dataset = :dataset AND block = :block AND deleted IS NULL
+    GROUP BY lane HAVING min(phase = {Phase.ENDED} AND ends <= :time) ORDER BY lane
+"""
+"""The sites at which a block had arrived by a time."""
+
+
+async def reading(
+    tx: Transaction, scenario: SharedSettings, worker: WorkerNode, site: str, ad: Ad, time: int
+) -> WorkerNode:
+    """The slot for one run, with the replicas that each part of its input has at that time."""
+    if ad.reads is None:
+        return worker
+    dataset, blocks, fallback = ad.reads.dataset, ad.reads.blocks, [ad.reads.site or site]
+    holders = [
+        [name for (name,) in await tx.rows(HOLDERS, dataset=dataset, block=block, time=time)]
+        for block in blocks
+    ]
+    replicas = [
+        [_outages(scenario, name) for name in names or fallback] for names in holders or [[]]
+    ]
+    return replace(worker, replicas=replicas)
+
+
+def _outages(scenario: SharedSettings, site: str) -> Outages:
+    return Outages(
+        fault for fault in scenario.storage_outages if fault.hits_site(site, SiteResource.STORAGE)
+    )
 
 
 async def start_runs(tx: Transaction, runs: list[tuple[int, str, RunTimeline]]) -> None:

@@ -10,9 +10,9 @@ from gridfleet.common.phases import Phase
 from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.services.slot_queue import OPEN, SlotQueues
-from gridfleet.settings.datasets import Dataset
 from gridfleet.settings.faults import FaultKind, Outages, WorkOutcome
 from gridfleet.settings.sites import host_of
+from gridfleet.settings.work import Dataset
 
 COPIED = Signal("rucio/copied")
 

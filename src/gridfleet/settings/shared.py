@@ -11,7 +11,6 @@ from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
 from gridfleet.settings.faults import Fault, FaultKind, SiteResource, TargetEntity
 from gridfleet.settings.grid import FtsSettings, GridSettings, Link
-from gridfleet.settings.safeguards import Safeguards
 from gridfleet.settings.sites import Site, on_link
 
 
@@ -34,6 +33,18 @@ class RetrySettings(Settings):
     publication: RetryPolicy = _policy(
         "After DBS has refused a block.", cooloff="10m", max_attempts=4
     )
+
+
+class Safeguards(Settings):
+    """Each is on by default. See [incidents](incidents.md) for what happens without it."""
+
+    cancel_in_flight: bool = setting(True, "PostJob's timeout also kills transfers past `NEW`.")
+    overwrite: bool = setting(True, "A transfer may replace a file that is already there.")
+    stable_fts_keys: bool = setting(True, "A repeated FTS submission is known to be the same one.")
+    accept_already_published: bool = setting(True, "A block that is already in DBS is a success.")
+    drop_bad_rows: bool = setting(True, "A file without metadata leaves the publisher's queue.")
+    repeat_cancellation: bool = setting(True, "Elements written after an abort are caught too.")
+    check_report_run: bool = setting(True, "A report from an earlier run changes nothing.")
 
 
 class BusSettings(Settings):

@@ -31,7 +31,7 @@ from gridfleet.daemons.submitd import Submitd
 from gridfleet.services.condor import Condor
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, read_ad
-from gridfleet.services.storage import HOLDERS
+from gridfleet.services.negotiator import HOLDERS
 from gridfleet.settings.faults import Effect, SiteResource
 from gridfleet.settings.work import JobSpec
 

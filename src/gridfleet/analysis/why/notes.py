@@ -10,7 +10,7 @@ from gridfleet.common.states import JOB, NODE, Node, among
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.daemons import DAEMONS
 from gridfleet.services.job_run import FILE_OPEN_ERROR, Ad, Interruption, read_ad
-from gridfleet.services.storage import HOLDERS
+from gridfleet.services.negotiator import HOLDERS
 from gridfleet.settings.faults import Effect, Fault, FaultKind, SiteResource
 
 _COMPUTING = f"""

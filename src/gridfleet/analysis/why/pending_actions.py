@@ -6,9 +6,9 @@ from gridfleet.analysis.why.context import WhyContext
 from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import IDS
 from gridfleet.common.units import show_duration
-from gridfleet.core.actions import Action
 from gridfleet.core.tasks import TaskKind
 from gridfleet.daemons import DAEMONS
+from gridfleet.settings.actions import Action
 
 _OF_TASK = """
     SELECT x.id, r.name, iif(task.kind = '{crab}', task.name, NULL), {job},

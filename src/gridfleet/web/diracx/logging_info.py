@@ -6,8 +6,7 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from gridfleet.common.states import Report
-from gridfleet.core.diracx_api import FORCE
-from gridfleet.core.status_rules import StatusUpdate
+from gridfleet.core.diracx_api import FORCE, StatusUpdate
 from gridfleet.web.diracx.schemas import spelled
 
 _LOG = """

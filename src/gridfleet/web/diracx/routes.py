@@ -15,8 +15,7 @@ from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import Report
 from gridfleet.core import external_jobs
-from gridfleet.core.diracx_api import JobStatusApi, UpdatedFields
-from gridfleet.core.status_rules import StatusUpdate
+from gridfleet.core.diracx_api import JobStatusApi, StatusUpdate, UpdatedFields
 from gridfleet.daemons.job_wrapper import JobWrapperSettings
 from gridfleet.run.database import open_run
 from gridfleet.run.step import attach

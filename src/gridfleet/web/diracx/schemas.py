@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_pascal
 
-from gridfleet.core.status_rules import STATUSES
+from gridfleet.core.diracx_api import STATUSES
 
 MAX_JOBS = 10_000
 MAX_REPORTS = 1000
