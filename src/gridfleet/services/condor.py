@@ -33,7 +33,8 @@ _LOSSES = f"""
     SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST} ORDER BY lost, id
 """
 _ENDED = f"""
-    SELECT site, ends FROM condor_run WHERE phase = {Phase.ACTIVE} AND ends <= :now ORDER BY ends, id
+    SELECT site, ends FROM condor_run
+    WHERE phase = {Phase.ACTIVE} AND ends <= :now ORDER BY ends, id
 """
 _RUNS = """
     json_each(:runs) wanted CROSS JOIN condor_run r
@@ -58,7 +59,8 @@ _MARK_RELAYED = f"""
 """
 _IDLE_SINCE = f"""
     SELECT min((
-        SELECT queued FROM condor_run WHERE phase = {Phase.QUEUED} AND cluster = c.id ORDER BY id LIMIT 1))
+        SELECT queued FROM condor_run
+        WHERE phase = {Phase.QUEUED} AND cluster = c.id ORDER BY id LIMIT 1))
     FROM condor_cluster c WHERE idle > 0
 """
 _USAGE = f"""
@@ -151,14 +153,16 @@ class Condor(Service):
         async with self.call("remove") as tx:
             await tx.execute_many(
                 f"""UPDATE condor_cluster SET idle = idle - 1
-                    WHERE id = (SELECT cluster FROM condor_run WHERE {_RUN} AND phase = {Phase.QUEUED})""",
+                    WHERE id = (SELECT cluster FROM condor_run
+                                WHERE {_RUN} AND phase = {Phase.QUEUED})""",
                 runs,
             )
             await tx.execute_many(
                 f"""INSERT INTO condor_run (job, attempt, phase, queued, ends, cut)
                     VALUES (?1, ?2, {Phase.ENDED}, ?3, ?3, '{Interruption.REMOVED}')
                     ON CONFLICT (job, attempt) DO UPDATE
-                    SET phase = iif(phase = {Phase.QUEUED}, {Phase.ENDED}, phase), ends = ?3, cut = excluded.cut,
+                    SET phase = iif(phase = {Phase.QUEUED}, {Phase.ENDED}, phase),
+                        ends = ?3, cut = excluded.cut,
                         imported = iif(imported <= ?3, imported, NULL),
                         executed = iif(executed <= ?3, executed, NULL),
                         exit_code = NULL, news = NULL, lost = NULL

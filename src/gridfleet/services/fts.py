@@ -23,7 +23,8 @@ EXISTS = "the destination file exists, and overwriting is off"
 
 _NO_RECEIPT = "timed out waiting for the destination's receipt"
 _THERE = f"""
-    SELECT 1 FROM fts_file WHERE file = :file AND phase >= {Phase.ENDED} AND (stray OR failure IS NULL)
+    SELECT 1 FROM fts_file
+    WHERE file = :file AND phase >= {Phase.ENDED} AND (stray OR failure IS NULL)
 """
 
 ACTIVITY = f"""

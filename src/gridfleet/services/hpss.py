@@ -125,13 +125,13 @@ class Hpss(SlotQueues):
                 used -= oldest["size"]
         await tx.execute("UPDATE hpss_cache SET used = :used", used=used)
 
-    async def _recall(self, tx: Transaction, file: Row) -> tuple[int, int]:
+    async def _recall(self, tx: Transaction, file: Row) -> tuple[int, Phase]:
         """The recall that serves a file, and its phase. Requests for one file are merged."""
         latest = "SELECT * FROM hpss_recall WHERE key = :key ORDER BY id DESC LIMIT 1"
         attempt = 1
         for last in await tx.rows(latest, key=file["key"]):
             if last["phase"] < Phase.ENDED or (not last["failure"] and last["evicted"] is None):
-                return last["id"], last["phase"]
+                return last["id"], Phase(last["phase"])
             attempt = last["attempt"] + 1
         place = {"lane": _LANE, "phase": Phase.QUEUED, "queued": tx.now, "attempt": attempt}
         await tx.insert(self.table, [{"key": file["key"], "size": file["size"], **place}])

@@ -22,14 +22,16 @@ _IDLE_JOBS = f"""
 """
 _START = f"""
     UPDATE condor_run
-    SET phase = {Phase.ACTIVE}, site = ?, started = ?, news = ?, imported = ?, executed = ?, ends = ?,
-        ending = ?, detail = ?, exit_code = ?, failover = ?, cut = ?, lost = ?,
+    SET phase = {Phase.ACTIVE}, site = ?, started = ?, news = ?, imported = ?, executed = ?,
+        ends = ?, ending = ?, detail = ?, exit_code = ?, failover = ?, cut = ?, lost = ?,
         silent_from = ?, silent_until = ?
     WHERE id = ?
 """
+_END = f"UPDATE condor_run SET phase = {Phase.ENDED} WHERE phase = {Phase.ACTIVE} AND ends <= :now"
 _EXPIRE = f"""
     UPDATE condor_run
-    SET phase = {Phase.ENDED}, cut = '{Interruption.IDLE_TOO_LONG}', ends = ?1, lost = ?1, exit_code = ?2
+    SET phase = {Phase.ENDED}, cut = '{Interruption.IDLE_TOO_LONG}',
+        ends = ?1, lost = ?1, exit_code = ?2
     WHERE id = ?3
 """
 
@@ -210,9 +212,7 @@ class Negotiation:
         tx = self._tx
         await start_runs(tx, self._started)
         await tx.execute_many(_EXPIRE, self._expired)
-        await tx.execute(
-            f"UPDATE condor_run SET phase = {Phase.ENDED} WHERE phase = {Phase.ACTIVE} AND ends <= :now"
-        )
+        await tx.execute(_END)
         if not any(cluster.idle for cluster in self._clusters):
             self._reopens.clear()
         sites = {

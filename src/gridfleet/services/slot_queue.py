@@ -96,8 +96,8 @@ class SlotQueues(Service):
                 if again and end <= tx.now:
                     heapq.heappush(free, end)
             taken += await tx.execute_many(
-                f"UPDATE {self.table} SET phase = {Phase.ACTIVE}, started = ?, ends = ?, failure = ? "
-                "WHERE id = ?",
+                f"UPDATE {self.table} SET phase = {Phase.ACTIVE}, "
+                "started = ?, ends = ?, failure = ? WHERE id = ?",
                 starts + expired,
             )
             await self.started(tx, [start[-1] for start in starts])

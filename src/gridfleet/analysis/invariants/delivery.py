@@ -55,10 +55,12 @@ _BAD_TRANSFER = f"""
 _REFUSED_AGAIN = f"""
     WITH refused AS (
         SELECT file, transfer, queued FROM fts_file
-        WHERE phase >= {Phase.ENDED} AND failure = doom AND instr(failure, 'overwriting is off') {ONCE}
+        WHERE phase >= {Phase.ENDED} AND failure = doom
+          AND instr(failure, 'overwriting is off') {ONCE}
     ), landed AS (
         SELECT file, min(ends) AS time FROM fts_file
-        WHERE phase >= {Phase.ENDED} AND (failure IS NULL OR stray) AND file IN (SELECT file FROM refused)
+        WHERE phase >= {Phase.ENDED} AND (failure IS NULL OR stray)
+          AND file IN (SELECT file FROM refused)
         GROUP BY file {ONCE})
     SELECT max(transfer) AS last, time, count(*) AS times FROM refused JOIN landed USING (file)
     WHERE queued >= time GROUP BY file HAVING times > 1 ORDER BY last

@@ -82,7 +82,8 @@ _INPUTS = _FILES.format(
 _OUTPUTS = _FILES.format("output_file", among((OutputFile.FOUND, OutputFile.EXPORTING)))
 _RUNS = f"""
     SELECT job.id, r.attempt FROM condor_run r CROSS JOIN job ON job.id = r.job
-    WHERE r.phase < {Phase.ENDED} AND (job.state NOT IN {among(_IN_CONDOR)} OR job.attempt != r.attempt)
+    WHERE r.phase < {Phase.ENDED}
+      AND (job.state NOT IN {among(_IN_CONDOR)} OR job.attempt != r.attempt)
       AND NOT EXISTS (SELECT 1 FROM withdrawal WHERE job = r.job AND attempt = r.attempt)
 """
 _COPIES = f"""

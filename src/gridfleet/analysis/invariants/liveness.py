@@ -41,7 +41,8 @@ _WINDING_UP = (Request.ABORTED, Request.FORCE_COMPLETE)
 _TIMED = among((Report.RUNNING, Report.COMPLETING, Report.STALLED))
 
 _NEVER_ENDS = f"""
-    SELECT site, count(*) FROM condor_run WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER} GROUP BY site
+    SELECT site, count(*) FROM condor_run
+    WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER} GROUP BY site
 """
 _HOLDERS = f"""
     SELECT block, lane FROM rucio_replica r WHERE dataset = :dataset AND deleted IS NULL

@@ -17,7 +17,8 @@ S = TypeVar("S", bound=DaemonSettings)
 
 _LISTED = 3
 _LAST_FREEZE = f"""
-    SELECT coalesce(max(silent_from), 0) FROM condor_run WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER}
+    SELECT coalesce(max(silent_from), 0) FROM condor_run
+    WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER}
 """
 
 

@@ -73,7 +73,9 @@ _RUNS = f"""
     WHERE job.state IN {among(IN_CONDOR)} AND job.due = {NEVER}
 """
 _FROZEN = f"r.phase = {Phase.ACTIVE} AND r.silent_from <= :now AND :now < r.silent_until"
-_IDLE = f"SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {Phase.QUEUED}"
+_IDLE = f"""
+    SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {Phase.QUEUED}
+"""
 _LIMITED = f"r.cut IS '{Interruption.RAN_TOO_LONG}'"
 _MATCHED = f"""
     SELECT job.id, coalesce(r.news, r.lost, {NEVER}), r.site,

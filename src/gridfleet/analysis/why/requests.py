@@ -18,9 +18,9 @@ from gridfleet.analysis.why.placement import Placement
 from gridfleet.analysis.why.results import Cause, CauseVerdict
 from gridfleet.common.states import ELEMENT, Element, Request, among
 from gridfleet.common.units import NEVER
-from gridfleet.core import closeout
 from gridfleet.core.eligibility import NODES_MAY_YET_FAIL
 from gridfleet.core.plans import RequestPlan, read_plan
+from gridfleet.core.requests import MADE, PLANNED, share_of
 from gridfleet.daemons import reqmgr
 from gridfleet.daemons.global_workqueue import GlobalWorkQueue
 from gridfleet.daemons.ms_monitor import MsMonitor
@@ -123,8 +123,8 @@ def _awaits_publication(context: WhyContext, request: Row) -> bool:
     which = {"id": request["id"], "attempt": request["attempt"]}
     if not context.rows(f"SELECT 1 FROM {_UNPUBLISHED} WHERE task.request = :id LIMIT 1", **which):
         return False
-    planned, made = context.rows(closeout.PLANNED, **which), context.rows(closeout.MADE, **which)
-    return closeout.share_of(request, planned, made) >= context.settings(Operator).success_threshold
+    planned, made = context.rows(PLANNED, **which), context.rows(MADE, **which)
+    return share_of(request, planned, made) >= context.settings(Operator).success_threshold
 
 
 def _assigned(context: WhyContext, text: str) -> Blocker:
