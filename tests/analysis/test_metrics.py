@@ -7,11 +7,11 @@ from rich.console import Console
 from support import DAY, HOUR, MINUTE, soak
 from support.commands import run
 
-from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.metrics import statistic
 from gridfleet.cli import output
 from gridfleet.cli.summary import print_summary
 from gridfleet.common.errors import BadInput
+from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep import runs as sweep
 from gridfleet.sweep.aggregate import _mean
 from gridfleet.sweep.intervals import unseen_share

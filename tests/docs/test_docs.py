@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from gridfleet.analysis.metrics import Metric
 from gridfleet.daemons import DAEMONS
+from gridfleet.scenario.expectations import Metric
 from gridfleet.scenario.loader import load_scenario
 
 DOCS = ROOT / "docs"

@@ -5,26 +5,19 @@ statistics leave out a request's log collection and cleanup, unless a filter nam
 """
 
 import json
-import re
 import sqlite3
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from gridfleet.analysis.history import machine_of
 from gridfleet.analysis.stalls import Stalls
-from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import (
-    INPUT_FILE,
     JOB,
     MACHINES,
     NODE,
     STATES,
-    TRANSFER,
     Job,
     Node,
     State,
@@ -33,30 +26,40 @@ from gridfleet.common.states import (
 )
 from gridfleet.common.units import HOUR, SECOND
 from gridfleet.core.tasks import TaskKind
+from gridfleet.scenario.expectations import (
+    Filters,
+    Metric,
+)
 from gridfleet.services.job_run import Ending
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.sites import DISK
 
-Filters = tuple[tuple[str, str], ...]
-
-_OF_TASK = {"task": "task.name", "request": "request.name", "user": "task.user"}
-_OF_JOB = {**_OF_TASK, "site": "job.site", "queue": "job.queue"}
-_OF_TRANSFER = {**_OF_TASK, "source": "transfer.source", "destination": "transfer.destination"}
+_COLUMNS = {
+    "task": "task.name",
+    "request": "request.name",
+    "team": "request.team",
+    "user": "task.user",
+    "site": "job.site",
+    "queue": "job.queue",
+    "source": "transfer.source",
+    "destination": "transfer.destination",
+}
+"""The column that each filter compares."""
 _TO_TASK = "JOIN task ON task.id = {}.task LEFT JOIN request ON request.id = task.request"
 _TO_JOB = "JOIN job ON job.id = x.{} " + _TO_TASK.format("job")
 _TO_TRANSFER = "JOIN transfer ON transfer.id = x.id " + _TO_TASK.format("transfer")
-FILTERS: dict[str, tuple[dict[str, str], str]] = {
-    "request": ({"request": "x.name", "team": "x.team"}, ""),
-    "element": ({"request": "request.name"}, "JOIN request ON request.id = x.request"),
-    "node": (_OF_TASK, _TO_TASK.format("x")),
-    "job": (_OF_JOB, _TO_JOB.format("id")),
-    "input_file": (_OF_JOB, _TO_JOB.format("job")),
-    "output_file": (_OF_JOB, _TO_JOB.format("job")),
-    "report": (_OF_JOB, _TO_JOB.format("id")),
-    "transfer": (_OF_TRANSFER, _TO_TRANSFER),
-    "publication": (_OF_TRANSFER, _TO_TRANSFER),
+_JOINS = {
+    "request": "JOIN request ON request.id = x.id",
+    "element": "JOIN request ON request.id = x.request",
+    "node": _TO_TASK.format("x"),
+    "job": _TO_JOB.format("id"),
+    "input_file": _TO_JOB.format("job"),
+    "output_file": _TO_JOB.format("job"),
+    "report": _TO_JOB.format("id"),
+    "transfer": _TO_TRANSFER,
+    "publication": _TO_TRANSFER,
 }
-"""By entity: the column that each filter compares, and the joins that reach those columns."""
+"""By entity: the joins from its row `x` to those columns."""
 
 WITH_AUXILIARIES = {
     "node": "x.task",
@@ -64,9 +67,6 @@ WITH_AUXILIARIES = {
     "report": "(SELECT task FROM job WHERE id = x.id)",
 }
 """The entities that log collection and cleanup have, each with the way to a row's task."""
-
-_NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
-_STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
 
 # A whole run is wasted once it is known that its output is not the one accepted.
 _BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
@@ -108,77 +108,6 @@ _RECALLS = """
 """
 
 
-class Dimension(Enum):
-    NUMBER = auto()
-    SHARE = auto()
-    TIME = auto()
-
-
-@dataclass(frozen=True)
-class Metric:
-    entity: str
-    filters: Filters
-    what: str
-    """A state's label, or a word such as "latency"."""
-    how: str = ""
-    """"share", a statistic, or nothing."""
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = _NAME.fullmatch(text)
-        if not match:
-            raise BadInput(
-                f"{text.strip()!r} is not a metric; write one like transfer.FAILED.share"
-            )
-        subject, tail = match[1].lower(), match[3]
-        what, _, how = tail.lower().partition(".")
-        if f"{subject}.{tail.lower()}" in ("daemon.restarts", "run.duration") and match[2] is None:
-            return cls(subject, (), what)
-        if subject in ("daemon", "run"):
-            raise BadInput(
-                f"unknown metric {text.strip()!r}; there are daemon.restarts and run.duration"
-            )
-        machine = machine_of(subject)
-        filters = _filters(machine, match[2])
-        if (state := machine.find(what)) and how in ("", "share"):
-            return cls(machine.entity, filters, state.label, how)
-        if what in _samples(machine) and _STATISTIC.fullmatch(how):
-            return cls(machine.entity, filters, what, how)
-        if tail.lower() in _plain(machine):
-            return cls(machine.entity, filters, what, how)
-        known = [state.label + end for state in machine.states for end in ("", ".share")]
-        known += [f"{name}.{how}" for name in _samples(machine) for how in ("p95", "max", "mean")]
-        raise BadInput(f"unknown metric {text.strip()!r}; {suggest(tail, known + _plain(machine))}")
-
-    @property
-    def dimension(self) -> Dimension:
-        if self.how == "share" or self.what == "slot_use":
-            return Dimension.SHARE
-        timed = self.what in ("latency", "cooloff", "duration")
-        return Dimension.TIME if timed else Dimension.NUMBER
-
-
-def _samples(machine: StateMachine) -> list[str]:
-    extra = ["recalls"] if machine is INPUT_FILE else ["cooloff"] if machine.cooloff else []
-    return ["latency", "attempts", *extra]
-
-
-def _plain(machine: StateMachine) -> list[str]:
-    extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
-    return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
-
-
-def _filters(machine: StateMachine, text: str | None) -> Filters:
-    columns, filters = FILTERS[machine.entity][0], []
-    for term in text.split(",") if text is not None else ():
-        key, _, value = (part.strip() for part in term.partition("="))
-        if key.lower() not in columns or not value:
-            hint = suggest(key, columns)
-            raise BadInput(f"{term.strip()!r} is no KEY=VALUE filter of a {machine.entity}; {hint}")
-        filters.append((key.lower(), value.strip("\"'")))
-    return tuple(filters)
-
-
 def statistic(name: str, ordered: Sequence[float]) -> float | None:
     """Percentiles interpolate linearly between the two nearest ranks."""
     if not ordered:
@@ -214,9 +143,8 @@ class Population:
         self._scenario = scenario
         self.machine = machine
         self._filters = filters
-        columns, joins = FILTERS[machine.entity]
-        self._from = f"FROM {machine.entity} x {joins if filters else ''}"
-        self._rows = f"{self._from} WHERE {self._matching(columns)}"
+        self._from = f"FROM {machine.entity} x {_JOINS[machine.entity] if filters else ''}"
+        self._rows = f"{self._from} WHERE {self._matching(_COLUMNS)}"
         self._parameters = {f"f{i}": value for i, (_, value) in enumerate(filters)} | {"now": now}
         self._measured = f"{self._rows} AND {self._not_auxiliary()}"
 
@@ -315,7 +243,7 @@ class Population:
 
     @property
     def _jobs_anywhere(self) -> str:
-        return f"{self._from} WHERE {self._matching(_OF_JOB, but='site')}"
+        return f"{self._from} WHERE {self._matching(_COLUMNS, but='site')}"
 
     @property
     def _runs(self) -> str:

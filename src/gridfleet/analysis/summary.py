@@ -7,14 +7,14 @@ from typing import Any
 from gridfleet.analysis import history
 from gridfleet.analysis.check.nesting import unnested
 from gridfleet.analysis.digest import digest
-from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.failures import final_reasons
-from gridfleet.analysis.metrics import Metric, Metrics, Population, statistic
+from gridfleet.analysis.metrics import Metrics, Population, statistic
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import verdict
 from gridfleet.analysis.why import diagnose
 from gridfleet.common.states import MACHINES
 from gridfleet.common.units import SECOND
+from gridfleet.scenario.expectations import Expectation, Metric
 from gridfleet.scenario.schema import Unfinished
 
 TIMED = ("request", "node", "job", "transfer", "publication")

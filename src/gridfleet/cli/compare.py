@@ -12,10 +12,10 @@ from rich.text import Text
 from gridfleet.analysis.compare.comparison import Comparison, MetricChange, compare_runs
 from gridfleet.analysis.compare.outcomes import OutcomeChange
 from gridfleet.analysis.compare.settings import Difference
-from gridfleet.analysis.metrics import Dimension, Metric
 from gridfleet.cli import options
 from gridfleet.cli.output import percent, print_json, seconds, show, state_style, table
 from gridfleet.run.database import open_run
+from gridfleet.scenario.expectations import Dimension, Metric
 
 _EXAMPLES_SHOWN = 3
 

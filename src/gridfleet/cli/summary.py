@@ -9,10 +9,8 @@ from typing import Any, NoReturn
 from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.history import Transition
 from gridfleet.analysis.invariants import invariants
-from gridfleet.analysis.metrics import Dimension
 from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, Summary
 from gridfleet.analysis.verdict import End
 from gridfleet.cli.causes import causes
@@ -26,6 +24,7 @@ from gridfleet.cli.output import (
     transition_line,
 )
 from gridfleet.common.states import MACHINES
+from gridfleet.scenario.expectations import Dimension, Expectation
 
 _VERDICTS = {
     End.FINISHED: ("Finished", "bold green"),

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from gridfleet.analysis.expectations import Expectation
-from gridfleet.analysis.metrics import Metric
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.core import requests, resubmissions
 from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
 from gridfleet.core.plans import RequestPlan
+from gridfleet.scenario.expectations import Expectation, misspelt_filters
 from gridfleet.scenario.faults import check_fault
 from gridfleet.scenario.retries import check_overrides
 from gridfleet.scenario.schema import Scenario
@@ -297,23 +296,3 @@ def _check_expectation(scenario: Scenario, text: str) -> None:
         raise BadKey("expect", str(error)) from None
     for problem in misspelt_filters(scenario, metric):
         raise BadKey("expect", f"{text!r}: {problem}")
-
-
-def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
-    """One would select nothing, and `== 0` would pass for the wrong reason."""
-    work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
-    sites = {site.name for site in scenario.sites}
-    sites |= {
-        getattr(entry, end, None) or "" for entry in work for end in ("source", "destination")
-    }
-    for key, value in metric.filters:
-        if key in ("task", "request"):
-            entries = work if key == "task" else scenario.requests
-            known = {entry.name for entry in entries}
-            if any(value.startswith(f"{name}/") for name in known):
-                continue
-        elif key in ("user", "team", "queue"):
-            known = {getattr(entry, key) for entry in work if hasattr(entry, key)}
-        else:
-            known = sites - {""}
-        yield from (problem for _, problem in _unknown(key, value, sorted(known)))

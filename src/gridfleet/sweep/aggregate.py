@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import islice
 
-from gridfleet.analysis.metrics import Dimension, Metric
+from gridfleet.scenario.expectations import Dimension, Metric
 from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
 from gridfleet.sweep.measures import sibling
 from gridfleet.sweep.plan import Setting, SweepPlan

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from gridfleet.analysis.expectations import Expectation
-from gridfleet.analysis.metrics import Dimension, Metric
 from gridfleet.common.errors import BadInput
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
-from gridfleet.scenario.checks import misspelt_filters
+from gridfleet.scenario.expectations import Dimension, Expectation, Metric, misspelt_filters
 from gridfleet.scenario.schema import Scenario
 
 

@@ -6,13 +6,14 @@ import traceback
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from gridfleet.analysis.metrics import Metric, Metrics
+from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.common.errors import BadInput
 from gridfleet.common.store import schema
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
+from gridfleet.scenario.expectations import Metric
 from gridfleet.scenario.loader import Loaded
 from gridfleet.settings.samples import Sampled
 from gridfleet.sweep.plan import Setting, spell

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from gridfleet.analysis.compare.outcomes import OutcomeChange, outcome_changes
 from gridfleet.analysis.compare.settings import Difference, differences
-from gridfleet.analysis.expectations import Expectation
-from gridfleet.analysis.metrics import Metric, Metrics
+from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import STANDARD_METRICS
 from gridfleet.analysis.verdict import finished
 from gridfleet.common.units import SECOND, show_duration, spell_duration
+from gridfleet.scenario.expectations import Expectation, Metric
 
 _WORKLOAD = ("datasets", "campaigns", "requests", "tasks", "jobs", "transfers")
 _INERT = ("description", "expect", "unfinished", "speed")

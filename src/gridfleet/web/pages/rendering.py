@@ -11,13 +11,13 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
-from gridfleet.analysis.expectations import Expectation
 from gridfleet.analysis.progress import Column
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.logs import show_time
 from gridfleet.common.redaction import redact
 from gridfleet.common.states import MACHINES, STATES
 from gridfleet.common.units import NEVER, show_duration
+from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep.aggregate import Sweep
 from gridfleet.sweep.measures import in_points, show_value
 from gridfleet.web.pages import colours, settings, sweeps, words

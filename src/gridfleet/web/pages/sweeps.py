@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from gridfleet.analysis.metrics import Dimension, Metric
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND
+from gridfleet.scenario.expectations import Dimension, Metric
 from gridfleet.sweep.aggregate import Cell, SettingVerdict, Sweep
 from gridfleet.sweep.measures import show_value
 from gridfleet.sweep.plan import Axis, Setting

@@ -1,0 +1,193 @@
+"""Expectations: a metric compared with a bound, such as `transfer.FAILED.share < 0.1%`."""
+
+import math
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Self
+
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.states import (
+    INPUT_FILE,
+    JOB,
+    MACHINES,
+    TRANSFER,
+    StateMachine,
+)
+from gridfleet.common.units import SECOND, parse_duration
+from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.work import (
+    KINDS,
+)
+
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "=": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+_FORM = re.compile(r"(\s*\w+\s*(?:\[.*\])?[^<>=!]*)(<=|>=|==|!=|<|>|=)([^<>=!\]]+)", re.DOTALL)
+_MAX_LENGTH = 2000
+
+
+Filters = tuple[tuple[str, str], ...]
+
+_OF_TASK = ("task", "request", "user")
+_OF_JOB = (*_OF_TASK, "site", "queue")
+_OF_TRANSFER = (*_OF_TASK, "source", "destination")
+FILTER_KEYS = {
+    "request": ("request", "team"),
+    "element": ("request",),
+    "node": _OF_TASK,
+    "job": _OF_JOB,
+    "input_file": _OF_JOB,
+    "output_file": _OF_JOB,
+    "report": _OF_JOB,
+    "transfer": _OF_TRANSFER,
+    "publication": _OF_TRANSFER,
+}
+
+_NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
+_STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
+
+
+class Dimension(Enum):
+    NUMBER = auto()
+    SHARE = auto()
+    TIME = auto()
+
+
+@dataclass(frozen=True)
+class Metric:
+    entity: str
+    filters: Filters
+    what: str
+    """A state's label, or a word such as "latency"."""
+    how: str = ""
+    """"share", a statistic, or nothing."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _NAME.fullmatch(text)
+        if not match:
+            raise BadInput(
+                f"{text.strip()!r} is not a metric; write one like transfer.FAILED.share"
+            )
+        subject, tail = match[1].lower(), match[3]
+        what, _, how = tail.lower().partition(".")
+        if f"{subject}.{tail.lower()}" in ("daemon.restarts", "run.duration") and match[2] is None:
+            return cls(subject, (), what)
+        if subject in ("daemon", "run"):
+            raise BadInput(
+                f"unknown metric {text.strip()!r}; there are daemon.restarts and run.duration"
+            )
+        machine = MACHINES.get(subject) or MACHINES.get(subject.removesuffix("s"))
+        if machine is None:
+            raise BadInput(f"unknown entity {subject!r}; {suggest(subject, MACHINES)}")
+        filters = _filters(machine, match[2])
+        if (state := machine.find(what)) and how in ("", "share"):
+            return cls(machine.entity, filters, state.label, how)
+        if what in _samples(machine) and _STATISTIC.fullmatch(how):
+            return cls(machine.entity, filters, what, how)
+        if tail.lower() in _plain(machine):
+            return cls(machine.entity, filters, what, how)
+        known = [state.label + end for state in machine.states for end in ("", ".share")]
+        known += [f"{name}.{how}" for name in _samples(machine) for how in ("p95", "max", "mean")]
+        raise BadInput(f"unknown metric {text.strip()!r}; {suggest(tail, known + _plain(machine))}")
+
+    @property
+    def dimension(self) -> Dimension:
+        if self.how == "share" or self.what == "slot_use":
+            return Dimension.SHARE
+        timed = self.what in ("latency", "cooloff", "duration")
+        return Dimension.TIME if timed else Dimension.NUMBER
+
+
+def _samples(machine: StateMachine) -> list[str]:
+    extra = ["recalls"] if machine is INPUT_FILE else ["cooloff"] if machine.cooloff else []
+    return ["latency", "attempts", *extra]
+
+
+def _plain(machine: StateMachine) -> list[str]:
+    extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
+    return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
+
+
+def _filters(machine: StateMachine, text: str | None) -> Filters:
+    columns, filters = FILTER_KEYS[machine.entity], []
+    for term in text.split(",") if text is not None else ():
+        key, _, value = (part.strip() for part in term.partition("="))
+        if key.lower() not in columns or not value:
+            hint = suggest(key, columns)
+            raise BadInput(f"{term.strip()!r} is no KEY=VALUE filter of a {machine.entity}; {hint}")
+        filters.append((key.lower(), value.strip("\"'")))
+    return tuple(filters)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    name: str
+    metric: Metric
+    comparison: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _FORM.fullmatch(text) if len(text) <= _MAX_LENGTH else None
+        if not match:
+            raise BadInput(f'{text[:200]!r} is not like "transfer.FAILED.share < 1%"')
+        metric = Metric.parse(match[1])
+        try:
+            bound = _bound(match[3].strip(), metric.dimension)
+        except ValueError as error:
+            raise BadInput(f"{text!r}: {error}") from None
+        return cls(match[1].strip(), metric, match[2], bound)
+
+    def met_by(self, value: float | None) -> bool:
+        """A statistic of nothing meets no expectation."""
+        if value is not None and math.isclose(value, self.bound, rel_tol=1e-12):
+            value = self.bound  # 7 of 100 is 7%, whatever floating point makes of each
+        return value is not None and bool(_COMPARISONS[self.comparison](value, self.bound))
+
+
+def _bound(text: str, dimension: Dimension) -> float:
+    if dimension is Dimension.TIME:
+        return parse_duration(text) / SECOND
+    percent = text.endswith("%")
+    if percent and dimension is not Dimension.SHARE:
+        raise ValueError("this metric is a count; add .share to compare it with a percentage")
+    try:
+        number = float(text.removesuffix("%")) / (100 if percent else 1)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{text!r} is not a number")
+    if dimension is Dimension.SHARE and not 0 <= number <= 1:
+        raise ValueError(f"a share is between 0 and 1; write 0.05 or 5%, not {text}")
+    return number
+
+
+def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
+    """One would select nothing, and `== 0` would pass for the wrong reason."""
+    work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
+    sites = {site.name for site in scenario.sites}
+    sites |= {
+        getattr(entry, end, None) or "" for entry in work for end in ("source", "destination")
+    }
+    for key, value in metric.filters:
+        if key in ("task", "request"):
+            entries = work if key == "task" else scenario.requests
+            known = {entry.name for entry in entries}
+            if any(value.startswith(f"{name}/") for name in known):
+                continue
+        elif key in ("user", "team", "queue"):
+            known = {getattr(entry, key) for entry in work if hasattr(entry, key)}
+        else:
+            known = sites - {""}
+        if value not in known:
+            yield f"unknown {key} {value!r}; {suggest(value, sorted(known))}"
