@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gridfleet.analysis.stalls import compute_outages
+from gridfleet.analysis.metrics import compute_outages
 from gridfleet.analysis.why.context import WhyContext, fillers, listed
 from gridfleet.analysis.why.outages import Outage, having
 from gridfleet.common.states import JOB, NODE, Node, among

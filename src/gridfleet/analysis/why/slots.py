@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from gridfleet.analysis.stalls import compute_outages
+from gridfleet.analysis.metrics import compute_outages
 from gridfleet.analysis.why.context import Blocker, WhyContext, fillers, listed
 from gridfleet.analysis.why.outages import Outage
 from gridfleet.analysis.why.results import Cause, CauseVerdict
