@@ -13,7 +13,7 @@ from gridfleet.common.store import schema
 from gridfleet.daemons import DAEMONS
 from gridfleet.run.database import fill
 from gridfleet.run.soak import Soak
-from gridfleet.scenario.changeable import CHANGEABLE
+from gridfleet.scenario.changes import CHANGEABLE
 from gridfleet.scenario.loader import load_scenario
 
 RETRIED = ("node", "transfer", "publication")

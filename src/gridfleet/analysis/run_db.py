@@ -14,7 +14,7 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.rng import key_of
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.daemons import DAEMONS
-from gridfleet.scenario.changeable import Change, changed
+from gridfleet.scenario.changes import SettingChange, with_setting
 from gridfleet.scenario.plugins import Plugin, require_distinct
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import AT_POINTS
@@ -83,12 +83,12 @@ class RunDatabase:
         return json.loads(row[0]) if row else []
 
     @property
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[SettingChange]:
         """The settings that were changed in mid-run, in order."""
         scenario, changes = self.scenario, []
         for at, event, key, text, actor in self.db.execute(_CHANGES).fetchall():
-            scenario = changed(scenario, key, value := json.loads(text))
-            changes.append(Change(at, event, key, value, actor, scenario))
+            scenario = with_setting(scenario, key, value := json.loads(text))
+            changes.append(SettingChange(at, event, key, value, actor, scenario))
         return changes
 
     def in_force(self, time: int = NEVER) -> Scenario:

@@ -13,7 +13,7 @@ from gridfleet.common.logs import show_time
 from gridfleet.common.units import SECOND
 from gridfleet.run import step
 from gridfleet.run.database import open_run
-from gridfleet.scenario.changeable import CHANGEABLE
+from gridfleet.scenario.changes import CHANGEABLE
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import read_change
 from gridfleet.settings.actions import dotted

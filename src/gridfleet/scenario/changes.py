@@ -1,18 +1,60 @@
 """Checks changes of settings in mid-run, whether a scenario times them or a person types them."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from gridfleet.common.retry import RetryPolicy
 from gridfleet.scenario import tables
-from gridfleet.scenario.changeable import CHANGEABLE, changed
 from gridfleet.scenario.checks import check_attempts
+from gridfleet.scenario.plugins import curves
 from gridfleet.scenario.retries import check_overrides
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table, label
+from gridfleet.settings.shared import RetrySettings
 from gridfleet.settings.work import KINDS
 
-_DAEMON_KEYS = ", ".join(key for key in CHANGEABLE if key.startswith("daemons."))
+# A key belongs here only if a daemon reads it in the transaction that acts on it, and the checker
+# follows its changes. The grid works out its future ahead of time, so none of its keys does.
+CHANGEABLE = (
+    *(f"retry.{of}.{key}" for of in RetrySettings.model_fields for key in RetryPolicy.model_fields),
+    "daemons.post_job.timeout",
+    "daemons.post_job.retry_on_transfer_failure",
+    "daemons.post_job.permanent_errors",
+    "daemons.agent.failure_rate",
+    "daemons.job_wrapper.reschedule_delays",
+    "daemons.fts_monitor.timeout",
+    "daemons.fts_monitor.cancel_on_timeout",
+    "daemons.reporter.permanent_errors",
+    "daemons.reporter.retry_timeouts",
+    "daemons.dbs_publisher.files_per_block",
+    "daemons.dbs_publisher.max_wait",
+)
+
+
+class SettingChange(NamedTuple):
+    at: int
+    event: int
+    """The id of the last event in history before it."""
+    key: str
+    value: Any
+    """As a scenario would write it."""
+    actor: str
+    scenario: Scenario
+    """The one in force after it."""
+
+
+def with_setting(scenario: Scenario, key: str, value: object) -> Scenario:
+    """The scenario with one of CHANGEABLE set. Raises ValidationError for a bad value."""
+    group, name, field = key.split(".")
+    tables = getattr(scenario, group)
+    table = getattr(tables, name)
+    written = table.model_dump() | {field: value}
+    if group == "retry" and field in ("cooloff", "backoff"):
+        written["waits"] = ()  # else the list would hide the new curve
+    table = table.model_validate(written, context=curves(scenario.plugins))
+    return scenario.replace(**{group: tables.replace(**{name: table})})
 
 
 def check_actions(scenario: Scenario) -> None:
@@ -42,7 +84,7 @@ def check_change(scenario: Scenario, values: Mapping[str, object], time: int) ->
     tables.respell(Scenario, written)
     for key, value in values.items():
         try:
-            scenario = changed(scenario, key, value)
+            scenario = with_setting(scenario, key, value)
         except ValidationError as failure:
             problem = failure.errors()[0]["msg"].removeprefix("Value error, ")
             raise BadKey(key, problem.replace("Input should be", "must be")) from None
@@ -62,4 +104,5 @@ def _require_changeable(scenario: Scenario, key: str) -> None:
         raise BadKey(key, f"cannot change in mid-run, since {daemon} comes from {plugin.name}")
     if key not in CHANGEABLE:
         tables.require_key(Scenario, key)
-        raise BadKey(key, f"cannot change in mid-run; these can: retry.*.*, {_DAEMON_KEYS}")
+        keys = ", ".join(each for each in CHANGEABLE if each.startswith("daemons."))
+        raise BadKey(key, f"cannot change in mid-run; these can: retry.*.*, {keys}")

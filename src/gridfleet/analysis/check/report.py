@@ -12,7 +12,7 @@ from gridfleet.analysis.check.transfers import Transfers
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration
 from gridfleet.daemons import DAEMONS
-from gridfleet.scenario.changeable import changed
+from gridfleet.scenario.changes import with_setting
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.samples import Samples
 from gridfleet.settings.work import TransferWork
@@ -119,7 +119,7 @@ def _in_force(scenario: Scenario) -> dict[int, Scenario]:
     result = {0: scenario}
     for action in sorted(scenario.actions, key=lambda action: action.at):
         for key, value in (action.set or {}).items():
-            result[action.at] = scenario = changed(scenario, key, value)
+            result[action.at] = scenario = with_setting(scenario, key, value)
     return result
 
 
