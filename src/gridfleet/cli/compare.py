@@ -9,9 +9,13 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.compare.comparison import Comparison, MetricChange, compare_runs
-from gridfleet.analysis.compare.outcomes import OutcomeChange
-from gridfleet.analysis.compare.settings import Difference
+from gridfleet.analysis.compare import (
+    Comparison,
+    MetricChange,
+    OutcomeChange,
+    SettingDifference,
+    compare_runs,
+)
 from gridfleet.cli import options
 from gridfleet.cli.output import percent, print_json, seconds, show, state_style, table
 from gridfleet.run.database import open_run
@@ -55,7 +59,7 @@ def _parts(comparison: Comparison) -> Iterator[Table | Text | str]:
         yield from ("", Text(title, "bold underline"), body if body.row_count else otherwise)
 
 
-def _settings(settings: Sequence[Difference]) -> Table:
+def _settings(settings: Sequence[SettingDifference]) -> Table:
     result = table("", "A", "B")
     for each in settings:
         result.add_row(each.key, _setting(each.a), _setting(each.b))
