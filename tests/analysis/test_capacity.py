@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import scenario, soak
 
-from gridfleet.analysis.check.report import examine
+from gridfleet.analysis.check import check_timers
 from gridfleet.scenario.loader import load_scenario
 
 # The link copies 12 files an hour, so 72 fit into the monitor's six hours.
@@ -28,7 +28,7 @@ TIMEOUT = 'actions = [{{ at = "{}", set = {{ "daemons.fts_monitor.timeout" = "{}
 
 def warnings(source, code="queue-outlasts-timeout"):
     loaded = load_scenario(scenario(source))
-    found = examine(loaded.scenario, loaded.samples).warnings
+    found = check_timers(loaded.scenario, loaded.samples).warnings
     return [each.message for each in found if each.code == code]
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 from support import HOUR, MINUTE, soak
 
-from gridfleet.analysis.check.report import examine
-from gridfleet.analysis.check.results import Code
+from gridfleet.analysis.check import check_timers
+from gridfleet.analysis.check.results import WarningCode
 from gridfleet.scenario.loader import load_scenario
 
 ASO = ("asynch_transfer", "fts_monitor", "reporter", "retry_manager")
@@ -20,7 +20,7 @@ OF_JOBS = SITES | {"tasks": [TASK], "retry": {"node": {"max_attempts": 1}}}
 
 
 def timers(scenario, settings):
-    return examine(load_scenario(scenario, list(settings.items())).scenario)
+    return check_timers(load_scenario(scenario, list(settings.items())).scenario)
 
 
 def bounds(scenario, settings):
@@ -125,7 +125,7 @@ async def test_an_outage_of_dbs_is_survived_until_the_last_attempt_starts():
 async def test_post_job_kills_a_transfer_just_when_check_warns_of_it(timeout, warned):
     settings = {"grid.fts.failure_rate": 1, "daemons.post_job.timeout": timeout}
     codes = [warning.code for warning in timers(OF_JOBS, settings).warnings]
-    assert (Code.STAGE_OUT_TOO_LONG in codes) == warned
+    assert (WarningCode.STAGE_OUT_TOO_LONG in codes) == warned
     assert ("KILLED" in (await soak(OF_JOBS, settings)).states["transfer"]) == warned
 
 
@@ -140,7 +140,7 @@ async def test_an_attempt_that_is_said_never_to_happen_does_not(scenario, key, s
     for limit, attempts in ((short, 2), (enough, 3)):
         settings = {key: limit} | outage(0, 9 * HOUR)
         codes = [warning.code for warning in timers(scenario, settings).warnings]
-        assert (Code.UNREACHABLE in codes) == (attempts == 2)
+        assert (WarningCode.UNREACHABLE in codes) == (attempts == 2)
         assert max(ages(await soak(scenario, settings), "transfer", "ACQUIRED")) == attempts
 
 

@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import TypeVar
 
-from gridfleet.analysis.check.routes import has_work, links
+from gridfleet.analysis.check.load import has_work, links
 from gridfleet.common.retry import mentions
 from gridfleet.common.units import NEVER, SECOND, spell_duration
 from gridfleet.daemons.job_wrapper import JobWrapperSettings

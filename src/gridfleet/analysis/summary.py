@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gridfleet.analysis import history
-from gridfleet.analysis.check.nesting import unnested
+from gridfleet.analysis.check.transfers import nesting_warning
 from gridfleet.analysis.digest import digest
 from gridfleet.analysis.failures import final_reasons
 from gridfleet.analysis.metrics import Metrics, Population, statistic
@@ -132,7 +132,7 @@ def summarise(run_db: RunDatabase) -> Summary:
 
 def _timers_that_do_not_nest(run_db: RunDatabase) -> list[str]:
     scenarios = (run_db.scenario, *(change.scenario for change in run_db.changes))
-    warnings = list(filter(None, dict.fromkeys(map(unnested, scenarios))))
+    warnings = list(filter(None, dict.fromkeys(map(nesting_warning, scenarios))))
     awaited = "SELECT 1 FROM transfer WHERE job IS NOT NULL LIMIT 1"
     return warnings if warnings and run_db.db.execute(awaited).fetchone() else []
 

@@ -7,7 +7,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.check.report import examine
+from gridfleet.analysis.check import check_timers
 from gridfleet.analysis.check.results import (
     Attempt,
     CheckResult,
@@ -50,7 +50,7 @@ def check(
     otherwise 0, whatever the warnings.
     """
     loaded = options.NewRun(scenario, seed, until, changes, db=None, force=False).load(plugins)
-    timers = examine(loaded.scenario, loaded.samples)
+    timers = check_timers(loaded.scenario, loaded.samples)
     covered = coverage(loaded.scenario, loaded.samples)
     notes = [*timers.notes, *loaded.notices]
     if as_json:

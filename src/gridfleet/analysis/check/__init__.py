@@ -1,1 +1,268 @@
 """What a scenario's timers imply, worked out without running it."""
+
+from collections.abc import Iterator, Sequence
+
+from gridfleet.analysis.check.capacity import overloads
+from gridfleet.analysis.check.cooloffs import MAX_FOLLOWED, Nodes, Publications
+from gridfleet.analysis.check.load import Route, has_work, routes
+from gridfleet.analysis.check.results import (
+    CheckResult,
+    CheckWarning,
+    OutageVerdict,
+    Period,
+    Risk,
+    WarningCode,
+    seconds,
+)
+from gridfleet.analysis.check.transfers import Transfers, daemons
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration, spell_duration
+from gridfleet.daemons import DAEMONS
+from gridfleet.scenario.changes import with_setting
+from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.faults import Fault, FaultKind
+from gridfleet.settings.samples import Samples
+from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork
+
+MAX_PERIODS = 20
+
+
+OUTAGES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
+
+
+def check_timers(scenario: Scenario, samples: Sequence[Samples] = ()) -> CheckResult:
+    links, in_force = routes(scenario, samples), list(_in_force(scenario).items())
+    periods = [_Period(start, settings, links) for start, settings in in_force[:MAX_PERIODS]]
+    first = periods[0]
+    steady = {
+        entity
+        for entity, daemons in first.daemons.items()
+        if all(_alike(scenario, later, entity, daemons) for _, later in in_force)
+    }
+    verdicts = [each for each in first.outages() if each.entity in steady]
+    lost = [not_survived(each) for each in verdicts if not each.within_bound]
+    notes = [note for period in periods for note in period.notes]
+    if changing := [entity for entity in first.daemons if entity not in steady]:
+        notes.append(
+            f"Settings change mid-run. No bound holds for a {' or '.join(changing)} that lives "
+            "through a change."
+        )
+    if len(in_force) > MAX_PERIODS:
+        notes.append(f"Settings from {show_duration(in_force[MAX_PERIODS][0])} on are not checked.")
+    bounds = [period.bounds() for period in periods]
+    overloaded = overloads(dict(in_force), samples, of_links=bounds[0].transfer is not None)
+    return CheckResult(
+        [*_warnings(periods), *lost, *overloaded],
+        bounds,
+        verdicts,
+        list(dict.fromkeys([*notes, *_left_out(scenario, verdicts)])),
+    )
+
+
+class _Period:
+    """The work of a scenario under the settings that are in force from `start`."""
+
+    def __init__(self, start: int, scenario: Scenario, links: Sequence[Route]) -> None:
+        self.start = start
+        self._scenario = scenario
+        self._links = links
+        self.daemons = _daemons(scenario, links)
+        unknown = {e: why for e, ds in self.daemons.items() if (why := _unknown(scenario, e, ds))}
+        known = self.daemons.keys() - unknown
+        self._transfer = Transfers(scenario, links) if "transfer" in known else None
+        self._node = Nodes(scenario) if "node" in known else None
+        self._publication = Publications(scenario) if "publication" in known else None
+        self._parts = [part for part in (self._transfer, self._node, self._publication) if part]
+        self.notes = [f"A {e}'s timers are not checked: {why}." for e, why in unknown.items()]
+        self.notes += self._loose()
+        if self._node and (keys := _other_limits(scenario)):
+            self.notes.append(
+                "A node's attempts are shown for retry.node. Some nodes get another number, by "
+                f"daemons.post_job.{' and '.join(keys)}."
+            )
+
+    def bounds(self) -> Period:
+        return Period(
+            self.start / SECOND,
+            self._transfer.bounds() if self._transfer else None,
+            self._node.bounds() if self._node else None,
+            self._publication.bounds() if self._publication else None,
+        )
+
+    def outages(self) -> Iterator[OutageVerdict]:
+        if self._transfer:
+            yield from on_transfers(self._scenario, self._transfer, self._links)
+        if self._publication:
+            yield from on_publications(self._scenario, self._publication)
+
+    def warnings(self) -> Iterator[CheckWarning]:
+        until = self._scenario.until
+        why = "a run ends after 10 years" if until is None else f"until is {show_duration(until)}"
+        for part in self._parts:
+            yield from part.warnings() if isinstance(part, Transfers) else part.curves.flaws()
+            if part.curves.worst.attempts < NEVER and not head_starts(self._scenario):
+                end = HORIZON if until is None else until
+                yield from part.curves.unreachable(part.starts, end + 1, why)
+
+    def _loose(self) -> Iterator[str]:
+        for part in self._parts:
+            safe = "so its bounds are safe but not tight."
+            if not part.polls.line_up:
+                yield f"The intervals of a {part.entity}'s daemons seldom line up, {safe}"
+            if not all(part.follows(branch.curve) for branch in part.curves.branches):
+                yield f"Only {MAX_FOLLOWED:,} attempts of a {part.entity} are followed, {safe}"
+
+
+def _other_limits(scenario: Scenario) -> list[str]:
+    """PostJob's own limits on a node's attempts, where they are on."""
+    post_job = dict(scenario.settings_of("post_job"))
+    off: dict[str, object] = {
+        "max_fail_time": NEVER,
+        "wall_time_budget": None,
+        "max_attempts_by_type": {},
+    }
+    return [key for key, value in off.items() if post_job[key] != value]
+
+
+def _in_force(scenario: Scenario) -> dict[int, Scenario]:
+    """The settings at the start, and after each time at which actions change some."""
+    result = {0: scenario}
+    for action in sorted(scenario.actions, key=lambda action: action.at):
+        for key, value in (action.set or {}).items():
+            result[action.at] = scenario = with_setting(scenario, key, value)
+    return result
+
+
+def _daemons(scenario: Scenario, links: Sequence[Route]) -> dict[str, Sequence[str]]:
+    """Each entity that the scenario retries, and the daemons whose rules its bounds rest on."""
+    blank = not has_work(scenario)
+    delivering: tuple[TransferWork, ...] = (
+        *scenario.requests,
+        *scenario.tasks,
+        *scenario.transfers,
+    )
+    result: dict[str, Sequence[str]] = {}
+    if links:
+        awaited = any(route.of_jobs for route in links)
+        result["transfer"] = (*daemons(scenario), *["post_job"] * awaited)
+    if blank or scenario.requests or scenario.tasks:
+        result["node"] = Nodes.daemons
+    if links and (blank or any(work.publish for work in delivering)):
+        result["publication"] = Publications.daemons
+    return result
+
+
+def _unknown(scenario: Scenario, entity: str, daemons: Sequence[str]) -> str | None:
+    """Why an entity's timers cannot be worked out, if so."""
+    added = (name for name in scenario.daemon_names if name not in DAEMONS)
+    for name in (*daemons, *(name for name in added if scenario.settings_of(name).enabled)):
+        if not scenario.settings_of(name).enabled:
+            return f"{name} is disabled"
+        if plugin := scenario.plugin_of(name):
+            return f"{name} comes from {plugin.name}, and only a run shows what that does"
+    policy: RetryPolicy = getattr(scenario.retry, entity)
+    for each in (policy, *(policy.for_error(override.error) for override in policy.overrides)):
+        if not each.computable:
+            return f"the backoff {each.backoff!r} is a plugin's, and only a run shows its waits"
+    return None
+
+
+def _alike(a: Scenario, b: Scenario, entity: str, daemons: Sequence[str]) -> bool:
+    same_policy = getattr(a.retry, entity) == getattr(b.retry, entity)
+    return same_policy and all(a.settings_of(name) == b.settings_of(name) for name in daemons)
+
+
+def _warnings(periods: Sequence[_Period]) -> Iterator[CheckWarning]:
+    """Each once. One that does not hold throughout says from when it does."""
+    found = [list(period.warnings()) for period in periods]
+    for number, (period, findings) in enumerate(zip(periods, found, strict=True)):
+        for finding in findings:
+            if number and finding in found[number - 1]:
+                continue
+            if all(finding in each for each in found):
+                yield finding
+            else:
+                when = f"With the settings at {show_duration(period.start)}"
+                yield CheckWarning(finding.code, f"{when}: {finding.message}")
+
+
+def _left_out(scenario: Scenario, verdicts: Sequence[OutageVerdict]) -> Iterator[str]:
+    judged = {verdict.fault for verdict in verdicts}
+    if names := [f.name for f in scenario.faults_of(*OUTAGES) if f.name not in judged]:
+        yield f"Outages that meet no work with a bound are not judged: {', '.join(names)}."
+    if faults := [f"{fault.name} ({fault.kind})" for fault in uncounted(scenario)]:
+        yield f"The bounds do not hold for work that these faults strike: {', '.join(faults)}."
+    if work := head_starts(scenario):
+        yield f"The bounds do not hold for work that starts part-way: {', '.join(work)}."
+
+
+def uncounted(scenario: Scenario) -> list[Fault]:
+    """The faults that can upset the arithmetic. A lost file only keeps work from starting."""
+    return [f for f in scenario.faults if f.kind not in (*OUTAGES, FaultKind.LOST_FILE)]
+
+
+def head_starts(scenario: Scenario) -> list[str]:
+    """The work that does not start at the beginning."""
+    entries: list[TaskSpec | TransferSpec] = [*scenario.tasks, *scenario.transfers]
+    return [
+        entry.name
+        for entry in entries
+        if entry.attempt > 1 or entry.age or entry.state not in ("UNSUBMITTED", "NEW")
+    ]
+
+
+def on_transfers(
+    scenario: Scenario, transfers: Transfers, routes: Sequence[Route]
+) -> Iterator[OutageVerdict]:
+    met = [(f, {r for r in routes if r.meets(f)}) for f in scenario.faults_of(*OUTAGES)]
+    for outage, hit in met:
+        if hit:
+            risks = {
+                Risk.FAILURES: any(route.fails for route in hit),
+                Risk.QUEUES: any(route.crowded for route in hit),
+                Risk.LONG_COPIES: any(map(transfers.can_time_out, hit)),
+                Risk.OTHER_FAULTS: any(hit & others for f, others in met if f is not outage),
+            }
+            bound = transfers.survives(outage, list(hit))
+            yield _verdict(scenario, outage, transfers.entity, bound, risks)
+
+
+def on_publications(scenario: Scenario, publications: Publications) -> Iterator[OutageVerdict]:
+    outages = [f for f in scenario.faults_of(FaultKind.OUTAGE) if f.target == "dbs"]
+    risks = {
+        Risk.FAILURES: scenario.grid.dbs.failure_rate > 0,
+        Risk.OTHER_FAULTS: len(outages) > 1,
+    }
+    for outage in outages:
+        yield _verdict(scenario, outage, publications.entity, publications.survives(outage), risks)
+
+
+def not_survived(outage: OutageVerdict) -> CheckWarning:
+    if outage.duration is None:
+        why = "it never ends"
+    elif not outage.longest_survived:
+        why = "no such outage is surely survived, however short"
+    else:
+        times = (outage.duration, outage.longest_survived)
+        length, bound = (spell_duration(round(time * SECOND)) for time in times)
+        why = f"it lasts {length}, and only {bound} is surely survived"
+    return CheckWarning(
+        WarningCode.OUTAGE, f"A {outage.entity} can be lost to fault {outage.fault!r}: {why}."
+    )
+
+
+def _verdict(
+    scenario: Scenario, outage: Fault, entity: str, bound: int, own: dict[Risk, bool]
+) -> OutageVerdict:
+    risks = own | {
+        Risk.OTHER_FAULTS: own[Risk.OTHER_FAULTS] or bool(uncounted(scenario)),
+        Risk.HEAD_START: bool(head_starts(scenario)),
+    }
+    return OutageVerdict(
+        fault=outage.name,
+        entity=entity,
+        duration=seconds(outage.duration),
+        longest_survived=seconds(bound),
+        within_bound=outage.duration <= bound and outage.duration < NEVER,
+        risks=[risk for risk, present in risks.items() if present],
+    )

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import cast
 
-from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, quantiles
-from gridfleet.analysis.check.results import Code, Finding
-from gridfleet.analysis.check.routes import replayed
+from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, quantiles, replayed
+from gridfleet.analysis.check.results import CheckWarning, WarningCode
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
 from gridfleet.daemons.fts_monitor import FtsMonitorSettings
 from gridfleet.daemons.reporter import ReporterSettings
@@ -23,7 +22,7 @@ _LINKS_NAMED = 5
 
 def overloads(
     in_force: Mapping[int, Scenario], samples: Iterable[Samples], *, of_links: bool
-) -> Iterator[Finding]:
+) -> Iterator[CheckWarning]:
     """`in_force` has the settings from each time on."""
     scenario, sampled = in_force[0], {each.service: each for each in samples}
     load = Load(scenario, sampled.get(Sampled.CONDOR))
@@ -40,14 +39,16 @@ def overloads(
         found = [finding for link in longest_first if (finding := link.overload())]
         yield from found[:_LINKS_NAMED]
         if rest := found[_LINKS_NAMED:]:
-            yield Finding(rest[0].code, f"Overloaded links with shorter queues: {len(rest):,}.")
+            yield CheckWarning(
+                rest[0].code, f"Overloaded links with shorter queues: {len(rest):,}."
+            )
     yield from _on_job_slots(scenario, list(load.jobs()))
     recalls, drives = list(load.streams_of_recalls()), scenario.grid.hpss.drives
     if finding := _falls_behind(scenario, recalls, drives, "Recalls", "tape drives"):
         yield finding
 
 
-def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Finding]:
+def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[CheckWarning]:
     """Each set of sites is weighed against the jobs that can run nowhere else."""
     timeout = scenario.grid.condor.idle_timeout
     for pool in dict.fromkeys(each.sites for each in demands):
@@ -61,8 +62,8 @@ def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Fin
         holds = [(each.flow, hold) for each in confined if (hold := each.quickest - timeout) > 0]
         times = (min(flow.start + hold, flow.end) for flow, hold in holds)
         if any(sum(f.arrived(t - hold, t) for f, hold in holds) > slots for t in times):
-            yield Finding(
-                Code.OVERLOAD,
+            yield CheckWarning(
+                WarningCode.OVERLOAD,
                 f"Long jobs fill all {slots:,} {where}, so that the next ones are idle for longer "
                 f"than grid.condor.idle_timeout ({show_duration(timeout)}), and are removed.",
             )
@@ -70,7 +71,7 @@ def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Fin
 
 def _falls_behind(
     scenario: Scenario, streams: Sequence[Flow], slots: int, what: str, where: str
-) -> Finding | None:
+) -> CheckWarning | None:
     if not any(flow.items for flow in streams):
         return None
     backlog = backlogs(streams, slots)
@@ -81,8 +82,8 @@ def _falls_behind(
         return None
     feeding = [flow for flow in streams if flow.start < peak <= flow.end]
     needed = sum(flow.items * flow.size / (flow.end - flow.start) for flow in feeding)
-    return Finding(
-        Code.FALLS_BEHIND,
+    return CheckWarning(
+        WarningCode.FALLS_BEHIND,
         f"{what} arrive fast enough to fill {math.ceil(round(needed, 6)):,} {where}, and there "
         f"are {slots:,}. By {_about(peak)}, a new one waits about {_about(backlog[peak])}.",
     )
@@ -113,7 +114,7 @@ class _Link:
         self._peak = max(backlog, key=backlog.__getitem__)
         self.backlog = backlog[self._peak]
 
-    def overload(self) -> Finding | None:
+    def overload(self) -> CheckWarning | None:
         if self.backlog <= self._mean:  # every file has a slot
             return None
         late, key, timeout = max(self._timeouts())
@@ -122,8 +123,8 @@ class _Link:
             where = f"slots of {self._name}"
             return _falls_behind(self._scenario, streams, self._slots, "Files", where)
         capacity = self._slots * HOUR / self._mean
-        return Finding(
-            Code.OVERLOAD,
+        return CheckWarning(
+            WarningCode.OVERLOAD,
             f"{self._name} is overloaded: it copies {capacity:,.0f} files an hour, and at "
             f"{_about(self._peak)} its queue is {_about(self.backlog)} long. About {late:,.0f} "
             f"of the files in it cannot be served within {key} ({show_duration(timeout)}). "

@@ -1,18 +1,196 @@
-"""The retries of nodes and of publications. Their cooloffs set only an earliest time.
+"""A retry policy as ranges of waits, and what is wrong with it before any daemon is considered."""
 
-A job takes what the farm makes it take, and a file waits for others to fill its block.
-"""
-
-from functools import cache
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import cast
 
-from gridfleet.analysis.check.curves import Curve, Curves
 from gridfleet.analysis.check.polls import Polls, Span
-from gridfleet.analysis.check.results import NodeBounds, PublicationBounds, seconds
-from gridfleet.common.units import NEVER
+from gridfleet.analysis.check.results import (
+    Attempt,
+    CheckWarning,
+    NodeBounds,
+    PublicationBounds,
+    Timeline,
+    WarningCode,
+    seconds,
+)
+from gridfleet.common.formatting import long_duration
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.units import DAY, NEVER
 from gridfleet.daemons.post_job import PostJobSettings
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import Effect, Fault
+
+MAX_FOLLOWED = 1000
+ATTEMPTS_LISTED = 10
+ABSURD_WAIT = 7 * DAY
+
+Starts = Callable[["Curve", int], Span]
+"""The earliest and the latest start of an attempt."""
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    attempts: int
+    shortest: tuple[int, ...] = ()
+    longest: tuple[int, ...] = ()
+    """The waits after the first attempt, the second, ..., as far as they are followed."""
+
+    @property
+    def followed(self) -> int:
+        return min(self.attempts, MAX_FOLLOWED)
+
+    @property
+    def followed_to_the_end(self) -> bool:
+        return self.attempts <= MAX_FOLLOWED
+
+
+NO_RETRY = Curve(1)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The policy itself, or one of its overrides."""
+
+    key: str
+    error: str | None
+    policy: RetryPolicy
+    curve: Curve
+
+
+class Curves:
+    def __init__(self, entity: str, policy: RetryPolicy, retried: Callable[[str], bool]) -> None:
+        """`retried` says whether the entity's daemon holds an error to be recoverable."""
+        self._policy = policy
+        self._retried = retried
+        self.key = f"retry.{entity}"
+
+    def of(self, error: str) -> Curve:
+        if not self._retried(error):
+            return NO_RETRY
+        policy = self._policy.for_error(error)
+        alike = (b.curve for b in self.branches if b.curve is not NO_RETRY and b.policy == policy)
+        return next(alike, None) or _curve(policy)
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        """Those that can apply."""
+        branches = [Branch(self.key, None, self._policy, _curve(self._policy))]
+        for key, error, earlier in self._overrides():
+            if earlier is None:
+                policy = self._policy.for_error(error)
+                curve = _curve(policy) if self._retried(error) else NO_RETRY
+                branches.append(Branch(key, error, policy, curve))
+        return branches
+
+    @cached_property
+    def worst(self) -> Curve:
+        """Any mix of errors. Attempts count across them, so each wait can be any branch's."""
+        curves = [branch.curve for branch in self.branches]
+        waits = range(max(curve.followed for curve in curves) - 1)
+        return Curve(
+            max(curve.attempts for curve in curves),
+            tuple(min(c.shortest[k] for c in curves if k < len(c.shortest)) for k in waits),
+            tuple(max(c.longest[k] for c in curves if k < len(c.longest)) for k in waits),
+        )
+
+    def timelines(self, starts: Starts) -> list[Timeline]:
+        return [_timeline(branch, starts) for branch in self.branches]
+
+    def flaws(self) -> Iterator[CheckWarning]:
+        for key, error, earlier in self._overrides():
+            if earlier is not None:
+                yield _unused(f"{key} ({error!r}) never applies: {earlier!r} matches first")
+        for branch in self.branches:
+            if branch.error and branch.policy.max_attempts > 1 and branch.curve is NO_RETRY:
+                yield _unused(f"{branch.key} never applies: {branch.error!r} is not recoverable")
+            yield from _absurd(branch)
+            yield from _cut_off(branch, self._policy)
+
+    def unreachable(self, starts: Starts, limit: int, why: str) -> Iterator[CheckWarning]:
+        """The attempts that start at `limit` or later, however quickly the others fail."""
+        for branch in self.branches:
+            curve = branch.curve
+            first = _first_at(starts, curve, limit)
+            if first > curve.followed:
+                continue
+            which = f"attempts from {first} on" if first < curve.attempts else f"attempt {first}"
+            unless = ", unless other errors come in between" * (len(self.branches) > 1)
+            yield CheckWarning(
+                WarningCode.UNREACHABLE,
+                f"{branch.key}: {which} can never happen{unless}. Attempt {first} starts after "
+                f"{long_duration(starts(curve, first).least)} at the earliest, and {why}.",
+            )
+
+    def _overrides(self) -> Iterator[tuple[str, str, str | None]]:
+        """The key and text of each, and the text of an earlier one that hides it."""
+        overrides = self._policy.overrides
+        for place, override in enumerate(overrides):
+            earlier = (each.error for each in overrides[:place] if each.matches(override.error))
+            yield f"{self.key}.overrides.{place + 1}", override.error, next(earlier, None)
+
+
+def _curve(policy: RetryPolicy) -> Curve:
+    failures = range(1, min(policy.max_attempts, MAX_FOLLOWED))
+    shortest = tuple(map(policy.nominal_wait, failures))
+    longest = tuple(min(wait + round(wait * policy.jitter), policy.cap) for wait in shortest)
+    return Curve(policy.max_attempts, shortest, longest)
+
+
+def _timeline(branch: Branch, starts: Starts) -> Timeline:
+    curve = branch.curve
+    numbers = set(range(1, min(curve.attempts, ATTEMPTS_LISTED) + 1))
+    if curve.followed_to_the_end:
+        numbers.add(curve.attempts)
+    waits = [(0, 0), *zip(curve.shortest, curve.longest, strict=True)]
+    return Timeline(
+        branch.error,
+        None if curve.attempts >= NEVER else curve.attempts,
+        [Attempt(n, *map(seconds, (*waits[n - 1], *starts(curve, n)))) for n in sorted(numbers)],
+    )
+
+
+def _first_at(starts: Starts, curve: Curve, limit: int) -> int:
+    """The first attempt that cannot start before a time."""
+    attempts = range(1, curve.followed + 1)
+    return 1 + bisect_left(attempts, limit, key=lambda attempt: starts(curve, attempt).least)
+
+
+def _absurd(branch: Branch) -> Iterator[CheckWarning]:
+    waits = branch.curve.shortest
+    if number := next((k for k, wait in enumerate(waits, start=1) if wait > ABSURD_WAIT), None):
+        yield CheckWarning(
+            WarningCode.ABSURD_WAIT,
+            f"{branch.key}: wait {number} is {long_duration(waits[number - 1])}. "
+            "Shorten it, set a cap, or allow fewer attempts.",
+        )
+    if not branch.policy.waits and len(waits) > 2 and waits[2] < waits[1]:
+        yield CheckWarning(
+            WarningCode.ABSURD_WAIT,
+            f"{branch.key}: the waits shrink, as powers of a cooloff below 1s do.",
+        )
+
+
+def _cut_off(branch: Branch, base: RetryPolicy) -> Iterator[CheckWarning]:
+    """Values that a branch sets itself, and that its cap or its limit of attempts hides."""
+    policy, curve = branch.policy, branch.curve
+    if curve is NO_RETRY or curve.attempts < 2:
+        return
+    own = {key for key, value in policy if branch.error is None or value != getattr(base, key)}
+    if "waits" in own and len(policy.waits) >= curve.attempts:
+        yield _unused(
+            f"{branch.key} lists {len(policy.waits)} waits, and {curve.attempts} attempts use "
+            f"only {curve.attempts - 1}"
+        )
+    first = min(policy.waits) if policy.waits else policy.replace(cap=NEVER).nominal_wait(1)
+    if first > policy.cap and own & {"cap", "cooloff", "waits"}:
+        yield _unused(f"{branch.key}: the cap ({long_duration(policy.cap)}) is below every wait")
+
+
+def _unused(message: str) -> CheckWarning:
+    return CheckWarning(WarningCode.UNUSED, f"{message}.")
 
 
 class _Cooloffs:

@@ -19,13 +19,13 @@ MAX_PHASES = 25
 ANY_TIME = 0
 
 
-class Moment(NamedTuple):
+class Instant(NamedTuple):
     time: int
     turn: int = -1
     """The last daemon to have had its turn in this instant."""
 
-    def later(self, duration: int) -> "Moment":
-        return Moment(min(self.time + duration, NEVER)) if duration else self
+    def later(self, duration: int) -> "Instant":
+        return Instant(min(self.time + duration, NEVER)) if duration else self
 
 
 class Span(NamedTuple):
@@ -33,10 +33,10 @@ class Span(NamedTuple):
     most: int
 
 
-Poll = Callable[[str, Moment], Moment]
+Poll = Callable[[str, Instant], Instant]
 """A daemon's first cycle after a cause."""
 
-Path = Callable[[Poll, Moment], Moment]
+Path = Callable[[Poll, Instant], Instant]
 """From one event to a later one. A later origin never leads to an earlier end."""
 
 
@@ -52,7 +52,7 @@ class Polls:
 
     def span(self, path: Path, every: int) -> Span:
         """How long a path takes, over all origins that are multiples of `every`."""
-        origin = Moment(0)
+        origin = Instant(0)
         loose = Span(path(_at_once, origin).time, path(self._at_worst, origin).time)
         if not self.line_up or loose.least == loose.most:
             return loose
@@ -62,16 +62,16 @@ class Polls:
         most = next_multiple(max(lengths), 1 if every else SECOND)
         return Span(min(lengths), min(most, loose.most))
 
-    def _next(self, daemon: str, cause: Moment) -> Moment:
+    def _next(self, daemon: str, cause: Instant) -> Instant:
         if cause.time >= NEVER:
             return cause
         interval, turn = self.intervals[daemon], self._turns[daemon]
         slot = next_multiple(cause.time, interval)
         if (slot, turn) <= cause:
             slot += interval
-        return max(cause, Moment(slot, turn))
+        return max(cause, Instant(slot, turn))
 
-    def _at_worst(self, daemon: str, cause: Moment) -> Moment:
+    def _at_worst(self, daemon: str, cause: Instant) -> Instant:
         return cause.later(self.intervals[daemon])
 
     def _lengths(self, path: Path, step: int) -> list[int]:
@@ -81,7 +81,7 @@ class Polls:
         """
 
         def end(origin: int) -> int:
-            return path(self._next, Moment(origin)).time
+            return path(self._next, Instant(origin)).time
 
         origins, lengths, first = range(0, self._period, step), [], 0
         for _ in range(MAX_PHASES + 1):
@@ -93,5 +93,5 @@ class Polls:
         return []
 
 
-def _at_once(daemon: str, cause: Moment) -> Moment:
+def _at_once(daemon: str, cause: Instant) -> Instant:
     return cause

@@ -15,7 +15,7 @@ def seconds(time: int) -> Seconds:
     return None if time >= NEVER else time / SECOND
 
 
-class Code(StrEnum):
+class WarningCode(StrEnum):
     NOT_NESTED = "timers-do-not-nest"
     STAGE_OUT_TOO_LONG = "stage-out-outlasts-post-job"
     COPY_TOO_LONG = "copy-outlasts-monitor"
@@ -39,8 +39,8 @@ class Risk(StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
-    code: Code
+class CheckWarning:
+    code: WarningCode
     message: str
 
 
@@ -138,7 +138,7 @@ class OutageVerdict:
 
 @dataclass(frozen=True)
 class CheckResult:
-    warnings: list[Finding]
+    warnings: list[CheckWarning]
     periods: list[Period]
     """One, and another for each time at which an action changes a setting."""
     outages: list[OutageVerdict]
