@@ -5,7 +5,7 @@ from support import soak
 
 from gridfleet import BadInput
 from gridfleet.scenario.loader import load_scenario
-from gridfleet.scenario.size import size_of
+from gridfleet.scenario.workload import size_of
 
 SERIES = {
     "sites": [{"name": "S{08-10}", "slots": 2}],

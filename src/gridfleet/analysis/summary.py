@@ -1,18 +1,21 @@
 """The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
 
+import json
+import sqlite3
+from array import array
 from collections import Counter
 from dataclasses import asdict, dataclass
+from hashlib import blake2b
 from typing import Any
 
 from gridfleet.analysis import history
 from gridfleet.analysis.check.transfers import nesting_warning
-from gridfleet.analysis.digest import digest
 from gridfleet.analysis.failures import final_reasons
 from gridfleet.analysis.metrics import Metrics, Population, statistic
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import verdict
 from gridfleet.analysis.why import diagnose
-from gridfleet.common.states import MACHINES
+from gridfleet.common.states import MACHINES, STATES, StateMachine
 from gridfleet.common.units import SECOND
 from gridfleet.scenario.expectations import Expectation, Metric
 from gridfleet.scenario.schema import Unfinished
@@ -35,6 +38,15 @@ STANDARD_METRICS = [
     *("input_file.recalls.mean", "input_file.recalls.max"),
     *("daemon.restarts", "run.duration"),
 ]
+
+
+_PRIME = 2**128 - 159
+
+_MOVES = """
+    SELECT subjects, target, source, time, attempt, actor.name, reason
+    FROM move LEFT JOIN actor ON actor.id = move.actor
+"""
+_NAMED_AFTER = {"report": "job", "publication": "transfer"}
 
 
 @dataclass(frozen=True)
@@ -152,3 +164,37 @@ def _cooloffs(population: Population, run_db: RunDatabase) -> dict[str, Any]:
         "waited": {how: statistic(how, population.cooloff) for how in SPREAD},
         "configured": {how: statistic(how, configured) for how in SPREAD},
     }
+
+
+def digest(db: sqlite3.Connection) -> str:
+    """The sum, over all transitions, of the hash of the move times the hash of its subject's name.
+
+    A sum has no order, and does not depend on which rows moved together. So a batch costs one hash.
+    """
+    cursor = db.cursor()
+    cursor.row_factory = None
+    size = history.length(db)
+    names = {e: _names(cursor, MACHINES[e], size) for e in MACHINES if e not in _NAMED_AFTER}
+    names |= {entity: names[other] for entity, other in _NAMED_AFTER.items()}
+    by_state = {code: names[state.machine.entity] for code, state in STATES.items()}
+    total = 0
+    for subjects, *move in cursor.execute(_MOVES):
+        hashes = by_state.get(move[0], ())
+        known = len(hashes)  # a damaged database may have a history of rows that it lacks
+        theirs = sum([hashes[id_] for id_ in json.loads(subjects) if 0 <= id_ < known])
+        total += _hash(ascii(move), 16) * theirs
+    return f"{total % _PRIME:032x}"
+
+
+def _names(cursor: sqlite3.Cursor, machine: StateMachine, most: int) -> "array[int]":
+    """By id, the hash of each row's name."""
+    rows = f"FROM ({history.named(machine)}) WHERE id BETWEEN 0 AND {most}"
+    ((highest,),) = cursor.execute(f"SELECT coalesce(max(id), 0) {rows}")
+    hashes = array("Q", bytes(8 * (highest + 1)))
+    for id_, name in cursor.execute(f"SELECT id, public_id {rows}"):
+        hashes[id_] = _hash(name, 8)
+    return hashes
+
+
+def _hash(text: str, size: int) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=size).digest())

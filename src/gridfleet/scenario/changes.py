@@ -7,9 +7,8 @@ from pydantic import ValidationError
 
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.scenario import tables
-from gridfleet.scenario.checks import check_attempts
+from gridfleet.scenario.checks import check_attempts, check_overrides
 from gridfleet.scenario.plugins import curves
-from gridfleet.scenario.retries import check_overrides
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table, label
 from gridfleet.settings.shared import RetrySettings

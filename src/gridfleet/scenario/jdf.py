@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gridfleet.common.errors import suggest
 from gridfleet.scenario import files
+from gridfleet.scenario.files import Translation
 from gridfleet.scenario.tables import BadKey, Table
-from gridfleet.scenario.translation import Translation
 from gridfleet.settings.work import MAX_FILES_PER_JOB, StorageType
 
 MAX_BYTES = 1_000_000

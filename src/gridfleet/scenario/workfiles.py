@@ -12,11 +12,11 @@ from gridfleet.common.errors import BadInput, suggest
 from gridfleet.core.splitting import unused_keys
 from gridfleet.daemons.agent import AgentSettings
 from gridfleet.scenario import files, tables
+from gridfleet.scenario.files import Translation
 from gridfleet.scenario.jdf import read_job
 from gridfleet.scenario.reqmgr import MAX_BYTES, RequestFile
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table, blaming
-from gridfleet.scenario.translation import Translation
 from gridfleet.settings.sites import DISK
 from gridfleet.settings.work import KINDS, ChainStep, Dataset, JobSpec, Processing, RequestSpec
 
