@@ -8,7 +8,7 @@ import pytest
 from support import HOUR, cli, cli_json, soak
 from support.fleets import ASO, STAGE_OUT, Live, mosquitto, query, value, wait_for, write_scenario
 
-from gridfleet.analysis.health import Health
+from gridfleet.analysis.health import ComponentHealth
 from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.lag import LagMonitor
 
@@ -167,7 +167,7 @@ def test_nothing_outlives_a_killed_supervisor():
 )
 def test_a_fleet_is_behind_when_over_a_quarter_of_its_cycles_are_late(cycles, late, behind):
     def heartbeat(cycles, late, lag):
-        return [Health("reporter", 1, 0, 0, 0, cycles, late, lag, 0)]
+        return [ComponentHealth("reporter", 1, 0, 0, 0, cycles, late, lag, 0)]
 
     pace = LagMonitor(720, heartbeat(1000, 1000, 0), wall=0)
     assert pace.check(heartbeat(1001, 1000, 600_000), wall=1) is None

@@ -10,7 +10,7 @@ from gridfleet.common.states import MACHINES, STATES, State
 from gridfleet.common.units import NEVER
 
 
-class Health(NamedTuple):
+class ComponentHealth(NamedTuple):
     name: str
     pid: int | None
     beat: float | None
@@ -33,14 +33,14 @@ class Health(NamedTuple):
         return self.seen == changes and self.due is not None and self.due >= NEVER
 
 
-class Cooling(NamedTuple):
+class CooloffCount(NamedTuple):
     state: State
     rows: int
     next_due: int
 
 
-def members(db: sqlite3.Connection) -> dict[str, Health]:
-    return {row["name"]: Health(*row) for row in db.execute("SELECT * FROM member")}
+def components(db: sqlite3.Connection) -> dict[str, ComponentHealth]:
+    return {row["name"]: ComponentHealth(*row) for row in db.execute("SELECT * FROM member")}
 
 
 def state_counts(db: sqlite3.Connection, entity: str) -> Counter[State]:
@@ -48,12 +48,12 @@ def state_counts(db: sqlite3.Connection, entity: str) -> Counter[State]:
     return Counter({STATES[state]: count for state, count in rows})
 
 
-def cooling(db: sqlite3.Connection) -> list[Cooling]:
+def cooloff_counts(db: sqlite3.Connection) -> list[CooloffCount]:
     found = []
     for machine in MACHINES.values():
         if state := machine.cooloff:
             query = f"SELECT count(*), min(due) FROM {machine.entity} WHERE state = ? AND due > ?"
             count, due = db.execute(query, [state, -NEVER]).fetchone()
             if count:
-                found.append(Cooling(state, count, due))
+                found.append(CooloffCount(state, count, due))
     return found

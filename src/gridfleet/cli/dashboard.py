@@ -126,12 +126,12 @@ class _Board:
         return [
             f"{count} {state.machine.entity}{'s' * (count > 1)}, the next "
             + (f"in {show_duration(max(MINUTE, due - now))}" if due > now else "is due")
-            for state, count, due in health.cooling(self._run_db.db)
+            for state, count, due in health.cooloff_counts(self._run_db.db)
         ]
 
     def _marks(self) -> Iterator[tuple[str, tuple[str, str], str]]:
         """Each process's name, its mark and the mark's style, and anything to say about it."""
-        supervisor, known = self._supervisor, health.members(self._run_db.db)
+        supervisor, known = self._supervisor, health.components(self._run_db.db)
         for name in (*supervisor.children, *supervisor.outside):
             child = supervisor.children.get(name)
             component = known.get(next(iter(SERVICES)) if name == GRID else name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gridfleet.analysis.health import Health
+from gridfleet.analysis.health import ComponentHealth
 from gridfleet.common.units import show_duration
 
 _WINDOW = 5.0
@@ -14,14 +14,16 @@ _LATE_ANYWAY = 5
 
 
 class LagMonitor:
-    def __init__(self, speed: float, members: Sequence[Health], wall: float) -> None:
+    def __init__(self, speed: float, members: Sequence[ComponentHealth], wall: float) -> None:
         self._speed = speed
         self._began = wall
         self._before = _totals(members)
         self._worst = (0, "")
         self._told = False
 
-    def check(self, members: Sequence[Health], wall: float, *, last: bool = False) -> str | None:
+    def check(
+        self, members: Sequence[ComponentHealth], wall: float, *, last: bool = False
+    ) -> str | None:
         """Call it with every round of heartbeats. It gives a notice once at most."""
         self._worst = max(self._worst, *((component.lag, component.name) for component in members))
         if self._told or (wall - self._began < _WINDOW and not last):
@@ -39,5 +41,5 @@ class LagMonitor:
         )
 
 
-def _totals(members: Sequence[Health]) -> tuple[int, int]:
+def _totals(members: Sequence[ComponentHealth]) -> tuple[int, int]:
     return sum(each.cycles for each in members), sum(each.late for each in members)

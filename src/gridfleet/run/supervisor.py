@@ -11,7 +11,7 @@ from pathlib import Path
 import structlog
 
 from gridfleet.analysis import health, invariants
-from gridfleet.analysis.health import Health
+from gridfleet.analysis.health import ComponentHealth
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import End, finished
 from gridfleet.common.clock import Mode
@@ -104,7 +104,7 @@ class Supervisor:
                 lease.note_end(end, self._violations)
                 await lease.release(at_last_change=end in (End.FINISHED, End.STUCK))
 
-    def heard(self, name: str, known: Mapping[str, Health]) -> bool:
+    def heard(self, name: str, known: Mapping[str, ComponentHealth]) -> bool:
         """Whether this child's present process has sent a heartbeat."""
         process = self.children[name].process
         return process is not None and all(
@@ -154,7 +154,7 @@ class Supervisor:
             await child.spawn()
             self._tasks.append(asyncio.create_task(child.keep_alive(lease.note_restart)))
         while True:
-            known = health.members(self.run_db.db)
+            known = health.components(self.run_db.db)
             if not (awaited := [name for name in names if not self.heard(name, known)]):
                 break
             if time.monotonic() - began > _STARTUP_LIMIT:
@@ -233,9 +233,9 @@ class Supervisor:
         query = f"SELECT 1 FROM request WHERE state IN {among(statuses)} AND due IS NOT NULL"
         return bool(self.run_db.db.execute(query).fetchall())
 
-    def _components(self) -> list[Health]:
-        known = health.members(self.run_db.db)
-        unheard = Health("", None, None, None, None, 0, 0, 0, 0)
+    def _components(self) -> list[ComponentHealth]:
+        known = health.components(self.run_db.db)
+        unheard = ComponentHealth("", None, None, None, None, 0, 0, 0, 0)
         return [known.get(name, unheard) for name in (*SERVICES, *self.daemons)]
 
     def _check_pace(self, lease: ClockLease, *, last: bool = False) -> None:

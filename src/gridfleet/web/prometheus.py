@@ -142,7 +142,7 @@ def _daemons(db: sqlite3.Connection, set_aside: Counter[str]) -> Iterator[Metric
     cycles = SummaryMetricFamily(
         "gridfleet_daemon_cycle_seconds", "The wall time of its cycles.", labels=["daemon"]
     )
-    members = health.members(db)
+    members = health.components(db)
     for name, component in members.items():
         restarts.add_metric([name], component.restarts)
         if component.beat is not None:  # a soak's daemons, the broker and the web server send none

@@ -21,7 +21,9 @@ class Absence(NamedTuple):
 
 
 def absences(context: WhyContext) -> dict[str, Absence]:
-    beating = {name for name, component in health.members(context.db).items() if component.beating}
+    beating = {
+        name for name, component in health.components(context.db).items() if component.beating
+    }
     found = {
         name: _not_running(context, name, name in beating) or _struck(context, name)
         for name in context.scenario.daemon_names

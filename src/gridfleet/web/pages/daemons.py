@@ -18,12 +18,12 @@ def roll_call(run_db: RunDatabase) -> list[Member]:
     """Of a live run. A soak's daemons are tasks of one process, and have no heartbeats."""
     if run_db.clock_state.mode == Mode.SOAK:
         return []
-    known = health.members(run_db.db)
+    known = health.components(run_db.db)
     names = dict.fromkeys([*DAEMONS, *SERVICES, *known])
     return [Member(name, *_condition(known.get(name))) for name in names]
 
 
-def _condition(component: health.Health | None) -> tuple[str, str]:
+def _condition(component: health.ComponentHealth | None) -> tuple[str, str]:
     if component is None or component.beat is None:
         return "idle", "not started"
     if not component.beating:

@@ -103,7 +103,7 @@ def overview(request: Request, database: Database) -> Response:
         daemons = roll_call(visit.run_db) if visit.moment.live else []
         studies = "counts", "diagnosis", "charts", "summary"
         return visit.page(
-            "overview.html", *studies, daemons=daemons, cooling=health.cooling(visit.db)
+            "overview.html", *studies, daemons=daemons, cooling=health.cooloff_counts(visit.db)
         )
 
 
