@@ -10,7 +10,7 @@ from gridfleet.analysis import invariants
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.states import MACHINES
 
-ERRANDS = {
+BACKGROUND_WORK = {
     "stream": "stream WHERE due IS NOT NULL",
     "action": "action WHERE due IS NOT NULL",
     "withdrawal": "withdrawal",
@@ -37,7 +37,7 @@ _ANYTHING = "SELECT " + " OR ".join(
     for rows in (
         *(f"{entity} WHERE due IS NOT NULL" for entity, each in MACHINES.items() if each.live),
         *(f"{entity} WHERE error IS NOT NULL" for entity in MACHINES),
-        *ERRANDS.values(),
+        *BACKGROUND_WORK.values(),
     )
 )
 

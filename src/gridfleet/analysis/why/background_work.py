@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gridfleet.analysis.verdict import ERRANDS
+from gridfleet.analysis.verdict import BACKGROUND_WORK
 from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always, listed, turn
 from gridfleet.analysis.why.outages import Outage, having, of_service, on_link
 from gridfleet.analysis.why.results import Cause, CauseVerdict
@@ -35,7 +35,7 @@ _OUTLIVED = f"""
 """
 _ABANDONED = f"""
     SELECT d.id, iif(f.phase = {Phase.ACTIVE} AND NOT d.cancel, f.ends, 0), d.cancel, f.lane
-    FROM (SELECT * FROM {ERRANDS["copy"]}) d LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
+    FROM (SELECT * FROM {BACKGROUND_WORK["copy"]}) d LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
 """
 
 
@@ -47,11 +47,15 @@ def rules(context: WhyContext) -> Rules:
     withdrawing = _cancelling(context, Condor.name, turn(Submitd.name, "take it out of Condor"))
     delivery = _delivery(context)
     patience = context.settings(StalledJobAgent).failed_after
-    yield Rule("stream", f"SELECT id, due FROM {ERRANDS['stream']}", always(Blocker(arriving)))
-    yield Rule("action", f"SELECT id, due FROM {ERRANDS['action']}", always(acting))
+    yield Rule(
+        "stream", f"SELECT id, due FROM {BACKGROUND_WORK['stream']}", always(Blocker(arriving))
+    )
+    yield Rule("action", f"SELECT id, due FROM {BACKGROUND_WORK['action']}", always(acting))
     yield Rule("withdrawal", "SELECT job AS id, 0 FROM withdrawal", always(withdrawing))
     yield Rule("message", "SELECT id, due FROM diracx_inbox", always(delivery))
-    yield Rule("outgoing", f"SELECT id, 0 FROM {ERRANDS['outgoing']}", partial(_outgoing, context))
+    yield Rule(
+        "outgoing", f"SELECT id, 0 FROM {BACKGROUND_WORK['outgoing']}", partial(_outgoing, context)
+    )
     yield Rule("copy", _ABANDONED, partial(_abandoned, context))
 
     def outlived(state: int, withdrawn: bool, coming: bool) -> Blocker:
