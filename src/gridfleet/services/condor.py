@@ -1,6 +1,5 @@
-"""Condor: owns the slots, and what runs in them."""
+"""Condor: the batch system, with its slots and the job runs that wait for or hold them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,9 +13,8 @@ from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read_ad
-from gridfleet.services.negotiator import Negotiation, reading, start_runs
+from gridfleet.services.negotiator import Negotiation, start_runs, worker_for
 from gridfleet.services.rucio import Rucio
-from gridfleet.services.sampling import replaying
 from gridfleet.services.service import Service
 from gridfleet.settings.faults import Outages, SiteResource
 
@@ -24,20 +22,20 @@ PROGRESS = Signal("condor/progress")
 LOST = Signal("condor/lost")
 
 Run = tuple[int, int]
-"""A job and its attempt: the key by which Condor knows a run."""
+"""A job and its attempt: the key by which Condor knows a job run."""
 
 _RUN = "job = ?1 AND attempt = ?2"
-_NEWS = "news <= :now"
-_LOST = "lost <= :now AND +news IS NULL"  # after the wrapper has told what came before
+_HAS_PROGRESS = "news <= :now"
+_IS_LOST = "lost <= :now AND +news IS NULL"  # once its earlier milestones are acknowledged
 _LOSSES = f"""
-    SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_LOST} ORDER BY lost, id
+    SELECT job, attempt, cut, site, exit_code FROM condor_run WHERE {_IS_LOST} ORDER BY lost, id
 """
 _ENDED = f"""
     SELECT site, ends FROM condor_run
     WHERE phase = {Phase.ACTIVE} AND ends <= :now ORDER BY ends, id
 """
 _RUNS = """
-    json_each(:runs) wanted CROSS JOIN condor_run r
+    SELECT r.* FROM json_each(:runs) wanted CROSS JOIN condor_run r
     ON r.job = json_extract(wanted.value, '$[0]') AND r.attempt = json_extract(wanted.value, '$[1]')
 """
 _TIMES = " ".join(f"WHEN {milestone} THEN {milestone.name}" for milestone in Milestone)
@@ -46,7 +44,7 @@ _PASSED = f"""
     SELECT job, attempt, id, milestone, CASE milestone {_TIMES} END AS at,
            site, ending, failover, detail, exit_code, cut
     FROM condor_run CROSS JOIN milestones
-    WHERE {_NEWS} AND milestone > relayed AND at <= :now
+    WHERE {_HAS_PROGRESS} AND milestone > relayed AND at <= :now
     ORDER BY news, id, milestone
 """
 _MARK_RELAYED = f"""
@@ -75,7 +73,7 @@ class Usage(NamedTuple):
     """The time that a job has used."""
 
     in_slots: int = 0
-    """By all of its runs."""
+    """In slots, by all of its runs."""
     reported: int | None = None
     """By its last run, from the payload's start. None if that run left no job report."""
 
@@ -111,7 +109,7 @@ class Condor(Service):
             or await tx.value("SELECT 1 FROM condor_site WHERE reopens <= :now")
             or await self._next_expiry(tx) <= tx.now
         ):
-            await self._negotiate(tx, ended, newcomers=False)
+            await self._negotiate(tx, ended, new_jobs=False)
 
     async def next_event(self, tx: Transaction) -> int:
         return min(await super().next_event(tx), await self._next_expiry(tx))
@@ -123,7 +121,7 @@ class Condor(Service):
     async def enqueue(self, tx: Transaction, submissions: Sequence[JobSubmission]) -> None:
         await self.advance(tx)  # arriving work comes here directly, not through `call`
         await self._insert(tx, submissions)
-        await self._negotiate(tx, [], newcomers=True)
+        await self._negotiate(tx, [], new_jobs=True)
 
     async def adopt(self, tx: Transaction, job: JobSubmission, reached: Milestone, age: int) -> str:
         """Put a job in a slot as if it had passed a milestone `age` ago, and return its site."""
@@ -133,8 +131,7 @@ class Condor(Service):
         if site is None or busy.get(site, 0) >= self.scenario.farm[site]:
             raise BadInput("more jobs start in a slot than their sites have slots")
         rng = self.scenario.rng(job.key, job.attempt)
-        worker = await replaying(tx, self.scenario, self._workers[site], site, ad.payload, rng)
-        worker = await reading(tx, self.scenario, worker, site, ad, tx.now)
+        worker = await worker_for(tx, self.scenario, self._workers[site], site, ad, rng, tx.now)
         timeline = worker.resume(ad, job.events, rng, tx.now, reached, age)
         await self._insert(tx, [job], idle=False)
         run = await tx.value("SELECT max(id) FROM condor_run")
@@ -172,7 +169,7 @@ class Condor(Service):
             await self.advance(tx)
 
     async def progress(self) -> list[Row]:
-        """Each `milestone` that a run has passed, and `at` what time, until it is acknowledged."""
+        """The unacknowledged milestones that job runs have passed, each with its time `at`."""
         async with self.call("progress") as tx:
             return await tx.rows(_PASSED)
 
@@ -186,7 +183,7 @@ class Condor(Service):
             self.reschedule(tx)
 
     async def losses(self) -> list[Row]:
-        """The runs that were cut short from outside their wrapper, until they are acknowledged."""
+        """The unacknowledged job runs that were interrupted from outside their wrapper."""
         async with self.call("losses") as tx:
             return await tx.rows(_LOSSES)
 
@@ -195,19 +192,17 @@ class Condor(Service):
             await tx.execute_many(f"UPDATE condor_run SET lost = NULL WHERE {_RUN}", runs)
 
     async def heartbeats(self, runs: Sequence[Run]) -> dict[Run, int]:
-        """When each run last sent a heartbeat; NEVER for one that ended, and so owes none.
+        """When each run last sent a heartbeat; NEVER for one that has ended.
 
         Heartbeats are regular, so they are worked out when asked for instead of being stored.
         """
         period = self.scenario.grid.wrapper.heartbeat
-        beats = {}
         async with self.call("heartbeats") as tx:
-            for run in await tx.rows(f"SELECT r.* FROM {_RUNS}", runs=json.dumps(runs)):
-                beats[run["job"], run["attempt"]] = _last_beat(run, tx.now, period)
-        return beats
+            rows = await tx.rows(_RUNS, runs=list(runs))
+        return {(run["job"], run["attempt"]): _last_heartbeat(run, tx.now, period) for run in rows}
 
     async def usage(self, tx: Transaction, jobs: list[int]) -> dict[int, Usage]:
-        """Of jobs that have ended. One that never reached Condor is left out."""
+        """The time used by jobs that have ended. One that never reached Condor is left out."""
         rows = await tx.rows(_USAGE, ids=jobs)
         return {job: Usage(in_slots, reported) for job, in_slots, _, reported in rows}
 
@@ -237,17 +232,17 @@ class Condor(Service):
                 [tuple(row) for row in await tx.rows(added, id=newest)],
             )
 
-    async def _negotiate(self, tx: Transaction, ended: list[Row], *, newcomers: bool) -> None:
+    async def _negotiate(self, tx: Transaction, ended: list[Row], *, new_jobs: bool) -> None:
         hpss = Hpss(self.session, self.scenario)
         await hpss.advance(tx)  # a match must see the cache as it was at that moment
         if self.scenario.storage_outages:
             await Rucio(self.session, self.scenario).advance(tx)  # and the replicas
-        await Negotiation(tx, self.scenario, self._workers, hpss).run(ended, newcomers=newcomers)
+        await Negotiation(tx, self.scenario, self._workers, hpss).run(ended, new_jobs=new_jobs)
         await self._announce(tx)
         self.reschedule(tx)
 
     async def _announce(self, tx: Transaction) -> None:
-        for condition, signal in ((_NEWS, PROGRESS), (_LOST, LOST)):
+        for condition, signal in ((_HAS_PROGRESS, PROGRESS), (_IS_LOST, LOST)):
             query = f"SELECT EXISTS (SELECT 1 FROM condor_run WHERE {condition})"
             tx.announce(signal, await tx.value(query))
 
@@ -263,14 +258,14 @@ class Condor(Service):
         return workers
 
 
-def _last_beat(run: Row, now: int, period: int) -> int:
+def _last_heartbeat(run: Row, now: int, period: int) -> int:
     origin: int = run["started"]
     alive: int = min(now, run["ends"] if run["ends"] is not None else now)
     froze = run["silent_from"] is not None and run["silent_from"] <= alive
     if froze and alive < run["silent_until"]:
-        alive = run["silent_from"]  # also if it has since been cut short: that is no sign of life
+        alive = run["silent_from"]  # an interruption since then is not a heartbeat
     elif run["phase"] != Phase.ACTIVE or (run["ends"] >= NEVER and run["silent_from"] is None):
-        return NEVER  # it is over, or it hangs for ever and will never miss a beat
+        return NEVER  # it has ended, or an endless outage holds it and it keeps beating
     elif froze:
         origin = run["silent_until"]
     return alive - (alive - origin) % period

@@ -23,11 +23,12 @@ class Dbs(Service):
     async def insert(self, blocks: Mapping[str, Sequence[Row]]) -> dict[str, str | None]:
         """Insert blocks of files (`id`, `key`, `attempt`, `file`); say why each failed, if it did.
 
-        A file that is already in DBS counts as published. A block is open from its files' `since`,
-        and any outage from then on fails it. So one that was refused is refused again, and a late
-        repeat of the call cannot let in what the publisher has given up on.
+        A file that is already in DBS counts as published. A block fails if there has been an
+        outage at any time after its files' `since`. So a repeat of the call gives the same answer,
+        and cannot publish what the publisher has already recorded as failed.
         """
         settings, outages = self.scenario.grid.dbs, Outages(self.own_faults())
+        accept_present = self.scenario.safeguards.accept_already_published
         failures: dict[str, str | None] = {}
         async with self.call("insert") as tx:
             resumes = outages.finish(tx.now, 0)
@@ -44,9 +45,7 @@ class Dbs(Service):
                 if not failure and rng.happens("dbs failure", settings.failure_rate):
                     failure = rng.pick("dbs error", settings.errors)
                 if present == len(files):
-                    failure = (
-                        None if self.scenario.safeguards.accept_already_published else _PRESENT
-                    )
+                    failure = None if accept_present else _PRESENT
                 failures[block] = failure
                 if not failure:
                     await self.record(tx, block, files)

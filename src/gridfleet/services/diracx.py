@@ -1,4 +1,4 @@
-"""The DiracX status service: how reports reach it, and what it tells of silent jobs."""
+"""The DiracX status service: how status reports reach it, and which jobs have gone silent."""
 
 import json
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ INBOX_READ = Signal("diracx/delivered")
 
 _TO_RUNNING: tuple[Report, ...] = (Report.RECEIVED, Report.WAITING, Report.MATCHED, Report.RUNNING)
 
-# The queue can be far longer than the farm is wide. So a queued job's status loses its due time,
-# which keeps it out of `open_jobs`, until the job's next report is sent.
-_PARK = f"""
+# There can be far more queued jobs than slots. To keep them out of `open_jobs`, a queued job's
+# status has no due time until its next report is sent.
+_CLEAR_DUE = f"""
     UPDATE report SET due = NULL
     WHERE state = {Report.RECEIVED} AND due IS NOT NULL
       AND (SELECT state FROM job WHERE id = report.id) = {Job.QUEUED}
 """
-_UNPARK = f"""
+_RESTORE_DUE = f"""
     UPDATE report SET due = {NEVER} WHERE id IN {IDS} AND +state = {Report.RECEIVED} AND due IS NULL
 """
 
@@ -43,30 +43,30 @@ class Diracx(Service):
     listens = (Signal("diracx/scheduled"),)
     NEXT_EVENT = "SELECT min(due) FROM diracx_inbox"
 
-    async def report(self, lines: Sequence[LogEntry]) -> None:
+    async def report(self, entries: Sequence[LogEntry]) -> None:
         """Take reports. One dated in the future, or sent in an outage, arrives later."""
-        if lines:
+        if entries:
             async with self.call("report") as tx:
-                await self.receive(tx, lines)
+                await self.receive(tx, entries)
 
-    async def report_bursts(self, bursts: Sequence[StatusBatch]) -> None:
-        """The same as to report their lines."""
-        if bursts:
+    async def report_bursts(self, batches: Sequence[StatusBatch]) -> None:
+        """As `report`, but faster for the many jobs that report the same."""
+        if batches:
             async with self.call("report") as tx:
-                early = any(max(burst.times.values()) > tx.now for burst in bursts)
+                early = any(max(batch.times.values()) > tx.now for batch in batches)
                 if early or self._faults_in_transit() or self._is_out(tx.now):
-                    await self.receive(tx, lines_of(bursts))
+                    await self.receive(tx, lines_of(batches))
                 else:
-                    await self._take(tx, bursts)
+                    await self._take(tx, batches)
 
-    async def receive(self, tx: Transaction, lines: Sequence[LogEntry]) -> None:
+    async def receive(self, tx: Transaction, entries: Sequence[LogEntry]) -> None:
         outages, reachable = self._outages(), not self._is_out(tx.now)
         arrived, later = [], []
-        for line, at in await self._in_transit(tx, lines):
+        for entry, at in await self._in_transit(tx, entries):
             if reachable and at <= tx.now:
-                arrived.append(line)
+                arrived.append(entry)
             else:
-                later.append({"due": outages.finish(max(at, tx.now), 0), "line": json.dumps(line)})
+                later.append({"due": outages.finish(max(at, tx.now), 0), "line": json.dumps(entry)})
         if later:  # a resend of what is already on its way changes nothing
             query = f"SELECT due, line FROM diracx_inbox WHERE due IN {IDS} ORDER BY due, id"
             queued = set(map(tuple, await tx.rows(query, ids=[each["due"] for each in later])))
@@ -74,15 +74,15 @@ class Diracx(Service):
         if await tx.insert("diracx_inbox", later):
             self.reschedule(tx)
         if self._faults_in_transit():  # else each report arrives, and sets the due time itself
-            await tx.execute(_UNPARK, ids=[line.job for line in lines])
+            await tx.execute(_RESTORE_DUE, ids=[entry.job for entry in entries])
         await self.accept(tx, arrived)
 
-    async def accept(self, tx: Transaction, lines: Sequence[LogEntry]) -> None:
-        """Take reports that are past the simulated network and its faults, or never met it."""
-        await self._take(tx, bursts_of(lines))
+    async def accept(self, tx: Transaction, entries: Sequence[LogEntry]) -> None:
+        """Take reports at once, without the simulated network and its faults."""
+        await self._take(tx, bursts_of(entries))
 
     async def hear(self, tx: Transaction, job: int, *, watched: bool) -> None:
-        """An external job gave a sign of life. Without a due time, no stall timer sees it."""
+        """Note that an external job is alive. Unless it is `watched`, it can never stall."""
         timed = HEARD if watched else (*HEARD, Report.RESCHEDULED)
         await tx.execute(
             f"UPDATE report SET due = :due WHERE id = :job AND state IN {among(timed)}",
@@ -91,34 +91,36 @@ class Diracx(Service):
         )
 
     async def _in_transit(
-        self, tx: Transaction, lines: Sequence[LogEntry]
+        self, tx: Transaction, entries: Sequence[LogEntry]
     ) -> list[tuple[LogEntry, int]]:
         """Each copy of a report that will arrive, and when."""
         if not (faults := self._faults_in_transit()):
-            return [(line, line.at) for line in lines]
-        query = f"""SELECT id, key FROM job  -- only to key the draws
+            return [(entry, entry.at) for entry in entries]
+        query = f"""SELECT id, key FROM job  -- for the keyed random numbers
                     WHERE id IN {IDS} AND id NOT IN (SELECT job FROM external_job) ORDER BY id"""
-        keys = dict(map(tuple, await tx.rows(query, ids=[line.job for line in lines])))
+        keys = dict(map(tuple, await tx.rows(query, ids=[entry.job for entry in entries])))
         copies = []
-        for line in lines:
-            if line.job not in keys:  # nothing would make up for an external job's lost kill
-                copies.append((line, line.at))
+        for entry in entries:
+            if entry.job not in keys:  # an external job: a lost kill would never be sent again
+                copies.append((entry, entry.at))
                 continue
-            rng = self.scenario.rng(child_key(keys[line.job], line.step), line.attempt)
-            sent = max(line.at, tx.now)
+            rng = self.scenario.rng(child_key(keys[entry.job], entry.step), entry.attempt)
+            sent = max(entry.at, tx.now)
             fault = next((fault for fault in faults if fault.strikes(sent, rng)), None)
-            copies += [(line, sent + delay) for delay in (fault.deliveries(rng) if fault else [0])]
+            copies += [(entry, sent + delay) for delay in (fault.deliveries(rng) if fault else [0])]
         return copies
 
     async def advance(self, tx: Transaction) -> None:
         due = await tx.rows("SELECT line FROM diracx_inbox WHERE due <= :now ORDER BY due, id")
         if due:
             tx.announce(INBOX_READ, await tx.execute("DELETE FROM diracx_inbox WHERE due <= :now"))
-            lines = [LogEntry(*json.loads(text)) for (text,) in due]
-            await self.accept(tx, [line._replace(status=Report(line.status)) for line in lines])
+            entries = [LogEntry(*json.loads(text)) for (text,) in due]
+            await self.accept(
+                tx, [entry._replace(status=Report(entry.status)) for entry in entries]
+            )
 
     async def silent(self, duration: int) -> list[Row]:
-        """The jobs not heard from for `duration`. In an outage, nobody can tell."""
+        """The jobs not heard from for `duration`. None during an outage."""
         async with self.call("silent") as tx:
             if self._is_out(tx.now):
                 return []
@@ -136,30 +138,30 @@ class Diracx(Service):
         Returns when to try again, should there be an outage.
         """
         async with self.call("presume_running") as tx:
-            if (back := self._outages().finish(tx.now, 0)) > tx.now:
-                return back
+            if (resumes := self._outages().finish(tx.now, 0)) > tx.now:
+                return resumes
             runs = {job: (attempt, since) for job, attempt, since in jobs}
             known: dict[int, Status] = {}
-            for each, theirs in await status_log.statuses(tx, list(runs)):
-                known |= dict.fromkeys(theirs, each)
-            lines = []
+            for each, its_jobs in await status_log.statuses(tx, list(runs)):
+                known |= dict.fromkeys(its_jobs, each)
+            entries = []
             for job, (attempt, since) in runs.items():
                 status, step, missing = known.get(job), 0, _TO_RUNNING
                 if status and status.attempt >= attempt:
                     if status.attempt > attempt or status.state not in missing[:-1]:
                         continue
                     step, missing = status.step, missing[missing.index(status.state) + 1 :]
-                lines += [
+                entries += [
                     LogEntry(job, attempt, since, step, each, "Reports missing", None, "Heartbeat")
                     for each in missing
                 ]
-            await self.accept(tx, lines)
+            await self.accept(tx, entries)
         return NEVER
 
     async def open_jobs(self) -> list[Row]:
         """The jobs past the queue whose status is not final, and has no report on its way."""
         async with self.call("open_jobs") as tx:
-            await tx.execute(_PARK)
+            await tx.execute(_CLEAR_DUE)
             return await tx.rows(
                 f"""SELECT id, attempt, state FROM report
                     WHERE state IN {among(REPORT.live)} AND due IS NOT NULL
@@ -168,27 +170,24 @@ class Diracx(Service):
             )
 
     async def next_silence(self, duration: int) -> int:
-        """The first time at which `silent` can have anything to say."""
+        """The first time at which `silent` can find a job."""
         earliest = await self.session.next_due(*HEARD) + duration
         return self._outages().finish(max(earliest, self.session.now), 0)
 
-    async def judge(self, lines: Sequence[LogEntry], heard: dict[tuple[int, int], int]) -> None:
+    async def judge(self, entries: Sequence[LogEntry], heard: dict[tuple[int, int], int]) -> None:
         """Take the stalled job agent's reports, and the time each (job, run) was last heard."""
+        failed = [(entry.job, entry.attempt) for entry in entries if entry.status is Report.FAILED]
         async with self.call("judge") as tx:
-            await self.accept(tx, lines)
+            await self.accept(tx, entries)
             await tx.execute_many(
                 f"""UPDATE report SET due = ?1
                     WHERE id = ?2 AND attempt = ?3 AND state IN {among(HEARD)} AND due != ?1""",
                 [(time, *run) for run, time in heard.items()],
             )
-            await tx.execute_many(  # a due time marks a failure that submitd has yet to hear of
+            await tx.execute_many(  # a due time marks a failure that submitd has yet to acknowledge
                 f"""UPDATE report SET due = ?
                     WHERE id = ? AND attempt = ? AND state = {Report.FAILED}""",
-                [
-                    (tx.now, line.job, line.attempt)
-                    for line in lines
-                    if line.status is Report.FAILED
-                ],
+                [(tx.now, *run) for run in failed],
             )
 
     async def given_up(self) -> list[Row]:
@@ -221,11 +220,11 @@ class Diracx(Service):
     def _faults_in_transit(self) -> list[Fault]:
         return [fault for fault in self.scenario.faults if fault.target == REPORTS]
 
-    async def _take(self, tx: Transaction, bursts: Sequence[StatusBatch]) -> None:
-        await status_log.take(tx, bursts, check_run=self.scenario.safeguards.check_report_run)
+    async def _take(self, tx: Transaction, batches: Sequence[StatusBatch]) -> None:
+        await status_log.take(tx, batches, check_run=self.scenario.safeguards.check_report_run)
 
 
 def verdict(withdrawal: Row) -> LogEntry:
-    """The line that ends a run which CRS has withdrawn."""
+    """The report that ends a job run which CRS has withdrawn."""
     job, attempt, at, status, reason = withdrawal[:5]
     return LogEntry(job, attempt, at, VERDICT, Report(status), reason, None, "submitd")

@@ -1,4 +1,4 @@
-"""FTS: copies files over links of finite width."""
+"""FTS: copies files between sites, with a limited number in flight on each link."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,7 +22,7 @@ CANCELED = "canceled by the client"
 EXISTS = "the destination file exists, and overwriting is off"
 
 _NO_RECEIPT = "timed out waiting for the destination's receipt"
-_THERE = f"""
+_AT_DESTINATION = f"""
     SELECT 1 FROM fts_file
     WHERE file = :file AND phase >= {Phase.ENDED} AND (stray OR failure IS NULL)
 """
@@ -34,13 +34,14 @@ ACTIVITY = f"""
         coalesce((SELECT max(id) FROM fts_file WHERE id < {{file}} AND job != {{job}}), 0) AND
         coalesce((SELECT min(id) FROM fts_file WHERE id > {{file}} AND job != {{job}}), {NEVER})
 """
-"""Of the FTS job that a file is in. A job's files have consecutive ids, which spares an index."""
+"""When the FTS job of a file began, and last changed. Its files have consecutive ids."""
 
 
 class _Link(NamedTuple):
     settings: FtsSettings
     outages: Outages
-    troubles: list[Fault]
+    other_faults: list[Fault]
+    """Those that slow it down, or make it report false failures."""
 
 
 class Fts(SlotQueues):
@@ -66,13 +67,13 @@ class Fts(SlotQueues):
             file["head_start"] = head_start
             file["failure"] = None if expiry is None else EXPIRED
             file["doom"] = poison and (poison.error or "checksum mismatch")
-            if not self.scenario.safeguards.overwrite and await tx.value(_THERE, file=file["file"]):
+            if not self.scenario.safeguards.overwrite and await tx.value(
+                _AT_DESTINATION, file=file["file"]
+            ):
                 file["doom"] = EXISTS
             if self.scenario.grid.fts.samples:
-                file["sampled"], error = await draw_transfer(tx, self.scenario, file) or (
-                    None,
-                    None,
-                )
+                sample = await draw_transfer(tx, self.scenario, file)
+                file["sampled"], error = sample or (None, None)
                 file["doom"] = file["doom"] or error
             rows.append(file)
         await tx.insert(self.table, rows, if_new=True)
@@ -117,39 +118,39 @@ class Fts(SlotQueues):
         return self._link(lane).settings.slots_per_link
 
     def serve(self, item: Row, start: int) -> WorkOutcome:
-        link, outages, troubles = self._link(item["lane"])
+        link, outages, other_faults = self._link(item["lane"])
         rng = self.scenario.rng(item["key"], item["attempt"])
-        struck = [fault for fault in troubles if fault.strikes(start, rng)]
+        active = [fault for fault in other_faults if fault.strikes(start, rng)]
         if link.samples and item["sampled"] is not None:
-            duration, failure_rate = item["sampled"], 0.0  # the sample's error is the file's doom
+            duration, failure_rate = item["sampled"], 0.0  # `doom` holds the sample's error
         else:
             duration, failure_rate = link.duration.draw(rng, "fts duration"), link.failure_rate
             duration += item["size"] * SECOND // link.throughput
-        for fault in struck:
+        for fault in active:
             if fault.kind is FaultKind.SLOW_LINK:
                 duration = round(duration * (fault.factor or 10))
         end, failure = outages.passage(start, max(0, duration - item["head_start"]))
         failure = failure or item["doom"]
         if not failure and rng.happens("fts failure", failure_rate):
             failure = rng.pick("fts error", link.errors)
-        if not failure and any(fault.kind is FaultKind.FALSE_FAILURE for fault in struck):
+        if not failure and any(fault.kind is FaultKind.FALSE_FAILURE for fault in active):
             failure = _NO_RECEIPT
         return WorkOutcome(end, failure)
 
     async def ended(self, tx: Transaction, items: list[Row]) -> None:
-        if strays := [item["id"] for item in items if item["failure"] == _NO_RECEIPT]:
-            await tx.execute(f"UPDATE fts_file SET stray = 1 WHERE id IN {IDS}", ids=strays)
+        if misreported := [item["id"] for item in items if item["failure"] == _NO_RECEIPT]:
+            await tx.execute(f"UPDATE fts_file SET stray = 1 WHERE id IN {IDS}", ids=misreported)
         tx.announce(FILE_ENDED, len(items))
 
     def _link(self, lane: str) -> _Link:
         if lane not in self._links:
             scenario, ends = self.scenario, lane.split("->")
-            stops = [fault for fault in scenario.faults if fault.hits_link(*ends)]
-            troubles = scenario.faults_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
+            outages = [fault for fault in scenario.faults if fault.hits_link(*ends)]
+            other_faults = scenario.faults_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
             self._links[lane] = _Link(
                 scenario.link(*ends),
-                Outages(stops + self.own_faults()),
-                [fault for fault in troubles if fault.on(*ends)],
+                Outages(outages + self.own_faults()),
+                [fault for fault in other_faults if fault.on(*ends)],
             )
         return self._links[lane]
 

@@ -1,4 +1,4 @@
-"""The six services, as one actor sees them."""
+"""The six services, as one daemon or command calls them."""
 
 from gridfleet.common.session import Session
 from gridfleet.services.condor import Condor

@@ -17,7 +17,7 @@ PROGRESS = Signal("hpss/progress")
 _LANE = "drives"
 _CACHED = f"phase = {Phase.ENDED} AND failure IS NULL AND evicted IS NULL"
 
-_NEWS = """
+_UNREAD = """
     SELECT q.file, q.attempt, r.phase, r.failure
     FROM hpss_request q INDEXED BY hpss_request_unread
     LEFT JOIN hpss_recall r ON r.id = q.recall
@@ -67,13 +67,13 @@ class Hpss(SlotQueues):
         await self.admit(tx, [_LANE])
 
     async def news(self) -> list[StageResult]:
-        """Where each request stands that has moved since it was last acknowledged."""
+        """The progress of each request that has changed since it was last acknowledged."""
         async with self.call("news") as tx:
-            return await self._news(tx)
+            return await self._unread(tx)
 
     async def acknowledge(self, news: Sequence[StageResult]) -> None:
         async with self.call("acknowledge") as tx:
-            still_true = set(news).intersection(await self._news(tx))
+            still_true = set(news).intersection(await self._unread(tx))
             await tx.execute_many(
                 "UPDATE hpss_request SET unread = 0 WHERE file = ? AND attempt = ?",
                 [(item.file, item.attempt) for item in still_true],
@@ -137,9 +137,9 @@ class Hpss(SlotQueues):
         await tx.insert(self.table, [{"key": file["key"], "size": file["size"], **place}])
         return await tx.value("SELECT max(id) FROM hpss_recall"), Phase.QUEUED
 
-    async def _news(self, tx: Transaction) -> list[StageResult]:
+    async def _unread(self, tx: Transaction) -> list[StageResult]:
         news = []
-        for file, attempt, phase, failure in await tx.rows(_NEWS):
+        for file, attempt, phase, failure in await tx.rows(_UNREAD):
             if phase is None:
                 news.append(StageResult(file, attempt, StageProgress.LOST, None))
             elif phase == Phase.ACTIVE:

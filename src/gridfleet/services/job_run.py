@@ -1,4 +1,4 @@
-"""What will become of one run of a job. It is drawn once, at the match."""
+"""The timeline and outcome of one job run, which are drawn when it is matched to a slot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ class Payload(Settings):
     failure_rate: float | None = None
     exit_codes: ExitCodes | None = None
     sampled: bool = True
-    """Whether a site's samples stand for it. They do not for a chore."""
+    """Whether it replays a site's samples. Log collection and cleanup jobs do not."""
 
 
 class Reads(Settings):
@@ -98,14 +98,14 @@ class Reads(Settings):
 
 
 class Ad(Settings):
-    """What Condor knows of a cluster of like jobs."""
+    """The ClassAd of a cluster: all that Condor knows of jobs that are alike."""
 
     payload: Payload
     sites: tuple[str, ...]
     priority: int
     has_output: bool
     reads: Reads | None = None
-    """None if no outage of storage can matter to it."""
+    """None if no storage outage can affect it."""
 
     @cached_property
     def site_set(self) -> frozenset[str]:
@@ -152,50 +152,50 @@ class WorkerNode:
     """For each part of the job's input, the outages of each storage that holds it."""
 
     def run(self, ad: Ad, events: int, rng: KeyedRng, start: int, missed: list[int]) -> RunTimeline:
-        line = RunTimeline(start, failover=self._failover(rng))
-        self._script(line, ad, events, rng, missed)
-        return self._exposed(line, start)
+        timeline = RunTimeline(start, failover=self._failover(rng))
+        self._run_wrapper(timeline, ad, events, rng, missed)
+        return self._interrupt(timeline, start)
 
     def resume(
         self, ad: Ad, events: int, rng: KeyedRng, now: int, reached: Milestone, age: int
     ) -> RunTimeline:
         """A run that has gone well up to a milestone, which it passed `age` ago."""
-        line = self._continue(ad, events, rng, now - age, reached)
-        ahead = (line.imported, line.executed, line.ends)[reached - Milestone.STARTED :]
+        timeline = self._continue(ad, events, rng, now - age, reached)
+        ahead = (timeline.imported, timeline.executed, timeline.ends)[reached - Milestone.STARTED :]
         if (overdue := now - next(time for time in ahead if time is not None)) > 0:
             # It is still in its step, so the step ends now and the later ones take their time.
-            line = self._continue(ad, events, rng, now - age + overdue, reached)
-        return self._exposed(line, now)
+            timeline = self._continue(ad, events, rng, now - age + overdue, reached)
+        return self._interrupt(timeline, now)
 
     def _continue(
         self, ad: Ad, events: int, rng: KeyedRng, start: int, reached: Milestone
     ) -> RunTimeline:
-        line = RunTimeline(start, failover=self._failover(rng))
+        timeline = RunTimeline(start, failover=self._failover(rng))
         if reached is Milestone.STARTED:
-            self._script(line, ad, events, rng, [])
-            return line
-        line.imported = line.ends = start
+            self._run_wrapper(timeline, ad, events, rng, [])
+            return timeline
+        timeline.imported = timeline.ends = start
         if reached is Milestone.IMPORTED:
-            self._execute(line, ad, events, rng)
-            self._upload(line, ad, rng)
+            self._execute(timeline, ad, events, rng)
+            self._upload(timeline, ad, rng)
         else:
-            line.exit_code = 0
-            self._upload(line, ad, rng, found=True)
-        return line
+            timeline.exit_code = 0
+            self._upload(timeline, ad, rng, found=True)
+        return timeline
 
-    def _exposed(self, line: RunTimeline, since: int) -> RunTimeline:
+    def _interrupt(self, timeline: RunTimeline, since: int) -> RunTimeline:
+        """Cut the run short at a time limit of Condor's, or at an outage of its site."""
         condor = self.grid.condor
         limits = {_PAST_RUNNING_TIMEOUT: condor.running_timeout}
         if condor.enforces_wall_limit:
             limits[_PAST_WALL_LIMIT] = self.grid.wrapper.wall_limit
         for exit_code, limit in limits.items():
-            if limit < NEVER and line.ends > line.started + limit:
-                line.cut_short(
-                    Interruption.RAN_TOO_LONG, max(since, line.started + limit), exit_code
-                )
-        if outage := self.outages.failure(since, line.ends):
-            line.cut_short(Interruption.OUTAGE, outage.end)
-        return line
+            if limit < NEVER and timeline.ends > timeline.started + limit:
+                at = max(since, timeline.started + limit)
+                timeline.cut_short(Interruption.RAN_TOO_LONG, at, exit_code)
+        if outage := self.outages.failure(since, timeline.ends):
+            timeline.cut_short(Interruption.OUTAGE, outage.end)
+        return timeline
 
     def _failover(self, rng: KeyedRng) -> Failover | None:
         wrapper = self.grid.wrapper
@@ -205,42 +205,42 @@ class WorkerNode:
             return Failover.PENDING
         return None
 
-    def _script(
-        self, line: RunTimeline, ad: Ad, events: int, rng: KeyedRng, missed: list[int]
+    def _run_wrapper(
+        self, timeline: RunTimeline, ad: Ad, events: int, rng: KeyedRng, missed: list[int]
     ) -> None:
         import_time = self.grid.wrapper.import_time.draw(rng, "import time")
-        line.ends = self.outages.finish(line.started, import_time)
+        timeline.ends = self.outages.finish(timeline.started, import_time)
         if failed := self._first_failure(rng, _BEFORE_PAYLOAD):
-            line.ending = failed
+            timeline.ending = failed
             return
         if missed:
-            line.ending, line.detail = Ending.CACHE_MISS, str(missed)
+            timeline.ending, timeline.detail = Ending.CACHE_MISS, str(missed)
             return
-        reads = [_read(replicas, line.started, import_time) for replicas in self.replicas]
+        reads = [_read(replicas, timeline.started, import_time) for replicas in self.replicas]
         if any(read.failure for read in reads):
-            line.imported = line.ends
-            line.ending, line.exit_code = Ending.PAYLOAD_ERROR, FILE_OPEN_ERROR
+            timeline.imported = timeline.ends
+            timeline.ending, timeline.exit_code = Ending.PAYLOAD_ERROR, FILE_OPEN_ERROR
             return
         for read in reads:
-            line.ends = max(line.ends, read.end)
-        line.imported = line.ends
+            timeline.ends = max(timeline.ends, read.end)
+        timeline.imported = timeline.ends
         if self._first_failure(rng, (Ending.MISSING_EXECUTABLE,)):
-            line.ending, line.exit_code = Ending.MISSING_EXECUTABLE, 127
+            timeline.ending, timeline.exit_code = Ending.MISSING_EXECUTABLE, 127
             return
-        self._execute(line, ad, events, rng)
-        self._upload(line, ad, rng)
+        self._execute(timeline, ad, events, rng)
+        self._upload(timeline, ad, rng)
 
-    def _upload(self, line: RunTimeline, ad: Ad, rng: KeyedRng, *, found: bool = False) -> None:
-        if line.ending is not Ending.SUCCESS or line.cut:
+    def _upload(self, timeline: RunTimeline, ad: Ad, rng: KeyedRng, *, found: bool = False) -> None:
+        if timeline.ending is not Ending.SUCCESS or timeline.cut:
             return
-        line.executed = line.ends
+        timeline.executed = timeline.ends
         export_time = self.grid.wrapper.export_time.draw(rng, "export time")
-        line.ends = self.outages.finish(line.ends, export_time)
+        timeline.ends = self.outages.finish(timeline.ends, export_time)
         may_lack = ad.has_output and not found
         if may_lack and rng.happens("missing output", self.grid.condor.missing_output_rate):
-            line.ending, line.exit_code = Ending.MISSING_OUTPUT, 60302
+            timeline.ending, timeline.exit_code = Ending.MISSING_OUTPUT, 60302
         elif failed := self._upload_failure(ad, rng):
-            line.ending, line.exit_code = failed, None
+            timeline.ending, timeline.exit_code = failed, None
 
     def _upload_failure(self, ad: Ad, rng: KeyedRng) -> Ending | None:
         failed = self._first_failure(rng, _IN_UPLOAD if ad.has_output else _IN_UPLOAD[:1])
@@ -248,40 +248,40 @@ class WorkerNode:
             return failed if self._first_failure(rng, (Ending.OUTPUT_DATA,)) else None
         return failed
 
-    def _execute(self, line: RunTimeline, ad: Ad, events: int, rng: KeyedRng) -> None:
+    def _execute(self, timeline: RunTimeline, ad: Ad, events: int, rng: KeyedRng) -> None:
         condor, wrapper, payload = self.grid.condor, self.grid.wrapper, ad.payload
-        begins = line.ends
+        begins = timeline.ends
         if self.sample:
             runtime = self.sample.duration
         else:
             runtime = min(payload.runtime.draw(rng, "runtime") * events, NEVER)
 
         if failed := self._first_failure(rng, _IN_PAYLOAD):
-            line.ending, runtime = failed, round(runtime * rng.uniform("failure time"))
+            timeline.ending, runtime = failed, round(runtime * rng.uniform("failure time"))
             if failed is Ending.WATCHDOG:
-                line.detail = rng.pick("watchdog error", wrapper.watchdog_errors)
+                timeline.detail = rng.pick("watchdog error", wrapper.watchdog_errors)
         if runtime > wrapper.wall_limit and not condor.enforces_wall_limit:
-            line.ending, line.detail = Ending.WATCHDOG, _WALL_CLOCK
-            line.exit_code = _PAST_WALL_LIMIT
+            timeline.ending, timeline.detail = Ending.WATCHDOG, _WALL_CLOCK
+            timeline.exit_code = _PAST_WALL_LIMIT
             runtime = wrapper.wall_limit
-        line.ends = self.outages.finish(begins, runtime)
+        timeline.ends = self.outages.finish(begins, runtime)
 
         def partway(purpose: str) -> int:
             return self.outages.finish(begins, round(runtime * rng.uniform(purpose)))
 
-        if line.ending is Ending.SUCCESS:
-            line.exit_code = self._exit_code(payload, rng)
-            if line.exit_code:
-                asked = line.exit_code in RESCHEDULE_CODES
-                line.ending = Ending.RESCHEDULE_ASKED if asked else Ending.PAYLOAD_ERROR
+        if timeline.ending is Ending.SUCCESS:
+            timeline.exit_code = self._exit_code(payload, rng)
+            if timeline.exit_code:
+                asked = timeline.exit_code in RESCHEDULE_CODES
+                timeline.ending = Ending.RESCHEDULE_ASKED if asked else Ending.PAYLOAD_ERROR
         if rng.happens("hold", condor.hold_rate):
-            line.cut_short(Interruption.HELD, partway("hold time"))
+            timeline.cut_short(Interruption.HELD, partway("hold time"))
         elif rng.happens("vanish", condor.vanish_rate):
-            line.cut_short(Interruption.VANISHED, partway("vanish time"))
+            timeline.cut_short(Interruption.VANISHED, partway("vanish time"))
         elif rng.happens("stall", condor.stall_rate):
-            line.silent_from = partway("stall time")
-            line.silent_until = min(line.silent_from + condor.stall_duration, NEVER)
-            line.ends = self.outages.finish(begins, runtime + condor.stall_duration)
+            timeline.silent_from = partway("stall time")
+            timeline.silent_until = min(timeline.silent_from + condor.stall_duration, NEVER)
+            timeline.ends = self.outages.finish(begins, runtime + condor.stall_duration)
 
     def _exit_code(self, payload: Payload, rng: KeyedRng) -> int:
         if self.sample:
@@ -293,19 +293,19 @@ class WorkerNode:
 
     def _first_failure(self, rng: KeyedRng, steps: tuple[Ending, ...]) -> Ending | None:
         for step in steps:
-            if step in self._risks and rng.happens(step, self._risks[step]):
+            if step in self._failure_rates and rng.happens(step, self._failure_rates[step]):
                 return step
         return None
 
     @cached_property
-    def _risks(self) -> dict[str, float]:
-        risks = {step: share for step, share in self.grid.wrapper.failures if share}
+    def _failure_rates(self) -> dict[str, float]:
+        rates = {step: share for step, share in self.grid.wrapper.failures if share}
         if self.grid.wrapper.enters_existing_directory:
-            risks.pop(Ending.DIRECTORY_EXISTS, None)
-        return risks
+            rates.pop(Ending.DIRECTORY_EXISTS, None)
+        return rates
 
 
 def _read(replicas: Sequence[Outages], start: int, work: int) -> WorkOutcome:
-    """The replica that is first to deliver serves. The read fails only if all of them do."""
-    passages = (outages.passage(start, work) for outages in replicas)
-    return min(passages, key=lambda passage: (passage.failure is not None, passage.end))
+    """Read from the replica that delivers first. The read fails only if all of them do."""
+    reads = (outages.passage(start, work) for outages in replicas)
+    return min(reads, key=lambda read: (read.failure is not None, read.end))

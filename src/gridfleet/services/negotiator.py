@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from sqlite3 import Row
 
 from gridfleet.common.phases import Phase
+from gridfleet.common.rng import KeyedRng
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Ad, Interruption, RunTimeline, WorkerNode, read_ad
-from gridfleet.services.sampling import replaying
+from gridfleet.services.sampling import draw_job
 from gridfleet.settings.faults import Outages, SiteResource
 from gridfleet.settings.shared import SharedSettings
 
@@ -43,19 +44,27 @@ HOLDERS = f"""
 """The sites at which a block had arrived by a time."""
 
 
-async def reading(
-    tx: Transaction, scenario: SharedSettings, worker: WorkerNode, site: str, ad: Ad, time: int
+async def worker_for(
+    tx: Transaction,
+    scenario: SharedSettings,
+    worker: WorkerNode,
+    site: str,
+    ad: Ad,
+    rng: KeyedRng,
+    time: int,
 ) -> WorkerNode:
-    """The slot for one run, with the replicas that each part of its input has at that time."""
+    """A site's worker node for one job run, with its sample and the replicas of its input."""
+    if scenario.grid.condor.samples and ad.payload.sampled:
+        worker = replace(worker, sample=await draw_job(tx, scenario, site, ad.payload, rng))
     if ad.reads is None:
         return worker
-    dataset, blocks, fallback = ad.reads.dataset, ad.reads.blocks, [ad.reads.site or site]
+    dataset, fallback = ad.reads.dataset, [ad.reads.site or site]
     holders = [
         [name for (name,) in await tx.rows(HOLDERS, dataset=dataset, block=block, time=time)]
-        for block in blocks
+        for block in ad.reads.blocks
     ]
     replicas = [
-        [_outages(scenario, name) for name in names or fallback] for names in holders or [[]]
+        [_outages(scenario, name) for name in sites or fallback] for sites in holders or [[]]
     ]
     return replace(worker, replicas=replicas)
 
@@ -87,7 +96,7 @@ class _Cluster:
     idle: int
     page: deque[Row] = field(default_factory=deque)
 
-    async def turn_page(self, tx: Transaction, after: int) -> None:
+    async def load_page(self, tx: Transaction, after: int) -> None:
         if self.idle and not self.page:
             self.page.extend(await tx.rows(_IDLE_JOBS, cluster=self.id, after=after))
 
@@ -95,12 +104,12 @@ class _Cluster:
         """Take its oldest idle job."""
         job = self.page.popleft()
         self.idle -= 1
-        await self.turn_page(tx, job["id"])
+        await self.load_page(tx, job["id"])
         return job
 
 
 class Negotiation:
-    """One pass, from the state in the tables up to now. Higher priority first, then the oldest."""
+    """Matches jobs to slots up to now: those of higher priority first, and then the oldest."""
 
     def __init__(
         self,
@@ -122,8 +131,8 @@ class Negotiation:
         self._expired: list[tuple[int, int, int]] = []
         """(time, exit code, run)"""
 
-    async def run(self, ended: list[Row], *, newcomers: bool) -> None:
-        """Free the slots of the `ended` runs; with `newcomers`, offer all free slots now."""
+    async def run(self, ended: list[Row], *, new_jobs: bool) -> None:
+        """Free the slots of the `ended` runs; if there are `new_jobs`, offer all free slots now."""
         tx = self._tx
         before = {}
         for site, busy, reopens in await tx.rows("SELECT * FROM condor_site ORDER BY name"):
@@ -134,7 +143,7 @@ class Negotiation:
             elif reopens is not None:
                 self._reopens[site] = reopens
         self._events += [(run["ends"], run["site"], 1) for run in ended]
-        if newcomers:
+        if new_jobs:
             self._events += [(tx.now, site, 0) for site, free in self._free.items() if free]
         heapq.heapify(self._events)
         for id_, ad, idle in await tx.rows(
@@ -159,7 +168,7 @@ class Negotiation:
         if condor.idle_timeout >= NEVER:
             return
         for cluster in self._clusters:
-            await cluster.turn_page(self._tx, 0)
+            await cluster.load_page(self._tx, 0)
             while cluster.idle and (end := cluster.page[0]["queued"] + condor.idle_timeout) <= time:
                 job = await cluster.pop(self._tx)
                 self._expired.append((end, condor.idle_exit_code, job["id"]))
@@ -177,30 +186,28 @@ class Negotiation:
         queue, free = [], self._free
         for cluster in self._clusters:
             if cluster.idle and not sites.isdisjoint(cluster.ad.site_set):
-                await cluster.turn_page(self._tx, 0)
+                await cluster.load_page(self._tx, 0)
                 allowed = sorted(sites & cluster.ad.site_set)
                 queue.append((-cluster.ad.priority, cluster.page[0]["id"], cluster, allowed))
         heapq.heapify(queue)
         while queue and sites:
             priority, _, cluster, allowed = heapq.heappop(queue)
-            room = {site: slots for site in allowed if (slots := free[site])}
-            if not room:
+            free_slots = {site: slots for site in allowed if (slots := free[site])}
+            if not free_slots:
                 continue
             job = await cluster.pop(self._tx)
             if cluster.idle:
                 heapq.heappush(queue, (priority, cluster.page[0]["id"], cluster, allowed))
-            site = await self._start(job, cluster.ad, room, time)
+            site = await self._start(job, cluster.ad, free_slots, time)
             if not free[site]:
                 sites.remove(site)
 
-    async def _start(self, job: Row, ad: Ad, room: dict[str, int], time: int) -> str:
+    async def _start(self, job: Row, ad: Ad, free_slots: dict[str, int], time: int) -> str:
         rng = self._scenario.rng(job["key"], job["attempt"])
-        site = rng.pick("site", room) if len(room) > 1 else next(iter(room))
+        site = rng.pick("site", free_slots) if len(free_slots) > 1 else next(iter(free_slots))
         missed = await self._hpss.missing(self._tx, job["staged"], time) if job["staged"] else []
         worker = self._workers[site]
-        if worker.grid.condor.samples:
-            worker = await replaying(self._tx, self._scenario, worker, site, ad.payload, rng)
-        worker = await reading(self._tx, self._scenario, worker, site, ad, time)
+        worker = await worker_for(self._tx, self._scenario, worker, site, ad, rng, time)
         timeline = worker.run(ad, job["events"], rng, time, missed)
         self._started.append((job["id"], site, timeline))
         self._free[site] -= 1

@@ -151,7 +151,7 @@ class Rucio(SlotQueues):
         tx.announce(COPIED, len(items))
 
     def _mark_lost(self, replicas: list[dict[str, Any]], dataset: Dataset, by: int) -> None:
-        """Note when each file is lost. One that was lost `by` then is not even at its origin."""
+        """Note when each file is lost. One that was lost by the time `by` has no replica at all."""
         times = sorted({f.at for f in self.scenario.faults_of(FaultKind.LOST_FILE)}, reverse=True)
         lost = {
             n: t for t in times for n in self.scenario.lost_files(dataset.name, dataset.files, t)

@@ -5,18 +5,15 @@ the same as drawing any row, and lets a scenario override the rate and keep the 
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from gridfleet.common.rng import KeyedRng
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import SECOND
-from gridfleet.services.job_run import Payload, WorkerNode
-from gridfleet.settings.samples import Sample, Sampled
+from gridfleet.services.job_run import Payload
+from gridfleet.settings.samples import F, Sample, Sampled
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.sites import link_name
-
-F = TypeVar("F", str, int)
 
 _PLACE = """
     SELECT first, successes, failures FROM sample_place WHERE service = :service AND place = :place
@@ -29,46 +26,35 @@ async def draw_transfer(
 ) -> Sample[str] | None:
     """One attempt at a file, with what `[[links]]` overrides. None if its link has no samples."""
     rng, ends = scenario.rng(file["key"], file["attempt"]), (file["source"], file["destination"])
-    own = scenario.overrides(*ends)
-    sample = await _draw(
-        tx,
-        (Sampled.FTS, link_name(*ends)),
-        rng,
-        rate=own.get("failure_rate"),
-        mix=own.get("errors"),
-        fallback=scenario.grid.fts.errors,
+    overrides = scenario.overrides(*ends)
+    rate, mix, fallback = (
+        overrides.get("failure_rate"),
+        overrides.get("errors"),
+        scenario.grid.fts.errors,
     )
+    link = Sampled.FTS, link_name(*ends)
+    sample = await _draw(tx, link, rng, rate=rate, mix=mix, fallback=fallback)
     if sample is None:
         return None
-    duration = own["duration"].draw(rng, "fts duration") if "duration" in own else sample.duration
-    if "throughput" in own:
-        duration += file["size"] * SECOND // own["throughput"]
+    duration = (
+        overrides["duration"].draw(rng, "fts duration")
+        if "duration" in overrides
+        else sample.duration
+    )
+    if "throughput" in overrides:
+        duration += file["size"] * SECOND // overrides["throughput"]
     return Sample(duration, sample.failure)
 
 
-async def replaying(
-    tx: Transaction,
-    scenario: SharedSettings,
-    worker: WorkerNode,
-    site: str,
-    payload: Payload,
-    rng: KeyedRng,
-) -> WorkerNode:
-    """The slot for one run, with a sample of its site's, and what its work or site overrides."""
-    if not payload.sampled:
-        return worker
+async def draw_job(
+    tx: Transaction, scenario: SharedSettings, site: str, payload: Payload, rng: KeyedRng
+) -> Sample[int] | None:
+    """One job run, with what its work or site overrides. None if its site has no samples."""
     rate = payload.failure_rate
     if rate is None:
         rate = next(each.failure_rate for each in scenario.sites if each.name == site)
-    sample = await _draw(
-        tx,
-        (Sampled.CONDOR, site),
-        rng,
-        rate=rate,
-        mix=payload.exit_codes,
-        fallback=scenario.grid.condor.exit_codes,
-    )
-    return replace(worker, sample=sample)
+    mix, fallback = payload.exit_codes, scenario.grid.condor.exit_codes
+    return await _draw(tx, (Sampled.CONDOR, site), rng, rate=rate, mix=mix, fallback=fallback)
 
 
 async def _draw(
@@ -88,8 +74,8 @@ async def _draw(
     first, successes, failures = found[0]
     ids = range(first, first + successes + failures)
     fails = rng.happens(f"{service} sample fails", failures / len(ids) if rate is None else rate)
-    alike = (ids[successes:] if fails else ids[:successes]) or ids
-    chosen = alike[int(rng.uniform(f"{service} sample") * len(alike))]
+    candidates = (ids[successes:] if fails else ids[:successes]) or ids
+    chosen = candidates[int(rng.uniform(f"{service} sample") * len(candidates))]
     ((duration, failure),) = await tx.rows(_SAMPLE, id=chosen)
     if fails and (mix or failure is None):
         failure = rng.pick(f"{service} sample failure", mix or fallback)

@@ -12,7 +12,7 @@ from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.shared import SharedSettings
 
 REPLY = ".reply"
-"""Ends the name of the point at which a call has happened, and its caller does not know yet."""
+"""The suffix of the crash point between a call and its caller's record of the answer."""
 
 
 class CallFailed(Exception):
@@ -52,7 +52,7 @@ class Service(Component):
         return min((time for (time,) in times if time is not None), default=NEVER)
 
     def reschedule(self, tx: Transaction) -> None:
-        """A call has changed what happens next, which the service's own loop must learn."""
+        """Wake the service's own loop, since a call has changed the time of its next event."""
         if self.session.actor != self.name:
             tx.announce(self.listens[0])
 

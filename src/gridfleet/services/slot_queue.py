@@ -1,4 +1,7 @@
-"""First come, first served, on a fixed number of slots: a link, a site's inflow, tape drives."""
+"""Services whose items queue, in order of arrival, for a fixed number of slots.
+
+Each queue is a lane: an FTS link, Rucio's copies into one site, or the tape drives.
+"""
 
 import heapq
 from abc import abstractmethod
@@ -13,7 +16,7 @@ from gridfleet.services.service import Service
 from gridfleet.settings.faults import WorkOutcome
 
 OPEN = f"phase < {Phase.ENDED}"
-"""Spelled exactly so wherever the partial indexes are to be used.
+"""Queued or active. A query uses the partial indexes only if it has exactly these words.
 
 SQLite searches by this range even if the phase is also given with `=`, and reads the whole queue.
 So a phase is picked by a second bound, or by the index's own order.
@@ -49,7 +52,7 @@ class SlotQueues(Service):
         for item in items:
             if item["phase"] == Phase.ACTIVE:
                 freed[item["lane"]].append(item["ends"])
-        if sum([await self._fill(tx, lane, times, again=True) for lane, times in freed.items()]):
+        if any([await self._fill(tx, lane, times, again=True) for lane, times in freed.items()]):
             items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
         await tx.execute(
             f"UPDATE {self.table} SET phase = {Phase.ENDED} WHERE id IN (SELECT id {over})"
@@ -67,7 +70,7 @@ class SlotQueues(Service):
                 lane=lane,
                 slots=self.slots(lane),
             )
-            # The slot of an item that ends at once is for `advance` to pass on, and not also here.
+            # If an item ends at once, `advance` gives its slot to the next one.
             slots = [tx.now] * min(self.slots(lane) - active, queued)
             await self._fill(tx, lane, slots, again=False)
         await self.advance(tx)
@@ -82,7 +85,7 @@ class SlotQueues(Service):
         )
 
     async def _fill(self, tx: Transaction, lane: str, free: list[int], *, again: bool) -> int:
-        """Give out slots that came free at the sorted times `free`, and `again` until now."""
+        """Give out slots that came free at the sorted times `free`; with `again`, reuse them."""
         taken = 0
         while free and (queue := await self._queue(tx, lane, len(free))):
             starts, expired = [], []

@@ -1,7 +1,7 @@
 """The status service's log of reports, and the statuses and history that follow from it.
 
-A wrapper says several things at once, and most wrappers say the same. So reports are taken and
-stored as bursts, and a burst costs the same few statements however many jobs send it.
+A wrapper sends several reports at once, and most wrappers send the same ones. So reports are taken
+and stored in batches, and a batch costs the same few statements however many jobs send it.
 """
 
 import json
@@ -20,7 +20,7 @@ HEARD = (Report.RUNNING, Report.COMPLETING, Report.STALLED)
 RESCHEDULED = "Job Rescheduled"
 
 VERDICT = 1_000_000_000
-"""The step of a report that ends a run from outside. Whatever the wrapper says after it is late."""
+"""The step of a report that ends a run from outside. Any later report of that run is late."""
 
 _SENDERS = "json_each(:times) sender"
 _STATUSES = f"""
@@ -75,21 +75,21 @@ class StatusBatch(NamedTuple):
 
     attempt: int
     step: int
-    """Of the first note."""
-    notes: tuple[StatusFields, ...]
+    """Of the first report."""
+    reports: tuple[StatusFields, ...]
     times: dict[int, int]
     """By job."""
 
     def of(self, jobs: list[int]) -> "StatusBatch":
-        """That of some of its jobs."""
+        """The same batch for only some of its jobs."""
         if len(jobs) == len(self.times):
             return self
         return self._replace(times={job: self.times[job] for job in jobs})
 
-    def lines(self, jobs: Iterable[int]) -> Iterator[LogEntry]:
+    def entries(self, jobs: Iterable[int]) -> Iterator[LogEntry]:
         for job in jobs:
-            for step, note in enumerate(self.notes, start=self.step):
-                yield LogEntry(job, self.attempt, self.times[job], step, *note)
+            for step, report in enumerate(self.reports, start=self.step):
+                yield LogEntry(job, self.attempt, self.times[job], step, *report)
 
 
 class Status(NamedTuple):
@@ -98,20 +98,22 @@ class Status(NamedTuple):
     step: int
 
 
-def lines_of(bursts: Iterable[StatusBatch]) -> list[LogEntry]:
-    return [line for burst in bursts for line in burst.lines(burst.times)]
+def lines_of(batches: Iterable[StatusBatch]) -> list[LogEntry]:
+    return [entry for batch in batches for entry in batch.entries(batch.times)]
 
 
-def bursts_of(lines: Iterable[LogEntry]) -> list[StatusBatch]:
-    """Like lines together, with each job's in their order."""
-    turns: dict[int, int] = {}
-    alike: dict[tuple[Any, ...], dict[int, int]] = {}
-    for line in lines:
-        turn = turns[line.job] = turns.get(line.job, 0) + 1
-        alike.setdefault((turn, line.attempt, line.step, line[4:]), {})[line.job] = line.at
+def bursts_of(entries: Iterable[LogEntry]) -> list[StatusBatch]:
+    """Group equal reports of different jobs, and keep each job's in their order."""
+    counts: dict[int, int] = {}
+    groups: dict[tuple[Any, ...], dict[int, int]] = {}
+    for entry in entries:
+        position = counts[entry.job] = counts.get(entry.job, 0) + 1
+        groups.setdefault((position, entry.attempt, entry.step, entry[4:]), {})[entry.job] = (
+            entry.at
+        )
     return [
-        StatusBatch(attempt, step, (StatusFields(*note),), times)
-        for (_, attempt, step, note), times in sorted(alike.items(), key=lambda each: each[0][0])
+        StatusBatch(attempt, step, (StatusFields(*report),), times)
+        for (_, attempt, step, report), times in sorted(groups.items(), key=lambda each: each[0][0])
     ]
 
 
@@ -123,59 +125,59 @@ async def statuses(tx: Transaction, jobs: list[int]) -> list[tuple[Status, list[
     ]
 
 
-async def take(tx: Transaction, bursts: Iterable[StatusBatch], *, check_run: bool) -> None:
+async def take(tx: Transaction, batches: Iterable[StatusBatch], *, check_run: bool) -> None:
     """Without `check_run`, a report of an earlier run counts as if it were of this one."""
-    for burst in bursts:
-        known = await statuses(tx, list(burst.times))
+    for batch in batches:
+        known = await statuses(tx, list(batch.times))
         for status, jobs in known:
-            in_turn = status.attempt == burst.attempt and status.step < burst.step
-            if in_turn and _may_follow(status.state, burst.notes[0].status):
-                await _accept(tx, status.state, burst.of(jobs))
+            in_order = status.attempt == batch.attempt and status.step < batch.step
+            if in_order and _may_follow(status.state, batch.reports[0].status):
+                await _accept(tx, status.state, batch.of(jobs))
                 continue
             for job in jobs:
                 latest = status
-                for line in burst.lines([job]):
-                    latest = await _examine(tx, latest, line, check_run)
-        if sum(len(jobs) for _, jobs in known) < len(burst.times):
-            new = set(burst.times).difference(*(jobs for _, jobs in known))
-            await _accept(tx, None, burst.of(sorted(new)))
+                for entry in batch.entries([job]):
+                    latest = await _take_one(tx, latest, entry, check_run)
+        if sum(len(jobs) for _, jobs in known) < len(batch.times):
+            new = set(batch.times).difference(*(jobs for _, jobs in known))
+            await _accept(tx, None, batch.of(sorted(new)))
 
 
-async def _examine(tx: Transaction, status: Status, line: LogEntry, check_run: bool) -> Status:
+async def _take_one(tx: Transaction, status: Status, entry: LogEntry, check_run: bool) -> Status:
     """Take a report that may be late, illegal, resent, or the first of a new run."""
-    if line.step == VERDICT and status[1:] == (line.attempt, VERDICT):
+    if entry.step == VERDICT and status[1:] == (entry.attempt, VERDICT):
         return status  # a run is ended from outside only once
-    if line.attempt > status.attempt and line.status is not Report.RECEIVED:
-        # The run ended before submitd had told of it.
-        await _accept(tx, status.state, *bursts_of([_opening(line)]))
-        status = Status(Report.RECEIVED, line.attempt, 0)
-    ignored = _objection(status, line) if check_run or line.attempt >= status.attempt else None
-    may_be_resent = ignored or (line.attempt, line.step) == status[1:]
-    if may_be_resent and await tx.value(_IS_LOGGED, **line._asdict()):
+    if entry.attempt > status.attempt and entry.status is not Report.RECEIVED:
+        # The run ended before submitd had reported its start.
+        await _accept(tx, status.state, *bursts_of([_received(entry)]))
+        status = Status(Report.RECEIVED, entry.attempt, 0)
+    ignored = _why_ignored(status, entry) if check_run or entry.attempt >= status.attempt else None
+    may_be_resent = ignored or (entry.attempt, entry.step) == status[1:]
+    if may_be_resent and await tx.value(_IS_LOGGED, **entry._asdict()):
         return status
-    (burst,) = bursts_of([line])
+    (batch,) = bursts_of([entry])
     if ignored:
-        await _log(tx, burst, ignored)
-        await tx.record(status.state, status.state, line.attempt, line.minor, [line.job])
+        await _log(tx, batch, ignored)
+        await tx.record(status.state, status.state, entry.attempt, entry.minor, [entry.job])
         return status
-    await _accept(tx, status.state, burst)
-    return Status(line.status, line.attempt, line.step)
+    await _accept(tx, status.state, batch)
+    return Status(entry.status, entry.attempt, entry.step)
 
 
-async def _accept(tx: Transaction, source: Report | None, burst: StatusBatch) -> None:
-    attempt, step, notes, times = burst
+async def _accept(tx: Transaction, source: Report | None, batch: StatusBatch) -> None:
+    attempt, step, reports, times = batch
     senders, application = list(times), None
-    for note in notes:
-        await tx.record(source, note.status, attempt, note.minor, senders)
-        source = note.status
-        application = application if note.application is None else note.application
-    await _log(tx, burst)
-    last = notes[-1]
+    for report in reports:
+        await tx.record(source, report.status, attempt, report.minor, senders)
+        source = report.status
+        application = application if report.application is None else report.application
+    await _log(tx, batch)
+    last = reports[-1]
     await tx.execute(
         _SET_STATUS,
         times=times,
         attempt=attempt,
-        step=step + len(notes) - 1,
+        step=step + len(reports) - 1,
         state=last.status.value,
         minor=last.minor,
         application=application,
@@ -185,9 +187,9 @@ async def _accept(tx: Transaction, source: Report | None, burst: StatusBatch) ->
     )
 
 
-async def _log(tx: Transaction, burst: StatusBatch, ignored: str | None = None) -> None:
-    attempt, step, notes, times = burst
-    wording, rows = _wording(notes)
+async def _log(tx: Transaction, batch: StatusBatch, ignored: str | None = None) -> None:
+    attempt, step, reports, times = batch
+    wording, rows = _wording(reports)
     await tx.execute_many("INSERT OR IGNORE INTO diracx_note VALUES (?, ?, ?, ?, ?, ?)", rows)
     await tx.execute(
         _LOG, times=times, attempt=attempt, step=step, wording=wording, ignored=ignored
@@ -195,24 +197,24 @@ async def _log(tx: Transaction, burst: StatusBatch, ignored: str | None = None) 
 
 
 @lru_cache(maxsize=1024)
-def _wording(notes: tuple[StatusFields, ...]) -> tuple[int, list[tuple[Any, ...]]]:
-    """The key of these notes, and their rows."""
-    words = [(note.status.value, *note[1:]) for note in notes]
-    key = key_of(ascii(words))
-    return key, [(key, place, *each) for place, each in enumerate(words)]
+def _wording(reports: tuple[StatusFields, ...]) -> tuple[int, list[tuple[Any, ...]]]:
+    """The key under which `diracx_note` stores these reports, and their rows there."""
+    fields = [(report.status.value, *report[1:]) for report in reports]
+    key = key_of(ascii(fields))
+    return key, [(key, place, *each) for place, each in enumerate(fields)]
 
 
 def _may_follow(state: Report, status: Report) -> bool:
     return status is state or status in REPORT.targets(state)
 
 
-def _opening(line: LogEntry) -> LogEntry:
+def _received(entry: LogEntry) -> LogEntry:
     """Every new run of a job begins as Received."""
-    return line._replace(step=0, status=Report.RECEIVED, minor=RESCHEDULED, application="Unknown")
+    return entry._replace(step=0, status=Report.RECEIVED, minor=RESCHEDULED, application="Unknown")
 
 
-def _objection(status: Status, line: LogEntry) -> str | None:
-    if (line.attempt, line.step) < (status.attempt, status.step):
+def _why_ignored(status: Status, entry: LogEntry) -> str | None:
+    if (entry.attempt, entry.step) < (status.attempt, status.step):
         return "late"
-    legal = line.attempt > status.attempt or _may_follow(status.state, line.status)
+    legal = entry.attempt > status.attempt or _may_follow(status.state, entry.status)
     return None if legal else "illegal"

@@ -35,7 +35,7 @@ class Command(Choice):
 
 
 class Action(Settings):
-    """Something that a person does at a set time. The operator daemon carries it out."""
+    """Something that an operator does at a set time. The operator daemon carries it out."""
 
     name: Name | None = setting(None, "Names it in `extends` and in `--set`.")
     at: Duration = setting("0s", "When.")

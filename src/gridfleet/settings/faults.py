@@ -52,7 +52,7 @@ MESSAGES, REPORTS = "messages", "reports"
 AT_POINTS = (FaultKind.CRASH, FaultKind.PAUSE, FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
 """The kinds that strike a daemon within its cycle."""
 
-_BRIEF = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
+_TEMPORARY = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
 
 
 class Effect(Choice):
@@ -84,7 +84,7 @@ class Fault(Settings):
         None, 'For the outage of a site: `"storage"` (if left out), `"compute"` or both.'
     )
     rate: Share | None = setting(
-        None, "The share of its chances that it takes. If left out: all, or a daemon's first."
+        None, "The probability that it strikes, each time it can. If left out: 1; a daemon, once."
     )
     delay: Duration | None = setting(None, "How long a pause, a restart or a delay takes.")
     point: Name | None = setting(None, "The step of a daemon's cycle at which it strikes.")
@@ -99,10 +99,10 @@ class Fault(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _lasts_by_kind(cls, table: object) -> object:
+    def _default_duration(cls, table: object) -> object:
         if isinstance(table, dict) and "duration" not in table:
             with suppress(ValueError):  # an unknown kind gets its own message
-                if FaultKind(table.get("kind", "outage")) not in _BRIEF:
+                if FaultKind(table.get("kind", "outage")) not in _TEMPORARY:
                     return table | {"duration": "never"}
         return table
 
@@ -129,8 +129,8 @@ class Fault(Settings):
         return self.target == "*" or host_of(self.target) in map(host_of, (source, destination))
 
     def strikes(self, time: int, rng: KeyedRng) -> bool:
-        chance = 1 if self.rate is None else self.rate
-        return self.at <= time < self.end and rng.happens(f"fault {self.name}", chance)
+        probability = 1 if self.rate is None else self.rate
+        return self.at <= time < self.end and rng.happens(f"fault {self.name}", probability)
 
     @property
     def hold_up(self) -> int:
@@ -138,7 +138,7 @@ class Fault(Settings):
         return 10 * MINUTE if self.delay is None else self.delay
 
     def deliveries(self, rng: KeyedRng) -> list[int]:
-        """After how long each copy arrives of a message or report that it has struck."""
+        """The delay of each copy that arrives of a message or report that it strikes."""
         match self.kind:
             case FaultKind.DELAY:
                 return [self.hold_up]
@@ -159,9 +159,7 @@ class Fault(Settings):
             return self.on(destination, destination)
         if self.link:
             return self.kind is FaultKind.OUTAGE and self.on(source, destination)
-        return self.hits_site(source, SiteResource.STORAGE) or self.hits_site(
-            destination, SiteResource.STORAGE
-        )
+        return any(self.hits_site(site, SiteResource.STORAGE) for site in (source, destination))
 
     @property
     def complaint(self) -> str:
@@ -177,7 +175,7 @@ class WorkOutcome(NamedTuple):
 
 
 class Outages:
-    """The outages that touch one piece of work."""
+    """The outages that affect one piece of work."""
 
     def __init__(self, faults: Iterable[Fault], *, all_hang: bool = False) -> None:
         faults = sorted((fault for fault in faults if fault.duration), key=lambda fault: fault.at)
@@ -203,5 +201,6 @@ class Outages:
         return None
 
     def passage(self, start: int, work: int) -> WorkOutcome:
+        """When `work` that begins at `start` ends, and its error if an outage fails it."""
         end = self.finish(start, work)
         return self.failure(start, end) or WorkOutcome(end, None)

@@ -131,7 +131,7 @@ class WrapperSettings(Settings):
     heartbeat: Annotated[Duration, Field(gt=0)] = setting("30m", "Between heartbeats.")
     wall_limit: Timeout = setting("never", "A payload that runs longer is killed with 50664.")
     watchdog_errors: Errors = setting(
-        {"Watchdog identified this job as stalled": 1}, "The mix of the watchdog's verdicts."
+        {"Watchdog identified this job as stalled": 1}, "The mix of the watchdog's errors."
     )
     sandbox_lfns: bool = setting(False, "Input sandboxes name LFNs, which adds a report.")
     enters_existing_directory: bool = setting(

@@ -1,4 +1,4 @@
-"""Users' own measurements: what one is, and how a run carries them to its database."""
+"""Users' own measurements: the samples of transfers and jobs, and how a run stores them."""
 
 import json
 import sqlite3
@@ -33,8 +33,8 @@ class Sample(NamedTuple, Generic[F]):
 class Measured:
     """The samples of one link or site: its successes, then its failures, each shortest first.
 
-    Sorted, so that the order of a file's rows does not matter, and the same luck draws the same
-    quantile from two files.
+    Sorted, so that the order of a file's rows does not matter, and one random number draws the
+    same quantile from two files.
     """
 
     durations: "array[int]"
@@ -53,7 +53,7 @@ class LeftOut:
     """Completes "rows that ..."."""
     rows: int
     failures: int
-    """Among them."""
+    """How many of those rows have an error."""
     first_row: int
 
     def __str__(self) -> str:
@@ -74,7 +74,7 @@ class Samples:
     """Of the durations that are plain numbers."""
     left_out: tuple[LeftOut, ...]
     assumed: tuple[str, ...]
-    """In reading it."""
+    """What the reader had to assume about the file."""
 
     @property
     def rows(self) -> int:
@@ -93,7 +93,7 @@ class Samples:
 
 
 def store_samples(db: sqlite3.Connection, files: Iterable[Samples], sites: Iterable[Site]) -> None:
-    """Leaves out those of sites that the run does not have."""
+    """Write samples to a run's database, except those of sites that the run does not have."""
     known = {host_of(site.name).lower() for site in sites}
     first = 1
     db.execute("SAVEPOINT samples")

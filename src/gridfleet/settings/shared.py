@@ -59,7 +59,7 @@ class Queue(Settings):
 
 
 class SharedSettings(Settings):
-    seed: Count = setting(1, "All chance is drawn from it.")
+    seed: Count = setting(1, "Every random number is drawn from it.")
     until: Duration | None = setting(None, "Stop here. If left out: at the end, or at 10 years.")
     speed: Annotated[Weight, Field(gt=0, le=1e9)] = setting(
         720, "Simulated seconds per wall second, for `up` and `daemon`."
@@ -79,11 +79,11 @@ class SharedSettings(Settings):
     def faults_of(self, *kinds: FaultKind) -> list[Fault]:
         return [fault for fault in self.faults if fault.kind in kinds]
 
-    def poison(self, victim: TargetEntity, id_: str, identity: int, time: int) -> Fault | None:
+    def poison(self, entity: TargetEntity, id_: str, identity: int, time: int) -> Fault | None:
         """The fault that makes an item always fail. `identity` is the same on all its attempts."""
         for fault in self.faults_of(FaultKind.POISON):
-            concerned = (fault.entity or TargetEntity.TRANSFER) is victim and fault.covers(id_)
-            if concerned and fault.strikes(time, self.rng(identity, 0)):
+            targeted = (fault.entity or TargetEntity.TRANSFER) is entity and fault.covers(id_)
+            if targeted and fault.strikes(time, self.rng(identity, 0)):
                 return fault
         return None
 

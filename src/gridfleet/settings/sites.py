@@ -1,12 +1,6 @@
 """Sites, their storage endpoints and the links between them."""
 
-from gridfleet.common.settings import (
-    Count,
-    Name,
-    Settings,
-    Share,
-    setting,
-)
+from gridfleet.common.settings import Count, Name, Settings, Share, setting
 
 DISK = "_Disk"
 DEFAULT_SLOTS = 100

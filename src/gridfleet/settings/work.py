@@ -136,7 +136,7 @@ class Input(Settings):
     size: Size = setting("2GB", "What HPSS has to read and to cache.")
 
 
-def _that_many(value: object) -> object:
+def _inputs_from_count(value: object) -> object:
     if isinstance(value, int) and not isinstance(value, bool):
         if not 0 <= value <= MAX_FILES_PER_JOB:
             raise ValueError(f"a job has 0 to {MAX_FILES_PER_JOB} inputs")
@@ -145,7 +145,7 @@ def _that_many(value: object) -> object:
 
 
 Inputs = Annotated[
-    tuple[Input, ...], Field(max_length=MAX_FILES_PER_JOB), BeforeValidator(_that_many)
+    tuple[Input, ...], Field(max_length=MAX_FILES_PER_JOB), BeforeValidator(_inputs_from_count)
 ]
 _INPUTS = "Each job's input files: a number, or a list of tables."
 
@@ -169,7 +169,7 @@ class JobSpec(JobWork):
     cores: Cores = setting(1, "Weighs core-hours. A job takes one slot, whatever its cores.")
     inputs: Inputs = setting(1, _INPUTS)
     outputs: Files = setting(1, "Each job's output files.")
-    submit: bool = setting(True, "If false, it rests in `CREATED` until a person submits it.")
+    submit: bool = setting(True, "If false, it stays `CREATED` until an operator submits it.")
     local: bool = setting(False, "A local job reports nothing to DIRAC.")
     external: bool = setting(False, "It waits in `Matched` for a wrapper outside gridfleet.")
     stall_timers: bool = setting(False, "An external job is `Stalled` and `Failed` for silence.")
@@ -213,7 +213,7 @@ class Algorithm(Choice):
 
 
 def _runs(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """Gives one message, where pydantic gives one for each member of the union."""
+    """Gives one message, where pydantic gives one for each type of the union."""
     try:
         return validate(value)
     except ValidationError:
