@@ -206,10 +206,6 @@ class Diracx(Service):
                 [(job["job"], job["attempt"]) for job in jobs],
             )
 
-    async def log(self, job: int) -> list[Row]:
-        async with self.call("log") as tx:
-            return await tx.rows("SELECT * FROM diracx_log WHERE job = :job", job=job)
-
     def _outages(self) -> Outages:
         """Senders keep what they cannot deliver, so any outage only delays."""
         return Outages(self.own_faults(), all_hang=True)

@@ -129,12 +129,6 @@ class Rucio(SlotQueues):
             await self.advance(tx)
             self.reschedule(tx)
 
-    async def rules(self, request: str) -> list[Row]:
-        async with self.call("rules") as tx:
-            query = """SELECT name, dataset, created, released FROM rucio_rule
-                       WHERE request = :name ORDER BY name"""
-            return await tx.rows(query, name=request)
-
     def slots(self, lane: str) -> int:
         return self.scenario.grid.rucio.slots_per_site
 
