@@ -58,17 +58,19 @@ class FinalReason(NamedTuple):
     rows: int
 
 
-class Failure(NamedTuple):
+class FailureCount(NamedTuple):
     site: str
     reason: str
     times: int
     example: str
 
 
-def failures(db: sqlite3.Connection) -> dict[str, list[Failure]]:
+def failures(db: sqlite3.Connection) -> dict[str, list[FailureCount]]:
     """By entity, the commonest first: failed attempts, and for nodes those that failed for good."""
     return {
-        entity: [Failure(*row) for row in db.execute(f"{query} GROUP BY 1, 2 ORDER BY 3 DESC, 1")]
+        entity: [
+            FailureCount(*row) for row in db.execute(f"{query} GROUP BY 1, 2 ORDER BY 3 DESC, 1")
+        ]
         for entity, query in _FAILURES.items()
     }
 

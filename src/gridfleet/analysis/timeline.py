@@ -34,7 +34,7 @@ _EVENTS = """
 """
 
 
-class Move(NamedTuple):
+class TimelineEvent(NamedTuple):
     """`time` is in simulated milliseconds."""
 
     time: int
@@ -49,10 +49,10 @@ class Move(NamedTuple):
 
 
 @dataclass
-class Part:
+class TimelineEntity:
     entity: str
     row: sqlite3.Row
-    moves: list[Move] = field(default_factory=list)
+    moves: list[TimelineEvent] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -67,7 +67,7 @@ class WorkTimeline:
     def __init__(self, db: sqlite3.Connection, entity: str, id_: str) -> None:
         self._db = db
         machine = history.machine_of(entity)
-        top = self.subject = Part(machine.entity, history.find(db, machine, id_))
+        top = self.subject = TimelineEntity(machine.entity, history.find(db, machine, id_))
         self._line = {(top.entity, top.row["id"]): top}
         while (link := _PARENT.get(top.entity)) and top.row[link[1]]:
             (top,) = self._parts(link[0], "id", top.row[link[1]])
@@ -80,7 +80,7 @@ class WorkTimeline:
         self.request = self._request_of(top)
         """The name of the one that it is a part of."""
 
-    def _request_of(self, top: Part) -> str | None:
+    def _request_of(self, top: TimelineEntity) -> str | None:
         if top.entity not in ("element", "node"):
             return None
         element = top.row["id" if top.entity == "element" else "element"]
@@ -90,7 +90,7 @@ class WorkTimeline:
         name: str | None = self._db.execute(query, [element]).fetchone()[0]
         return name
 
-    def _below(self, part: Part) -> Iterator[Part]:
+    def _below(self, part: TimelineEntity) -> Iterator[TimelineEntity]:
         yield part
         for entity, column in _CHILDREN.get(part.entity, {}).items():
             children = self._parts(entity, column, part.row["id"])
@@ -103,11 +103,11 @@ class WorkTimeline:
                 else:
                     self.omitted += 1
 
-    def _parts(self, entity: str, column: str, value: int) -> list[Part]:
+    def _parts(self, entity: str, column: str, value: int) -> list[TimelineEntity]:
         query = f"{history.named(MACHINES[entity])} WHERE x.{column} = ? ORDER BY x.id"
-        return [Part(entity, row) for row in self._db.execute(query, [value])]
+        return [TimelineEntity(entity, row) for row in self._db.execute(query, [value])]
 
-    def _tell(self) -> Iterator[Move]:
+    def _tell(self) -> Iterator[TimelineEvent]:
         """In one pass over the history, which has no index by subject: that would slow a soak."""
         parts = {(part.state.machine, part.row["id"]): part for part in self.parts}
         query = _EVENTS.format(history.concerning(parts, "target"))
@@ -115,7 +115,9 @@ class WorkTimeline:
             state = STATES[target]
             if part := parts.get((state.machine, subject)):
                 site = self._site(subject, attempt, time) if part.entity == "job" else None
-                move = Move(time, part.id, attempt, STATES.get(source), state, actor, reason, site)
+                move = TimelineEvent(
+                    time, part.id, attempt, STATES.get(source), state, actor, reason, site
+                )
                 part.moves.append(move)
                 yield move
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gridfleet.analysis import timeseries
-from gridfleet.analysis.failures import Failure, failures
+from gridfleet.analysis.failures import FailureCount, failures
 from gridfleet.analysis.metrics import Metrics, Population, statistic
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import RETRIED, TIMED
@@ -159,7 +159,7 @@ def _attempts(population: Population) -> Spread:
 
 
 def _sites(
-    run_db: RunDatabase, now: int, metrics: Metrics, failed: list[Failure]
+    run_db: RunDatabase, now: int, metrics: Metrics, failed: list[FailureCount]
 ) -> Iterator[Site]:
     """The busiest first. Each has its part of `job.slot_use`, which saves a query for each."""
     farm, rows = run_db.scenario.farm, run_db.db.execute(_RUNS, {"now": now}).fetchall()
@@ -185,7 +185,7 @@ def _slots(
     return plots.over_time(busy.times, lines, shaded, ceiling=slots)
 
 
-def _failures(entity: str, found: list[Failure]) -> Failures:
+def _failures(entity: str, found: list[FailureCount]) -> Failures:
     by_site, by_reason, examples = Counter[str](), Counter[str](), dict[str, str]()
     for site, reason, times, example in found:
         by_site[site] += times

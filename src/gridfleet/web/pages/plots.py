@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gridfleet.analysis.timeline import Move, Part
+from gridfleet.analysis.timeline import TimelineEntity, TimelineEvent
 from gridfleet.analysis.timeseries import ROUND_TIMES, round_step
 from gridfleet.common.redaction import redact
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
@@ -214,15 +214,15 @@ def _rows(labels: Sequence[str]) -> Figure:
     }
 
 
-def timeline(parts: Sequence[Part], marks: Iterable[Mark], now: int) -> Figure:
+def timeline(parts: Sequence[TimelineEntity], marks: Iterable[Mark], now: int) -> Figure:
     """A row for each part: a bar for each state that it stayed in, and a dot for each ending."""
     start = min(part.moves[0].time for part in parts)
     going = any(part.state in part.state.machine.live for part in parts)
     end = now if going else max(part.moves[-1].time for part in parts)
     margin = max(end - start, MINUTE) // 60
     axis = _TimeAxis(start - margin, end + margin)
-    stays: list[tuple[int, Move, int]] = []
-    endings: list[tuple[int, Move]] = []
+    stays: list[tuple[int, TimelineEvent, int]] = []
+    endings: list[tuple[int, TimelineEvent]] = []
     for row, part in enumerate(parts):
         for move, until in zip(part.moves, [*(m.time for m in part.moves[1:]), end], strict=True):
             settled = move.target in move.target.machine.settled
@@ -259,7 +259,7 @@ def timeline(parts: Sequence[Part], marks: Iterable[Mark], now: int) -> Figure:
     return {"data": [stayed, ended], "layout": layout}
 
 
-def _told(move: Move, how_long: str) -> str:
+def _told(move: TimelineEvent, how_long: str) -> str:
     lines = (
         f"attempt {move.attempt}, at {show_duration(move.time)}",
         move.site,
