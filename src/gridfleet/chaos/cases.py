@@ -14,9 +14,9 @@ from gridfleet.core.resubmissions import INHERITED
 from gridfleet.scenario import tables
 from gridfleet.scenario.loader import Loaded, load_scenario, validate
 from gridfleet.scenario.plugins import Plugin
-from gridfleet.scenario.samples import anchor_samples
-from gridfleet.scenario.schema import Scenario, form
-from gridfleet.scenario.tables import Table, blaming
+from gridfleet.scenario.samples import with_absolute_paths
+from gridfleet.scenario.schema import Scenario, scenario_model
+from gridfleet.scenario.tables import Table, errors_from
 from gridfleet.settings.faults import FaultKind
 from gridfleet.settings.samples import Samples
 from gridfleet.settings.work import KINDS
@@ -78,11 +78,13 @@ class RandomCases:
     def case(self, seed: int) -> Case:
         rng, plugins = CaseRng(f"scenario {seed}"), self.supplies.plugins
         table = {"until": spell_duration(NET)} | draw_settings(rng)
-        with blaming("--set"):
+        with errors_from("--set"):
             for key, value in self.changes:
-                table = tables.assign(form(plugins), table, key, value)
+                table = tables.assign(scenario_model(plugins), table, key, value)
             workload = draw_workload(rng, validate(table, plugins))
-            table = anchor_samples(tables.merge(form(plugins), table, workload), Path())
+            table = with_absolute_paths(
+                tables.merge(scenario_model(plugins), table, workload), Path()
+            )
         return ScenarioCases(table, SPAN * SECOND, self.supplies).case(seed)
 
 

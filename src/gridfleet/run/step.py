@@ -19,7 +19,7 @@ from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.scenario.changes import check_change
 from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.tables import blaming
+from gridfleet.scenario.tables import errors_from
 from gridfleet.settings.actions import Action
 
 PERSON = "person"
@@ -67,7 +67,7 @@ async def change_settings(
         session = await runtime.session(PERSON)
         async with session.transaction("set") as tx:
             before = run_db.in_force()
-            with blaming("set"):
+            with errors_from("set"):
                 after = check_change(before, values, tx.now)
             await actions.perform(tx, Action(set=dict(values)))
     return tx.now, before, after

@@ -15,10 +15,10 @@ from gridfleet.scenario.changes import check_actions
 from gridfleet.scenario.checks import check
 from gridfleet.scenario.jdf import is_job_file
 from gridfleet.scenario.plugins import Plugin
-from gridfleet.scenario.samples import anchor_samples, settle_samples
-from gridfleet.scenario.schema import Scenario, form
+from gridfleet.scenario.samples import settle_samples, with_absolute_paths
+from gridfleet.scenario.schema import Scenario, scenario_model
 from gridfleet.scenario.sites import settle_sites
-from gridfleet.scenario.tables import BadKey, Table, blaming
+from gridfleet.scenario.tables import BadKey, Table, errors_from
 from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
 from gridfleet.settings.samples import Samples
@@ -80,14 +80,14 @@ def load_scenario(
         path = files.locate(str(source), Path())
         name, origin = path.stem, str(source)
         table = reader.file(path, ())
-    with blaming(origin), work.blaming_files():
+    with errors_from(origin), work.blaming_files():
         table = _name_entries(work.expand(table))
     for key, value in changes:
-        with blaming("--set"), work.blaming_files():
-            table = tables.assign(form(plugins), table, key, value)
+        with errors_from("--set"), work.blaming_files():
+            table = tables.assign(scenario_model(plugins), table, key, value)
             validate(table, plugins)
             table = _name_entries(work.expand(table))
-    with blaming(origin), work.blaming_files():
+    with errors_from(origin), work.blaming_files():
         written = expand_series(work.fit(validate(table, plugins)))
         notices = work.notices
         scenario = settle_sites(written, notices, work.sites)
@@ -101,7 +101,7 @@ def load_scenario(
 class _Reader:
     def __init__(self, work: WorkFiles, plugins: tuple[Plugin, ...]) -> None:
         self._plugins = plugins
-        self._form = form(plugins)
+        self._form = scenario_model(plugins)
         self._work = work
         self._seen: set[Path] = set()
 
@@ -132,12 +132,12 @@ class _Reader:
         own = {key: value for key, value in written.items() if str(key).lower() != "extends"}
         parents: Any = next((written[key] for key in written.keys() - own.keys()), [])
         parents = [parents] if isinstance(parents, str | Path) else parents
-        with blaming(origin):
+        with errors_from(origin):
             if not isinstance(parents, list) or not all(isinstance(p, str | Path) for p in parents):
                 raise BadKey("extends", "expected a name or a path in quotes, or a list of them")
             table = tables.respell(self._form, own)
             validate(table, self._plugins)
-            table = anchor_samples(self._work.name(table, folder), folder)
+            table = with_absolute_paths(self._work.name(table, folder), folder)
         base: Table = {}
         for parent in parents:
             try:

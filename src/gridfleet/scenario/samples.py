@@ -38,7 +38,7 @@ Outcome = NoFailure | str | int
 """A failure is a transfer's error, or a job's exit code."""
 
 
-def anchor_samples(table: Table, folder: Path) -> Table:
+def with_absolute_paths(table: Table, folder: Path) -> Table:
     """One file's tables, with its paths made to hold in any working directory."""
     grid = dict(table.get("grid", {}))
     for service in Sampled:

@@ -62,7 +62,7 @@ class Scenario(SharedSettings):
     def written(cls, table: Mapping[str, Any], plugins: tuple[Plugin, ...] = ()) -> Self:
         """From its tables. The plugins' code checks their daemons' keys, and gives the defaults."""
         if plugged := [name for plugin in plugins for name in plugin.daemons]:
-            typed = form(plugins).model_validate(table, context=curves(plugins))
+            typed = scenario_model(plugins).model_validate(table, context=curves(plugins))
             filled = {name: typed.settings_of(name).model_dump(mode="json") for name in plugged}
             table = {**table, "daemons": {**table.get("daemons", {}), **filled}}
         return cls.stored(table, plugins)
@@ -115,7 +115,7 @@ class Scenario(SharedSettings):
 
 
 @cache
-def form(plugins: tuple[Plugin, ...]) -> type[Scenario]:
+def scenario_model(plugins: tuple[Plugin, ...]) -> type[Scenario]:
     """The keys that a scenario may have, given these plugins."""
     tables: dict[str, Any] = {
         name: (_table(name, plugin.daemon(name).settings_type), setting({}, ""))

@@ -10,7 +10,7 @@ from gridfleet.scenario.checks import check, check_work
 from gridfleet.scenario.loader import validate
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.sites import settle_sites
-from gridfleet.scenario.tables import BadKey, Table, blaming
+from gridfleet.scenario.tables import BadKey, Table, errors_from
 from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import WorkFiles
 from gridfleet.settings.work import KINDS, Dataset
@@ -59,15 +59,15 @@ def read_submission(
         raise BadInput(f"{path}: no such file")
     declared = [dataset.model_dump(mode="json") for dataset in (*fleet.datasets, *stand_ins)]
     entry = {"file": str(path)} | ({} if name is None else {"name": name})
-    with blaming(path), work.blaming_files():
+    with errors_from(path), work.blaming_files():
         validate({kind: [entry]})
         table = work.expand({kind: [entry], "datasets": declared})
     for key, value in changes:
-        with blaming("--set"), work.blaming_files():
+        with errors_from("--set"), work.blaming_files():
             table[kind] = [_changed(kind, each, key, value) for each in table[kind]]
             validate(table)
             table = work.expand(table)
-    with blaming(path), work.blaming_files():
+    with errors_from(path), work.blaming_files():
         own = validate(table)
         lists = {key: getattr(own, key) for key in _NOT_THE_FLEETS}
         written = work.fit(fleet.replace(**lists))

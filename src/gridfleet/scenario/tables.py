@@ -29,7 +29,7 @@ class BadKey(Exception):
 
 
 @contextmanager
-def blaming(origin: object) -> Iterator[None]:
+def errors_from(origin: object) -> Iterator[None]:
     try:
         yield
     except BadKey as error:

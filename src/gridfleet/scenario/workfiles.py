@@ -16,7 +16,7 @@ from gridfleet.scenario.files import Translation
 from gridfleet.scenario.jdf import read_job
 from gridfleet.scenario.reqmgr import MAX_BYTES, RequestFile
 from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.tables import BadKey, Table, blaming
+from gridfleet.scenario.tables import BadKey, Table, errors_from
 from gridfleet.settings.sites import DISK
 from gridfleet.settings.work import KINDS, ChainStep, Dataset, JobSpec, Processing, RequestSpec
 
@@ -72,7 +72,7 @@ class WorkFiles:
 
     def supply(self, path: Path, text: str) -> None:
         """Let these requests stand for the file at `path`, which is then never opened."""
-        with blaming(path):
+        with errors_from(path):
             self._requests[path] = RequestFile(text, path.stem)
 
     def name(self, table: Table, folder: Path) -> Table:
@@ -137,7 +137,7 @@ class WorkFiles:
         known = self._jobs if kind == "jobs" else self._requests
         if path not in known and not path.is_file():
             raise BadKey(f"{kind}.file", f"{path}: no such file")
-        with blaming(path):
+        with errors_from(path):
             if kind == "jobs":
                 if path not in self._jobs:
                     self._jobs[path] = read_job(path)
@@ -207,7 +207,7 @@ class WorkFiles:
             return spec
         changes = _team(spec, origin, scenario, self._assumed[origin.path])
         changes |= self._input(spec, origin, scenario)
-        with blaming(origin.path):
+        with errors_from(origin.path):
             changes |= self._site_lists(origin, scenario)
         spec = spec.replace(**changes)
         return _without_unused_keys(spec, origin.translation, self._ignored[origin.path])
