@@ -1,19 +1,45 @@
-"""Every entity's states, and its one table of legal transitions.
+"""Every entity's states with their categories, and its one table of legal transitions.
 
 A state's number is what the database stores. The numbers are unique across entities, and part of
-the file format: never change or reuse one.
+the file format: never change or reuse one. They have no other meaning, so select states by name or
+by category, and never by a range.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Self
 
 from gridfleet.common.units import NEVER
 
 
+class Category(Enum):
+    """What a state means, for code that need not know the state itself."""
+
+    QUEUED = "it has yet to start"
+    PENDING = "it has been handed to whatever will run it"
+    ACTIVE = "it is under way"
+    FINISHING = "its own work is over, and what follows from it is not"
+    COOLOFF = "it has failed, and waits for as long as its retry policy says"
+    SUCCESS = "it has succeeded"
+    FAILURE = "it has failed, for good or until an operator steps in"
+    CANCELED = "it was stopped"
+
+
+_ENDS = (Category.SUCCESS, Category.FAILURE, Category.CANCELED)
+
+
 class State(IntEnum):
+    """Declared as `NAME = number, category`."""
+
+    category: Category
+
+    def __new__(cls, number: int, *category: Category) -> Self:
+        state = int.__new__(cls, number)
+        state._value_ = number
+        (state.category,) = category
+        return state
+
     @property
     def label(self) -> str:
         """The state as its real system spells it."""
@@ -39,25 +65,25 @@ class _Capitalised(State):
 
 
 class Request(State):
-    NEW = 1
-    ASSIGNMENT_APPROVED = 2
-    ASSIGNED = 3
-    STAGING = 4
-    STAGED = 5
-    ACQUIRED = 6
-    RUNNING_OPEN = 7
-    RUNNING_CLOSED = 8
-    FORCE_COMPLETE = 9
-    COMPLETED = 10
-    CLOSED_OUT = 11
-    ANNOUNCED = 12
-    NORMAL_ARCHIVED = 13
-    REJECTED = 14
-    REJECTED_ARCHIVED = 15
-    FAILED = 16
-    ABORTED = 17
-    ABORTED_COMPLETED = 18
-    ABORTED_ARCHIVED = 19
+    NEW = 1, Category.QUEUED
+    ASSIGNMENT_APPROVED = 2, Category.QUEUED
+    ASSIGNED = 3, Category.QUEUED
+    STAGING = 4, Category.QUEUED
+    STAGED = 5, Category.QUEUED
+    ACQUIRED = 6, Category.PENDING
+    RUNNING_OPEN = 7, Category.ACTIVE
+    RUNNING_CLOSED = 8, Category.ACTIVE
+    FORCE_COMPLETE = 9, Category.FINISHING
+    COMPLETED = 10, Category.FINISHING
+    CLOSED_OUT = 11, Category.FINISHING
+    ANNOUNCED = 12, Category.FINISHING
+    NORMAL_ARCHIVED = 13, Category.SUCCESS
+    REJECTED = 14, Category.FINISHING
+    REJECTED_ARCHIVED = 15, Category.FAILURE
+    FAILED = 16, Category.FAILURE
+    ABORTED = 17, Category.FINISHING
+    ABORTED_COMPLETED = 18, Category.FINISHING
+    ABORTED_ARCHIVED = 19, Category.CANCELED
 
     @property
     def label(self) -> str:
@@ -65,111 +91,94 @@ class Request(State):
 
 
 class Element(_Capitalised):
-    AVAILABLE = 20
-    NEGOTIATING = 21
-    ACQUIRED = 22
-    RUNNING = 23
-    CANCEL_REQUESTED = 24
-    DONE = 25
-    FAILED = 26
-    CANCELED = 27
+    AVAILABLE = 20, Category.QUEUED
+    NEGOTIATING = 21, Category.PENDING
+    ACQUIRED = 22, Category.PENDING
+    RUNNING = 23, Category.ACTIVE
+    CANCEL_REQUESTED = 24, Category.FINISHING
+    DONE = 25, Category.SUCCESS
+    FAILED = 26, Category.FAILURE
+    CANCELED = 27, Category.CANCELED
 
 
 class Node(State):
-    UNSUBMITTED = 30
-    RUNNING = 31
-    COOLOFF = 32
-    DEFERRED = 33
-    TRANSFERRING = 34
-    DONE = 35
-    FAILED = 36
-    KILLED = 37
+    UNSUBMITTED = 30, Category.QUEUED
+    RUNNING = 31, Category.ACTIVE
+    COOLOFF = 32, Category.COOLOFF
+    DEFERRED = 33, Category.FINISHING
+    TRANSFERRING = 34, Category.FINISHING
+    DONE = 35, Category.SUCCESS
+    FAILED = 36, Category.FAILURE
+    KILLED = 37, Category.CANCELED
 
 
 class Job(State):
-    CREATED = 40
-    QUEUED = 41
-    STAGING = 42
-    SUBMITTED = 43
-    IMPORTING = 44
-    RUNNING = 45
-    EXPORTING = 46
-    RETRY = 47
-    HELD = 48
-    DONE = 49
-    ERROR = 50
-    KILLED = 51
+    CREATED = 40, Category.QUEUED
+    QUEUED = 41, Category.QUEUED
+    STAGING = 42, Category.QUEUED
+    SUBMITTED = 43, Category.PENDING
+    IMPORTING = 44, Category.ACTIVE
+    RUNNING = 45, Category.ACTIVE
+    EXPORTING = 46, Category.ACTIVE
+    RETRY = 47, Category.QUEUED
+    HELD = 48, Category.FAILURE
+    DONE = 49, Category.SUCCESS
+    ERROR = 50, Category.FAILURE
+    KILLED = 51, Category.CANCELED
 
 
 class InputFile(State):
-    NULL = 60
-    REQUESTED = 61
-    STAGING = 62
-    READY = 63
-    MISS = 64
-    IMPORTING = 65
-    DONE = 66
-    ERROR = 67
-    UNKNOWN = 68
+    NULL = 60, Category.QUEUED
+    REQUESTED = 61, Category.QUEUED
+    STAGING = 62, Category.PENDING
+    READY = 63, Category.PENDING
+    MISS = 64, Category.FAILURE
+    IMPORTING = 65, Category.ACTIVE
+    DONE = 66, Category.SUCCESS
+    ERROR = 67, Category.FAILURE
+    UNKNOWN = 68, Category.QUEUED
 
 
 class OutputFile(State):
-    NULL = 70
-    FOUND = 71
-    EXPORTING = 72
-    DONE = 73
-    NOT_FOUND = 74
-    ERROR = 75
+    NULL = 70, Category.QUEUED
+    FOUND = 71, Category.PENDING
+    EXPORTING = 72, Category.ACTIVE
+    DONE = 73, Category.SUCCESS
+    NOT_FOUND = 74, Category.FAILURE
+    ERROR = 75, Category.FAILURE
 
 
 class Report(_Capitalised):
     """The DIRAC statuses that the fleet uses."""
 
-    RECEIVED = 80
-    WAITING = 81
-    MATCHED = 82
-    RUNNING = 83
-    STALLED = 84
-    COMPLETING = 85
-    COMPLETED = 86
-    RESCHEDULED = 87
-    DONE = 88
-    FAILED = 89
-    KILLED = 90
+    RECEIVED = 80, Category.QUEUED
+    WAITING = 81, Category.PENDING
+    MATCHED = 82, Category.ACTIVE
+    RUNNING = 83, Category.ACTIVE
+    STALLED = 84, Category.ACTIVE
+    COMPLETING = 85, Category.FINISHING
+    COMPLETED = 86, Category.FINISHING
+    RESCHEDULED = 87, Category.QUEUED
+    DONE = 88, Category.SUCCESS
+    FAILED = 89, Category.FAILURE
+    KILLED = 90, Category.CANCELED
 
 
 class Transfer(State):
-    NEW = 100
-    ACQUIRED = 101
-    RETRY = 102
-    DONE = 103
-    FAILED = 104
-    KILLED = 105
+    NEW = 100, Category.QUEUED
+    ACQUIRED = 101, Category.ACTIVE
+    RETRY = 102, Category.COOLOFF
+    DONE = 103, Category.SUCCESS
+    FAILED = 104, Category.FAILURE
+    KILLED = 105, Category.CANCELED
 
 
 class Publication(State):
-    NEW = 110
-    ACQUIRED = 111
-    RETRY = 112
-    PUBLISHED = 113
-    FAILED = 114
-
-
-STATES: Mapping[int, State] = {
-    state.value: state
-    for states in (
-        Request,
-        Element,
-        Node,
-        Job,
-        InputFile,
-        OutputFile,
-        Report,
-        Transfer,
-        Publication,
-    )
-    for state in states
-}
+    NEW = 110, Category.QUEUED
+    ACQUIRED = 111, Category.ACTIVE
+    RETRY = 112, Category.COOLOFF
+    PUBLISHED = 113, Category.SUCCESS
+    FAILED = 114, Category.FAILURE
 
 
 def among(states: Iterable[State]) -> str:
@@ -177,18 +186,30 @@ def among(states: Iterable[State]) -> str:
     return f"({', '.join(str(state.value) for state in states)})"
 
 
-@dataclass(frozen=True, eq=False)
 class StateMachine:
-    entity: str
-    """The entity's name in history and in topics, and the name of its table."""
-    states: type[State]
-    transitions: Mapping[State, tuple[State, ...]]
-    success: State
-    settled: tuple[State, ...]
-    """No daemon has anything more to do: the state is terminal, or rests for a person."""
-    prompt: tuple[State, ...] = ()
-    """A daemon acts on these at once. In other live states a row waits for something else."""
-    cooloff: State | None = None
+    def __init__(
+        self, entity: str, states: type[State], table: str, *, prompt: str = "", part: bool = False
+    ) -> None:
+        """A `part` of a job follows that job, so none of its own states counts as live."""
+
+        def named(names: str) -> tuple[State, ...]:
+            return tuple(states[name] for name in names.split())
+
+        rows = (line.split("->") for line in table.strip().splitlines())
+        self.entity = entity
+        """The entity's name in history and in topics, and the name of its table."""
+        self.states = states
+        self.transitions = {states[source.strip()]: named(targets) for source, targets in rows}
+        self.prompt = named(prompt)
+        """A daemon acts on these at once. In other live states a row waits for something else."""
+        self.settled = tuple(states) if part else self.of(*_ENDS)
+        """No daemon has anything more to do: the state is final, or needs an operator."""
+        self.live = tuple(state for state in states if state not in self.settled)
+        (self.success,) = self.of(Category.SUCCESS)
+        self.cooloff = next(iter(self.of(Category.COOLOFF)), None)
+
+    def of(self, *categories: Category) -> tuple[State, ...]:
+        return tuple(state for state in self.states if state.category in categories)
 
     def find(self, label: str) -> State | None:
         def plain(word: str) -> str:
@@ -200,43 +221,13 @@ class StateMachine:
         return self.transitions.get(source, ())
 
     def due(self, state: State, now: int) -> int | None:
-        """The due time of a row that enters `state`, unless the mover knows better."""
+        """The due time of a row that enters `state`, unless the daemon gives another."""
         if state in self.prompt:
             return now
         return None if state in self.settled else NEVER
 
-    @cached_property
-    def live(self) -> tuple[State, ...]:
-        return tuple(state for state in self.states if state not in self.settled)
 
-
-def _states(states: type[State], names: str) -> tuple[State, ...]:
-    return tuple(states[name] for name in names.split())
-
-
-def _table(states: type[State], text: str) -> dict[State, tuple[State, ...]]:
-    rows = (line.split("->") for line in text.strip().splitlines())
-    return {states[source.strip()]: _states(states, targets) for source, targets in rows}
-
-
-def _machine(
-    entity: str,
-    states: type[State],
-    table: str,
-    *,
-    settled: str,
-    prompt: str = "",
-    cooloff: str = "",
-) -> StateMachine:
-    """The first settled state is the one that counts as success."""
-    ends = _states(states, settled)
-    waits = states[cooloff] if cooloff else None
-    return StateMachine(
-        entity, states, _table(states, table), ends[0], ends, _states(states, prompt), waits
-    )
-
-
-REQUEST = _machine(
+REQUEST = StateMachine(
     "request",
     Request,
     """
@@ -258,12 +249,11 @@ REQUEST = _machine(
     REJECTED            -> REJECTED_ARCHIVED
     NORMAL_ARCHIVED     -> REJECTED_ARCHIVED
     """,
-    settled="NORMAL_ARCHIVED REJECTED_ARCHIVED ABORTED_ARCHIVED FAILED",
     prompt="""NEW ASSIGNMENT_APPROVED ASSIGNED STAGING STAGED COMPLETED CLOSED_OUT ANNOUNCED
               REJECTED ABORTED_COMPLETED""",
 )
 
-ELEMENT = _machine(
+ELEMENT = StateMachine(
     "element",
     Element,
     """
@@ -273,11 +263,10 @@ ELEMENT = _machine(
     RUNNING          -> DONE CANCEL_REQUESTED
     CANCEL_REQUESTED -> CANCELED
     """,
-    settled="DONE FAILED CANCELED",
     prompt="NEGOTIATING ACQUIRED",
 )
 
-NODE = _machine(
+NODE = StateMachine(
     "node",
     Node,
     """
@@ -287,12 +276,10 @@ NODE = _machine(
     TRANSFERRING -> DONE COOLOFF FAILED KILLED
     COOLOFF      -> RUNNING KILLED
     """,
-    settled="DONE FAILED KILLED",
     prompt="UNSUBMITTED",
-    cooloff="COOLOFF",
 )
 
-JOB = _machine(
+JOB = StateMachine(
     "job",
     Job,
     """
@@ -308,12 +295,10 @@ JOB = _machine(
     ERROR     -> CREATED
     KILLED    -> CREATED
     """,
-    settled="DONE ERROR KILLED HELD",
     prompt="CREATED QUEUED SUBMITTED RETRY",
 )
 
-# A file follows its job, so none of its states keeps a run from finishing.
-INPUT_FILE = _machine(
+INPUT_FILE = StateMachine(
     "input_file",
     InputFile,
     """
@@ -327,11 +312,11 @@ INPUT_FILE = _machine(
     DONE      -> NULL
     ERROR     -> NULL
     """,
-    settled="DONE NULL REQUESTED STAGING UNKNOWN READY IMPORTING MISS ERROR",
+    part=True,
     prompt="REQUESTED",
 )
 
-OUTPUT_FILE = _machine(
+OUTPUT_FILE = StateMachine(
     "output_file",
     OutputFile,
     """
@@ -342,13 +327,13 @@ OUTPUT_FILE = _machine(
     NOT_FOUND -> NULL
     ERROR     -> NULL
     """,
-    settled="DONE NULL FOUND EXPORTING NOT_FOUND ERROR",
+    part=True,
 )
 
 # DIRAC's table, plus Completing -> Rescheduled, which its wrapper reports after a failed upload,
 # and the moves out of Stalled that DIRAC makes by treating a stalled job as running.
 # A report may also repeat the status, and a new run of the job forces Received.
-REPORT = _machine(
+REPORT = StateMachine(
     "report",
     Report,
     """
@@ -362,10 +347,9 @@ REPORT = _machine(
     RESCHEDULED -> WAITING RECEIVED FAILED KILLED
     FAILED      -> RESCHEDULED
     """,
-    settled="DONE FAILED KILLED",
 )
 
-TRANSFER = _machine(
+TRANSFER = StateMachine(
     "transfer",
     Transfer,
     """
@@ -373,12 +357,10 @@ TRANSFER = _machine(
     ACQUIRED -> DONE RETRY FAILED KILLED
     RETRY    -> NEW KILLED
     """,
-    settled="DONE FAILED KILLED",
     prompt="NEW",
-    cooloff="RETRY",
 )
 
-PUBLICATION = _machine(
+PUBLICATION = StateMachine(
     "publication",
     Publication,
     """
@@ -386,9 +368,7 @@ PUBLICATION = _machine(
     ACQUIRED -> PUBLISHED RETRY FAILED
     RETRY    -> NEW
     """,
-    settled="PUBLISHED FAILED",
     prompt="ACQUIRED",
-    cooloff="RETRY",
 )
 
 MACHINES: Mapping[str, StateMachine] = {
@@ -399,3 +379,8 @@ MACHINES: Mapping[str, StateMachine] = {
         *(TRANSFER, PUBLICATION),
     )
 }
+STATES: Mapping[int, State] = {
+    state.value: state for machine in MACHINES.values() for state in machine.states
+}
+PIPELINE = tuple(name for name, each in MACHINES.items() if each.live and each is not REPORT)
+"""The entities that are work, from the top down. The others only describe a job."""

@@ -1,5 +1,6 @@
 """What a fleet daemon is given."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 from pydantic import ConfigDict
@@ -7,6 +8,7 @@ from pydantic import ConfigDict
 from gridfleet.common.loop import Component
 from gridfleet.common.session import Session
 from gridfleet.common.settings import Duration, Settings, setting
+from gridfleet.common.states import State
 from gridfleet.services.grid import SERVICES, Grid
 from gridfleet.services.service import REPLY
 from gridfleet.settings.shared import SharedSettings
@@ -34,6 +36,9 @@ class Daemon(Component, Generic[S]):
     """Subclass `Daemon[ItsSettings]`, and give `name`, `listens` and `cycle`."""
 
     settings_type: ClassVar[type[Settings]] = Settings
+    owns: ClassVar[Mapping[State, str]] = {}
+    """The live states out of which it moves rows in the ordinary course. Each comes with the words
+    that complete "it has yet to ...", which `why` says unless it knows more."""
     steps: ClassVar[tuple[str, ...] | None] = None
     """Its transactions, and its calls as `service.call`. A plugin need not declare them."""
     unsafe_steps: ClassVar[tuple[str, ...]] = ()

@@ -4,7 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from sqlite3 import Row
 
-from gridfleet.common.states import NODE, TRANSFER, Element, Node, Publication, Request, among
+from gridfleet.common.states import (
+    ELEMENT,
+    NODE,
+    TRANSFER,
+    Category,
+    Element,
+    Node,
+    Publication,
+    Request,
+    among,
+)
 from gridfleet.core.elements import CLEANUP
 from gridfleet.core.requests import UNFINISHED
 from gridfleet.core.tasks import TaskKind
@@ -66,7 +76,8 @@ class SiteLoad:
                    SELECT count(*) FROM node WHERE element = e.id AND state IN {among(WANTS_A_SLOT)}
                )) AS jobs
         FROM element e CROSS JOIN request r ON r.id = e.request
-        WHERE e.state BETWEEN {Element.NEGOTIATING} AND {Element.RUNNING} AND e.due IS NOT NULL
+        WHERE e.state IN {among(ELEMENT.of(Category.PENDING, Category.ACTIVE))}
+          AND e.due IS NOT NULL
         ORDER BY e.state, e.due, e.id
     """
 

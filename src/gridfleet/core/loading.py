@@ -12,6 +12,7 @@ from gridfleet.common.states import (
     PUBLICATION,
     REQUEST,
     TRANSFER,
+    Category,
     Element,
     Job,
     Node,
@@ -146,7 +147,7 @@ class WorkLoader:
 
     async def _elements(self, request: Row, status: Request) -> None:
         tx, plan = self._tx, read_plan(request["plan"])
-        if status < Request.ACQUIRED:
+        if status.category is Category.QUEUED:
             return
         portions = list(plan.portions())
         if status is Request.ACQUIRED:

@@ -9,7 +9,7 @@ from typing import Any
 from gridfleet.common.bus import Signal
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.rng import key_of
-from gridfleet.common.states import REQUEST, Job, Node, Publication, Request
+from gridfleet.common.states import REQUEST, Category, Job, Node, Publication, Request
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.core import resubmissions, tasks
@@ -25,7 +25,7 @@ BY_A_PERSON = (
     *(Request.CLOSED_OUT, Request.ANNOUNCED, Request.REJECTED, Request.ABORTED),
 )
 ARCHIVED = (Request.NORMAL_ARCHIVED, Request.REJECTED_ARCHIVED, Request.ABORTED_ARCHIVED)
-UNFINISHED = tuple(status for status in Request if status <= Request.RUNNING_CLOSED)
+UNFINISHED = tuple(map(Request, REQUEST.of(Category.QUEUED, Category.PENDING, Category.ACTIVE)))
 
 _SITE_LISTS_EDITABLE = (
     *(Request.ASSIGNMENT_APPROVED, Request.STAGING),

@@ -48,3 +48,4 @@ _DAEMONS: tuple[type[Daemon[Any]], ...] = (
     DbsPublisher,
 )
 DAEMONS = {daemon.name: daemon for daemon in _DAEMONS}
+OWNERS = {state: daemon for daemon in _DAEMONS for state in daemon.owns}

@@ -55,6 +55,13 @@ class Agent(Daemon[AgentSettings]):
     """Pulls elements, makes their nodes, runs log collection and cleanup, and finishes them."""
 
     name = "agent"
+    owns = {
+        Element.AVAILABLE: "pull it",
+        Element.NEGOTIATING: "make its nodes",
+        Element.ACQUIRED: "make its nodes",
+        Element.RUNNING: "go on to its next stage",
+        Element.CANCEL_REQUESTED: "go on to its next stage",
+    }
     listens = (
         *(Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED, Element.CANCEL_REQUESTED),
         *(state for state in Node if state not in WANTS_A_SLOT),

@@ -33,6 +33,7 @@ class AsynchTransfer(Daemon[AsynchTransferSettings]):
     """Acquires `NEW` transfers, makes FTS jobs per user and link, and fills the input dropbox."""
 
     name = "asynch_transfer"
+    owns = {Transfer.NEW: "acquire it"}
     listens = (Transfer.NEW, Transfer.RETRY, transfers.FILE_FREED)
     steps = ("acquire", "fts.submit", "submitted")
     unsafe_steps = ("pick up", "batch anew")

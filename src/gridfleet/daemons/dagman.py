@@ -40,6 +40,7 @@ class Dagman(Daemon[DagmanSettings]):
     """PreJob: starts each node's next attempt as a job."""
 
     name = "dagman"
+    owns = {Node.UNSUBMITTED: "start its job", Node.COOLOFF: "start its next job"}
     listens = (Node.UNSUBMITTED, Node.COOLOFF, Element.CANCEL_REQUESTED, TASK_KILLED)
     steps = ("kill", "start")
 

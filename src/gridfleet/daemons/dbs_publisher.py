@@ -45,6 +45,11 @@ class DbsPublisher(Daemon[PublisherSettings]):
     """Publishes blocks, by size or by age."""
 
     name = "dbs_publisher"
+    owns = {
+        Publication.NEW: "put it in a block",
+        Publication.ACQUIRED: "send its block to DBS",
+        Publication.RETRY: "release it",
+    }
     listens = (
         *(Publication.NEW, Publication.ACQUIRED, Publication.RETRY),
         *(*NODE.settled, *TRANSFER.settled),

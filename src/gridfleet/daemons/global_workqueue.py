@@ -55,6 +55,7 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
     """Splits `staged` requests into elements, fails those that yield none, and cancels."""
 
     name = "global_workqueue"
+    owns = {Request.STAGED: "split it into elements"}
     listens = (Request.STAGED, Request.COMPLETED, Request.ABORTED_COMPLETED, *_CANCELLING)
     steps = ("split", "write", "cancel")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gridfleet.common.retry import Waits
 from gridfleet.common.settings import Count, Share, setting
-from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report
+from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report, among
 from gridfleet.common.store.transaction import IDS, Transaction, change
 from gridfleet.common.units import NEVER
 from gridfleet.core import diracx_outbox, jobs, tasks, transfers
@@ -26,7 +26,7 @@ from gridfleet.services.status_log import StatusBatch, lines_of
 
 _IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 _IN_CONDOR = f"""
-    FROM job WHERE id IN {IDS} AND +state BETWEEN {Job.SUBMITTED} AND {Job.EXPORTING}
+    FROM job WHERE id IN {IDS} AND +state IN {among((Job.SUBMITTED, *_IN_A_SLOT))}
       AND error IS NULL
     ORDER BY id
 """
@@ -71,6 +71,13 @@ class JobWrapper(Daemon[JobWrapperSettings]):
     """Imports, runs and exports; reports every step to the status service."""
 
     name = "job_wrapper"
+    owns = {
+        **dict.fromkeys(_IN_A_SLOT, "report what it has done in its slot"),
+        **dict.fromkeys(
+            (Report.WAITING, Report.MATCHED, Report.RUNNING, Report.COMPLETING, Report.COMPLETED),
+            "report its next status",
+        ),
+    }
     listens = (condor.PROGRESS,)
     steps = ("condor.progress", "read", "diracx.report", "relay", "condor.acknowledge_progress")
 

@@ -31,6 +31,7 @@ class MsMonitor(Daemon[MonitorSettings]):
     """`staging` to `staged`, once the campaign's fraction of the input is in place."""
 
     name = "ms_monitor"
+    owns = {Request.STAGING: "make it staged"}
     listens = (Request.STAGING, COPIED)
     steps = ("select", "rucio.completion", "record")
 

@@ -39,6 +39,7 @@ class MsRuleCleaner(Daemon[CleanerSettings]):
     """Releases transient output, and input that no other request needs; then archives."""
 
     name = "ms_rule_cleaner"
+    owns = dict.fromkeys(_ARCHIVE, "archive it, after daemons.ms_rule_cleaner.archive_delay")
     listens = (*_ARCHIVE, *ELEMENT.settled)
     steps = ("rucio.release", "archive")
 

@@ -24,6 +24,7 @@ class MsTransferor(Daemon[TransferorSettings]):
     """Places input through Rucio rules: `assigned` to `staging`."""
 
     name = "ms_transferor"
+    owns = {Request.ASSIGNED: "place its input"}
     listens = (Request.ASSIGNED,)
     steps = ("select", "rucio.add_rules", "record")
 

@@ -31,6 +31,12 @@ class Operator(Daemon[OperatorSettings]):
     """Plays the people: approves, assigns, reviews, announces, and does the timed actions."""
 
     name = "operator"
+    owns = {
+        Request.NEW: "approve it",
+        Request.ASSIGNMENT_APPROVED: "assign it",
+        Request.COMPLETED: "review its output",
+        Request.CLOSED_OUT: "announce it",
+    }
     listens = (
         *(Request.NEW, Request.ASSIGNMENT_APPROVED, Request.COMPLETED, Request.CLOSED_OUT),
         *(Publication.PUBLISHED, Publication.FAILED),

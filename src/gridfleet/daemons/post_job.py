@@ -23,7 +23,7 @@ from gridfleet.common.settings import (
     Weight,
     setting,
 )
-from gridfleet.common.states import NODE, TRANSFER, Job, Node, Transfer
+from gridfleet.common.states import NODE, TRANSFER, Category, Job, Node, Transfer, among
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.common.units import NEVER, next_multiple, show_duration
 from gridfleet.core import jobs, tasks, transfers
@@ -42,9 +42,10 @@ _DUE = """
     WHERE n.state = :state AND n.due <= :now
     ORDER BY n.due, n.id
 """
+_NOT_STARTED = TRANSFER.of(Category.QUEUED)
 _INJECTED = "(SELECT min(created) FROM transfer WHERE job = n.job) AS injected"
 _PENDING = f"""EXISTS (
-    SELECT 1 FROM transfer WHERE job = n.job AND +state BETWEEN {Transfer.NEW} AND {Transfer.RETRY}
+    SELECT 1 FROM transfer WHERE job = n.job AND +state IN {among(TRANSFER.live)}
 ) AS pending"""
 _WITH_JOB = _DUE.format(f"""n.deferrals, job.state AS job_state, job.since AS job_since,
                             job.reason AS job_reason, job.exit_code, {_INJECTED}, {_PENDING},
@@ -135,6 +136,11 @@ class PostJob(Daemon[PostJobSettings]):
     """Classifies the job, injects and awaits its transfers, and uploads their metadata."""
 
     name = "post_job"
+    owns = {
+        Node.RUNNING: "judge its job, which has ended",
+        Node.DEFERRED: "inject its transfers",
+        Node.TRANSFERRING: "judge its transfers",
+    }
     listens = (
         *(Job.DONE, Job.ERROR, Job.KILLED, Job.HELD, Node.DEFERRED, Node.TRANSFERRING),
         *(Transfer.DONE, Transfer.FAILED),
@@ -229,7 +235,7 @@ class PostJob(Daemon[PostJobSettings]):
             else:
                 good.append(node)
         await _look_again(tx, looks)
-        killable = TRANSFER.live if self.scenario.safeguards.cancel_in_flight else (Transfer.NEW,)
+        killable = TRANSFER.live if self.scenario.safeguards.cancel_in_flight else _NOT_STARTED
         await transfers.kill(tx, late, TIMED_OUT, killable)
         await tx.move(Node.TRANSFERRING, Node.DONE, ids(good), reason="exit 0")
         await transfers.offer_for_publication(tx, ids(good, "job"), by="job")

@@ -36,6 +36,7 @@ class Reporter(Daemon[ReporterSettings]):
     """Dropbox results to `DONE`, `RETRY` or `FAILED`."""
 
     name = "reporter"
+    owns = {Transfer.ACQUIRED: "read its result"}
     listens = (transfers.RESULTS,)
     steps = ("report",)
 

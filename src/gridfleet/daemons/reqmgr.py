@@ -59,6 +59,10 @@ class ReqMgr(Daemon[ReqMgrSettings]):
     """Derives `acquired` to `completed`, `failed` and `aborted-completed` from the elements."""
 
     name = "reqmgr"
+    owns = dict.fromkeys(
+        (Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED, *_WINDING_UP),
+        "bring its status up to date with its elements",
+    )
     listens = (*Element, *_WINDING_UP)
     steps = ("derive",)
 

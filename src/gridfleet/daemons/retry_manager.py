@@ -20,6 +20,7 @@ class RetryManager(Daemon[RetryManagerSettings]):
     """`RETRY` to `NEW`, after the cooloff that `retry.transfer` sets."""
 
     name = "retry_manager"
+    owns = {Transfer.RETRY: "release it"}
     listens = (Transfer.RETRY,)
     steps = ("release",)
 

@@ -42,6 +42,7 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
     """Marks silent jobs `Stalled` and then `Failed`, or `Running` if they are heard again."""
 
     name = "stalled_job_agent"
+    owns = {Report.STALLED: "fail it for its silence"}
     listens = (*REPORT.live, *JOB.settled, *_IN_A_SLOT, Job.CREATED, INBOX_READ)
     steps = (
         *("diracx.presume_running", "diracx.silent", "condor.heartbeats", "diracx.judge"),

@@ -67,6 +67,15 @@ class Submitd(Daemon[SubmitdSettings]):
     """Queue shares, queue scaling, tape staging and submission; reconciles CRS with Condor."""
 
     name = "submitd"
+    owns = {
+        Job.CREATED: "queue it",
+        Job.QUEUED: "admit it",
+        Job.STAGING: "ask HPSS for its input, or hear the answer",
+        Job.SUBMITTED: "hand it to Condor",
+        Job.RETRY: "queue it again",
+        Report.RECEIVED: "report that it waits",
+        Report.RESCHEDULED: "report its next run",
+    }
     listens = (
         *(state for state in Job if state not in (Job.RUNNING, Job.EXPORTING)),
         *(InputFile.UNKNOWN, Report.FAILED, hpss.PROGRESS, condor.LOST),
