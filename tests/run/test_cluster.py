@@ -16,7 +16,7 @@ from support.fleets import Live, wait_for
 from support.sweeps import COOLOFF, ONE_FILE, gridfleet, swept
 
 from gridfleet.common.errors import BadInput
-from gridfleet.run.workers import open_pool, serialization
+from gridfleet.run.workers import execute, open_pool, pack, unpack
 
 pytestmark = pytest.mark.xdist_group("dask")
 
@@ -83,10 +83,10 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _files_that_go_once_they_are_loaded(monkeypatch):
-    def opening(jobs, scheduler):
+    def opening(jobs, scheduler, runs):
         if scheduler:
             shutil.rmtree("in")
-        return open_pool(jobs, scheduler)
+        return open_pool(jobs, scheduler, runs)
 
     Path("in").mkdir()
     for name, text in FILES.items():
@@ -127,6 +127,6 @@ def test_a_lost_scheduler_is_explained_without_a_traceback():
 
 
 def test_a_worker_of_another_version_does_no_run():
-    _, call = pickle.loads(serialization.pack(abs, -1))
+    _, call = pickle.loads(pack(abs, -1))
     with pytest.raises(BadInput, match=r"this is 0\.0\.1"):
-        serialization.unpack(serialization.do(pickle.dumps(("0.0.1", call))))
+        unpack(execute(pickle.dumps(("0.0.1", call))))

@@ -2,8 +2,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 import pytest
 
@@ -22,11 +24,13 @@ def test_a_spawned_worker_ignores_the_current_folder_and_an_early_ctrl_c(tmp_pat
         assert pool.submit(os.getpid).result() == worker
 
 
-def test_leaving_a_pool_stops_a_call_in_progress():
+def test_leaving_a_pool_stops_a_call_in_progress_and_deletes_temporary_files():
     with process_pool(1, fork=True) as pool:
         worker = pool.submit(os.getpid).result()
+        left = pool.submit(tempfile.mkdtemp).result()
         endless = pool.submit(time.sleep, 3600)
     assert isinstance(endless.exception(), BrokenProcessPool)
+    assert not Path(left).exists()
     with pytest.raises(ProcessLookupError):
         os.kill(worker, 0)
 

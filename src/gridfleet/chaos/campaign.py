@@ -16,7 +16,7 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import HORIZON, HOUR, spell_duration
 from gridfleet.run.database import PRIVATE, RUNS
-from gridfleet.run.workers import Pool
+from gridfleet.run.workers import WorkerPool
 from gridfleet.scenario.loader import Loaded
 
 RESTART_DELAYS = ("0s", "11m", "2h")
@@ -66,7 +66,7 @@ class Campaign:
         self._crashed: set[Point] = set()
         self._moments: defaultdict[Point, list[tuple[Moment, int]]] = defaultdict(list)
 
-    async def run(self, pool: Pool, glance: Callable[[], None]) -> None:
+    async def run(self, pool: WorkerPool, glance: Callable[[], None]) -> None:
         """`glance` is called a few times a second."""
         source = await self._cases(pool, glance)
         await pool.map(judge, map(source.case, self.seeds), self._note, glance)
@@ -79,6 +79,11 @@ class Campaign:
             ]
             self.crashes_planned = len(crashes)
             await pool.map(judge, crashes, self._note, glance)
+
+    @property
+    def most_runs_at_once(self) -> int:
+        crashes = len(ALL_POINTS) * len(RESTART_DELAYS) if self.crash_points else 0
+        return max(len(self.seeds), crashes)
 
     @property
     def points(self) -> list[Point]:
@@ -100,7 +105,9 @@ class Campaign:
         """Where no daemon crashed. With `crash_points`, only the planned crashes count."""
         return [point for point in self.points if point not in self._crashed]
 
-    async def _cases(self, pool: Pool, glance: Callable[[], None]) -> RandomCases | ScenarioCases:
+    async def _cases(
+        self, pool: WorkerPool, glance: Callable[[], None]
+    ) -> RandomCases | ScenarioCases:
         """A given scenario is first run as it is, to learn when faults would meet its work."""
         if isinstance(self._source, RandomCases):
             return self._source

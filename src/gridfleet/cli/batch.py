@@ -8,8 +8,8 @@ import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gridfleet.cli.output import console
-from gridfleet.run.signals import stop_on_signal
-from gridfleet.run.workers import Pool
+from gridfleet.run.subprocesses import stop_on_signal
+from gridfleet.run.workers import WorkerPool
 
 jobs = click.option(
     "--jobs",
@@ -35,7 +35,7 @@ async def unless_stopped(work: Coroutine[None, None, None]) -> bool:
 
 
 @contextmanager
-def progress(title: str, pool: Pool) -> Iterator[Callable[[int, int, str], None]]:
+def progress(title: str, pool: WorkerPool) -> Iterator[Callable[[int, int, str], None]]:
     """Gives a function of the runs done, their total, and a remark. It starts no thread."""
     out, deserted = console(stderr=True), False
     columns = (

@@ -87,7 +87,7 @@ async def _with_progress(campaign: Campaign, jobs: int | None, scheduler: str | 
         total = len(campaign.seeds) + campaign.crashes_planned
         update(done, total, f"{len(campaign.found):,} failed")
 
-    async with open_pool(jobs, scheduler) as pool:
+    async with open_pool(jobs, scheduler, campaign.most_runs_at_once) as pool:
         with batch.progress("chaos", pool) as update:
             await campaign.run(pool, glance)
 

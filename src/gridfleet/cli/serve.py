@@ -9,7 +9,7 @@ from gridfleet.cli import options
 from gridfleet.common.logs import Logging
 from gridfleet.run.database import open_run
 from gridfleet.run.listener import TOKEN, listen
-from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.subprocesses import stop_on_signal
 
 
 def listening(function: options.F) -> options.F:

@@ -14,8 +14,8 @@ from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.units import HORIZON
 from gridfleet.run import components, diracx_forwarder
 from gridfleet.run.database import open_to_continue
-from gridfleet.run.signals import stop_on_signal
 from gridfleet.run.soak import Soak
+from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.scenario.plugins import Plugin
 
 

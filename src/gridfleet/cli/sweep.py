@@ -93,7 +93,7 @@ async def sweep(
             raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
         question = question.continuing(stored.plan)
     plan, scenarios = prepare(question, plugins)
-    async with open_pool(jobs, scheduler) as pool:
+    async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds)) as pool:
         db = results.create(db, plan.name)
         with results.opened(db, write=True) as kept:
             kept.begin(plan, list(map(fingerprint, scenarios)), afresh=force)

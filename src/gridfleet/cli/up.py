@@ -17,7 +17,7 @@ from gridfleet.common.units import SECOND
 from gridfleet.run import components
 from gridfleet.run.database import open_to_continue
 from gridfleet.run.listener import listen
-from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.run.supervisor import Launch, Supervisor
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario

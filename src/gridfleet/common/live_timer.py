@@ -29,6 +29,13 @@ _BEAT = """
 """
 
 
+async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
 @dataclass
 class _Effort:
     """What a member has done since its last heartbeat."""
@@ -104,7 +111,9 @@ class LiveTimer:
                     await asyncio.sleep(_FASTEST_POLL)
                 self._awake_since = time.monotonic()
                 return True
-            await self._sleep(min(pause, self._beaten + HEARTBEAT - time.monotonic()))
+            until_heartbeat = self._beaten + HEARTBEAT - time.monotonic()
+            await is_set_within(self._stirred, min(pause, until_heartbeat))
+            self._stirred.clear()
             if time.monotonic() >= self._beaten + HEARTBEAT:
                 await self._beat(due)
                 self._reported = self._seen
@@ -126,12 +135,6 @@ class LiveTimer:
             effort.busy += time.monotonic() - self._awake_since
             effort.late += lag > max(self._interval, MINUTE)
             effort.lag = max(effort.lag, lag)
-
-    async def _sleep(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._stirred.wait()
-        self._stirred.clear()
 
     async def _read_clock(self) -> None:
         async with self._connection.exclusive():

@@ -17,9 +17,8 @@ from amqtt.plugins.base import BaseAuthPlugin
 from amqtt.session import Session
 
 from gridfleet.common.mqtt import EMBEDDED_PASSWORD
-from gridfleet.run.orphan import leave_with_parent
 from gridfleet.run.peer import is_own_user
-from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.subprocesses import leave_with_parent, stop_on_signal
 
 _NOT_AUTHORIZED = bytes([0x20, 2, 0, 5])
 """MQTT 3.1.1's CONNACK packet, with the return code 5."""

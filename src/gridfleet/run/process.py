@@ -25,9 +25,7 @@ from gridfleet.common.terminal import protect_streams
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components, diracx_forwarder
 from gridfleet.run.fault_injector import LiveSleeper
-from gridfleet.run.orphan import leave_with_parent
-from gridfleet.run.signals import stop_on_signal
-from gridfleet.run.subprocesses import HOPELESS
+from gridfleet.run.subprocesses import FATAL_STATUS, leave_with_parent, stop_on_signal
 from gridfleet.scenario.plugins import read_plugins
 
 GRID = "grid"
@@ -97,4 +95,4 @@ if __name__ == "__main__":
         sys.exit(asyncio.run(_supervised(member_name, db_path, int(limit), plugin_paths)))
     except (BadInput, RunFailed) as failure:
         print(failure)
-        sys.exit(HOPELESS)
+        sys.exit(FATAL_STATUS)

@@ -17,7 +17,7 @@ from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.run.clock_lease import RENEW_EVERY, ClockLease
 from gridfleet.run.process import run_members
-from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.subprocesses import stop_on_signal
 
 
 async def run_daemon(

@@ -6,8 +6,10 @@ No child outlives its parent, takes Ctrl-C for itself, or imports from the curre
 import asyncio
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from asyncio.subprocess import PIPE, Process
@@ -19,6 +21,7 @@ from typing import Any, TypeVar
 import structlog
 
 from gridfleet.common.errors import RunFailed
+from gridfleet.common.live_timer import is_set_within
 from gridfleet.common.terminal import verbatim
 
 FIRST_BACKOFF = 0.25
@@ -26,9 +29,11 @@ LONGEST_BACKOFF = 8.0
 STABLE_AFTER = 60.0
 """Wall seconds of life after which earlier deaths are forgotten."""
 MAX_CRASHES = 5
-"""In a row and by its own errors. Being killed from outside does not count."""
+"""So many crashes in a row end the run. Being killed from outside does not count."""
 GRACE = 5.0
-HOPELESS = 75
+"""Wall seconds in which a child that is told to stop must end, before it is killed."""
+ORPHAN_GRACE = 3.0
+FATAL_STATUS = 75
 """The exit status of a child that a restart would not help, as when the disk is full."""
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -85,25 +90,24 @@ class Child:
         while True:
             if self._stopping.is_set():  # `stop` came during the spawn, and missed this process
                 await self.stop()
-            born = time.monotonic()
-            _, last_words = await asyncio.gather(_relay_log(process), _last_words(process))
+            started = time.monotonic()
+            _, last_line = await asyncio.gather(_relay_log(process), _last_line(process))
             status = await process.wait()
             if self._stopping.is_set():
                 return
-            if status == HOPELESS:
-                raise RunFailed(last_words)
-            if time.monotonic() - born > STABLE_AFTER:
+            if status == FATAL_STATUS:
+                raise RunFailed(last_line)
+            if time.monotonic() - started > STABLE_AFTER:
                 deaths = crashes = 0
             deaths, crashes = deaths + 1, crashes + (status > 0)
             if crashes >= MAX_CRASHES:
                 raise RunFailed(
-                    f"{self.name} crashed {crashes} times in a row: {last_words or 'see its log'}. "
+                    f"{self.name} crashed {crashes} times in a row: {last_line or 'see its log'}. "
                     "Once that is mended, --resume carries the run on"
                 )
             pause = min(FIRST_BACKOFF * 2 ** min(deaths - 1, 10), LONGEST_BACKOFF)
             structlog.get_logger().warning(f"{self.name} died", status=status, restart_in=pause)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
+            if await is_set_within(self._stopping, pause):
                 return
             process = await self.spawn()
             on_restart(self.name)
@@ -128,9 +132,9 @@ async def _relay_log(process: Process) -> None:
             sys.stderr.flush()
 
 
-async def _last_words(process: Process) -> str:
-    said = await process.stdout.read() if process.stdout else b""
-    return said.decode(errors="replace").strip().rpartition("\n")[2]
+async def _last_line(process: Process) -> str:
+    output = await process.stdout.read() if process.stdout else b""
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 @contextmanager
@@ -141,12 +145,14 @@ def process_pool(size: int, *, fork: bool = False) -> Iterator[ProcessPoolExecut
     and so starts much sooner, but only a process without threads may ask for `fork`.
     """
     method = "fork" if fork and sys.platform == "linux" else "spawn"
-    with _starting_workers():
-        pool = _ProcessPool(size, multiprocessing.get_context(method), _prepare_worker)
-    try:
-        yield pool
-    finally:
-        pool.kill()
+    context = multiprocessing.get_context(method)
+    with tempfile.TemporaryDirectory(prefix="gridfleet-", ignore_cleanup_errors=True) as scratch:
+        with _starting_workers():
+            pool = _ProcessPool(size, context, _prepare_worker, (scratch,))
+        try:
+            yield pool
+        finally:
+            pool.kill()
 
 
 class _ProcessPool(ProcessPoolExecutor):
@@ -181,7 +187,8 @@ def _starting_workers() -> Iterator[None]:
                 del os.environ["PYTHONSAFEPATH"]
 
 
-def _prepare_worker() -> None:
+def _prepare_worker(scratch: str) -> None:
+    tempfile.tempdir = scratch  # a killed worker cannot delete its own temporary files
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # they reach the parent too, which handles them
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
@@ -190,6 +197,36 @@ def _prepare_worker() -> None:
     def watch_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
+            shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
 
     threading.Thread(target=watch_parent, daemon=True).start()
+
+
+def leave_with_parent() -> None:
+    """For a `Child`. Its parent never writes to its stdin, so a read ends when the parent does."""
+
+    def watch() -> None:
+        while os.read(0, 1024):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(ORPHAN_GRACE)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def stop_on_signal(stop: Callable[[], None]) -> Iterator[None]:
+    """Call `stop` on Ctrl-C, SIGTERM or a hang-up."""
+    loop = asyncio.get_running_loop()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # it is, under nohup
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        loop.add_signal_handler(number, stop)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            loop.remove_signal_handler(number)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from gridfleet.run.workers import Pool
+from gridfleet.run.workers import WorkerPool
 from gridfleet.scenario.loader import Loaded
 from gridfleet.sweep.measures import needed
 from gridfleet.sweep.plan import SweepPlan
@@ -15,7 +15,7 @@ async def complete(
     plan: SweepPlan,
     scenarios: Sequence[Loaded],
     results: Results,
-    pool: Pool,
+    pool: WorkerPool,
     glance: Callable[[int, int, str], None],
 ) -> None:
     """`glance` is told the runs done, their total, and where they go."""

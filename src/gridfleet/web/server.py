@@ -18,8 +18,7 @@ from gridfleet.common.logs import Logging, set_log_context
 from gridfleet.common.store.migrations import open_database
 from gridfleet.common.terminal import protect_streams
 from gridfleet.run.listener import TOKEN, Listener
-from gridfleet.run.orphan import leave_with_parent
-from gridfleet.run.signals import stop_on_signal
+from gridfleet.run.subprocesses import leave_with_parent, stop_on_signal
 from gridfleet.web.app import create_app
 from gridfleet.web.auth import Access
 

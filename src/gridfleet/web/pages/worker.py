@@ -5,7 +5,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from gridfleet.run.orphan import leave_with_parent
+from gridfleet.run.subprocesses import leave_with_parent
 from gridfleet.web.pages.analyses import study
 
 if __name__ == "__main__":

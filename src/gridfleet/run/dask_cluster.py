@@ -1,7 +1,7 @@
-"""Workers of a Dask cluster. Each errand is whole, so Dask can repeat it when a worker is lost."""
+"""Workers of a Dask cluster. A call is self-contained, so Dask can repeat it on another."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
@@ -11,7 +11,6 @@ import dask
 import distributed
 
 from gridfleet.common.errors import BadInput, RunFailed
-from gridfleet.run.workers import serialization
 
 _CONNECT_SECONDS = 10
 _SETTINGS = {"distributed.admin.large-graph-warning-threshold": "10GB"}  # samples are large
@@ -26,11 +25,9 @@ class Cluster:
         with self._explaining():
             return len(await self._client.nthreads())
 
-    async def do(self, packed: bytes) -> bytes:
+    async def call(self, function: Callable[[bytes], bytes], argument: bytes) -> bytes:
         with self._explaining():
-            return bytes(
-                await self._client.submit(serialization.do, packed, key=f"gridfleet-{uuid4()}")
-            )
+            return bytes(await self._client.submit(function, argument, key=f"gridfleet-{uuid4()}"))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -50,7 +47,7 @@ class Cluster:
 
 
 @asynccontextmanager
-async def cluster(address: str) -> AsyncIterator[Cluster]:
+async def connect(address: str) -> AsyncIterator[Cluster]:
     for name in ("distributed", "distributed.client"):  # each has a level of its own
         logging.getLogger(name).setLevel(logging.CRITICAL)  # their failures are explained here
     async with AsyncExitStack() as stack:
