@@ -1,10 +1,14 @@
 import pytest
 
+from gridfleet.common.logs import Logging
+
 pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
-    """Every test works in an empty folder, so that runs/ is its own."""
+def _isolated(tmp_path, monkeypatch):
+    """A test has an empty folder, and nothing from the user's shell or an earlier command."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GRIDFLEET_DB", raising=False)
+    for name in ("GRIDFLEET_DB", "GRIDFLEET_TOKEN", "GRIDFLEET_BROKER_PASSWORD"):
+        monkeypatch.delenv(name, raising=False)
+    Logging().install()

@@ -4,10 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from support import DAY, HOUR, MINUTE, ROOT
-
-from gridfleet.cli.main import main
+from support.commands import run, scenario_file
 
 BARE = '[[transfers]]\nsource = "A"\ndestination = "B"\n'
 TASK = '[[tasks]]\ndestination = "B"\nsite_whitelist = ["A"]\n'
@@ -15,16 +13,13 @@ EXAMPLES = ROOT / "examples"
 OUTAGE = '[[faults]]\nname = "down"\ntarget = "B"\nduration = "1h"\n'
 
 
-def invoke(text, *arguments, status=0):
-    Path("s.toml").write_text(text)
-    result = CliRunner().invoke(main, ["check", "s.toml", *arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+def run_check(text, *arguments, status=0):
+    return run("check", scenario_file(text), *arguments, status=status, db=None)
 
 
 def check(text, *changes, options=()):
     sets = [word for change in changes for word in ("--set", change)]
-    return json.loads(invoke(text, *sets, *options, "--json").stdout)
+    return json.loads(run_check(text, *sets, *options, "--json").stdout)
 
 
 def messages(report, code):
@@ -36,12 +31,12 @@ def links(report, period=0):
 
 
 def test_the_defaults_give_no_warning_and_nothing_is_written():
-    assert invoke(TASK).stdout.startswith("Valid, with no warnings: s\n")
+    assert run_check(TASK).stdout.startswith("Valid, with no warnings: s\n")
     assert [path.name for path in Path().iterdir()] == ["s.toml"]
 
 
 def test_an_invalid_scenario_is_refused_with_its_key():
-    assert "retry.transfer.cooloff" in invoke("retry.transfer.cooloff = 2", status=2).stderr
+    assert "retry.transfer.cooloff" in run_check("retry.transfer.cooloff = 2", status=2).stderr
 
 
 def test_the_third_wait_of_wmagents_exponential_plugin_is_289_days():
@@ -141,7 +136,7 @@ def test_a_measured_link_takes_its_longest_sample_unless_links_overrides_it():
     assert report["outages"][0]["risks"] == ["random failures"]
     (samples,) = report["samples"]
     assert (samples["unsampled"], samples["errors"][0]["verdict"]) == (["A->C"], "permanent")
-    assert "permission denied" in invoke(text).stdout
+    assert "permission denied" in run_check(text).stdout
     assert links(check(text + '[[links]]\nduration = "3m"'))[0]["copy"] == 180
 
 
@@ -183,7 +178,7 @@ def test_each_change_of_settings_has_bounds_of_its_own_and_no_outage_is_judged_a
     assert report["outages"] == []
     (message,) = messages(report, "absurd-wait")
     assert message.startswith("With the settings at 10h: retry.transfer: wait 1 is 8d")
-    shown = invoke(text).stdout
+    shown = run_check(text).stdout
     assert (shown.count("Transfers, from"), shown.count("Publication, from")) == (2, 1)
     assert "No bound holds for a transfer that lives through a change" in shown
 

@@ -1,16 +1,13 @@
 """`gridfleet compare`."""
 
-import json
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from support import HOUR, MINUTE
-
-from gridfleet.cli.main import main
+from support.commands import ask, run
 
 # The third attempt starts at 4h10m, within the outage. A cooloff of 3h puts it at 6h10m.
 SCENARIO = """
@@ -33,20 +30,14 @@ duration = "5h"
 """
 
 
-def gridfleet(*arguments, statuses=(0,)):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code in statuses, result.output
-    return result
-
-
-def soaked(folder, *options, extra=""):
+def run_in(folder, *options, extra=""):
     (folder / "s.toml").write_text(SCENARIO + extra)
-    gridfleet("soak", folder / "s.toml", "--db", folder / "run.db", *options, statuses=(0, 4))
+    run("soak", folder / "s.toml", "--db", folder / "run.db", *options, status=(0, 4))
     return folder / "run.db"
 
 
 def compare(a, b):
-    return json.loads(gridfleet("compare", a, b, "--json").stdout)
+    return ask("compare", a, b, db=None)
 
 
 def codes(comparison):
@@ -55,12 +46,12 @@ def codes(comparison):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return soaked(tmp_path_factory.mktemp("base"))
+    return run_in(tmp_path_factory.mktemp("base"))
 
 
 @pytest.fixture(scope="module")
 def patient(tmp_path_factory):
-    return soaked(tmp_path_factory.mktemp("patient"), "--set", "retry.transfer.cooloff=3h")
+    return run_in(tmp_path_factory.mktemp("patient"), "--set", "retry.transfer.cooloff=3h")
 
 
 def test_a_run_does_not_differ_from_itself(base):
@@ -85,7 +76,7 @@ def test_one_setting_is_shown_with_the_metrics_and_outcomes_that_it_changed(base
 
 def test_the_text_gives_a_change_of_share_in_points(base, patient):
     lines = [
-        " ".join(line.split()) for line in gridfleet("compare", base, patient).stdout.split("\n")
+        " ".join(line.split()) for line in run("compare", base, patient, db=None).stdout.split("\n")
     ]
     assert "retry.transfer.cooloff 2h 3h" in lines
     assert "transfer.FAILED.share 70% 0% -70 points" in lines
@@ -101,7 +92,7 @@ def test_the_text_gives_a_change_of_share_in_points(base, patient):
     ],
 )
 def test_runs_on_unequal_terms_get_a_warning(base, options, key, code):
-    comparison = compare(base, soaked(Path(), *options))
+    comparison = compare(base, run_in(Path(), *options))
     assert [each["key"] for each in comparison["settings"]] == [key]
     assert codes(comparison) == [code]
 
@@ -109,7 +100,7 @@ def test_runs_on_unequal_terms_get_a_warning(base, options, key, code):
 def test_work_added_by_hand_is_another_workload(base):
     shutil.copy(base, "b.db")
     Path("reco.jdf").write_text("[main]\nnum_inputs = 0\nnum_outputs = 0\n[exec-0]\nexec = reco\n")
-    gridfleet("job", "insert", "reco.jdf", "--db", "b.db")
+    run("job", "insert", "reco.jdf", "--db", "b.db")
     assert "workloads-differ" in codes(compare(base, "b.db"))
 
 
@@ -118,14 +109,14 @@ def test_other_samples_under_the_same_name_get_a_warning():
     for duration in (60, 90):
         (folder := Path(f"of-{duration}").absolute()).mkdir()
         (folder / "week.csv").write_text(f"source,destination,duration,error\nA,C,{duration},\n")
-        runs.append(soaked(folder, extra='[grid.fts]\nsamples = "week.csv"'))
+        runs.append(run_in(folder, extra='[grid.fts]\nsamples = "week.csv"'))
     assert codes(compare(*runs)) == ["samples-differ"]
 
 
 def test_a_setting_changed_by_hand_in_mid_run_is_a_difference(base):
-    soaked(Path(), "--until", "1h")
-    gridfleet("set", "retry.transfer.cooloff=4h", "--db", "run.db")
-    gridfleet("soak", "--resume", "--db", "run.db")
+    run_in(Path(), "--until", "1h")
+    run("set", "retry.transfer.cooloff=4h", "--db", "run.db")
+    run("soak", "--resume", "--db", "run.db")
     settings = compare(base, "run.db")["settings"]
     assert {"key": "retry.transfer.cooloff from 1h", "a": None, "b": "4h"} in settings
 
@@ -141,12 +132,12 @@ def test_a_row_that_was_set_aside_is_another_outcome(base):
 
 
 def test_results_that_differ_for_no_recorded_reason_get_a_warning(base):
-    soaked(Path(), "--without", "retry_manager")
-    gridfleet("soak", "--resume", "--db", "run.db")
+    run_in(Path(), "--without", "retry_manager")
+    run("soak", "--resume", "--db", "run.db")
     assert codes(compare(base, "run.db")) == ["unexplained"]
 
 
 def test_a_file_that_is_no_run_is_refused_by_name(base):
     Path("notes.db").write_text("not a database, and long enough to have a header\n" * 5)
     for name in ("notes.db", "missing.db"):
-        assert name in gridfleet("compare", base, name, statuses=(2,)).stderr
+        assert name in run("compare", base, name, status=2, db=None).stderr

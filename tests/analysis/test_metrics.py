@@ -331,3 +331,21 @@ async def test_a_failure_that_a_retry_made_good_is_no_final_reason():
     outage = '\nfaults = [{ target = "fts", duration = "1h" }]'
     summary = (await soak("transfers = [{}]" + outage)).summary
     assert (summary.metrics["transfer.attempts.max"], summary.failures) == (2, [])
+
+
+async def test_an_expectation_on_a_filter_that_selects_nothing_fails():
+    work = {
+        "transfers": [{"name": "t"}],
+        "expect": ["job[task=t].ERROR == 0", "job[task=t].count == 0"],
+    }
+    assert [each["ok"] for each in (await soak(work)).summary.expectations] == [False, True]
+
+
+async def test_a_sites_filter_includes_its_disk_endpoint():
+    work = {"transfers": [{"destination": "A_Disk"}], "expect": "transfer[destination=A].DONE == 1"}
+    assert (await soak(work)).summary.exit_status == 0
+
+
+async def test_work_that_starts_done_has_no_latency():
+    run = await soak({"transfers": [{"count": 9, "state": "DONE"}, {}]})
+    assert run.metrics["transfer.latency.p50"] == 10 * MINUTE

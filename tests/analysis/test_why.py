@@ -1,4 +1,4 @@
-"""`why` names the root cause, its remedy works, and what it foretells comes true."""
+"""`why` names the root cause, its remedy works, and what it predicts comes true."""
 
 import os
 import shlex
@@ -50,7 +50,7 @@ STUCK = {
 }
 
 
-def gravest(summary):
+def first_cause(summary):
     cause = summary.why[0]["cause"]
     return cause["verdict"], cause["code"]
 
@@ -59,7 +59,7 @@ def gravest(summary):
 async def test_stuck_work_has_its_cause_named_and_the_remedy_frees_it(code):
     summary = (await soak(STUCK[code])).summary
     verdict = {"disabled": "orphaned", "down": "orphaned", "person": "resting"}.get(code)
-    assert gravest(summary) == (verdict or "impossible", code)
+    assert first_cause(summary) == (verdict or "impossible", code)
     remedy = dict(map(read_change, summary.why[0]["cause"]["settings"]))
     cured = (await soak(STUCK[code], remedy)).summary
     assert (cured.finished, cured.why) == (True, [])
@@ -97,7 +97,7 @@ async def test_stuck_work_has_its_cause_named_and_the_remedy_frees_it(code):
     ],
 )
 async def test_an_incident_is_diagnosed_while_it_happens(name, changes, until, expected):
-    assert gravest((await soak(name, changes | {"until": until})).summary) == expected
+    assert first_cause((await soak(name, changes | {"until": until})).summary) == expected
 
 
 NO_INJECTION = """tasks = [{ jobs = 2 }]
@@ -148,7 +148,7 @@ ENDLESS = ("looping", "endless-retries")
     ],
 )
 async def test_work_that_time_will_not_help_is_not_called_waiting(source, expected):
-    assert gravest((await soak(source, {"until": "90m"})).summary) == expected
+    assert first_cause((await soak(source, {"until": "90m"})).summary) == expected
 
 
 async def test_the_remedy_for_an_endless_deferral_ends_it():
@@ -256,7 +256,7 @@ CALLED_OFF = {"KILLED", "CancelRequested", "aborted", "rejected", "force-complet
 
 
 @pytest.mark.parametrize("seed", range(1, SEEDS + 1))
-async def test_what_is_foretold_of_a_drawn_run_comes_true(seed):
+async def test_what_is_predicted_of_a_drawn_run_comes_true(seed):
     """Each cause is known, nothing impossible succeeds, and nothing moves before its time."""
     loaded = RandomCases().case(seed).load()
     cut, whole = await in_memory(loaded), await in_memory(loaded)

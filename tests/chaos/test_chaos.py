@@ -1,4 +1,4 @@
-"""`gridfleet chaos` and `--fail-fast`. This is also CI's quick slice of the campaign."""
+"""`gridfleet chaos`."""
 
 import ast
 import inspect
@@ -13,16 +13,11 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from click.testing import CliRunner
-from support import cli_json, command
-from support.commands import ask, run
-from support.fleets import write_scenario
+from support.commands import argv, ask, refusal
 
 from gridfleet.chaos import trial
 from gridfleet.chaos.cases import Case, RandomCases, ScenarioCases, as_written
 from gridfleet.chaos.crash_points import ALL_POINTS, Point
-from gridfleet.cli.main import main
-from gridfleet.common.logs import Logging
 from gridfleet.common.units import HOUR
 from gridfleet.core import staging
 from gridfleet.daemons import DAEMONS, asynch_transfer, reporter, retry_manager
@@ -37,28 +32,6 @@ ONE_RETRY = {
     "faults": [{"name": "outage", "target": "T2_B", "duration": "90m"}],
     "until": "30d",
 }
-HASTY = """
-speed = 7200
-[[transfers]]
-rate = "6/h"
-for = "100d"
-[grid.fts]
-duration = "1m"
-failure_rate = 0.5
-[daemons.asynch_transfer]
-pick_up_retry = true
-"""
-
-
-@pytest.fixture(autouse=True)
-def _quiet():
-    Logging().install()
-
-
-def report(*arguments, status=0):
-    result = CliRunner().invoke(main, [*map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout)
 
 
 def drawn(seeds):
@@ -81,14 +54,14 @@ def test_seeds_draw_every_level_and_kind_of_fault_but_never_all_at_once():
 
 
 def test_the_quick_slice_finds_nothing():
-    found = report("chaos", "--seeds", 25)
+    found = ask("chaos", "--seeds", 25, db=None)
     assert (found["seeds"], found["failures"], found["finished"]) == (25, [], True)
     assert not Path("runs").exists()
 
 
 def test_every_boundary_that_a_scenario_works_at_is_crashed_and_the_rest_is_reported():
     Path("s.toml").write_text(tomli_w.dumps(ONE_RETRY))
-    found = report("chaos", "s.toml", "--seeds", 2, "--crash-points")
+    found = ask("chaos", "s.toml", "--seeds", 2, "--crash-points", db=None)
     spared = found["crash_points_never_crashed"]
     assert not spared.keys() & {"asynch_transfer", "reporter", "retry_manager", "dbs_publisher"}
     assert spared["dagman"] == ["kill", "start"]  # it cycles, but never has work
@@ -109,7 +82,7 @@ async def test_a_planned_crash_strikes_where_the_cycle_has_work():
 def test_a_real_failure_is_found_shrunk_and_replayed_and_no_file_is_overwritten():
     Path("s.toml").write_text('[[transfers]]\nrate = "6/h"\ncount = 12\npublish = false')
     unsafe = ("chaos", "s.toml", "--set", "safeguards.stable_fts_keys=false")
-    first = report(*unsafe, "--seed", 8, "--seeds", 2, status=3)["failures"][0]
+    first = ask(*unsafe, "--seed", 8, "--seeds", 2, status=3, db=None)["failures"][0]
     kept = Path(first["file"]).read_text()
     (fault,) = tomllib.loads(kept)["faults"]
     assert (first["kind"], first["faults_kept"]) == ("one-writer", 1)
@@ -118,7 +91,7 @@ def test_a_real_failure_is_found_shrunk_and_replayed_and_no_file_is_overwritten(
     replay = ask(*shlex.split(first["command"])[1:], status=3)
     assert first["message"].endswith(replay["violations"][0]["message"])
 
-    again = report(*unsafe, "--seeds", 1, "--seed", first["seed"], status=3)["failures"][0]
+    again = ask(*unsafe, "--seeds", 1, "--seed", first["seed"], status=3, db=None)["failures"][0]
     assert again["file"] != first["file"]
     assert Path(again["file"]).read_text() == Path(first["file"]).read_text() == kept
 
@@ -195,15 +168,13 @@ def test_a_stream_that_ran_until_the_scenarios_limit_still_ends_there():
     ],
 )
 def test_a_bad_change_is_refused(change, message):
-    result = CliRunner().invoke(main, ["chaos", "--set", change], catch_exceptions=False)
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert message in result.stderr
+    assert message in refusal("chaos", "--set", change, db=None)
 
 
 def test_ctrl_c_prints_what_was_done():
     arguments = ("--seeds", 10**6, "--jobs", 1, "--set", "until=1s", "--json")
     with subprocess.Popen(
-        command("chaos", *arguments),
+        argv("chaos", *arguments),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,
@@ -248,29 +219,3 @@ def test_the_declared_points_are_those_in_the_daemons_source():
 async def test_a_run_passes_no_point_that_is_not_declared():
     table = as_written(load_scenario("unhappy-paths").scenario)
     assert (await trial.attempt(Case(1, table))).reached <= set(ALL_POINTS)
-
-
-def test_fail_fast_stops_every_replay_of_a_soak_at_the_same_moment():
-    Path("s.toml").write_text(HASTY)
-    first, second = (ask("soak", "s.toml", "--fail-fast", "--force", status=3) for _ in range(2))
-    assert first == second
-    assert (first["end"], first["violations"][0]["invariant"]) == ("stopped", "cooloff")
-    assert first["simulated_seconds"] < 6 * 3600  # half of six transfers an hour fail
-    assert "--fail-fast" in first["notices"][-1]
-    run("verify", status=3)
-
-
-def test_fail_fast_changes_nothing_in_a_sound_run():
-    Path("s.toml").write_text(tomli_w.dumps(ONE_RETRY))
-    assert ask("soak", "s.toml", "--fail-fast") == ask("soak", "s.toml", "--force")
-
-
-def test_fail_fast_stops_a_live_fleet():
-    scenario = write_scenario(HASTY, ("asynch_transfer", "fts_monitor", "reporter"))
-    report = cli_json("up", scenario, "--fail-fast", "--set", "bus.enabled=false", status=3)
-    assert (report["end"], report["violations"][0]["invariant"]) == ("stopped", "cooloff")
-
-
-def test_work_left_by_a_daemon_that_was_left_out_is_no_violation():
-    Path("s.toml").write_text("[[transfers]]")
-    assert ask("soak", "s.toml", "--without", "reporter", status=4)["violations"] == []

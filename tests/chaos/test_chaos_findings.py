@@ -27,7 +27,7 @@ async def test_a_frozen_job_is_found_though_dirac_never_heard_that_it_began(lost
 
 
 async def test_a_block_that_dbs_refused_is_not_let_in_by_a_publisher_that_lags():
-    """One publisher stands still before its call. Its twin meets the outage, and gives up."""
+    """One publisher stands still before its call. Its duplicate meets the outage, and gives up."""
     run = await soak(
         {
             "transfers": [{"name": "file", "state": "DONE"}],
@@ -45,7 +45,7 @@ async def test_a_block_that_dbs_refused_is_not_let_in_by_a_publisher_that_lags()
 
 
 async def test_closing_a_forgotten_run_does_not_condemn_the_next_one():
-    """The report of the kill is lost, and the job rests for a day after its reset."""
+    """The report of the kill is lost, and the job waits for a day after its reset."""
     run = await soak(
         {
             "jobs": [{"name": "job"}],

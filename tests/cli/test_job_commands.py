@@ -16,7 +16,7 @@ def save(main="name = reco"):
     return "r.jdf"
 
 
-def carry_on():
+def resume():
     run("soak", "--resume")
 
 
@@ -24,21 +24,21 @@ def listed(*options):
     return [(job["id"], job["state"]) for job in ask("job", "list", *options)]
 
 
-def test_a_created_job_rests_until_it_is_submitted():
+def test_a_created_job_waits_until_it_is_submitted():
     init()
     (made,) = ask("job", "create", save())["jobs"]
     assert (made["id"], made["number"], made["state"]) == ("reco", 1, "CREATED")
     run("daemon", "submitd", "--once", "--advance", "1h")
     assert listed() == [("reco", "CREATED")]
     assert ask("job", "submit", 1)["state"] == "QUEUED"
-    carry_on()
+    resume()
     assert listed() == [("reco", "DONE")]
 
 
 def test_show_has_the_files_the_commands_and_the_dirac_log():
     init()
     assert "reco (number 1) is QUEUED" in run("job", "insert", save()).stdout
-    carry_on()
+    resume()
     shown = ask("job", "show", "reco")
     assert [(f["path"], f["state"]) for f in shown["inputs"]] == [("/raw/a.daq", "DONE")]
     assert [f["state"] for f in shown["outputs"]] == ["DONE"]
@@ -55,7 +55,7 @@ def test_a_killed_job_is_reset_and_runs_again():
     init('[[jobs]]\nname = "j"\nstate = "RUNNING"')
     states = [ask("job", verb, "j")["state"] for verb in ("kill", "reset", "submit")]
     assert states == ["KILLED", "CREATED", "QUEUED"]
-    carry_on()
+    resume()
     shown = ask("job", "show", "j")
     assert (shown["state"], shown["attempt"]) == ("DONE", 2)
 
@@ -63,7 +63,7 @@ def test_a_killed_job_is_reset_and_runs_again():
 def test_a_removed_job_frees_its_name_and_keeps_its_history():
     init()
     run("job", "insert", save("name = reco\nauto_remove = yes"))
-    carry_on()
+    resume()
     assert (listed(), listed("--all")) == ([], [("reco", "DONE")])
     run("job", "create", save("name = reco\nqueue = other"))
     assert listed() == [("reco~2", "CREATED")]

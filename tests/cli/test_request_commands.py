@@ -1,15 +1,11 @@
 """`gridfleet request`."""
 
 import json
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
-from support import command
 from support.commands import ask, contents, init, refusal, run
-
-from gridfleet.daemons import DAEMONS
+from support.fleets import Live, live_scenario
 
 SITES = '[[sites]]\nname = "T2_A"\n[[sites]]\nname = "T2_B"\n'
 BY_HAND = SITES + "[daemons.operator]\nassign = false\nreview = false\n"
@@ -27,11 +23,11 @@ def save(document=RERECO, name="r.json"):
     return name
 
 
-def carry_on():
+def resume():
     run("soak", "--resume", "--until", "1000d")
 
 
-def test_a_person_drives_a_submitted_request_to_the_archive():
+def test_an_operator_drives_a_submitted_request_to_the_archive():
     init(BY_HAND)
     submitted = ask("request", "submit", save())
     assert [(r["id"], r["status"]) for r in submitted["requests"]] == [("r", "new")]
@@ -41,7 +37,7 @@ def test_a_person_drives_a_submitted_request_to_the_archive():
     run("soak", "--resume", status=4)
     assert ask("request", "close-out", "r")["status"] == "closed-out"
     assert ask("request", "announce", "r")["status"] == "announced"
-    carry_on()
+    resume()
     shown = ask("request", "show", "r")
     assert (shown["status"], shown["team"], shown["priority"]) == ("normal-archived", "hlt", 7)
     assert shown["tasks"][0] == {"name": "DataProcessing", "nodes": 4, "states": {"DONE": 4}}
@@ -123,7 +119,7 @@ def test_a_later_submission_keeps_its_own_size_of_an_undeclared_dataset():
     init()
     run("request", "submit", save())
     run("request", "submit", save(RERECO | {"TotalInputFiles": 7}))
-    carry_on()
+    resume()
     assert [ask("request", "show", r)["tasks"][0]["nodes"] for r in ("r", "r-2")] == [4, 7]
 
 
@@ -137,26 +133,16 @@ def test_reading_changes_nothing_and_names_are_never_markup():
 
 
 def test_a_live_fleet_takes_up_a_submitted_request():
-    Path("s.toml").write_text(SITES)
-    others = [f"--without={name}" for name in DAEMONS if name != "operator"]
-    up = command("up", "s.toml", "--db", "t.db", "--keep-running", "--speed", 7200, *others)
-    with subprocess.Popen(up, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as fleet:
-
-        def wait_for(condition):
-            deadline = time.monotonic() + 90
-            while not condition():
-                assert fleet.poll() is None and time.monotonic() < deadline
-                time.sleep(0.2)
-
-        try:
-            wait_for(lambda: Path("t.db").exists() and ask("status")["simulated_seconds"] > 0)
-            run("request", "submit", save())
-            wait_for(lambda: ask("request", "show", "r")["status"] == "assigned")
-        finally:
-            fleet.terminate()
+    scenario = live_scenario(SITES, ["operator"])
+    with Live("up", scenario, "--db", "t.db", "--keep-running", "--speed", 7200) as fleet:
+        fleet.says("fleet is up")
+        run("request", "submit", save())
+        fleet.wait_for(
+            lambda: ask("request", "show", "r")["status"] == "assigned", "its assignment"
+        )
 
 
-def test_a_person_releases_a_staging_request():
+def test_an_operator_releases_a_staging_request():
     init(SITES + '[[requests]]\nname = "r"\nstate = "staging"')
     assert ask("request", "release", "r")["status"] == "staged"
 

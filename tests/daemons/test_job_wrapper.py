@@ -1,8 +1,8 @@
 """Every report of DIRAC's job wrapper, for each way that a run can go."""
 
 import pytest
-from support import MINUTE
-from support.job_runs import farm, one_job, reports, select
+from support import MINUTE, query
+from support.job_runs import one_job, reports, soak_jobs
 
 import gridfleet
 
@@ -103,7 +103,7 @@ def named(table):
 
 @pytest.mark.parametrize(("settings", "steps", "minor"), RESCHEDULES, ids=named(RESCHEDULES))
 async def test_a_failing_step_reschedules_three_times_and_then_fails(settings, steps, minor):
-    run = await farm(one_job(runtime="3m"), settings)
+    run = await soak_jobs(one_job(runtime="3m"), settings)
     for attempt, status in enumerate(["Rescheduled"] * 3 + ["Failed"], start=1):
         assert run.reports(attempt) == [
             *from_submitd("Job accepted" if attempt == 1 else "Job Rescheduled"),
@@ -116,37 +116,37 @@ async def test_a_failing_step_reschedules_three_times_and_then_fails(settings, s
 
 @pytest.mark.parametrize(("settings", "steps"), ENDS, ids=named(ENDS))
 async def test_other_runs_end_without_a_reschedule(settings, steps):
-    run = await farm(one_job(), settings)
+    run = await soak_jobs(one_job(), settings)
     assert run.reports() == [*from_submitd("Job accepted"), *from_wrapper(steps)]
     assert run.path("report", "j") == [status for status, *_ in run.reports()]
     assert run.states["job"] == {"DONE" if steps[-1] == DONE else "ERROR": 1}
 
 
 async def test_a_job_without_output_uploads_no_data():
-    run = await farm(one_job(outputs=0))
+    run = await soak_jobs(one_job(outputs=0))
     assert run.reports()[-2:] == from_wrapper([("Completing", "Output Sandbox Uploaded"), DONE])
 
 
 async def test_a_job_without_output_cannot_fail_to_upload_it():
-    run = await farm(one_job(outputs=0), failing("output_data"))
+    run = await soak_jobs(one_job(outputs=0), failing("output_data"))
     assert run.states["job"] == {"DONE": 1}
 
 
 async def test_completed_becomes_done_when_the_failover_requests_finish():
-    run = await farm(one_job(), PENDING | {"grid.wrapper.failover_time": "10m"})
+    run = await soak_jobs(one_job(), PENDING | {"grid.wrapper.failover_time": "10m"})
     assert run.times("job", to="DONE") == run.times("report", to="Completed") == [7 * MINUTE]
     assert run.times("report", to="Done") == [17 * MINUTE]
 
 
 async def test_reschedules_wait_their_delays_and_the_last_repeats():
     settings = {"daemons.job_wrapper.reschedule_delays": ["2m", "5m"]}
-    run = await farm(one_job(), failing("directory") | settings)
+    run = await soak_jobs(one_job(), failing("directory") | settings)
     pairs = zip(run.times("job", to="RETRY"), run.times("job", to="QUEUED")[1:], strict=True)
     assert [queued - failed for failed, queued in pairs] == [2 * MINUTE, 5 * MINUTE, 5 * MINUTE]
 
 
-async def test_each_run_of_a_job_has_its_own_luck():
-    run = await farm(
+async def test_each_run_of_a_job_has_its_own_draws():
+    run = await soak_jobs(
         one_job(count=400, runtime="1m"), {"grid.wrapper.failures.input_data": 0.5}, polled=False
     )
     assert run.states["job"]["ERROR"] == pytest.approx(400 / 2**4, abs=15)  # 3 sigma
@@ -154,7 +154,10 @@ async def test_each_run_of_a_job_has_its_own_luck():
 
 @pytest.mark.parametrize("settings", [{}, failing("directory"), {"grid.condor.hold_rate": 1}])
 async def test_a_local_job_runs_like_any_other_and_reports_nothing(settings):
-    local, remote = await farm(one_job(local=True), settings), await farm(one_job(), settings)
+    local, remote = (
+        await soak_jobs(one_job(local=True), settings),
+        await soak_jobs(one_job(), settings),
+    )
     assert local.rows("job") == remote.rows("job")
     assert local.reports() == local.rows("report") == []
 
@@ -167,7 +170,7 @@ async def test_the_wrapper_being_down_delays_the_reports_but_not_the_payload():
         assert (await fleet.get("report", "j")).state == "Waiting"
         await fleet.cycle("job_wrapper")
         assert (await fleet.get("job", "j")).state == "DONE"
-    prompt = await farm(one_job())
+    prompt = await soak_jobs(one_job())
     assert reports("down.db") == prompt.reports()
-    for query in ("SELECT at FROM diracx_log", "SELECT started, ends FROM condor_run"):
-        assert select("down.db", query) == prompt.sql(query)
+    for statement in ("SELECT at FROM diracx_log", "SELECT started, ends FROM condor_run"):
+        assert query("down.db", statement) == prompt.sql(statement)

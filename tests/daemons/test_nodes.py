@@ -193,3 +193,9 @@ async def test_nodes_that_start_in_a_later_state_run_on_to_their_end(start):
     assert run.path("node", "a/1")[0] == start["state"]
     assert (run.states["node"], run.states["publication"]) == ({"DONE": 2}, {"PUBLISHED": 2})
     assert run.summary.exit_status == 0
+
+
+async def test_a_code_that_is_listed_as_recoverable_is_retried_though_fatal_by_default():
+    work = {"tasks": [{"jobs": 1, "failure_rate": 1, "exit_codes": {"50664": 1}}]}
+    run = await soak(work, {"daemons.post_job.recoverable_exit_codes": [50664]})
+    assert run.states["job"] == {"ERROR": 3}

@@ -11,9 +11,9 @@ from support.requests import (
     assert_stuck,
     is_auxiliary,
     payloads,
-    play,
     reason,
     request,
+    soak_requests,
     when,
 )
 
@@ -43,7 +43,7 @@ LEGAL = {
     "rejected-archived": "",
     "aborted-archived": "",
 }
-BY_A_PERSON = [
+BY_HAND = [
     *("assignment-approved", "assigned", "staged", "force-complete"),
     *("closed-out", "announced", "rejected", "aborted"),
 ]
@@ -71,11 +71,11 @@ def test_the_table_of_transitions_is_wmcores():
 
 
 @pytest.mark.parametrize("status", LEGAL)
-async def test_a_person_can_make_only_legal_moves_and_edits(status):
+async def test_an_operator_can_make_only_legal_moves_and_edits(status):
     edits = [{"priority": 1}, {"site_whitelist": ["T2_XX_Default"]}, {"team": "hlt"}]
-    states, refused = await refusals(status, [{"status": s} for s in BY_A_PERSON] + edits)
-    legal = [target for target in LEGAL[status].split() if target in BY_A_PERSON]
-    for target, state, refusal in zip(BY_A_PERSON, states, refused, strict=False):
+    states, refused = await refusals(status, [{"status": s} for s in BY_HAND] + edits)
+    legal = [target for target in LEGAL[status].split() if target in BY_HAND]
+    for target, state, refusal in zip(BY_HAND, states, refused, strict=False):
         assert (state, refusal is None) == ((target, True) if target in legal else (status, False))
         assert refusal is None or all(choice in refusal for choice in legal)
     assert [refusal is None for refusal in refused[-3:]] == [
@@ -86,7 +86,7 @@ async def test_a_person_can_make_only_legal_moves_and_edits(status):
 
 
 async def test_a_request_walks_the_main_line_and_completes_after_its_cleanup():
-    run = await play(request())
+    run = await soak_requests(request())
     assert run.path("request", "r") == MAIN_LINE
     assert run.path("element", "r/1") == ["Available", "Negotiating", "Acquired", "Running", "Done"]
     chores = [row for row in run.rows("node") if is_auxiliary(row.id)]
@@ -104,7 +104,7 @@ async def test_a_request_runs_on_from_each_of_the_19_statuses():
         "rejected-archived": ["rejected-archived"],
         "failed": ["failed"],
     }
-    run = await play(
+    run = await soak_requests(
         *(request(f"mc-{status}", state=status, jobs_per_element=1) for status in LEGAL),
         *(request(f"re-{status}", state=status, input_dataset=status) for status in LEGAL),
         datasets=[
@@ -142,7 +142,9 @@ def test_a_failed_element_does_not_hold_up_a_request_that_has_run():
 
 
 async def test_a_request_is_running_open_until_its_last_element_runs():
-    run = await play(request(jobs=6, jobs_per_element=2), sites=[{"name": "T2_A", "slots": 1}])
+    run = await soak_requests(
+        request(jobs=6, jobs_per_element=2), sites=[{"name": "T2_A", "slots": 1}]
+    )
     started = run.times("element", to="Running")
     assert when(run, "running-open") < started[1] < started[2]
     assert 0 <= when(run, "running-closed") - started[2] < 10 * MINUTE
@@ -152,7 +154,7 @@ async def test_an_abort_at_any_moment_kills_the_payload_and_runs_only_the_cleanu
     moments = range(3, 81, 3)
     intervals = {"operator": "1m", "reqmgr": "1m", "global_workqueue": "6m"}
     chain = [{"name": "Reco", "events_per_job": 600, "time_per_event": "1s"}]
-    run = await play(
+    run = await soak_requests(
         *(request(f"r{m}", input_dataset=f"d{m}", chain=chain) for m in moments),
         datasets=[{"name": f"d{m}", "files": 1, "events_per_file": 600} for m in moments],
         actions=[act(f"{m}m", "aborted", f"r{m}") for m in moments],
@@ -177,7 +179,7 @@ async def test_an_abort_at_any_moment_kills_the_payload_and_runs_only_the_cleanu
 
 
 async def test_an_abort_frees_the_slots_and_cancels_the_elements_that_wait():
-    run = await play(
+    run = await soak_requests(
         request(jobs=4, jobs_per_element=2, time_per_event="1h"),
         sites=[{"name": "T2_A", "slots": 1}],
         actions=[act("1h", "aborted")],
@@ -189,7 +191,7 @@ async def test_an_abort_frees_the_slots_and_cancels_the_elements_that_wait():
 
 
 async def test_force_complete_keeps_what_was_made_and_the_review_weighs_events():
-    run = await play(
+    run = await soak_requests(
         request(events=6060, events_per_job=6000),  # jobs of 100 minutes and of one
         actions=[act("80m", "force-complete")],
     )
@@ -203,7 +205,7 @@ async def test_force_complete_keeps_what_was_made_and_the_review_weighs_events()
 
 async def test_an_element_cancelled_before_its_second_task_has_made_none_of_that_output():
     """One element has both tasks done. The other has 2 of 3 jobs of its first, and so no second."""
-    run = await play(
+    run = await soak_requests(
         request(jobs=6, jobs_per_element=3, chain=[{"name": "Reco", "time_per_event": "0.01s"}]),
         actions=[
             {"at": "20m", "job": "r/2/Task1/1.1", "command": "kill"},
@@ -217,7 +219,7 @@ async def test_an_element_cancelled_before_its_second_task_has_made_none_of_that
 
 @pytest.mark.parametrize(("threshold", "verdict"), [(0.9, "closed-out"), (0.91, "rejected")])
 async def test_the_review_rejects_output_below_the_threshold(threshold, verdict):
-    run = await play(
+    run = await soak_requests(
         request(jobs=10),
         actions=[{"at": "20m", "job": "r/1/1.1", "command": "kill"}],
         retry={"node": {"max_attempts": 1}},
@@ -227,18 +229,18 @@ async def test_the_review_rejects_output_below_the_threshold(threshold, verdict)
 
 
 async def test_a_request_whose_jobs_all_fail_completes_and_is_rejected():
-    run = await play(request(**FATAL))
+    run = await soak_requests(request(**FATAL))
     assert run.path("request", "r") == [*MAIN_LINE[:9], "rejected", "rejected-archived"]
 
 
 async def test_output_that_dbs_refused_for_good_does_not_pass_the_review():
-    run = await play(request(), grid={"dbs": {"failure_rate": 1}})
+    run = await soak_requests(request(), grid={"dbs": {"failure_rate": 1}})
     assert run.states["publication"] == {"FAILED": 2}
     assert reason(run, "rejected") == "0.0% of its output was made"
 
 
 async def test_close_out_waits_for_publication_and_completed_does_not():
-    run = await play(
+    run = await soak_requests(
         request(),
         actions=[act("2h", "closed-out")],
         overrides={"daemons.dbs_publisher.max_wait": "2h"},
@@ -249,13 +251,13 @@ async def test_close_out_waits_for_publication_and_completed_does_not():
 
 
 async def test_a_request_that_splits_into_nothing_fails_and_rests():
-    run = await play(request(events=0))
+    run = await soak_requests(request(events=0))
     assert run.path("request", "r") == [*MAIN_LINE[:5], "failed"]
     assert run.summary.finished
 
 
 async def test_a_failed_request_can_be_assigned_anew_and_then_rejected():
-    run = await play(
+    run = await soak_requests(
         request(),
         actions=[act("1h", "assigned"), act("2h", "rejected")],
         overrides={"daemons.agent.failure_rate": 1},
@@ -266,28 +268,30 @@ async def test_a_failed_request_can_be_assigned_anew_and_then_rejected():
 
 
 async def test_a_reassigned_request_is_judged_by_its_new_attempt():
-    run = await play(
+    run = await soak_requests(
         request(state="failed", team="nobody"), actions=[act("10m", "assigned", team="mc")]
     )
     assert run.path("request", "r") == ["failed", *MAIN_LINE[2:]]
     assert reason(run, "closed-out") == "100.0% of its output was made"
 
 
-async def test_with_the_operator_switched_off_a_person_drives():
+async def test_with_the_operator_switched_off_a_request_is_driven_by_hand():
     steps = {"assignment-approved": 1, "assigned": 2, "closed-out": 4, "announced": 5}
     actions = [act(f"{hour}h", status) for status, hour in steps.items()]
-    run = await play(request(), actions=actions, overrides=HANDS_OFF)
+    run = await soak_requests(request(), actions=actions, overrides=HANDS_OFF)
     assert run.path("request", "r") == MAIN_LINE
     assert {status: when(run, status) / HOUR for status in steps} == steps
 
 
 @pytest.mark.parametrize(("switch", "status"), [("assign", "new"), ("review", "completed")])
 async def test_a_request_that_nobody_drives_is_left_unfinished(switch, status):
-    assert_stuck(await play(request(), overrides={f"daemons.operator.{switch}": False}), status)
+    assert_stuck(
+        await soak_requests(request(), overrides={f"daemons.operator.{switch}": False}), status
+    )
 
 
 async def test_each_of_the_operators_steps_takes_its_delay():
-    run = await play(request(), overrides={"daemons.operator.delay": "30m"})
+    run = await soak_requests(request(), overrides={"daemons.operator.delay": "30m"})
     for status in ("assignment-approved", "assigned", "closed-out", "announced"):
         before = MAIN_LINE[MAIN_LINE.index(status) - 1]
         assert when(run, status) - when(run, before) == 30 * MINUTE
@@ -302,7 +306,7 @@ async def test_the_cleaner_archives_at_its_first_cycle_after_48_hours():
 
 
 async def test_a_resubmission_waits_for_its_original_and_reruns_the_failed_nodes():
-    run = await play(
+    run = await soak_requests(
         request(jobs=4, publish=False),
         {"name": "acdc", "resubmits": "r"},
         actions=[{"at": "20m", "job": f"r/1/{n}.1", "command": "kill"} for n in (1, 3)],
@@ -316,7 +320,7 @@ async def test_a_resubmission_waits_for_its_original_and_reruns_the_failed_nodes
 
 async def test_a_resubmission_reruns_from_the_failed_task_down():
     step = {"splitting": "FileBased", "time_per_event": "1s"}
-    run = await play(
+    run = await soak_requests(
         request(chain=[{"name": "Digi", **step}, {"name": "Reco", **step}]),
         {"name": "acdc", "resubmits": "r", "initial_task": "Digi"},
         {"name": "idle", "resubmits": "r", "initial_task": "Task1"},

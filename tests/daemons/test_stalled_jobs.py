@@ -1,7 +1,7 @@
 """Heartbeats, and what the stalled job agent makes of their absence."""
 
 from support import HOUR, MINUTE
-from support.job_runs import farm, one_job, outage, site
+from support.job_runs import one_job, outage, site, soak_jobs
 
 import gridfleet
 
@@ -14,13 +14,13 @@ SLOW_POLLS = {
 
 
 async def test_a_long_job_never_stalls_and_stores_no_row_per_heartbeat():
-    short, long = await farm(one_job()), await farm(one_job(runtime="3d"), polled=False)
+    short, long = await soak_jobs(one_job()), await soak_jobs(one_job(runtime="3d"), polled=False)
     assert long.reports() == short.reports()
     assert len(long.history) == len(short.history)
 
 
 async def test_a_silent_job_is_stalled_then_failed_and_gives_up_its_slot():
-    run = await farm(one_job() | site(1), FROZEN | SLOW_POLLS)
+    run = await soak_jobs(one_job() | site(1), FROZEN | SLOW_POLLS)
     # The hourly agent's first looks after 4500 s and after 11700 s.
     assert run.times("report", to="Stalled") == [2 * HOUR]
     assert run.times("report", to="Failed") == [4 * HOUR]
@@ -34,7 +34,7 @@ async def test_a_silent_job_is_stalled_then_failed_and_gives_up_its_slot():
 
 async def test_the_thresholds_count_from_the_last_heartbeat():
     settings = {"daemons.stalled_job_agent.interval": "1m", "grid.wrapper.heartbeat": "10m"}
-    run = await farm(one_job(runtime="10h"), FROZEN | settings, polled=False)
+    run = await soak_jobs(one_job(runtime="10h"), FROZEN | settings, polled=False)
     ((froze,),) = run.sql("SELECT silent_from / 1000 FROM condor_run")
     beat = froze - froze % (10 * MINUTE)
     assert beat > 0
@@ -44,7 +44,7 @@ async def test_the_thresholds_count_from_the_last_heartbeat():
 
 async def test_a_heartbeat_revives_a_stalled_job():
     settings = {"grid.condor.stall_duration": "150m", "grid.wrapper.export_time": "1m"}
-    run = await farm(one_job(runtime="10h"), FROZEN | settings, polled=False)
+    run = await soak_jobs(one_job(runtime="10h"), FROZEN | settings, polled=False)
     statuses = [(status, source) for status, _, _, source in run.reports()]
     stalled = statuses.index(("Stalled", "StalledJobAgent"))
     assert statuses[stalled + 1] == ("Running", "Heartbeat")
@@ -52,7 +52,7 @@ async def test_a_heartbeat_revives_a_stalled_job():
 
 
 async def test_a_stalled_job_that_finishes_before_the_next_look_is_done():
-    run = await farm(one_job(), FROZEN | SLOW_POLLS | {"grid.condor.stall_duration": "130m"})
+    run = await soak_jobs(one_job(), FROZEN | SLOW_POLLS | {"grid.condor.stall_duration": "130m"})
     path = run.path("report", "j")
     assert (path[path.index("Stalled") + 1], path[-1]) == ("Completing", "Done")
 
@@ -67,7 +67,9 @@ async def test_a_frozen_run_that_dies_in_an_outage_is_not_revived():
 
 
 async def test_an_outage_of_diracx_stalls_no_healthy_job():
-    run = await farm(one_job(runtime="8h") | outage("diracx", "10m", "6h", "fail"), polled=False)
+    run = await soak_jobs(
+        one_job(runtime="8h") | outage("diracx", "10m", "6h", "fail"), polled=False
+    )
     assert run.rows("report", to="Stalled") == []
     assert run.states["report"] == {"Done": 1}
 

@@ -86,7 +86,7 @@ async def test_the_failed_share_is_the_rate_to_the_power_of_the_attempts(rate, a
     assert run.metrics["transfer.FAILED.share"] == pytest.approx(expected, abs=4 * error)
 
 
-async def test_two_policies_meet_the_same_luck():
+async def test_two_policies_get_the_same_draws():
     async def failed_first(cooloff):
         run = await soak(
             many(200), {"grid.fts.failure_rate": 0.4, "retry.transfer.cooloff": cooloff}
@@ -211,3 +211,14 @@ async def test_a_transfer_that_starts_acquired_is_already_in_fts():
         await fleet.cycle("fts_monitor")
         (done,) = await fleet.cycle("reporter")
     assert (done.id, done.to_state) == ("t", "DONE")
+
+
+async def test_a_transfer_that_starts_acquired_has_been_copying_for_its_age():
+    work = {"transfers": [{"state": "ACQUIRED", "age": "5h"}]}
+    run = await soak(work, {"grid.fts.duration": "5h30m"})
+    assert run.times("transfer", to="DONE") == [HOUR / 2]
+
+
+async def test_a_file_that_need_not_wait_does_not_expire():
+    run = await soak({"transfers": [{"name": "t"}]}, {"grid.fts.queue_timeout": "0s"})
+    assert run.states["transfer"] == {"DONE": 1}

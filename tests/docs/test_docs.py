@@ -3,12 +3,14 @@
 import json
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support import ROOT
+from support.commands import run
 
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.expectations import Metric
@@ -115,3 +117,30 @@ def test_the_metrics_that_the_soak_page_shows_exist():
 
 def test_the_model_page_names_every_daemon():
     assert [name for name in DAEMONS if name not in read(DOCS / "model.md")] == []
+
+
+GUIDES = [page for page in PAGES[1:] if "```console\n$ gridfleet" in read(page)]
+
+
+def pattern(shown):
+    """Three dots stand for anything, and columns may be wider."""
+    return ".*".join(r"\s+".join(map(re.escape, part.split())) for part in shown.split("..."))
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_each_command_of_the_guide_prints_what_it_shows(page, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    Path("examples").symlink_to(ROOT / "examples")
+    commands = 0
+    for kind, text in FENCE.findall(read(page)):
+        if kind != "console":
+            Path(text.partition("\n")[0].removeprefix("# ")).write_text(text, encoding="utf-8")
+            continue
+        for session in text.split("$ gridfleet ")[1:]:
+            command, *shown = session.splitlines()
+            refused = any(line.startswith("gridfleet:") for line in shown)
+            result = run(*shlex.split(command), status=2 if refused else (0, 3, 4), db=None)
+            for line in shown:
+                assert re.search(pattern(line), result.output), f"{line}\n{result.output}"
+            commands += 1
+    assert commands > 1

@@ -2,7 +2,7 @@
 
 import pytest
 from support import HOUR, MINUTE, ROOT, Run, scenario
-from support.commands import ask, contents, init, run
+from support.commands import ask, contents, init, refusal, run
 
 from gridfleet.analysis import history
 from gridfleet.analysis.invariants import verify
@@ -268,3 +268,21 @@ def test_set_changes_nothing_unless_it_can_change_everything(bad):
     before = contents()
     assert bad.partition("=")[0] in run("set", "retry.node.cooloff=1h", bad, status=2).stderr
     assert contents() == before
+
+
+LATER = {
+    "request": '[[requests]]\nat = "1d"',
+    "stream of chains": '[[requests]]\nrate = "1/d"\ncount = 2\nchain = [{ name = "b" }]',
+    "recovery": '[[requests]]\nname = "a"\n[[requests]]\nresubmits = "a"\nat = "1d"',
+}
+
+
+@pytest.mark.parametrize("work", LATER)
+def test_a_setting_changes_while_a_request_is_still_to_arrive(work):
+    init(LATER[work])
+    assert ask("set", "retry.transfer.cooloff=30m")["changes"][0]["value"] == "30m"
+
+
+def test_a_limit_below_the_attempt_that_later_work_starts_on_is_refused():
+    init('[[tasks]]\nat = "1d"\nattempt = 3')
+    assert "needs 3 attempts" in refusal("set", "retry.node.max_attempts=2")

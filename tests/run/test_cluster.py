@@ -12,8 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from support.commands import run
 from support.fleets import Live, wait_for
-from support.sweeps import COOLOFF, ONE_FILE, gridfleet, swept
+from support.sweeps import COOLOFF, ONE_FILE, swept
 
 from gridfleet.common.errors import BadInput
 from gridfleet.run.workers import execute, open_pool, pack, unpack
@@ -106,8 +107,8 @@ def test_a_sweep_that_loses_a_worker_gives_the_same_results_as_at_home(cluster):
 
 def test_chaos_gives_the_same_report_as_at_home(cluster):
     asked = ("chaos", "in/s.toml", "--plugin", "in/p.py", "--seeds", 2, "--json")
-    home = json.loads(gridfleet(*asked).stdout)
-    away = json.loads(gridfleet(*asked, "--scheduler", cluster[0]).stdout)
+    home = json.loads(run(*asked, db=None).stdout)
+    away = json.loads(run(*asked, "--scheduler", cluster[0], db=None).stdout)
     assert away == home | {"wall_seconds": away["wall_seconds"], "seeds": 2}
 
 

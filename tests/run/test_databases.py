@@ -1,20 +1,16 @@
-"""Bad databases and brokers get a clear message, and no file is harmed or left half made."""
+"""A bad database gets a clear message, and no file is harmed or left half made."""
 
 import json
 import resource
-import socket
 import sqlite3
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import cli, cli_json
-from support.fleets import closed_port, refused, value
+from support import value
+from support.commands import ask, refusal, run, run_in_subprocess
 
 import gridfleet
-from gridfleet.common import mqtt
-from gridfleet.common.errors import BadInput
-from gridfleet.common.mqtt import Broker
 from gridfleet.common.store import schema
 from gridfleet.common.store.migrations import RUN
 
@@ -71,7 +67,7 @@ def test_a_file_that_cannot_be_used_is_named_and_left_as_it_is(spoil, message):
     spoil()
     before = files()
     for command in OPENERS:
-        said = refused(*command, "--db", DB)
+        said = refusal(*command, "--db", DB)
         assert said.startswith("gridfleet: a.db: ")
         assert message in said
     assert files() == before
@@ -81,10 +77,10 @@ def test_a_file_that_cannot_be_used_is_named_and_left_as_it_is(spoil, message):
 def test_nothing_is_overwritten_without_force():
     before = files()
     for command in ("init", "soak", "up"):
-        assert "a.db: exists; add --force" in refused(command, "--db", DB)
-    assert "sead" in refused("init", "--db", DB, "--force", "--set", "sead=2")
+        assert "a.db: exists; add --force" in refusal(command, "--db", DB)
+    assert "sead" in refusal("init", "--db", DB, "--force", "--set", "sead=2")
     assert files() == before
-    assert cli_json("init", "--db", DB, "--force", "--seed", 7)["seed"] == 7
+    assert ask("init", "--db", DB, "--force", "--seed", 7)["seed"] == 7
     assert list(files()) == [DB]
 
 
@@ -94,7 +90,7 @@ def test_force_replaces_nothing_but_a_gridfleet_database(make):
     make()
     before = files()
     for command in ("init", "soak", "up"):
-        assert "a.db: is not a gridfleet database" in refused(command, "--db", DB, "--force")
+        assert "a.db: is not a gridfleet database" in refusal(command, "--db", DB, "--force")
     assert files() == before
 
 
@@ -107,24 +103,26 @@ def test_force_keeps_the_old_file_if_the_disk_fills_as_the_new_one_is_closed():
         'grid.fts.samples = "m.csv"\nsites = [{name = "A"}, {name = "B"}]\n'
         'transfers = [{source = "A", destination = "B", count = 5000}]'
     )
-    cli("init", "s.toml", "--db", "whole.db")
+    run("init", "s.toml", "--db", "whole.db")
     limit, before = Path("whole.db").stat().st_size - 4096, files()
 
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    done = cli("init", "s.toml", "--db", DB, "--force", status=1, preexec_fn=fill_the_disk)
+    done = run_in_subprocess(
+        "init", "s.toml", "--db", DB, "--force", status=1, preexec_fn=fill_the_disk
+    )
     assert "no database was made" in done.stderr
     assert files() == before
 
 
 def test_readers_take_the_latest_run_and_writers_must_name_one():
-    assert "no database under runs/" in refused("status")
+    assert "no database under runs/" in refusal("status", db=None)
     for seed in (1, 2):
-        cli("init", "--seed", seed)
-    assert cli_json("status")["seed"] == 2
-    assert "--db" in refused("daemon", "reporter", "--once")
-    assert "--resume needs --db" in refused("up", "--resume")
+        run("init", "--seed", seed, db=None)
+    assert ask("status", db=None)["seed"] == 2
+    assert "--db" in refusal("daemon", "reporter", "--once", db=None)
+    assert "--resume needs --db" in refusal("up", "--resume", db=None)
 
 
 @pytest.mark.parametrize(
@@ -140,30 +138,8 @@ def test_readers_take_the_latest_run_and_writers_must_name_one():
     ],
 )
 def test_a_refused_launch_makes_no_database(arguments, message):
-    assert message in refused("up", *arguments)
+    assert message in refusal("up", *arguments, db=None)
     assert not files()
-
-
-def test_an_unreachable_broker_is_named_before_any_database_is_made():
-    url = f"mqtt://127.0.0.1:{closed_port()}"
-    assert f"cannot reach the MQTT broker at {url}" in cli("up", "--broker", url, status=2).stderr
-    assert not files()
-
-
-@pytest.mark.usefixtures("_made")
-def test_a_server_that_does_not_answer_is_no_broker(monkeypatch):
-    monkeypatch.setattr(mqtt, "_TIMEOUT", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        url = f"mqtt://127.0.0.1:{mute.getsockname()[1]}"
-        said = refused("daemon", "reporter", "--db", DB, "--advance", "1h", "--broker", url)
-    assert "cannot reach the MQTT broker" in said
-    assert value(DB, "SELECT seen FROM clock") == 0
-
-
-@pytest.mark.parametrize("url", ["", "mqtt://", "mqtt://:b@c", "mqtt://a:0", "mqtt://a:70000"])
-def test_a_broker_needs_a_host_and_a_real_port(url):
-    with pytest.raises(BadInput, match="mqtt://HOST:PORT"):
-        Broker.parse(url)
 
 
 @pytest.mark.parametrize(
@@ -172,15 +148,14 @@ def test_a_broker_needs_a_host_and_a_real_port(url):
 )
 def test_a_database_that_does_not_fit_is_not_left_half_made(monkeypatch, limit, status, message):
     monkeypatch.setenv("GRIDFLEET_MAX_DB_SIZE", limit)
-    assert message in refused("init", "--db", DB, status=status)
+    assert message in refusal("init", "--db", DB, status=status)
     assert not files()
 
 
 @pytest.mark.usefixtures("_made")
 def test_a_database_that_stays_locked_stops_a_soak_with_a_message(monkeypatch):
     monkeypatch.setattr(schema, "BUSY_TIMEOUT", 0.05)
-    monkeypatch.setattr("gridfleet.cli.soak.stop_on_signal", lambda _: nullcontext())
     with closing(sqlite3.connect(DB)) as intruder:
         intruder.execute("BEGIN IMMEDIATE")
-        said = refused("soak", "--resume", "--db", DB, status=1)
+        said = refusal("soak", "--resume", "--db", DB, status=1)
     assert "a.db: locked by another program" in said

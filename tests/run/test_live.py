@@ -5,8 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import HOUR, cli, cli_json, soak
-from support.fleets import ASO, STAGE_OUT, Live, mosquitto, query, value, wait_for, write_scenario
+from support import HOUR, query, soak, value
+from support.commands import ask, refusal
+from support.fleets import ASO, STAGE_OUT, Live, live_scenario, mosquitto, wait_for
 
 from gridfleet.analysis.health import ComponentHealth
 from gridfleet.daemons import DAEMONS, SERVICES
@@ -52,7 +53,7 @@ async def test_the_whole_fleet_starts_together_and_ends_where_a_soak_does():
     assert expected.states["request"] == {"normal-archived": 1}
     assert expected.rows("transfer", to="RETRY")
 
-    with Live("up", write_scenario(PIPELINE, DAEMONS), "--json") as fleet:
+    with Live("up", live_scenario(PIPELINE, DAEMONS), "--json") as fleet:
         fleet.says(f"starting {len(DAEMONS)} daemons")
         (db,) = Path("runs").glob("*.db")
         state = "SELECT speed, (SELECT count(*) FROM member WHERE beat) FROM clock"
@@ -75,7 +76,7 @@ async def test_the_whole_fleet_starts_together_and_ends_where_a_soak_does():
 
 
 async def test_two_fleets_share_a_mosquitto_and_log_json():
-    scenario = write_scenario(STAGE_OUT)
+    scenario = live_scenario(STAGE_OUT)
     options = "--json", "--log-format", "json", "--log-level", "info", "--broker"
     with (
         mosquitto() as url,
@@ -99,22 +100,22 @@ async def test_two_fleets_share_a_mosquitto_and_log_json():
     (notice,) = (each for each in second["notices"] if "keep up" in each)
     assert "cannot keep up with --speed 1000000" in notice
     assert notice in hasty.log
-    assert cli_json("status", "--db", second["db"])["notices"] == second["notices"]
+    assert ask("status", "--db", second["db"])["notices"] == second["notices"]
     assert second["simulated_seconds"] == value(second["db"], "SELECT max(time) FROM history")
 
 
 def test_ctrl_c_leaves_a_summary_and_a_run_that_resumes_with_an_outside_daemon():
-    scenario = write_scenario(COOLING, ["retry_manager"])
+    scenario = live_scenario(COOLING, ["retry_manager"])
     once = "daemon", "retry_manager", "--db", "a.db"
     with Live("up", scenario, "--db", "a.db", "--speed", 10) as fleet:
         fleet.says("cooling off: 1 transfer")
-        assert cli_json("status", "--db", "a.db")["end"] == "running"
-        for refused in (
+        assert ask("status", "--db", "a.db")["end"] == "running"
+        for command in (
             (*once, "--once", "--advance", "2h"),
             ("up", "--resume", "--db", "a.db"),
             ("init", "--force", "--db", "a.db"),
         ):
-            assert "the clock is running under `gridfleet up`" in cli(*refused, status=2).stderr
+            assert "the clock is running under `gridfleet up`" in refusal(*command)
         fleet.send(signal.SIGINT)
         fleet.ends(4)
     assert fleet.output.startswith("Unfinished: stopped")
@@ -136,8 +137,8 @@ def test_ctrl_c_leaves_a_summary_and_a_run_that_resumes_with_an_outside_daemon()
 
 
 def test_a_run_ends_when_it_is_stuck_or_at_a_limit_unless_told_to_keep_running():
-    scenario = write_scenario(f"speed = 7200\nbus.enabled = false\n{COOLING}", ["retry_manager"])
-    nothing = write_scenario("bus.enabled = false", [], "nothing.toml")
+    scenario = live_scenario(f"speed = 7200\nbus.enabled = false\n{COOLING}", ["retry_manager"])
+    nothing = live_scenario("bus.enabled = false", [], "nothing.toml")
     with (
         Live("up", scenario, "--json") as stuck,
         Live("up", scenario, "--json", "--until", "119m") as limited,
@@ -154,7 +155,7 @@ def test_a_run_ends_when_it_is_stuck_or_at_a_limit_unless_told_to_keep_running()
 
 
 def test_nothing_outlives_a_killed_supervisor():
-    with Live("up", write_scenario(COOLING, ["retry_manager"]), "--speed", 1) as fleet:
+    with Live("up", live_scenario(COOLING, ["retry_manager"]), "--speed", 1) as fleet:
         fleet.says("fleet is up")
         assert len(fleet.survivors()) == 3
         fleet.send(signal.SIGKILL)

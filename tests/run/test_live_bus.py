@@ -1,4 +1,4 @@
-"""Live members in this process, against a real Mosquitto: what wakes them, what they survive."""
+"""Live components in this process, against a real Mosquitto: what wakes them, what they survive."""
 
 import asyncio
 import sqlite3
@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 from structlog.testing import capture_logs
-from support import soak
-from support.fleets import STAGE_OUT, closed_port, mosquitto, running, until, value
+from support import soak, value
+from support.fleets import STAGE_OUT, closed_port, mosquitto, running, until
 
 from gridfleet.analysis.verdict import finished
 from gridfleet.common import live_timer, mqtt

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import cli, cli_json, soak
-from support.fleets import ASO, STAGE_OUT, Live, query, value, wait_for, write_scenario
+from support import query, soak, value
+from support.commands import ask, run, run_in_subprocess
+from support.fleets import ASO, STAGE_OUT, Live, live_scenario, wait_for
 
 from gridfleet.common.errors import RunFailed
 from gridfleet.common.logs import Logging
@@ -31,7 +32,11 @@ def assert_same_outcome(summary, expected):
     assert summary["states"] == expected.states
     assert summary["attempts"] == expected.summary.attempts
     assert summary["transitions"] == expected.summary.transitions
-    cli("verify", "--db", summary["db"])
+    run("verify", "--db", summary["db"])
+
+
+def resumed_soak():
+    return json.loads(run_in_subprocess("soak", "--resume", "--db", "a.db", "--json").stdout)
 
 
 def progress(db="a.db"):
@@ -39,18 +44,18 @@ def progress(db="a.db"):
 
 
 async def test_sigkill_of_daemons_the_broker_and_the_whole_fleet_loses_nothing():
-    expected, chance = await soak(STREAM), random.Random(1)
+    expected, draw = await soak(STREAM), random.Random(1)
 
     def until_a_random_moment(fleet):
-        goal = min(progress() + chance.randrange(1, 20), expected.summary.transitions)
+        goal = min(progress() + draw.randrange(1, 20), expected.summary.transitions)
         fleet.wait_for(lambda: progress() >= goal, "progress")
-        time.sleep(chance.uniform(0, 0.1))
+        time.sleep(draw.uniform(0, 0.1))
 
     options = "--db", "a.db", "--json", "--log-format", "json"
-    with Live("up", write_scenario(STREAM), *options, "--keep-running", "--speed", 900) as fleet:
+    with Live("up", live_scenario(STREAM), *options, "--keep-running", "--speed", 900) as fleet:
         fleet.says("fleet is up")
         victims = ["broker", "grid", *ASO]
-        for name in chance.sample(victims, len(victims)):
+        for name in draw.sample(victims, len(victims)):
             until_a_random_moment(fleet)
             fleet.children()[name].kill()
         restarts = "SELECT sum(restarts) FROM member"
@@ -79,13 +84,13 @@ async def test_sigkill_of_daemons_the_broker_and_the_whole_fleet_loses_nothing()
 
 async def test_a_fleet_sits_out_a_locked_database_and_ignores_junk_on_its_topics():
     expected = await soak(STAGE_OUT)
-    with Live("up", write_scenario(STAGE_OUT), "--db", "a.db", "--json", "--keep-running") as fleet:
+    with Live("up", live_scenario(STAGE_OUT), "--db", "a.db", "--json", "--keep-running") as fleet:
         fleet.says("fleet is up")
         with closing(sqlite3.connect("a.db", timeout=60)) as intruder:
             intruder.execute("BEGIN IMMEDIATE")
             fleet.says("the database is locked")
             rests_at = value("a.db", "SELECT seen FROM clock") / 1000
-            assert cli_json("status", "--db", "a.db")["simulated_seconds"] == rests_at
+            assert ask("status", "--db", "a.db")["simulated_seconds"] == rests_at
         fleet.says("the database is free again")
 
         with open_run(Path("a.db")) as run_db:
@@ -96,7 +101,7 @@ async def test_a_fleet_sits_out_a_locked_database_and_ignores_junk_on_its_topics
                     await client.publish(f"gridfleet/{run}/{topic}", junk, qos=1, timeout=60)
 
         fleet.wait_for(lambda: progress() >= expected.summary.transitions, "the end")
-        fleet.wait_for(lambda: cli_json("status", "--db", "a.db")["finished"], "the end")
+        fleet.wait_for(lambda: ask("status", "--db", "a.db")["finished"], "the end")
         fleet.send(signal.SIGINT)
         summary = fleet.summary()
     assert summary["metrics"]["daemon.restarts"] == 0
@@ -107,18 +112,18 @@ async def test_a_fleet_sits_out_a_locked_database_and_ignores_junk_on_its_topics
 async def test_a_run_that_is_out_of_space_says_so_and_can_be_resumed(mode):
     text = STREAM.replace("speed = 3600", "speed = 14400")
     expected = await soak(text)
-    cli("init", write_scenario(text), "--db", "a.db")
+    run("init", live_scenario(text), "--db", "a.db")
     limit = {"GRIDFLEET_MAX_DB_SIZE": f"{Path('a.db').stat().st_size + 40_000}B"}
-    with Live(mode, "--resume", "--db", "a.db", env=limit) as run:
-        run.wait_for(lambda: run.children() is None or "out of space" in run.log, "the message")
-        run.ends(1)
-    assert "Traceback" not in run.log
-    assert "gridfleet: " in run.log.splitlines()[-1]
-    assert "a.db: out of space" in run.log.splitlines()[-1]
+    with Live(mode, "--resume", "--db", "a.db", env=limit) as live:
+        live.wait_for(lambda: live.children() is None or "out of space" in live.log, "the message")
+        live.ends(1)
+    assert "Traceback" not in live.log
+    assert "gridfleet: " in live.log.splitlines()[-1]
+    assert "a.db: out of space" in live.log.splitlines()[-1]
     assert query("a.db", "PRAGMA integrity_check") == [("ok",)]
     assert progress() < expected.summary.transitions
 
-    summary = cli_json("soak", "--resume", "--db", "a.db")
+    summary = resumed_soak()
     assert_same_outcome(summary, expected)
     if mode == "soak":  # so the clock did not run on over what was lost
         assert summary["digest"] == expected.summary.digest
@@ -128,11 +133,13 @@ async def test_a_soak_whose_commit_fails_resumes_to_the_same_history():
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    cli("init", write_scenario(STREAM), "--db", "a.db")
-    failure = cli("soak", "--resume", "--db", "a.db", status=1, preexec_fn=small_disk).stderr
+    run("init", live_scenario(STREAM), "--db", "a.db")
+    failure = run_in_subprocess(
+        "soak", "--resume", "--db", "a.db", status=1, preexec_fn=small_disk
+    ).stderr
     assert failure.startswith("gridfleet: a.db: ")
     assert "--resume" in failure
-    summary = cli_json("soak", "--resume", "--db", "a.db")
+    summary = resumed_soak()
     assert summary["digest"] == (await soak(STREAM)).summary.digest
 
 

@@ -27,11 +27,6 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can start another user's process")
 
 
-@pytest.fixture(autouse=True)
-def _no_token(monkeypatch):
-    monkeypatch.delenv("GRIDFLEET_TOKEN", raising=False)
-
-
 @pytest.fixture(params=["127.0.0.1", "127.0.0.2", "::1"])
 def host(request):
     try:

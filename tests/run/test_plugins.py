@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import HOUR, MINUTE, ROOT, Run, scenario
-from support.commands import ask, contents, run
-from support.fleets import Live, query, write_scenario
+from support import HOUR, MINUTE, ROOT, query, scenario, soak
+from support.commands import ask, contents, init, run
+from support.fleets import Live, live_scenario
 
 import gridfleet
 from gridfleet import plugin
@@ -47,20 +47,9 @@ def curve(formula):
     return write(f"@backoff('mine')\ndef f(attempt, cooloff, reason, draw): return {formula}\n")
 
 
-async def soak(source, *plugins, **overrides):
-    changes = {key.replace("__", "."): value for key, value in overrides.items()}
-    async with gridfleet.load(scenario(source), overrides=changes, plugins=plugins) as fleet:
-        return Run(await fleet.soak(), await fleet.history())
-
-
 def waits(result, id="file"):
     began, ended = result.times("transfer", id, "RETRY"), result.times("transfer", id, "NEW")
     return [end - start for start, end in zip(began, ended[-len(began) :], strict=True)]
-
-
-def start(source, *arguments):
-    Path("s.toml").write_text(source)
-    run("init", "s.toml", *arguments)
 
 
 def test_the_examples_import_only_public_names_and_the_guide_lists_them_all():
@@ -75,7 +64,7 @@ def test_the_examples_import_only_public_names_and_the_guide_lists_them_all():
 
 async def test_a_reporter_made_of_the_public_operations_has_the_history_of_the_built_in_one():
     source = FLAKY + 'tasks = [{ jobs = 4, runtime = "10m" }]'
-    assert (await soak(source, LOSSY)).summary.digest == (await soak(source)).summary.digest
+    assert (await soak(source, plugins=LOSSY)).summary.digest == (await soak(source)).summary.digest
 
 
 @pytest.mark.parametrize(
@@ -88,16 +77,16 @@ async def test_a_reporter_made_of_the_public_operations_has_the_history_of_the_b
 )
 async def test_the_example_reporter_retries_by_its_own_classes(error, reason, expected):
     by_class = [{"error": "[space]", "cooloff": "6h"}]
-    errors = {"grid__fts__errors": {error: 1}, "retry__transfer__overrides": by_class}
-    result = await soak(HOPELESS, CLASSES, **errors)
+    errors = {"grid.fts.errors": {error: 1}, "retry.transfer.overrides": by_class}
+    result = await soak(HOPELESS, errors, plugins=CLASSES)
     assert result.reasons("transfer", "FAILED") == {reason: 1}
     assert (waits(result) if result.rows("transfer", to="RETRY") else None) == expected
     assert result.summary.violations == []
 
 
 async def test_a_replacement_has_its_own_settings_and_says_which_of_the_originals_it_lacks():
-    own = {"daemons__reporter__permanent_classes": "network,other"}
-    result = await soak(HOPELESS, CLASSES, daemons__reporter__retry_timeouts=True, **own)
+    own = {"daemons.reporter.permanent_classes": "network,other"}
+    result = await soak(HOPELESS, own | {"daemons.reporter.retry_timeouts": True}, plugins=CLASSES)
     assert result.path("transfer", "file") == ["NEW", "ACQUIRED", "FAILED"]
     notice = "daemons.reporter.retry_timeouts has no effect: error_classes.py has no such setting."
     assert notice in result.summary.notices
@@ -113,26 +102,29 @@ def test_a_replacement_keeps_the_originals_interval_unless_it_declares_one():
 
 
 async def test_the_breaker_holds_only_the_failing_destination_until_after_its_last_failure():
-    result = await soak(OUTAGE, BREAKER)
+    result = await soak(OUTAGE, plugins=BREAKER)
     assert waits(result, "a/1") == [4 * HOUR]  # the second five fail at 1h, and the hold is 3h
     assert waits(result, "b/1") == [2 * HOUR]  # four are too few
     assert (result.states["transfer"], result.summary.violations) == ({"DONE": 14}, [])
-    assert (await soak(OUTAGE, BREAKER, bus__enabled=False)).summary.digest == result.summary.digest
+    polled = await soak(OUTAGE, {"bus.enabled": False}, plugins=BREAKER)
+    assert polled.summary.digest == result.summary.digest
 
 
 async def test_an_added_daemon_can_be_disabled_and_struck_by_faults():
     plain = (await soak(OUTAGE)).summary.digest
-    assert (await soak(OUTAGE, BREAKER, daemons__breaker__enabled=False)).summary.digest == plain
+    disabled = await soak(OUTAGE, {"daemons.breaker.enabled": False}, plugins=BREAKER)
+    assert disabled.summary.digest == plain
     down = OUTAGE.replace(
         "faults = [", 'faults = [{ kind = "down", target = "breaker", duration = "1d" }, '
     )
-    assert (await soak(down, BREAKER)).summary.digest == plain
+    assert (await soak(down, plugins=BREAKER)).summary.digest == plain
 
 
 async def test_a_backoff_gets_the_attempt_the_cooloff_and_the_reason_and_is_capped():
     file = curve("cooloff * attempt * (3 if reason == 'boom' else 1)")
     policy = {"backoff": "Mine", "cooloff": "10m", "cap": "70m", "max_attempts": 4}
-    result = await soak(HOPELESS, file, grid__fts__errors={"boom": 1}, retry__transfer=policy)
+    changes = {"grid.fts.errors": {"boom": 1}, "retry.transfer": policy}
+    result = await soak(HOPELESS, changes, plugins=file)
     assert waits(result) == [30 * MINUTE, 60 * MINUTE, 70 * MINUTE]
     assert result.summary.violations == []
 
@@ -143,7 +135,7 @@ async def test_a_backoffs_draw_is_even_and_follows_the_seed():
     retry.transfer = { backoff = "full-jitter", cooloff = "1h", max_attempts = 2 }
     expect = ["transfer.cooloff.mean < 1h"]
     """
-    first, again, other = [await soak(source, JITTER, seed=seed) for seed in (1, 1, 2)]
+    first, again, other = [await soak(source, {"seed": seed}, plugins=JITTER) for seed in (1, 1, 2)]
     assert first.summary.digest == again.summary.digest != other.summary.digest
     # Half an hour and half a poll; an even draw over an hour has a sigma of 17.3m.
     mean = first.metrics["transfer.cooloff.mean"]
@@ -154,7 +146,7 @@ async def test_a_backoffs_draw_is_even_and_follows_the_seed():
 def test_a_reader_without_the_plugin_knows_when_its_backoff_was_cut_short(work):
     source = HOPELESS.replace('"file"', f'"file"{work}') + 'retry.transfer.backoff = "mine"\n'
     file = curve("cooloff * 5")
-    start(source + "daemons.asynch_transfer.pick_up_retry = true", "--plugin", file)
+    init(source + "daemons.asynch_transfer.pick_up_retry = true", "--plugin", file)
     run("soak", "--resume", "--plugin", file, status=3)
     Path(file).unlink()
     verdict = ask("verify", status=3)
@@ -165,7 +157,7 @@ def test_a_reader_without_the_plugin_knows_when_its_backoff_was_cut_short(work):
 
 async def test_a_backoff_can_come_into_force_in_mid_run():
     source = HOPELESS + 'actions = [{ at = "1h", set = { "retry.transfer.backoff" = "mine" } }]'
-    result = await soak(source, curve("cooloff / 4"))
+    result = await soak(source, plugins=curve("cooloff / 4"))
     assert (waits(result), result.summary.violations) == ([2 * HOUR, 30 * MINUTE], [])
 
 
@@ -180,7 +172,7 @@ async def test_a_backoff_that_gives_no_wait_sets_the_transfer_aside_and_is_named
 def test_a_database_has_the_hash_and_not_the_code_and_resumes_only_with_the_same_file():
     source = BREAKER.read_bytes()
     Path("breaker.py").write_bytes(source)
-    start(OUTAGE, "--plugin", "breaker.py", "--plugin", CLASSES)
+    init(OUTAGE, "--plugin", "breaker.py", "--plugin", CLASSES)
     recorded = query("t.db", "SELECT name, sha256 FROM plugin")
     assert recorded[0] == ("breaker.py", hashlib.sha256(source).hexdigest())
     before = contents()
@@ -202,7 +194,7 @@ def test_a_database_has_the_hash_and_not_the_code_and_resumes_only_with_the_same
 
 def test_readers_never_run_a_plugin():
     file = write("open('ran', 'w').close()\n" + IDLE.format("mine"))
-    start(OUTAGE, "--plugin", file, "--plugin", JITTER, "--set=retry.transfer.backoff=full-jitter")
+    init(OUTAGE, "--plugin", file, "--plugin", JITTER, "--set=retry.transfer.backoff=full-jitter")
     run("soak", "--resume", "--until", "10m", "--plugin", file, "--plugin", JITTER, status=4)
     Path("ran").unlink()
     readers = [
@@ -221,7 +213,7 @@ for words in {readers}:
 
 
 def test_a_plugin_joins_an_existing_database_from_then_on():
-    start('transfers = [{ count = 5, state = "RETRY", destination = "A" }]')
+    init('transfers = [{ count = 5, state = "RETRY", destination = "A" }]')
     run("daemon", "breaker", "--once", "--advance", "1h", "--plugin", BREAKER)
     assert query("t.db", "SELECT DISTINCT due FROM transfer") == [(3 * HOUR * 1000,)]
     assert any(note.endswith("adds breaker from 1h on.") for note in ask("status")["notices"])
@@ -301,7 +293,7 @@ def test_a_live_fleet_runs_a_plugin_and_takes_up_a_setting_that_is_set_by_hand()
     transfers = [{ rate = "6/h", for = "100d", state = "ACQUIRED" }]
     grid.fts = { duration = "1m", failure_rate = 1, errors = { "connection lost" = 1 } }
     """
-    name = write_scenario(source, ("fts_monitor", "reporter"))
+    name = live_scenario(source, ("fts_monitor", "reporter"))
     cooloffs = """SELECT DISTINCT (SELECT count(*) FROM setting_change WHERE event < e.id),
                          (t.due - t.since) / 60000, t.reason
                   FROM transfer t JOIN event e ON e.subject = t.id AND e.target = t.state

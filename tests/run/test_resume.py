@@ -8,8 +8,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import HOUR, MINUTE, cli_json, command, scenario, soak
-from support.commands import ask, run
+from support import HOUR, MINUTE, scenario, soak
+from support.commands import argv, ask, run
 
 import gridfleet
 from gridfleet.common.errors import RunFailed
@@ -75,7 +75,7 @@ def start_soak(db):
     """Returns once it has committed some of its work."""
     Path("s.toml").write_text(STREAM)
     process = subprocess.Popen(
-        command("soak", "s.toml", "--db", db), stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        argv("soak", "s.toml", "--db", db), stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
     while process.poll() is None:
         time.sleep(0.05)
@@ -89,8 +89,8 @@ def start_soak(db):
 def test_a_soak_that_is_interrupted_killed_or_renamed_carries_on_to_the_same_digest():
     with start_soak("x.db") as process:
         process.send_signal(signal.SIGKILL)
-    assert cli_json("status", "--db", "x.db")["end"] == "stopped"
-    resume = command("soak", "--resume", "--db", "x.db", "--log-level", "info")
+    assert ask("status", "--db", "x.db")["end"] == "stopped"
+    resume = argv("soak", "--resume", "--db", "x.db", "--log-level", "info")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
     with subprocess.Popen(resume, **pipes) as process:
@@ -106,8 +106,8 @@ def test_a_soak_that_is_interrupted_killed_or_renamed_carries_on_to_the_same_dig
     assert (process.returncode, out) == (1, "")
     assert "x.db: was moved or deleted during the run" in err
 
-    whole = cli_json("soak", "s.toml", "--db", "whole.db")
-    assert cli_json("soak", "--resume", "--db", "y.db")["digest"] == whole["digest"]
+    whole = ask("soak", "s.toml", "--db", "whole.db")
+    assert ask("soak", "--resume", "--db", "y.db")["digest"] == whole["digest"]
 
 
 async def test_a_database_that_was_deleted_is_not_called_finished():
@@ -119,14 +119,14 @@ async def test_a_database_that_was_deleted_is_not_called_finished():
 
 def test_a_live_fleet_stops_when_its_database_is_moved():
     Path("s.toml").write_text(f"{STREAM}\nbus.enabled = false")
-    launch = command("up", "s.toml", "--db", "x.db", "--log-level", "info")
+    launch = argv("up", "s.toml", "--db", "x.db", "--log-level", "info")
     with subprocess.Popen(launch, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         next(line for line in process.stderr if b"transfer/ACQUIRED" in line)
         Path("x.db").rename("y.db")
         out, err = process.communicate(timeout=60)
     assert process.returncode == 1 and b"Finished" not in out
     assert b"x.db: was moved or deleted during the run" in err
-    assert cli_json("status", "--db", "y.db")["states"]["transfer"]["ACQUIRED"] > 0
+    assert ask("status", "--db", "y.db")["states"]["transfer"]["ACQUIRED"] > 0
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,32 @@
 """A soak is exactly repeatable, and ends when it should."""
 
+import json
 import os
 import signal
 import sqlite3
 import statistics
 import subprocess
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
-from support import DAY, HOUR, cli, cli_json, command, soak
+from support import DAY, HOUR, soak
+from support.commands import argv, ask, run, run_in_subprocess
 
 import gridfleet
+from gridfleet.common import virtual_clock
+from gridfleet.common.errors import RunFailed
 from gridfleet.daemons import DAEMONS
 
 
 def test_one_seed_gives_one_digest_across_processes_and_hash_seeds():
     def digest(hash_seed, *arguments):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-        return cli_json("soak", "demo", *arguments, env=environment)["digest"]
+        done = run_in_subprocess("soak", "demo", *arguments, "--json", env=environment)
+        return json.loads(done.stdout)["digest"]
 
-    assert digest("1") == digest("2") == digest("3", "--set", "bus.enabled=false")
-    assert digest("1", "--seed", 2) != digest("1")
+    assert (first := digest("1")) == digest("2") == digest("3", "--set", "bus.enabled=false")
+    assert digest("1", "--seed", 2) != first
 
 
 @pytest.mark.parametrize("intervals", [["0s"], ["7m", "90s", "0s", "11m"], ["3m", "2m", "10m"]])
@@ -38,25 +44,6 @@ async def test_history_does_not_depend_on_the_bus_whatever_the_intervals(interva
     assert woken.summary.simulated_seconds == polled.summary.simulated_seconds
 
 
-async def test_the_demo_shows_every_stage_and_archives_every_request():
-    run = await soak("demo")
-    assert run.summary.exit_status == 0
-    assert run.states["request"] == {"normal-archived": 3}
-    assert run.summary.simulated_seconds < 18 * HOUR
-    assert run.path("job", "rereco-muon/1/1.1")[:7] == [
-        *("CREATED", "QUEUED", "STAGING", "SUBMITTED", "IMPORTING", "RUNNING", "EXPORTING")
-    ]
-    assert run.rows("node", to="COOLOFF") and run.rows("transfer", to="RETRY")
-    assert run.states["publication"]["PUBLISHED"] == 150 + 60 + 20 + 10 + 120
-
-
-async def test_retry_soak_loses_the_files_whose_three_attempts_all_meet_the_outage():
-    changes = {"faults.mit.at": "1d", "grid.fts.failure_rate": 0, "until": "2d"}
-    run = await soak("retry-soak", changes)
-    # Failing at once, three attempts span 2 x (2 h + a 5-minute poll) of the eight hours.
-    assert run.states["transfer"]["FAILED"] == pytest.approx(40 * (8 - 2 * 125 / 60), abs=15)
-
-
 async def test_a_soak_in_two_parts_has_the_history_of_a_whole_one():
     async with gridfleet.load("demo") as fleet:
         first = await fleet.soak(until="150m30s")
@@ -67,25 +54,23 @@ async def test_a_soak_in_two_parts_has_the_history_of_a_whole_one():
 
 def test_a_run_in_which_nothing_more_can_happen_ends_at_once_and_says_what_is_left(tmp_path):
     (tmp_path / "s.toml").write_text('until = "3000d"\n[[transfers]]\nname = "t"\ncount = 2')
-    summary = cli_json("soak", "s.toml", "--without", "reporter", status=4)
+    summary = ask("soak", "s.toml", "--without", "reporter", status=4, db=None)
     assert (summary["end"], summary["simulated_seconds"]) == ("stuck", 600)
     ((cause, counts),) = [(group["cause"], group["counts"]) for group in summary["why"]]
     assert (cause["verdict"], cause["daemon"], counts) == ("orphaned", "reporter", {"transfer": 2})
-    assert "2 transfers: reporter was left out of the run" in cli("status").stdout
+    assert "2 transfers: reporter was left out of the run" in run("status", db=None).stdout
 
 
 def test_ctrl_c_ends_a_soak_with_its_summary_and_a_database_that_can_be_resumed(tmp_path):
-    arguments = command("soak", "retry-soak", "--db", "x.db", "--log-level", "info")
+    arguments = argv("soak", "retry-soak", "--db", "x.db", "--log-level", "info")
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=60)
     assert b"stopped" in out and process.returncode in (3, 4)
-    stopped = cli_json("status", "--db", "x.db")["simulated_seconds"]
+    stopped = ask("status", "--db", "x.db")["simulated_seconds"]
     later = f"{stopped + DAY}s"
-    assert (
-        cli_json("soak", "--resume", "--db", "x.db", "--until", later, status=4)["end"] == "limit"
-    )
+    assert ask("soak", "--resume", "--db", "x.db", "--until", later, status=4)["end"] == "limit"
 
 
 async def test_an_even_stream_is_evenly_spaced_and_ends_when_it_says():
@@ -146,3 +131,28 @@ async def test_transfers_that_arrive_acquired_wait_their_turn_on_a_full_link():
     stream = {"rate": "1/7m", "count": 4, "state": "ACQUIRED"}
     run = await soak({"transfers": [stream]}, {"grid.fts.slots_per_link": 1})
     assert run.times("transfer", to="DONE") == [600, 1200, 1800, 2400]
+
+
+async def test_a_loop_that_takes_no_time_ends_the_soak_with_its_cause(monkeypatch):
+    monkeypatch.setattr(virtual_clock, "MAX_TURNS_PER_INSTANT", 500)
+    daemons = ("asynch_transfer", "fts_monitor", "reporter", "retry_manager")
+    work = {
+        "transfers": [{"name": "t"}],
+        "faults": [{}],
+        "retry": {"transfer": {"cooloff": "0s", "max_attempts": "unlimited"}},
+        "daemons": {name: {"interval": "0s"} for name in daemons},
+    }
+    with pytest.raises(RunFailed, match="time stands still"):
+        await soak(work)
+
+
+async def test_a_job_is_found_by_its_number_and_an_id_needs_its_entity():
+    async with gridfleet.load({"jobs": [{"name": "j", "count": 2}]}) as fleet:
+        assert (await fleet.get("job", 2)).id == "j/2"
+        with pytest.raises(gridfleet.BadInput, match="what kind of entity"):
+            await fleet.history(id="j/2")
+
+
+def test_work_left_by_a_daemon_that_was_left_out_is_no_violation():
+    Path("s.toml").write_text("[[transfers]]")
+    assert ask("soak", "s.toml", "--without", "reporter", status=4)["violations"] == []

@@ -4,7 +4,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import cli_json, soak
+from support import soak
+from support.commands import ask
 
 from gridfleet.common.errors import BadInput
 from gridfleet.scenario.loader import load_scenario
@@ -52,7 +53,7 @@ def job(text):
 
 
 def test_a_job_file_soaks_with_no_scenario_and_its_commands_never_run():
-    summary = cli_json("soak", save(JDF))
+    summary = ask("soak", save(JDF), db=None)
     assert summary["states"]["job"] == {"DONE": 1}
     assert len(summary["notices"]) == 1
     assert not Path("ran").exists()

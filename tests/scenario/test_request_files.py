@@ -5,52 +5,16 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import cli_json, soak
+from support import soak
+from support.commands import ask
+from support.request_files import ACDC, CHAIN, HARVEST, RERECO, STEPS, load, save
 
 from gridfleet.common.errors import BadInput
 from gridfleet.scenario import files, workfiles
 from gridfleet.scenario.loader import load_scenario
 
-CHAIN = {
-    "RequestType": "TaskChain",
-    "RequestPriority": 90000,
-    "TaskChain": 2,
-    "TimePerEvent": 1,
-    "SizePerEvent": 250,
-    "Task1": {
-        "TaskName": "Gen",
-        "RequestNumEvents": 10000,
-        "EventsPerLumi": 100,
-        "TimePerEvent": 110,
-        "Multicore": 8,
-    },
-    "Task2": {"TaskName": "Digi", "InputTask": "Gen", "TimePerEvent": 50, "KeepOutput": False},
-}
-STEPS = {
-    "RequestType": "StepChain",
-    "StepChain": 2,
-    "TimePerEvent": 144,
-    "Step1": {"StepName": "Gen", "RequestNumEvents": 3000, "KeepOutput": False, "TimePerEvent": 1},
-    "Step2": {"StepName": "Reco", "InputStep": "Gen", "Multicore": 4},
-}
-RERECO = {"RequestType": "ReReco", "InputDataset": "/Muon/Run-v1/RAW", "TimePerEvent": 2}
-HARVEST = RERECO | {"RequestType": "DQMHarvest", "RunWhitelist": [7, 8, 9], "RunBlacklist": [9]}
 STORE = RERECO | {"RequestType": "StoreResults", "TotalInputFiles": 6}
-ACDC = {"RequestType": "Resubmission", "OriginalRequestName": "first", "RequestName": "acdc"}
 PLACEHOLDERS = {"Team": "Team-OVERRIDE-ME", "SiteWhitelist": ["SiteWhitelist-OVERRIDE-ME"]}
-
-
-def save(document, name="r.json"):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(document if isinstance(document, str) else json.dumps(document))
-    return name
-
-
-def load(document, entry=(), changes=(), **tables):
-    return load_scenario(
-        {"requests": [{"file": save(document), **dict(entry)}], **tables},
-        list(dict(changes).items()),
-    )
 
 
 def request(document, entry=(), changes=(), **tables):
@@ -65,7 +29,7 @@ def payload_nodes(run):
 
 def test_a_template_soaks_with_no_scenario_and_one_notice():
     template = {"createRequest": CHAIN | {"Memory": 2000}, "assignRequest": PLACEHOLDERS}
-    summary = cli_json("soak", save(template))
+    summary = ask("soak", save(template), db=None)
     assert summary["states"]["request"] == {"normal-archived": 1}
     (notice,) = summary["notices"]
     assert all(word in notice for word in ("r.json", "SiteWhitelist", "team mc", "Memory"))

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import cli, cli_json
+from support.commands import ask, run
 
 from gridfleet.common.errors import BadInput
 from gridfleet.scenario import csv_reader
@@ -194,8 +194,8 @@ def test_transfers_with_no_site_duration_or_outcome_are_counted():
 def test_check_shows_the_unit_and_the_rows_that_are_left_out():
     Path("s.csv").write_text("site,minutes,exit_code\nA,2,0\nA,0,undefined\n")
     Path("s.toml").write_text('[grid.condor]\nsamples = "s.csv"\ncolumns.runtime = "minutes"')
-    assert "are read as minutes" in cli("check", "s.toml").stdout
-    (found,) = cli_json("check", "s.toml")["samples"]
+    assert "are read as minutes" in run("check", "s.toml", db=None).stdout
+    (found,) = ask("check", "s.toml", db=None)["samples"]
     assert (found["unit"], found["sampled"][0]["p50"]) == ("1m", 120)
     assert found["left_out"] == [{"reason": "never ran", "rows": 1, "failures": 0, "first_row": 3}]
 

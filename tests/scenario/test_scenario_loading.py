@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import soak
 from support.commands import run
 
 import gridfleet
@@ -245,3 +246,34 @@ async def test_a_job_size_without_its_splitting_algorithm_is_refused(key):
     with pytest.raises(gridfleet.BadInput, match=f"{key}: needs input, and splitting"):
         async with gridfleet.load(work):
             pass
+
+
+async def test_setting_one_weight_of_a_mix_keeps_the_others():
+    changes = {"grid.fts.failure_rate": 1, "grid.fts.errors.permission denied": 5}
+    run = await soak({"transfers": [{"count": 400}]}, changes | {"retry.transfer.max_attempts": 1})
+    assert run.reasons("transfer", "FAILED")["permission denied"] == pytest.approx(200, abs=40)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"grid.fts.duration.lognormal.sigma": 0.1}, "median: is required"),
+        ({"links": [{}], "links.1.errors.boom": 1}, "set it as a whole"),
+        ({"transfers.t.rate": "1/h", "transfers.t.for": "1M"}, "minutes or months"),
+        ({"transfers.t.rate": "1/h", "transfers.t.for": "0s"}, "ends before it begins"),
+        ({"grid.fts.throughput": "1Gb"}, "bits or bytes"),
+        ({"retry.transfer.overrides": [{"error": "file_timeout", "cooloff": "1h"}]}, "retry_time"),
+        ({"retry.node.overrides": [{"error": "50664", "max_attempts": 5}]}, "never retried"),
+        ({"faults": [{"kind": "poison", "target": "t/7"}]}, "no transfer is called"),
+        ({"faults": [{"kind": "poison", "entity": "job", "target": "t"}]}, "no job is called"),
+        ({"tasks": [{"state": "RUNNING", "release_every": "1h"}]}, "only for nodes that start"),
+        ({"jobs": [{"count": 101, "state": "RUNNING"}]}, "101 jobs start in a slot, and there"),
+        (
+            {"tasks": [{"at": "5h"}], "actions": [{"at": "1h", "task": "task", "command": "kill"}]},
+            "arrives only at 5h",
+        ),
+    ],
+)
+async def test_what_would_be_misread_or_ignored_is_refused(changes, complaint):
+    with pytest.raises(gridfleet.BadInput, match=complaint):
+        await soak({"transfers": [{"name": "t"}]}, changes)

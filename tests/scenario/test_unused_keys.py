@@ -18,7 +18,7 @@ PLACEMENT = {"campaign": "c", "trust_sitelists": True, "copies": 2, "keep_togeth
 BY_EVENTS = {"events_per_job": 3, "events_per_lumi": 2}
 WAITS = {"cooloff": "1m", "backoff": "linear", "cap": "5m", "jitter": 0.5}
 READS = {"input_dataset": "d"}
-WORLD = {
+BASE = {
     "sites": [{"name": "A"}, {"name": "B"}],
     "datasets": [{"name": "d", "files": 2, "files_per_block": 1, "events_per_file": 10}],
     "campaigns": [{"name": "c", "partial_copy": 0.1}],
@@ -134,7 +134,7 @@ def lists(model, path=""):
 
 
 def scenario(path, entry, rest):
-    table, (top, *inner) = WORLD | rest, path.split(".")
+    table, (top, *inner) = BASE | rest, path.split(".")
     if top == "retry":
         return table | {top: {inner[0]: {"overrides": [entry]}}}
     if inner:

@@ -1,10 +1,9 @@
-"""What the tests share: soaking a scenario, and running the command line."""
+"""What most tests need: soaking a scenario, and reading its database."""
 
-import json
-import subprocess
-import sys
+import sqlite3
 import tomllib
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import gridfleet
@@ -14,6 +13,8 @@ from gridfleet.run.database import fill
 
 ROOT = Path(__file__).resolve().parents[2]
 MINUTE, HOUR, DAY = 60, 3600, 86400
+PATIENCE = 120
+"""Wall seconds to wait for another process. Only a failing test waits so long."""
 
 
 class Run:
@@ -47,31 +48,24 @@ def scenario(source):
     return tomllib.loads(source) if isinstance(source, str) and "=" in source else source
 
 
-async def soak(source, overrides=None, db=None):
-    async with gridfleet.load(scenario(source), overrides=overrides, db=db) as fleet:
+async def soak(source, overrides=None, db=None, plugins=()):
+    options = {"overrides": overrides, "db": db, "plugins": plugins}
+    async with gridfleet.load(scenario(source), **options) as fleet:
         return Run(await fleet.soak(), await fleet.history())
 
 
 async def in_memory(loaded):
-    """The record of a loaded scenario, with nothing run."""
+    """The database of a loaded scenario, with nothing run."""
     db = schema.connect(None)
     await fill(db, loaded)
     return RunDatabase(db, None)
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "gridfleet", *map(str, arguments)]
+def query(db, sql, *parameters):
+    with closing(sqlite3.connect(f"file:{db}?mode=rw", uri=True, timeout=PATIENCE)) as connection:
+        return connection.execute(sql, parameters).fetchall()
 
 
-def cli(*arguments, status=0, **options):
-    """Run gridfleet in a process of its own. No outcome but a crash may show a traceback."""
-    done = subprocess.run(
-        command(*arguments), capture_output=True, text=True, timeout=120, check=False, **options
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    assert status == 1 or "Traceback" not in done.stderr, done.stderr
-    return done
-
-
-def cli_json(*arguments, **options):
-    return json.loads(cli(*arguments, "--json", **options).stdout)
+def value(db, sql, *parameters):
+    rows = query(db, sql, *parameters)
+    return rows[0][0] if rows else None

@@ -5,22 +5,17 @@ import json
 import os
 import shutil
 import socket
-import sqlite3
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import pytest
-from click.testing import CliRunner
 
 import gridfleet
-from gridfleet.cli.main import main
 from gridfleet.common import clock
 from gridfleet.common.clock import Mode
 from gridfleet.common.units import NEVER
@@ -28,12 +23,12 @@ from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.clock_lease import ClockLease
 from gridfleet.run.database import open_run
 from gridfleet.run.process import run_members
-from support import command, scenario
+from support import PATIENCE, scenario, value
+from support.commands import argv, scenario_file
 
-PATIENCE = 120
 ASO = ("asynch_transfer", "fts_monitor", "reporter", "retry_manager", "dbs_publisher")
 
-# No outcome depends on timing: luck is keyed, and the only timeout is out of reach.
+# No outcome depends on timing: random numbers are keyed, and the only timeout is out of reach.
 STAGE_OUT = """
 speed = 3600
 [[transfers]]
@@ -54,20 +49,10 @@ max_wait = "20m"
 _numbers = count(1)
 
 
-def write_scenario(text, daemons=ASO, name="scenario.toml"):
+def live_scenario(text, daemons=ASO, name="scenario.toml"):
     """A file in which only these daemons are enabled, because each takes time to start."""
     others = "".join(f"[daemons.{n}]\nenabled = false\n" for n in DAEMONS if n not in daemons)
-    Path(name).write_text(f"{text}\n{others}")
-    return name
-
-
-def refused(*arguments, status=2):
-    """The message of a command that fails. It runs in this process, which is quicker."""
-    with ThreadPoolExecutor() as thread:  # the command starts an event loop of its own
-        invoke = partial(CliRunner().invoke, catch_exceptions=False)
-        result = thread.submit(invoke, main, list(map(str, arguments))).result()
-    assert (result.exit_code, result.stdout) == (status, ""), result.output
-    return result.stderr
+    return scenario_file(f"{text}\n{others}", name)
 
 
 def wait_for(condition, what):
@@ -76,16 +61,6 @@ def wait_for(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
     return result
-
-
-def query(db, sql, *parameters):
-    with closing(sqlite3.connect(f"file:{db}?mode=rw", uri=True, timeout=PATIENCE)) as connection:
-        return connection.execute(sql, parameters).fetchall()
-
-
-def value(db, sql, *parameters):
-    rows = query(db, sql, *parameters)
-    return rows[0][0] if rows else None
 
 
 def is_gone(process):
@@ -106,7 +81,7 @@ class Live:
         )
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                command(*arguments),
+                argv(*arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,

@@ -2,14 +2,10 @@
 
 import json
 from html.parser import HTMLParser
-from pathlib import Path
 from unittest.mock import patch
-
-import tomli_w
 
 from gridfleet.web.pages import cache
 from support import servers
-from support.commands import run
 
 REQUEST = "<img src=x onerror=alert(1)>'\"&amp;</script>/../?#"
 SITE = "<b>T2</b>%{x}"
@@ -21,12 +17,6 @@ MARKUP = {
     "requests": [{"name": REQUEST, "events": 2, "events_per_job": 1, "destination": SITE}],
     "faults": [{"name": FAULT, "target": SITE, "duration": "100m", "error": ERROR}],
 }
-
-
-def soaked(scenario, *arguments, status=0):
-    """Makes t.db."""
-    Path("s.toml").write_text(scenario if isinstance(scenario, str) else tomli_w.dumps(scenario))
-    run("soak", "s.toml", "--force", *arguments, status=status)
 
 
 class Page(HTMLParser):

@@ -1,13 +1,11 @@
 """Soaks of bare jobs, each held to the rules that every such run must keep."""
 
-import sqlite3
-from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
 
 from gridfleet.common.states import MACHINES, Report
 from gridfleet.daemons import DAEMONS
-from support import Run, scenario, soak
+from support import Run, query, scenario, soak
 
 # Bare jobs need no other daemon, and a polled soak lasts until the slowest has cycled.
 _NEEDED = ("operator", "submitd", "job_wrapper", "stalled_job_agent")
@@ -15,28 +13,23 @@ _ONLY_JOBS = {f"daemons.{name}.enabled": name in _NEEDED for name in DAEMONS}
 _ONLY_JOBS["daemons.operator.interval"] = "1m"
 
 
-class FarmRun(Run):
+class JobsRun(Run):
     def __init__(self, run, db):
         super().__init__(run.summary, run.history)
         self.db = db
 
-    def sql(self, query, *parameters):
-        return select(self.db, query, *parameters)
+    def sql(self, statement, *parameters):
+        return query(self.db, statement, *parameters)
 
     def reports(self, attempt=None):
         return reports(self.db, attempt)
 
 
-def select(path, query, *parameters):
-    with closing(sqlite3.connect(path)) as db:
-        return db.execute(query, parameters).fetchall()
-
-
 def reports(path, attempt=None):
     """The first job's log in DIRAC: (status, minor status, application status, source)."""
-    query = """SELECT status, minor, application, source FROM diracx_log
+    statement = """SELECT status, minor, application, source FROM diracx_log
                WHERE job = 1 AND attempt = coalesce(?, attempt) ORDER BY attempt, at, step"""
-    return [(Report(status).label, *rest) for status, *rest in select(path, query, attempt)]
+    return [(Report(status).label, *rest) for status, *rest in query(path, statement, attempt)]
 
 
 def one_job(**keys):
@@ -56,11 +49,11 @@ def outage(target, at, duration, effect):
     return {"faults": [fault | ({"affects": ["compute"]} if target.startswith("T") else {})]}
 
 
-async def farm(source, overrides=None, *, polled=True, finished=True):
+async def soak_jobs(source, overrides=None, *, polled=True, finished=True):
     """With `polled`, soak again without the bus, which must change nothing."""
     overrides = _ONLY_JOBS | (overrides or {})
     db = Path(f"{len(list(Path().glob('*.db')))}.db")
-    run = FarmRun(await soak(source, overrides, db), db)
+    run = JobsRun(await soak(source, overrides, db), db)
     assert run.summary.finished == finished, run.summary.why
     assert not run.summary.violations
     _assert_legal(run.history)

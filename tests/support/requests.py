@@ -8,7 +8,7 @@ MAIN_LINE = [
 ]
 
 # Polling costs by the simulated minute, so the long waits are cut short.
-BRISK = {
+SHORT_WAITS = {
     "daemons.ms_rule_cleaner.interval": "10m",
     "daemons.ms_rule_cleaner.archive_delay": "10m",
     "daemons.dbs_publisher.max_wait": "0s",
@@ -26,9 +26,9 @@ def act(at, status=None, name="r", **edits):
     return {"at": at, "request": name, **({"status": status} if status else {}), **edits}
 
 
-async def play(*requests, overrides=None, db=None, **tables):
+async def soak_requests(*requests, overrides=None, db=None, **tables):
     """A difference between the two means a missing `listens`, or an idle cycle that acts."""
-    scenario, overrides = {"requests": list(requests), **tables}, BRISK | (overrides or {})
+    scenario, overrides = {"requests": list(requests), **tables}, SHORT_WAITS | (overrides or {})
     run = await soak(scenario, overrides, db)
     polled = await soak(scenario, overrides | {"bus.enabled": False})
     assert (polled.summary.digest, polled.summary.end) == (run.summary.digest, run.summary.end)

@@ -3,9 +3,7 @@
 import json
 from pathlib import Path
 
-from click.testing import CliRunner
-
-from gridfleet.cli.main import main
+from support.commands import run, scenario_file
 
 COOLOFF, OUTAGE = "retry.transfer.cooloff", "faults.mit.duration"
 
@@ -30,16 +28,10 @@ retry_manager.interval = "0s"
 """
 
 
-def gridfleet(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
 def sweep(*arguments, status=0):
     if not Path("s.toml").exists():
-        Path("s.toml").write_text(ONE_FILE)
-    return gridfleet("sweep", *arguments, status=status)
+        scenario_file(ONE_FILE)
+    return run("sweep", *arguments, status=status, db=None)
 
 
 def swept(*arguments, status=0):

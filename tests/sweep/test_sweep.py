@@ -9,7 +9,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from support.sweeps import COOLOFF, ONE_FILE, OUTAGE, gridfleet, sweep, swept
+from support.commands import run
+from support.sweeps import COOLOFF, ONE_FILE, OUTAGE, sweep, swept
 
 from gridfleet.analysis.summary import summarise
 from gridfleet.sweep.arguments import read_axis
@@ -21,23 +22,23 @@ HOUR = 3600
 LATENCY = "transfer.latency.p95"
 ONE_RUN = ("s.toml", "--vary", f"{COOLOFF}=5h", "--seeds", 1, "--db", "r.db")
 
-# Does what the file `mischief` says, once the worker has seen two waits.
-MISCHIEF = """
+# Does what the file `faulty` says, once the worker has seen two waits.
+FAULTY_PLUGIN = """
 import os, signal, time
 from pathlib import Path
 from gridfleet.plugin import backoff
 
 waits = set()
 
-@backoff("mischief")
-def mischief(attempt, cooloff, reason, draw):
+@backoff("faulty")
+def faulty(attempt, cooloff, reason, draw):
     waits.add(cooloff)
-    if len(waits) > 2 and Path("mischief").exists():
-        exec(Path("mischief").read_text())
+    if len(waits) > 2 and Path("faulty").exists():
+        exec(Path("faulty").read_text())
     return cooloff
 """
-WITH_MISCHIEF = (
-    *("s.toml", "--plugin", "p.py", "--set", "retry.transfer.backoff=mischief"),
+WITH_FAULTY_PLUGIN = (
+    *("s.toml", "--plugin", "p.py", "--set", "retry.transfer.backoff=faulty"),
     *("--vary", f"{COOLOFF}=5h,6h,7h,9h", "--seeds", 1, "--jobs", 1),
 )
 
@@ -78,7 +79,7 @@ def test_every_combination_is_judged_within_its_condition(grid):
     assert [run["seed"] for run in grid[1]["runs"]] == [7, 8] * 4
 
 
-def test_pairing_by_seed_cancels_the_luck_that_two_policies_share(grid):
+def test_pairing_by_seed_cancels_the_draws_that_two_policies_share(grid):
     longer = grid[1]["settings"][1]
     own, difference = longer["metrics"][LATENCY], longer["differences"][LATENCY]
     assert own["high"] - own["low"] > 60
@@ -104,7 +105,7 @@ def test_a_rows_command_replays_its_run(grid):
     assert [row["command"] for row in rows] == [run["command"] for run in grid[1]["runs"]]
     for row, status in ((rows[3], 0), (rows[4], 3)):
         replay = json.loads(
-            gridfleet(*shlex.split(row["command"])[1:], "--json", status=status).stdout
+            run(*shlex.split(row["command"])[1:], "--json", status=status, db=None).stdout
         )
         assert (replay["digest"], str(status)) == (row["digest"], row["exit_status"])
         assert str(replay["metrics"][LATENCY] or "") == row[LATENCY]
@@ -151,23 +152,23 @@ def test_a_file_of_another_kind_is_left_alone():
 
 
 @pytest.mark.parametrize(
-    ("mischief", "status"),
+    ("faulty", "status"),
     [
         ("os.kill(os.getppid(), signal.SIGINT); time.sleep(600)", 4),
         ("os.kill(os.getpid(), signal.SIGKILL)", 1),
     ],
     ids=["ctrl-c", "a worker dies"],
 )
-def test_a_sweep_that_is_cut_short_says_how_to_carry_on(added, mischief, status):
-    Path("p.py").write_text(MISCHIEF)
-    Path("mischief").write_text(mischief)
-    advice = shlex.split(sweep(*WITH_MISCHIEF, status=status).stderr.splitlines()[-1])
+def test_a_sweep_that_is_cut_short_says_how_to_carry_on(added, faulty, status):
+    Path("p.py").write_text(FAULTY_PLUGIN)
+    Path("faulty").write_text(faulty)
+    advice = shlex.split(sweep(*WITH_FAULTY_PLUGIN, status=status).stderr.splitlines()[-1])
     assert (added, multiprocessing.active_children()) == ([("5h", 1), ("6h", 1)], [])
-    Path("mischief").unlink()
+    Path("faulty").unlink()
     assert "--plugin p.py" in sweep(*advice[2:5], status=2).stderr
-    Path("p.py").write_text(MISCHIEF + "# edited")
+    Path("p.py").write_text(FAULTY_PLUGIN + "# edited")
     assert "plugin" in sweep(*advice[2:], status=2).stderr
-    Path("p.py").write_text(MISCHIEF)
+    Path("p.py").write_text(FAULTY_PLUGIN)
     assert swept(*advice[2:])["finished"]
     assert added[2:] == [("7h", 1), ("9h", 1)]
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 from support import servers
-from support.commands import run
+from support.commands import run, scenario_file
 from support.fleets import lacks
-from support.html import ERROR, FAULT, MARKUP, REQUEST, SITE, soaked
+from support.html import ERROR, FAULT, MARKUP, REQUEST, SITE
 
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --no-first-run"
 PATIENCE = 60_000
 
 
-def in_chromium(*visits):
-    """Each visit gets the page, and returns the prefix of the only addresses it may have asked."""
+def in_chromium(visit):
+    """`visit` gets the page, and returns the prefix of the only addresses it may have asked."""
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         lacks("Chromium is not installed")
     expect.set_options(timeout=PATIENCE)
@@ -28,10 +28,8 @@ def in_chromium(*visits):
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-        for visit in visits:
-            asked.clear()
-            home = visit(page)
-            assert (complaints, [url for url in asked if not url.startswith(home)]) == ([], [])
+        home = visit(page)
+        assert (complaints, [url for url in asked if not url.startswith(home)]) == ([], [])
 
 
 def copy(source, target):
@@ -82,10 +80,14 @@ def the_server(page):
     return home
 
 
-def test_the_pages_draw_with_names_as_text_and_ask_nothing_of_anyone_else():
-    """One test, since a browser is slow to start."""
-    soaked(MARKUP, "--until", "1m", status=4)
+def test_the_html_report_draws_with_names_as_text_and_loads_nothing_else():
+    run("soak", scenario_file(MARKUP))
+    run("report", "-o", "r.html")
+    in_chromium(the_report)
+
+
+def test_the_served_pages_draw_with_names_as_text_load_nothing_else_and_follow_the_run():
+    run("soak", scenario_file(MARKUP), "--until", "1m", status=4)
     copy("t.db", "served.db")
     run("soak", "--resume")
-    run("report", "-o", "r.html")
-    in_chromium(the_server, the_report)
+    in_chromium(the_server)

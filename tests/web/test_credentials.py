@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from support import cli, servers
-from support.commands import ask, run
-from support.html import soaked
+from support import servers
+from support.commands import ask, run, scenario_file
 
 from gridfleet.common.redaction import redact
 
@@ -60,12 +59,12 @@ def test_no_page_report_or_comparison_shows_a_credential():
     Path("reco").write_text(JOB)
     Path("r.json").write_text(json.dumps(REQUEST))
     Path("p.py").write_text(PLUGIN)
-    soaked({"transfers": [{}]})
+    run("soak", scenario_file({"transfers": [{}]}), "--force")
     Path("t.db").rename("other.db")
-    soaked(SCENARIO, "--plugin", "p.py")
+    run("soak", scenario_file(SCENARIO), "--force", "--plugin", "p.py")
     run("report", "-o", "r.html")
     shown = {"report": Path("r.html").read_text()}
-    shown["compare"] = cli("compare", "other.db", "t.db", "--json").stdout
+    shown["compare"] = run("compare", "other.db", "t.db", "--json", db=None).stdout
     pages = ("settings", "list?entity=transfer", "timeline?entity=transfer&id=t", "find?id=reco")
     shown |= {page: servers.client("t.db").get(f"/{page}").text for page in pages}
     assert [name for name, text in shown.items() if "hunter2" in text] == []

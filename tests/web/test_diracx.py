@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from DIRACCommon.WorkloadManagementSystem.Client.JobStatus import JobsStateMachine
+from support import value
 from support.commands import ask, contents, init, run
-from support.fleets import value
 from support.servers import client
 
 from gridfleet.common.states import Job
@@ -88,7 +88,7 @@ def crs(job=1):
     return Job(value("t.db", "SELECT state FROM job WHERE id = ?", job)).label
 
 
-def soak(*arguments, status=4):
+def resume(*arguments, status=4):
     return ask("soak", "--resume", *arguments, status=status)
 
 
@@ -243,11 +243,11 @@ def test_stall_timers_spare_external_jobs_unless_asked(serve):
     server = serve(EXTERNAL + watched + timers)
     for job in (1, 4):
         server.report({1: "Running"}, job)
-    soak("--until", "90m")
+    resume("--until", "90m")
     assert (server.status(1), server.status(4)) == ("Running", "Stalled")
     server.beat(4)
     assert server.status(4) == "Running"
-    soak()
+    resume()
     assert (crs(1), crs(4), server.status(1)) == ("RUNNING", "ERROR", "Running")
     failed = [row for row in ask("history", "report", "watched") if row["to_state"] == "Failed"]
     assert failed[0]["time"] == (90 + 180) * 60
@@ -270,7 +270,7 @@ def test_a_client_kills_and_reschedules_the_fleets_own_jobs_but_does_not_speak_f
     assert (server.status(), crs()) == ("Killed", "KILLED")
     server.reschedule()
     assert server.status() == "Received"
-    assert soak(status=0)["states"]["job"] == {"DONE": 1}
+    assert resume(status=0)["states"]["job"] == {"DONE": 1}
     assert server.job()["RescheduleCounter"] == 1
     assert server.log().count("Killed") == 1
     assert "1970-01-01T01" < server.job()["LastUpdateTime"] < "1970-01-01T02"

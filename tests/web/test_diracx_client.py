@@ -1,4 +1,4 @@
-"""The unmodified diracx-client: as a user's program, and as the courier between two gridfleets."""
+"""The unmodified diracx-client: as a user's program, and forwarding between two gridfleets."""
 
 import json
 import os
@@ -12,8 +12,9 @@ import pytest
 from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
 from diracx.client.sync import SyncDiracClient
 from diracx.core.preferences import get_diracx_preferences
-from support.commands import ask, init, run
-from support.fleets import Live, closed_port, query, refused, value, wait_for, write_scenario
+from support import query, value
+from support.commands import ask, init, refusal, run
+from support.fleets import Live, closed_port, live_scenario, wait_for
 from support.servers import client, serving
 
 import gridfleet
@@ -81,7 +82,7 @@ def test_a_live_fleet_keeps_its_reports_in_order_through_an_outage():
         [daemons.job_wrapper]
         diracx_url = "http://127.0.0.1:{port}"
     """
-    scenario = write_scenario(text, daemons=("submitd", "job_wrapper"))
+    scenario = live_scenario(text, daemons=("submitd", "job_wrapper"))
     with Live("up", scenario, "--db", "local.db", "--json") as fleet:
         fleet.says("DiracX takes no reports")
         unended = "SELECT count(*) FROM job WHERE due IS NOT NULL"
@@ -94,7 +95,7 @@ def test_a_live_fleet_keeps_its_reports_in_order_through_an_outage():
     assert query(remote, WRAPPER_SAID) == query("local.db", WRAPPER_SAID)
 
 
-def test_a_courier_that_forgets_what_it_sent_changes_nothing_twice():
+def test_a_forwarder_that_forgets_what_it_sent_changes_nothing_twice():
     remote = second_gridfleet(1)
     with serving(remote) as url:
         init(f"""
@@ -159,7 +160,7 @@ def test_a_foreign_job_spoils_no_other_and_a_token_goes_only_if_named(named, mon
 
 async def test_a_soak_refuses_to_pretend_that_it_sends():
     setting = f"{URL}=http://127.0.0.1:{closed_port()}"
-    assert "a soak would send none" in refused("soak", "--set", setting, "--db", "t.db")
+    assert "a soak would send none" in refusal("soak", "--set", setting, "--db", "t.db")
     assert not Path("t.db").exists()
     async with gridfleet.load({}, overrides=dict([setting.split("=")])) as fleet:
         with pytest.raises(BadInput, match="diracx_url"):
@@ -168,6 +169,6 @@ async def test_a_soak_refuses_to_pretend_that_it_sends():
 
 @pytest.mark.parametrize("url", ["localhost:8000", "http://me:secret@127.0.0.1/"])
 def test_an_address_is_http_and_holds_no_secret(url):
-    message = refused("init", "--set", f"{URL}={url}")
+    message = refusal("init", "--set", f"{URL}={url}", db=None)
     assert "diracx_url" in message
     assert "secret" not in message

@@ -13,30 +13,13 @@ from pathlib import Path
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support import ROOT, cli
-from support.commands import ask, init, run
-from support.fleets import (
-    PATIENCE,
-    STAGE_OUT,
-    Live,
-    mosquitto,
-    program,
-    query,
-    refused,
-    write_scenario,
-)
+from support import PATIENCE, ROOT, query
+from support.commands import ask, init, refusal, run
+from support.fleets import STAGE_OUT, Live, live_scenario, mosquitto, program
 from support.servers import client, url_of
-
-from gridfleet.common.errors import BadInput
-from gridfleet.common.mqtt import Broker
 
 PASSWORD = "s3cr3t/with@odd:marks#"
 VARIABLE = "GRIDFLEET_BROKER_PASSWORD"
-
-
-@pytest.fixture(autouse=True)
-def _no_password(monkeypatch):
-    monkeypatch.delenv(VARIABLE, raising=False)
 
 
 def series(reply, name, *labels):
@@ -82,34 +65,6 @@ def test_a_row_that_is_set_aside_is_an_error_of_the_daemon_that_met_it():
     assert +Counter(series(reply, "set_aside", "entity")) == {("request",): 1}
 
 
-@pytest.mark.parametrize(
-    ("url", "shown", "password"),
-    [
-        ("Host", "mqtt://host:1883", None),
-        (" MQTTS://host/ ", "mqtts://host:8883", None),
-        ("mqtt://me@[::1]:1", "mqtt://me@[::1]:1", "from the environment"),
-        ("mqtts://me%40cern:a%2Fb@host", "mqtts://me%40cern@host:8883", "a/b"),
-        ("mqtt://me@cern:12/a?b#c@d@host:2", "mqtt://me%40cern@host:2", "12/a?b#c@d"),
-    ],
-)
-def test_a_brokers_password_is_no_part_of_its_text(monkeypatch, url, shown, password):
-    monkeypatch.setenv(VARIABLE, "from the environment")
-    broker = Broker.parse(url)
-    assert (str(broker), broker.password) == (shown, password)
-    assert str(password) not in repr(broker) or password is None
-    monkeypatch.setenv(VARIABLE, broker.secrets[VARIABLE])
-    assert Broker.parse(shown) == broker
-
-
-@pytest.mark.parametrize(
-    "url", ["mqtt://me:s3cr3t", "ws://me:s3cr3t@h", "me:s3cr3t@h:x", "me:s3cr3t@"]
-)
-def test_a_malformed_broker_is_refused_without_being_quoted(url):
-    with pytest.raises(BadInput) as refusal:
-        Broker.parse(url)
-    assert "s3cr3t" not in str(refusal.value)
-
-
 @pytest.fixture
 def guarded():
     """A Mosquitto that takes only TLS, and only `ops` with the password. Yields its port."""
@@ -126,7 +81,7 @@ def guarded():
 
 def test_a_broker_that_turns_us_away_or_is_not_trusted_is_explained(guarded, monkeypatch):
     def message(user="", host="127.0.0.1"):
-        return refused("up", "--broker", f"mqtts://{user}{host}:{guarded}")
+        return refusal("up", "--broker", f"mqtts://{user}{host}:{guarded}", db=None)
 
     assert "SSL_CERT_FILE" in message(f"ops:{PASSWORD}@")
     monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
@@ -143,7 +98,7 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
     Path("token").write_text(token)
     monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
     work = '[[requests]]\nname = "work"\nstate = "assignment-approved"'
-    scenario = write_scenario(work, ["ms_transferor"])
+    scenario = live_scenario(work, ["ms_transferor"])
     options = "--db", "a.db", "--log-level", "debug", "--token-file", "token", "--keep-running"
     watch = [program("mosquitto_sub", "mosquitto-clients"), "-h", "127.0.0.1", "-p", guarded]
     watch += ["--cafile", "cert.pem", "-u", "ops", "-P", PASSWORD, "-i", "watcher"]
@@ -161,7 +116,7 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
         web.put("/reqmgr2/data/request/work", json=assignment).raise_for_status()
         heard = dict(line.split(" ", 1) for line in watcher.stdout)
 
-        unable = cli("request", "priority", "work", 1, "--db", "a.db", "--json")
+        unable = run("request", "priority", "work", 1, "--db", "a.db", "--json")
         assert (json.loads(unable.stdout)["priority"], VARIABLE in unable.stderr) == (1, True)
 
         fleet.wait_for(

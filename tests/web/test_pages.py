@@ -9,9 +9,9 @@ from urllib.parse import urlencode
 
 import pytest
 from support import servers
-from support.commands import ask, contents, init, run
+from support.commands import ask, contents, init, run, scenario_file
 from support.fleets import wait_for
-from support.html import MARKUP, REQUEST, Page, soaked, visitor
+from support.html import MARKUP, REQUEST, Page, visitor
 
 from gridfleet.web.pages import analyses, cache, routes
 
@@ -63,14 +63,16 @@ def test_each_state_counts_in_its_wmstats_column_and_leads_to_its_rows():
 
 def test_a_running_node_counts_where_its_job_is():
     text = '[[sites]]\nslots = 2\n[[requests]]\nname = "mc"\nevents = 9\nevents_per_job = 1\n'
-    soaked(text + 'time_per_event = "10h"', "--until", "5h", status=4)
+    run(
+        "soak", scenario_file(text + 'time_per_event = "10h"'), "--force", "--until", "5h", status=4
+    )
     row, jobs = visitor()("").row("mc"), ask("status")["states"]["job"]
     assert (row["status"], row["running"]) == ("running-closed", "2")
     assert (int(row["pending"]), int(row["queued"])) == (jobs["SUBMITTED"], 7 - jobs["SUBMITTED"])
 
 
 def test_a_jobs_timeline_has_every_attempt_of_its_node():
-    soaked(TASK)
+    run("soak", scenario_file(TASK), "--force")
     get = visitor()
     page = get(timeline("job", "skim/1.2"))
     shown = [(row[1], row[2], row[4]) for row in page.rows[1:]]
@@ -82,7 +84,7 @@ def test_a_jobs_timeline_has_every_attempt_of_its_node():
 
 
 def test_every_link_leads_to_a_page_and_no_name_becomes_markup():
-    soaked(MARKUP)
+    run("soak", scenario_file(MARKUP), "--force")
     get, before = visitor(), contents()
     waiting, seen = [""], {}
     while waiting:
@@ -125,8 +127,8 @@ def test_a_wrong_address_gets_a_page_that_says_why():
         assert (reply.status_code, words in Page(reply.text).text(None)) == (status, True), address
 
 
-def test_a_page_does_not_wait_for_a_study_and_dates_an_old_one(monkeypatch):
-    soaked(TASK, "--until", "1h", status=4)
+def test_a_page_does_not_wait_for_an_analysis_and_dates_an_old_one(monkeypatch):
+    run("soak", scenario_file(TASK), "--force", "--until", "1h", status=4)
     go, draw, client = threading.Event(), analyses.STUDIES["charts"], servers.client()
 
     def slowly(run_db):
@@ -148,7 +150,7 @@ def test_a_page_does_not_wait_for_a_study_and_dates_an_old_one(monkeypatch):
     wait_for(lambda: "max3" in attempts() and "as of" not in attempts(), "the new figures")
 
 
-def test_a_slow_study_holds_no_transaction_on_the_file(monkeypatch):
+def test_a_slow_analysis_holds_no_transaction_on_the_file(monkeypatch):
     init(TASK)
 
     def write_meanwhile(run_db):
@@ -164,14 +166,14 @@ def test_a_slow_study_holds_no_transaction_on_the_file(monkeypatch):
 
 
 def test_a_large_run_is_studied_in_another_process(monkeypatch):
-    soaked(TASK)
+    run("soak", scenario_file(TASK), "--force")
     monkeypatch.setattr(cache, "SMALL", 0)
     monkeypatch.setitem(analyses.STUDIES, "charts", lambda _: pytest.fail("it ran in the server"))
     assert visitor()("charts").figures["attempts-node"]["data"][0]["y"] == [0, 0, 1]
 
 
 def test_a_run_that_could_not_be_checked_is_not_called_good(monkeypatch):
-    soaked(TASK)
+    run("soak", scenario_file(TASK), "--force")
     monkeypatch.setitem(analyses.STUDIES, "summary", lambda _: 1 / 0)
     verdict = visitor()("").text("verdict")
     assert verdict.startswith("Finished, not yet checked")
@@ -179,10 +181,10 @@ def test_a_run_that_could_not_be_checked_is_not_called_good(monkeypatch):
 
 
 def test_a_replaced_database_shows_nothing_of_the_old_one():
-    soaked(TASK)
+    run("soak", scenario_file(TASK), "--force")
     get = visitor()
     assert "skim" in get("").text("requests")
-    soaked(TASK.replace("skim", "other"))
+    run("soak", scenario_file(TASK.replace("skim", "other")), "--force")
     assert "skim" not in get("").text("requests")
 
 

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import HOUR
+from support import HOUR, PATIENCE
 from support.commands import ask, contents, init, run
-from support.fleets import PATIENCE, lacks, mosquitto, running
+from support.fleets import lacks, mosquitto, running
 from support.servers import client, serving
 
 from gridfleet.common import live_timer
@@ -20,7 +20,7 @@ from gridfleet.daemons import DAEMONS
 
 URL = "/reqmgr2/data/request"
 
-WORLD = """
+GRID = """
 [[sites]]
 name = "T1_US_FNAL"
 [[sites]]
@@ -60,7 +60,7 @@ def web(_web):
 def declare(*statuses, more=""):
     """A request in each status, named after it."""
     entry = '[[requests]]\nname = "{0}"\nstate = "{0}"\nevents = 10\n'
-    init(WORLD + "".join(map(entry.format, statuses)) + more)
+    init(GRID + "".join(map(entry.format, statuses)) + more)
 
 
 def result(reply):
@@ -98,7 +98,7 @@ async def test_wmcores_own_client_creates_a_request_assigns_it_and_watches_it_co
     patient = '[daemons.fts_monitor]\ntimeout = "3000d"\n[daemons.post_job]\ntimeout = "never"'
     daemons = [name for name in DAEMONS if name != "stalled_job_agent"]
     with mosquitto() as broker, serving("a.db") as url:
-        async with running(Broker.parse(broker), text=WORLD + patient, daemons=daemons):
+        async with running(Broker.parse(broker), text=GRID + patient, daemons=daemons):
             script = wmcore / "bin" / "python", Path(__file__).with_name("wmcore_client.py")
             command = *script, f"{url}/reqmgr2", json.dumps(CHAIN), json.dumps(ASSIGNMENT)
             options = {"env": os.environ | needs, "timeout": PATIENCE, "stdout": subprocess.PIPE}
@@ -116,7 +116,7 @@ async def test_wmcores_own_client_creates_a_request_assigns_it_and_watches_it_co
 
 
 def test_a_created_request_is_the_one_that_submitting_its_file_makes(web):
-    init(WORLD)
+    init(GRID)
     reply = web.post(URL, json=CHAIN | {"Requestor": "ops", "RequestName": "x", "Memroy": 1})
     ((key, name),) = result(reply)[0].items()
     assert key == "request"

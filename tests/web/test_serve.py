@@ -1,4 +1,4 @@
-"""`gridfleet serve`, and the guard that every request passes."""
+"""`gridfleet serve`, and the access checks on every request."""
 
 import signal
 import socket
@@ -13,11 +13,6 @@ from support.servers import TOKEN, client, url_of
 from gridfleet.web.auth import Access
 
 SCHEMA = "/openapi.json"
-
-
-@pytest.fixture(autouse=True)
-def _no_token(monkeypatch):
-    monkeypatch.delenv("GRIDFLEET_TOKEN", raising=False)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from support import MINUTE
-from support.job_runs import farm, one_job, site
+from support.job_runs import one_job, site, soak_jobs
 
 from gridfleet.core.queue_shares import allot, queue_target
 
@@ -32,7 +32,7 @@ async def test_submitd_lets_out_as_many_jobs_as_the_curve_says(running):
     tape = {"name": "new", "count": 200, "inputs": [{"type": "HPSS"}]}
     old = {"name": "old", "count": running, "state": "RUNNING"}
     source = {"until": "2m", "jobs": [old, tape]} | site(200)
-    run = await farm(source, finished=False, polled=False)
+    run = await soak_jobs(source, finished=False, polled=False)
     expected = 200 * 0.8 * math.exp(math.log(4 / 80) * running / 200)
     assert run.states["job"]["STAGING"] == pytest.approx(expected + 0.5, abs=0.501)
 
@@ -58,7 +58,7 @@ async def test_busy_queues_share_the_farm_in_proportion_to_their_priorities():
         "queues": [{"name": name, "priority": p} for name, p in priorities.items()],
         "jobs": [{"name": q, "queue": q, "count": 300, "runtime": runtime} for q in priorities],
     }
-    run = await farm(source, finished=False)
+    run = await soak_jobs(source, finished=False)
     running = sum((jobs_at(run, m * MINUTE, IN_A_SLOT) for m in range(30, 120, 10)), Counter())
     shares = {queue: count / running.total() for queue, count in running.items()}
     assert shares == pytest.approx({q: p / 10 for q, p in priorities.items()}, abs=0.02)
@@ -66,7 +66,7 @@ async def test_busy_queues_share_the_farm_in_proportion_to_their_priorities():
 
 async def test_a_queue_with_no_rival_gets_the_whole_farm():
     queues = {"queues": [{"name": "low", "priority": 1}, {"name": "high", "priority": 9}]}
-    run = await farm(one_job(count=20, queue="low", runtime="15m") | site(10) | queues)
+    run = await soak_jobs(one_job(count=20, queue="low", runtime="15m") | site(10) | queues)
     assert jobs_at(run, 10 * MINUTE, IN_A_SLOT) == {"j": 10}
 
 
@@ -78,4 +78,4 @@ async def test_jobs_that_wait_for_a_full_site_do_not_hold_back_the_others():
             {"name": "b", "runtime": "2m", "site_whitelist": ["T2_B"]},
         ],
     }
-    assert (await farm(source)).times("job", "b", "IMPORTING") == [0]
+    assert (await soak_jobs(source)).times("job", "b", "IMPORTING") == [0]

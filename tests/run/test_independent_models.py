@@ -1,14 +1,18 @@
-"""The benchmark's SimPy model shares no logic with the daemons, so each checks the other."""
+"""A soak agrees with models that share no logic with it: a SimPy peer, and queueing theory."""
 
+import heapq
 import math
 import runpy
 import sqlite3
+import statistics
 from collections import Counter, defaultdict
 from contextlib import closing
 from pathlib import Path
 from statistics import mean, quantiles, stdev
 
+import pytest
 from support import ROOT, soak
+from support.job_runs import one_job, peak, site, soak_jobs
 
 BENCHMARKS = ROOT / "benchmarks"
 PEER = runpy.run_path(str(BENCHMARKS / "peer.py"))
@@ -82,3 +86,47 @@ async def test_gridfleet_agrees_with_the_peer_within_sampling_error():
         assert alike(value, [run[name] for run in their_shares]), name
     for name, value in latencies.items():
         assert alike(value, [run[name] for run in their_latencies], grain=1), name
+
+
+NO_OVERHEAD = {"grid.wrapper.import_time": "0s", "grid.wrapper.export_time": "0s"}
+
+
+EXPONENTIAL = {"exponential": {"mean": "1h"}}
+
+
+def erlang_c_wait(servers, arrival_rate, service_time):
+    load = arrival_rate * service_time
+    queued = load**servers / math.factorial(servers) * servers / (servers - load)
+    served = sum(load**n / math.factorial(n) for n in range(servers))
+    return queued / (queued + served) * service_time / (servers - load)
+
+
+async def test_the_mean_wait_of_an_mmc_pool_is_erlang_c():
+    count, batches = 4000, 20
+    stream = one_job(
+        state="SUBMITTED", count=count, rate="2/h", arrivals="poisson", runtime=EXPONENTIAL,
+        local=True, inputs=0, outputs=0,
+    )  # fmt: skip
+    rarely = {f"daemons.{name}.interval": "30d" for name in ("submitd", "job_wrapper", "post_job")}
+    run = await soak_jobs(stream | site(3), NO_OVERHEAD | rarely, polled=False)
+    waits = [w for (w,) in run.sql("SELECT (started - queued) / 3.6e6 FROM condor_run ORDER BY id")]
+    # Successive waits are correlated, so the error comes from the means of long batches.
+    size = count // batches
+    means = [statistics.mean(waits[i : i + size]) for i in range(0, count, size)]
+    error = statistics.stdev(means) / math.sqrt(batches)
+    expected = erlang_c_wait(3, 2, 1)
+    assert expected == pytest.approx(4 / 9)
+    assert error < expected / 5
+    assert statistics.mean(waits) == pytest.approx(expected, abs=3 * error)
+
+
+async def test_with_no_polling_delay_every_wait_is_that_of_a_first_come_queue():
+    stream = one_job(count=80, rate="3/h", arrivals="poisson", runtime=EXPONENTIAL)
+    at_once = {f"daemons.{name}.interval": "0s" for name in ("submitd", "job_wrapper")}
+    run = await soak_jobs(stream | site(3), NO_OVERHEAD | at_once, polled=False)
+    free = [0, 0, 0]
+    for number in range(1, 81):
+        times = {row.to_state: row.time for row in run.rows("job", f"j/{number}")}
+        assert times["IMPORTING"] == max(times["CREATED"], heapq.heappop(free))
+        heapq.heappush(free, times["DONE"])
+    assert peak(run) == 3

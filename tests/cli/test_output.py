@@ -16,8 +16,7 @@ import structlog
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
-from support import command
-from support.commands import ask, init, run
+from support.commands import argv, ask, init, run
 
 from gridfleet.cli import output
 from gridfleet.common.logs import Logging
@@ -138,7 +137,7 @@ def test_a_closed_pipe_does_not_change_the_exit_status(arguments, status):
     with closing(sqlite3.connect("t.db")) as db, db:
         db.execute("UPDATE job SET state = state + 1")  # which its history does not explain
     with closed_pipe() as pipe:
-        ended = subprocess.run(command(*arguments, "--db", "t.db"), stdout=pipe, stderr=pipe)
+        ended = subprocess.run(argv(*arguments, "--db", "t.db"), stdout=pipe, stderr=pipe)
     assert ended.returncode == status
 
 
@@ -155,7 +154,7 @@ def test_a_long_listing_stops_when_its_reader_has_gone(monkeypatch):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_output_that_does_not_fit_on_the_disk_is_a_failure():
     with Path("/dev/full").open("w") as full:
-        ended = subprocess.run(command("--version"), stdout=full, stderr=subprocess.PIPE, text=True)
+        ended = subprocess.run(argv("--version"), stdout=full, stderr=subprocess.PIPE, text=True)
     assert ended.returncode == 1
     assert ended.stderr == "gridfleet: cannot write the output: No space left on device\n"
 
@@ -163,4 +162,4 @@ def test_output_that_does_not_fit_on_the_disk_is_a_failure():
 def test_a_letter_that_the_terminal_lacks_is_spelled_out():
     Path("s.toml").write_text('jobs = [{ site_whitelist = "Z\\u00fcrich" }]')
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
-    assert rb"Z\xfcrich" in subprocess.check_output(command("check", "s.toml"), env=ascii_only)
+    assert rb"Z\xfcrich" in subprocess.check_output(argv("check", "s.toml"), env=ascii_only)

@@ -1,9 +1,7 @@
 """Each kind of fault does what it says, and the fleet comes through it."""
 
-import sqlite3
-
 import pytest
-from support import HOUR, MINUTE, ROOT, soak
+from support import HOUR, MINUTE, ROOT, query, soak
 
 import gridfleet
 from gridfleet.daemons import DAEMONS
@@ -25,10 +23,6 @@ async def survive(work, *faults, db=None, **changes):
     assert run.summary.violations == []
     assert run.summary.finished, run.summary.why
     return run
-
-
-def query(db, sql):
-    return sqlite3.connect(db).execute(sql).fetchall()
 
 
 @pytest.mark.parametrize(("target", "end"), [("DST", "FAILED"), ("SRC", "DONE")])
@@ -197,10 +191,23 @@ async def test_a_plugins_points_are_checked_if_it_declares_its_steps():
     async def restarts(example, daemon, point):
         plugin = ROOT / "examples" / example
         faults = [{"kind": "crash", "target": daemon, "point": point}]
-        async with gridfleet.load(COPY | {"faults": faults}, plugins=[plugin]) as fleet:
-            return (await fleet.soak()).metrics["daemon.restarts"]
+        return (await soak(COPY | {"faults": faults}, plugins=plugin)).metrics["daemon.restarts"]
 
     assert await restarts("lossy_reporter.py", "reporter", "take") == 1
     assert await restarts("circuit_breaker.py", "breaker", "hold") == 1
     with pytest.raises(gridfleet.BadInput, match="did you mean 'hold'"):
         await restarts("circuit_breaker.py", "breaker", "hodl")
+
+
+async def test_naming_a_site_in_a_fault_adds_no_capacity():
+    work = {"tasks": [{"jobs": 250, "outputs_per_job": 0}]}
+    calm, run = await soak(work), await soak(work | {"faults": [{"target": "ELSEWHERE"}]})
+    assert run.summary.digest == calm.summary.digest
+    assert "Only a fault or a link names ELSEWHERE" in run.summary.notices[0]
+
+
+async def test_a_fault_that_never_struck_is_named():
+    run = await soak(
+        {"transfers": [{"name": "t"}], "faults": [{"name": "late", "kind": "crash", "at": "9d"}]}
+    )
+    assert run.summary.notices == ["The fault 'late' has not struck."]

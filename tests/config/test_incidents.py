@@ -4,7 +4,8 @@ import re
 import shlex
 
 import pytest
-from support import HOUR, ROOT, cli, soak
+from support import HOUR, ROOT, soak
+from support.commands import run
 
 from gridfleet.cli.summary import print_summary
 from gridfleet.scenario.files import bundled
@@ -14,7 +15,7 @@ from gridfleet.settings.shared import Safeguards
 INCIDENTS = {name: path for name, path in bundled().items() if path.parent.name == "incidents"}
 PAGE = (ROOT / "docs" / "incidents.md").read_text()
 SEEDS = (1, 2, 3)
-BY_CHANCE = ("poison-rows", "late-report", "lost-input-file", "tape-thrash")
+SEED_DEPENDENT = ("poison-rows", "late-report", "lost-input-file", "tape-thrash")
 
 CAUGHT = {
     "timers-do-not-nest": ("safeguards.cancel_in_flight", False, "finished-parent"),
@@ -29,7 +30,7 @@ CAUGHT = {
 
 
 def seeded(names):
-    return [(name, seed) for name in names for seed in (SEEDS if name in BY_CHANCE else [1])]
+    return [(name, seed) for name in names for seed in (SEEDS if name in SEED_DEPENDENT else [1])]
 
 
 def violated(run):
@@ -77,7 +78,7 @@ def test_the_page_and_each_file_give_the_command_the_link_and_the_invariant():
 
 def test_a_command_from_the_page_exits_3_and_names_the_violation():
     (line,) = re.findall(r"^gridfleet (soak retry-storm --set .*)", PAGE, re.MULTILINE)
-    assert cli(*shlex.split(line), status=3).stdout.startswith("Violated no-futile-loop.")
+    assert run(*shlex.split(line), status=3, db=None).stdout.startswith("Violated no-futile-loop.")
 
 
 @pytest.mark.parametrize(("attempts", "survivable"), [(3, 5 + 2 * 125), (4, 5 + 3 * 125)])

@@ -1,60 +1,15 @@
-"""The Condor pool: its slots, its order, its outages, and its waits against queueing theory."""
-
-import heapq
-import math
-import statistics
+"""The Condor pool: its slots, its order and its outages."""
 
 import pytest
 from support import MINUTE
-from support.job_runs import farm, one_job, outage, peak, site
-
-NO_OVERHEAD = {"grid.wrapper.import_time": "0s", "grid.wrapper.export_time": "0s"}
-EXPONENTIAL = {"exponential": {"mean": "1h"}}
-
-
-def erlang_c_wait(servers, arrival_rate, service_time):
-    load = arrival_rate * service_time
-    queued = load**servers / math.factorial(servers) * servers / (servers - load)
-    served = sum(load**n / math.factorial(n) for n in range(servers))
-    return queued / (queued + served) * service_time / (servers - load)
-
-
-async def test_the_mean_wait_of_an_mmc_pool_is_erlang_c():
-    count, batches = 4000, 20
-    stream = one_job(
-        state="SUBMITTED", count=count, rate="2/h", arrivals="poisson", runtime=EXPONENTIAL,
-        local=True, inputs=0, outputs=0,
-    )  # fmt: skip
-    rarely = {f"daemons.{name}.interval": "30d" for name in ("submitd", "job_wrapper", "post_job")}
-    run = await farm(stream | site(3), NO_OVERHEAD | rarely, polled=False)
-    waits = [w for (w,) in run.sql("SELECT (started - queued) / 3.6e6 FROM condor_run ORDER BY id")]
-    # Successive waits are correlated, so the error comes from the means of long batches.
-    size = count // batches
-    means = [statistics.mean(waits[i : i + size]) for i in range(0, count, size)]
-    error = statistics.stdev(means) / math.sqrt(batches)
-    expected = erlang_c_wait(3, 2, 1)
-    assert expected == pytest.approx(4 / 9)
-    assert error < expected / 5
-    assert statistics.mean(waits) == pytest.approx(expected, abs=3 * error)
-
-
-async def test_with_no_polling_delay_every_wait_is_that_of_a_first_come_queue():
-    stream = one_job(count=80, rate="3/h", arrivals="poisson", runtime=EXPONENTIAL)
-    at_once = {f"daemons.{name}.interval": "0s" for name in ("submitd", "job_wrapper")}
-    run = await farm(stream | site(3), NO_OVERHEAD | at_once, polled=False)
-    free = [0, 0, 0]
-    for number in range(1, 81):
-        times = {row.to_state: row.time for row in run.rows("job", f"j/{number}")}
-        assert times["IMPORTING"] == max(times["CREATED"], heapq.heappop(free))
-        heapq.heappush(free, times["DONE"])
-    assert peak(run) == 3
+from support.job_runs import one_job, outage, peak, site, soak_jobs
 
 
 async def test_a_free_slot_goes_to_the_highest_priority_and_then_to_the_oldest():
     idle = {"state": "SUBMITTED", "runtime": "1m"}
     priorities = {"first": 1, "low": 1, "high": 9, "high-later": 9}
     jobs = [{"name": name, "priority": p, **idle} for name, p in priorities.items()]
-    run = await farm({"jobs": jobs} | site(1))
+    run = await soak_jobs({"jobs": jobs} | site(1))
     order = [row.id for row in run.rows("job", to="IMPORTING")]
     assert order == ["first", "high", "high-later", "low"]
 
@@ -62,7 +17,7 @@ async def test_a_free_slot_goes_to_the_highest_priority_and_then_to_the_oldest()
 @pytest.mark.parametrize("target", ["T1_US_BNL", "condor"])
 async def test_an_outage_fails_the_runs_in_flight_and_those_that_start_in_it(target):
     jobs = [{"name": at, "at": at, "runtime": "3m"} for at in ("0m", "8m", "12m", "15m")]
-    run = await farm({"jobs": jobs} | site(5) | outage(target, "10m", "5m", "fail"))
+    run = await soak_jobs({"jobs": jobs} | site(5) | outage(target, "10m", "5m", "fail"))
     assert [row.id for row in run.rows("job", to="ERROR")] == ["8m", "12m"]
     assert [row.id for row in run.rows("job", to="DONE")] == ["0m", "15m"]
     assert run.sql("SELECT ends / 60000 FROM condor_run ORDER BY id") == [(5,), (10,), (12,), (20,)]
@@ -71,13 +26,13 @@ async def test_an_outage_fails_the_runs_in_flight_and_those_that_start_in_it(tar
 @pytest.mark.parametrize("target", ["T1_US_BNL", "condor"])
 async def test_a_hang_pauses_the_runs_in_flight_and_starts_none(target):
     jobs = [{"name": at, "at": at, "runtime": "3m"} for at in ("0m", "5m")]
-    run = await farm({"jobs": jobs} | site(5) | outage(target, "2m", "10m", "hang"))
+    run = await soak_jobs({"jobs": jobs} | site(5) | outage(target, "2m", "10m", "hang"))
     assert run.times("job", to="IMPORTING") == [0, 12 * MINUTE]
     assert run.times("job", to="DONE") == [15 * MINUTE, 17 * MINUTE]
 
 
 async def test_an_outage_of_storage_alone_spares_the_jobs_with_no_input():
-    run = await farm(one_job(inputs=0) | site(1) | {"faults": [{"target": "T1_US_BNL"}]})
+    run = await soak_jobs(one_job(inputs=0) | site(1) | {"faults": [{"target": "T1_US_BNL"}]})
     assert run.states["job"] == {"DONE": 1}
 
 
@@ -108,7 +63,7 @@ async def test_no_slot_is_lost_or_lent_twice_whatever_goes_wrong(seed):
             },
         },
     }
-    run = await farm(source)
+    run = await soak_jobs(source)
     assert (peak(run, "T2_A"), peak(run, "T2_B")) == (7, 12)
     assert run.sql("SELECT sum(busy) FROM condor_site") == [(0,)]
     assert run.sql("SELECT sum(idle) FROM condor_cluster") == [(0,)]

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from support import soak
-from support.requests import payloads, play, reason, request
+from support.requests import payloads, reason, request, soak_requests
 
 from gridfleet.core.plans import RequestPlan
 from gridfleet.core.splitting import File, count_jobs, divide_into_runs, generate, split
@@ -153,7 +153,7 @@ async def test_a_file_of_one_lumi_may_take_48_hours(events, end):
 
 async def test_too_long_a_lumi_fails_only_its_own_job_which_never_runs():
     # Files of 600 and of 100 events, at 5 minutes each: 50 hours, and under 9.
-    run = await play(request(events=700, chain=[{"name": "B", "time_per_event": "5m"}]))
+    run = await soak_requests(request(events=700, chain=[{"name": "B", "time_per_event": "5m"}]))
     assert run.path("node", "r/1/B/1") == ["UNSUBMITTED", "FAILED"]
     assert "99305" in run.rows("node", "r/1/B/1", "FAILED")[0].reason
     assert jobs_by_task(run) == {"Task1": 2, "B": 1}

@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support.commands import ask, init, run
-from support.html import Page, soaked
+from support.commands import ask, init, run, scenario_file
+from support.html import Page
 
 from gridfleet.common.units import parse_duration
 from gridfleet.web.pages.plots import histogram
@@ -56,7 +56,7 @@ def at(trace, x):
 
 
 def test_a_report_shows_the_outage_and_the_retries_that_it_caused():
-    soaked(OUTAGE)
+    run("soak", scenario_file(OUTAGE), "--force")
     page = report()
     assert next(iter(page.sections)) == "verdict"
     assert page.text("verdict").startswith("Finished, as expected")
@@ -84,21 +84,30 @@ def test_a_report_shows_the_outage_and_the_retries_that_it_caused():
     ],
 )
 def test_the_verdict_is_the_one_that_the_soak_gave(arguments, status, verdict):
-    soaked(OUTAGE, *arguments, status=status)
+    run("soak", scenario_file(OUTAGE), "--force", *arguments, status=status)
     page = report()
     assert page.text("verdict").startswith(verdict)
     assert ("why" in page.sections) == (status == 4)
 
 
 def test_a_violation_comes_before_all_else():
-    soaked(OUTAGE)
+    run("soak", scenario_file(OUTAGE), "--force")
     with closing(sqlite3.connect("t.db")) as db, db:
         db.execute("DELETE FROM fts_file")
     assert report().text("verdict").startswith("Violated done-means-there")
 
 
 def test_curves_and_sites_agree_with_the_history_and_the_metrics():
-    soaked(FARM, "--until", "5h", "--set", 'expect="job[site=T2_Bad].slot_use > 0"', status=4)
+    run(
+        "soak",
+        scenario_file(FARM),
+        "--force",
+        "--until",
+        "5h",
+        "--set",
+        'expect="job[site=T2_Bad].slot_use > 0"',
+        status=4,
+    )
     page, rows = report(), ask("history", "job")
     traces = page.traces("job-under-way") | page.traces("job-ended")
     for hour in (0, 0.5, 1, 2.25, 5):

@@ -1,4 +1,4 @@
-"""Units, chance and distributions: the values that everything else is computed from."""
+"""Units, keyed draws and distributions: the values that everything else is computed from."""
 
 import math
 import random
@@ -20,7 +20,7 @@ from gridfleet.common.units import (
     spell_size,
 )
 
-LUCKS = [KeyedRng(1, child_key(key_of("thing"), n), 1) for n in range(10_000)]
+RNGS = [KeyedRng(1, child_key(key_of("thing"), n), 1) for n in range(10_000)]
 
 
 @pytest.mark.parametrize("text", ["2h", "2 hours", " 2H ", "120m", "1h 60min", "2.0 Hrs", "7200s"])
@@ -57,16 +57,16 @@ def test_what_is_spelled_reads_back_the_same():
 
 
 def test_draws_are_uniform():
-    tenths = Counter(int(rng.uniform("x") * 10) for rng in LUCKS)
+    tenths = Counter(int(rng.uniform("x") * 10) for rng in RNGS)
     chi_squared = sum((count - 1000) ** 2 / 1000 for count in tenths.values())
     assert len(tenths) == 10 and chi_squared < 27.9  # 9 degrees of freedom, p = 0.001
 
 
 @pytest.mark.parametrize(("seed", "attempt", "purpose"), [(2, 1, "x"), (1, 2, "x"), (1, 1, "y")])
 def test_draws_are_independent_between_seeds_attempts_and_purposes(seed, attempt, purpose):
-    others = [KeyedRng(seed, rng.key, attempt).uniform(purpose) for rng in LUCKS]
-    correlation = statistics.correlation([rng.uniform("x") for rng in LUCKS], others)
-    assert abs(correlation) < 4 / math.sqrt(len(LUCKS))
+    others = [KeyedRng(seed, rng.key, attempt).uniform(purpose) for rng in RNGS]
+    correlation = statistics.correlation([rng.uniform("x") for rng in RNGS], others)
+    assert abs(correlation) < 4 / math.sqrt(len(RNGS))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_draws_are_independent_between_seeds_attempts_and_purposes(seed, attempt
 )
 def test_a_distribution_has_its_median_and_mean(table, median, mean):
     distribution = Distribution.model_validate(table)
-    hours = [distribution.draw(rng, "x") / HOUR for rng in LUCKS]
+    hours = [distribution.draw(rng, "x") / HOUR for rng in RNGS]
     assert statistics.median(hours) == pytest.approx(median, rel=0.06)
     assert statistics.mean(hours) == pytest.approx(mean, rel=0.04)
     assert Distribution.model_validate_json(distribution.model_dump_json()) == distribution

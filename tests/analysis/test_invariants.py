@@ -1,4 +1,4 @@
-"""The checker fires on each kind of damage, and on nothing that a sound fleet does."""
+"""The invariant checker fires on each kind of damage, and on nothing that a sound fleet does."""
 
 import asyncio
 import json
@@ -7,7 +7,8 @@ from contextlib import closing
 from functools import cache
 
 import pytest
-from support import cli, cli_json, in_memory, scenario, soak
+from support import in_memory, scenario, soak
+from support.commands import ask, run
 
 from gridfleet.analysis.invariants import EXAMPLES, invariants, verify
 from gridfleet.analysis.run_db import NOTE_LEFT_OUT, RunDatabase
@@ -77,7 +78,7 @@ def damaged(sql):
 
 
 def judged_by(run_db, source, changes):
-    """The record of one scenario, claiming to be that of a changed one."""
+    """The database of one scenario, claiming to be that of a changed one."""
     run_db = copy_of(run_db)
     text = load_scenario(scenario(source), list(changes.items())).scenario.model_dump_json()
     run_db.db.execute("UPDATE meta SET value = ? WHERE name = 'scenario'", [text])
@@ -354,9 +355,9 @@ def test_an_open_transaction_is_read_and_left_open():
 def test_the_command_exits_3_on_a_violation_and_judges_the_end_only_at_the_end():
     with closing(sqlite3.connect("run.db", isolation_level=None)) as db:
         _mixed().db.backup(db)
-        assert "All 15 invariants held" in cli("verify", "--db", "run.db").stdout
+        assert "All 15 invariants held" in run("verify", "--db", "run.db").stdout
         db.executescript("DELETE FROM dbs_file; UPDATE action SET due = 1")
-    report = cli_json("verify", "--db", "run.db", status=3)
+    report = ask("verify", "--db", "run.db", status=3)
     assert not report["finished"]
     assert "all-work-ends" not in report["invariants"]
     assert {each["invariant"] for each in report["violations"]} == {"published-once"}

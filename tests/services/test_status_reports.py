@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import MINUTE
-from support.job_runs import farm, one_job, outage, reports, select
+from support import MINUTE, query
+from support.job_runs import one_job, outage, reports, soak_jobs
 
 import gridfleet
 from gridfleet.common.bus import Bus
@@ -51,9 +51,9 @@ async def test_late_and_illegal_reports_are_recorded_once_and_leave_the_status(
         for batch in [lines] if together else [[each] for each in lines]:
             await Diracx(session, run_db.scenario).report(batch)
         connection.flush()
-    history = select("x.db", "SELECT to_state FROM history WHERE entity = 'report'")
+    history = query("x.db", "SELECT to_state FROM history WHERE entity = 'report'")
     assert [status for (status,) in history] == path.split()
-    log = [why for (why,) in select("x.db", "SELECT ignored FROM diracx_log")]
+    log = [why for (why,) in query("x.db", "SELECT ignored FROM diracx_log")]
     assert len(log) == len(set(lines))
     assert list(filter(None, log)) == ignored
 
@@ -61,8 +61,8 @@ async def test_late_and_illegal_reports_are_recorded_once_and_leave_the_status(
 @pytest.mark.parametrize("effect", ["fail", "hang"])
 async def test_an_outage_of_diracx_delays_reports_and_loses_none(effect):
     settings = {"grid.wrapper.failures.output_data": 1}
-    calm = await farm(one_job(), settings, polled=False)
-    run = await farm(one_job() | outage("diracx", "3m", "17m", effect), settings)
+    calm = await soak_jobs(one_job(), settings, polled=False)
+    run = await soak_jobs(one_job() | outage("diracx", "3m", "17m", effect), settings)
     assert run.rows("job") == calm.rows("job")
     assert run.reports() == calm.reports()
     assert run.path("report", "j") == calm.path("report", "j")
@@ -76,8 +76,8 @@ class Crash(Exception):
 
 def paths(db):
     found = defaultdict(list)
-    query = "SELECT entity, id, attempt, to_state, reason FROM history"
-    for entity, id, *move in select(db, query):
+    statement = "SELECT entity, id, attempt, to_state, reason FROM history"
+    for entity, id, *move in query(db, statement):
         found[entity, id].append(move)
     return found
 
@@ -96,7 +96,7 @@ def paths(db):
 )
 async def test_dying_after_any_commit_changes_no_path_and_repeats_no_report(grid):
     source = one_job(inputs=[{"type": "HPSS"}] * 2) | {"grid": grid}
-    calm = await farm(source, polled=False)
+    calm = await soak_jobs(source, polled=False)
     async with gridfleet.load(source, db="crashing.db"):
         pass
     crashes, last, finished = set(), None, False

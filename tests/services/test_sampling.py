@@ -6,16 +6,13 @@ import pickle
 import random
 import re
 import shlex
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
-from support import ROOT, scenario, soak
+from support import ROOT, query, scenario, soak
+from support.commands import run
 
 import gridfleet
-from gridfleet.cli.main import main
 from gridfleet.scenario.loader import load_scenario
 
 GUIDE, OWN_REPORTER = ROOT / "docs" / "samples.md", ROOT / "examples" / "error_classes.py"
@@ -39,11 +36,6 @@ def transfers(*rows):
     write("source,destination,duration,error", rows)
 
 
-def happened(query, place):
-    with closing(sqlite3.connect("t.db")) as db:
-        return db.execute(query, (place,)).fetchall()
-
-
 def measurements(count, failure, success):
     """A fifth fail, and do so sooner than most succeed."""
     draw = random.Random(1)
@@ -65,10 +57,8 @@ def assert_drawn_from(drawn, measured):
         assert near(sum(duration < quantile for duration, _ in drawn), share)
 
 
-def command(line):
-    result = CliRunner().invoke(main, shlex.split(line)[1:], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+def printed_by(line):
+    return run(*shlex.split(line)[1:], db=None).stdout
 
 
 async def test_a_soak_reproduces_the_failure_share_and_quantiles_of_each_link():
@@ -76,7 +66,7 @@ async def test_a_soak_reproduces_the_failure_share_and_quantiles_of_each_link():
     transfers(*(("a", "b", time, error or "") for time, error in measured), ("B", "A", 1, ""))
     sizes = {"transfers.1.count": 1500, "grid.fts.slots_per_link": 1500}
     run = await soak(ONE_LINK, sizes, db="t.db")
-    assert_drawn_from(happened(COPIES, "A->B"), measured)
+    assert_drawn_from(query("t.db", COPIES, "A->B"), measured)
     assert run.metrics["transfer.FAILED.share"] == pytest.approx(0.2, abs=0.04)
     assert set(run.reasons("transfer", "FAILED")) == {"connection reset"}
 
@@ -90,8 +80,8 @@ async def test_a_soak_reproduces_the_failure_share_and_quantiles_of_each_site():
         jobs = [{ count = 600, site_whitelist = "A" }, { runtime = "5m", site_whitelist = "B" }]
     """
     run = await soak(text, db="t.db")
-    assert_drawn_from(happened(RUNS, "A"), measured)
-    assert happened(RUNS, "B") == [(300, 0)]
+    assert_drawn_from(query("t.db", RUNS, "A"), measured)
+    assert query("t.db", RUNS, "B") == [(300, 0)]
     assert "No samples for B." in run.summary.notices[-1]
 
 
@@ -109,17 +99,17 @@ async def test_a_soak_reproduces_the_failure_share_and_quantiles_of_each_site():
 async def test_links_override_samples_key_by_key_and_samples_override_defaults(link, expected):
     transfers(("A", "B", 100, ""), ("A", "B", 5, "bad"))
     await soak(ONE_LINK, {"links": [link]}, db="t.db")
-    assert set(happened(COPIES, "A->B")) == expected
+    assert set(query("t.db", COPIES, "A->B")) == expected
 
 
 async def test_a_link_without_samples_keeps_the_defaults_and_the_run_says_so():
     transfers(("B", "A", 100, ""))
     run = await soak(ONE_LINK, {"grid.fts.errors": {"default": 1}}, db="t.db")
-    assert set(happened(COPIES, "A->B")) == {(7 + 10, "default")}
+    assert set(query("t.db", COPIES, "A->B")) == {(7 + 10, "default")}
     assert re.search("No row is for a link .* No samples for A->B", run.summary.notices[-1])
 
 
-async def test_a_site_or_work_overrides_the_outcome_and_chores_keep_their_time():
+async def test_a_site_or_work_overrides_the_outcome_and_cleanups_keep_their_time():
     write("site,runtime,exit_code", [(s, *row) for s in "AB" for row in ((100, 0), (5, 8028))])
     text = """
         grid.condor.samples = "s.csv"
@@ -128,8 +118,8 @@ async def test_a_site_or_work_overrides_the_outcome_and_chores_keep_their_time()
         requests = [{ events = 9, events_per_job = 1, site_whitelist = "A", cleanup_time = "33s" }]
     """
     await soak(text, db="t.db")
-    assert set(happened(RUNS, "A")) == {(100, 0), (33, 0)}
-    assert set(happened(RUNS, "B")) == {(5, 7)}
+    assert set(query("t.db", RUNS, "A")) == {(100, 0), (33, 0)}
+    assert set(query("t.db", RUNS, "B")) == {(5, 7)}
 
 
 async def test_a_database_runs_without_the_file():
@@ -138,7 +128,7 @@ async def test_a_database_runs_without_the_file():
     async with gridfleet.load(scenario(ONE_LINK), db="t.db") as fleet:
         Path("s.csv").unlink()
         assert (await fleet.soak()).digest == expected
-    assert all(100 <= time < 200 for time, _ in happened(COPIES, "A->B"))
+    assert all(100 <= time < 200 for time, _ in query("t.db", COPIES, "A->B"))
 
 
 def test_samples_at_hand_stand_in_for_their_file():
@@ -160,7 +150,7 @@ def test_check_lists_places_without_samples_and_classifies_each_error():
         tasks = [{ destination = "D" }]
         retry.transfer.overrides = [{ error = "busy", max_attempts = "unlimited" }]
     """)
-    fts, condor = json.loads(command("gridfleet check s.toml --json"))["samples"]
+    fts, condor = json.loads(printed_by("gridfleet check s.toml --json"))["samples"]
     assert (fts["unsampled"], fts["unused"], condor["unsampled"]) == (["B->D"], ["x->d"], ["A"])
     assert [list(each.values()) for each in fts["sampled"]] == [
         ["A->D", 6, 5 / 6, 30, 60, ["duration"]]
@@ -174,7 +164,7 @@ def test_check_lists_places_without_samples_and_classifies_each_error():
         (50664, 1, "permanent", 1, None),
         (222, 1, "rescheduled", 4, None),
     }
-    plugged = command(f"gridfleet check s.toml --json --plugin {shlex.quote(str(OWN_REPORTER))}")
+    plugged = printed_by(f"gridfleet check s.toml --json --plugin {shlex.quote(str(OWN_REPORTER))}")
     assert {each["verdict"] for each in json.loads(plugged)["samples"][0]["errors"]} == {"unknown"}
 
 
@@ -183,7 +173,7 @@ def test_the_guide_works_as_it_says():
     printed = []
     for language, text in blocks:
         if language == "sh":
-            printed += map(command, text.splitlines())
+            printed += map(printed_by, text.splitlines())
         else:
             Path(text.split()[1]).write_text(text)
     check, replay, _ = printed
@@ -191,5 +181,5 @@ def test_the_guide_works_as_it_says():
     assert re.search(r"permanent .* Permission denied", check)
     assert "No samples for T2_CH_CERN->T2_DE_DESY" in replay
     Path("jobs.db").rename("t.db")
-    runs = happened(RUNS, "T2_CH_CERN")
+    runs = query("t.db", RUNS, "T2_CH_CERN")
     assert set(runs) == {(5400, 0), (8100, 0), (10800, 0), (360, 8028)}

@@ -2,8 +2,8 @@
 
 import pytest
 from support import soak
+from support.request_files import ACDC, CHAIN, HARVEST, RERECO, STEPS, load, save
 from support.requests import payloads, request
-from scenario.test_request_files import ACDC, CHAIN, HARVEST, RERECO, STEPS, load, save
 
 from gridfleet.common.errors import BadInput
 from gridfleet.core.resubmissions import complete
