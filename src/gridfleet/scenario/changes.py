@@ -1,4 +1,4 @@
-"""Checks changes of settings in mid-run, whether a scenario times them or a person types them."""
+"""Changes of settings in mid-run, by an action or by `gridfleet set`: which keys, and how."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from gridfleet.scenario.tables import BadKey, Table, label
 from gridfleet.settings.shared import RetrySettings
 from gridfleet.settings.work import KINDS
 
-# A key belongs here only if a daemon reads it in the transaction that acts on it, and the checker
-# follows its changes. The grid works out its future ahead of time, so none of its keys does.
+# A key belongs here only if a daemon reads it in the transaction that acts on it, and the invariant
+# checker follows its changes. Services compute outcomes in advance, so no key of `grid` can change.
 CHANGEABLE = (
     *(f"retry.{of}.{key}" for of in RetrySettings.model_fields for key in RetryPolicy.model_fields),
     "daemons.post_job.timeout",
@@ -41,36 +41,34 @@ class SettingChange(NamedTuple):
     """As a scenario would write it."""
     actor: str
     scenario: Scenario
-    """The one in force after it."""
+    """The scenario in force after the change."""
 
 
 def with_setting(scenario: Scenario, key: str, value: object) -> Scenario:
     """The scenario with one of CHANGEABLE set. Raises ValidationError for a bad value."""
     group, name, field = key.split(".")
-    tables = getattr(scenario, group)
-    table = getattr(tables, name)
+    parent = getattr(scenario, group)
+    table = getattr(parent, name)
     written = table.model_dump() | {field: value}
     if group == "retry" and field in ("cooloff", "backoff"):
         written["waits"] = ()  # else the list would hide the new curve
     table = table.model_validate(written, context=curves(scenario.plugins))
-    return scenario.replace(**{group: tables.replace(**{name: table})})
+    return scenario.replace(**{group: parent.replace(**{name: table})})
 
 
 def check_actions(scenario: Scenario) -> None:
-    """Each `set`, against what the earlier ones leave in force."""
+    """Check each action's `set` against the settings that the earlier ones leave in force."""
     for i, action in sorted(enumerate(scenario.actions), key=lambda pair: pair[1].at):
-        if action.set:
-            where = f"actions.{label(dict(action), i)}"
-            if others := {key for key, value in action if value is not None} - {
-                "name",
-                "at",
-                "set",
-            }:
-                raise BadKey(f"{where}.{min(others)}", "needs an action of its own, without set")
-            try:
-                scenario = check_change(scenario, action.set, action.at)
-            except BadKey as error:
-                raise BadKey(f"{where}.set", str(error)) from None
+        if not action.set:
+            continue
+        where = f"actions.{label(dict(action), i)}"
+        given = {key for key, value in action if value is not None}
+        if others := given - {"name", "at", "set"}:
+            raise BadKey(f"{where}.{min(others)}", "needs an action of its own, without set")
+        try:
+            scenario = check_change(scenario, action.set, action.at)
+        except BadKey as error:
+            raise BadKey(f"{where}.set", str(error)) from None
 
 
 def check_change(scenario: Scenario, values: Mapping[str, object], time: int) -> Scenario:
@@ -85,8 +83,7 @@ def check_change(scenario: Scenario, values: Mapping[str, object], time: int) ->
         try:
             scenario = with_setting(scenario, key, value)
         except ValidationError as failure:
-            problem = failure.errors()[0]["msg"].removeprefix("Value error, ")
-            raise BadKey(key, problem.replace("Input should be", "must be")) from None
+            raise BadKey(key, tables.problem_of(failure.errors()[0])) from None
     check_overrides(scenario)
     for kind in KINDS:
         for entry in getattr(scenario, kind):

@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import cast
 
-from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.errors import suggest
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.core import requests, resubmissions
 from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
 from gridfleet.core.plans import RequestPlan
 from gridfleet.core.transfers import FILE_TIMEOUT
-from gridfleet.daemons.post_job import PostJobSettings
-from gridfleet.daemons.reporter import ReporterSettings
-from gridfleet.scenario.expectations import Expectation, misspelt_filters
+from gridfleet.daemons.post_job import PostJob
+from gridfleet.daemons.reporter import Reporter
+from gridfleet.scenario.expectations import check_expectation
 from gridfleet.scenario.faults import check_fault
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
@@ -58,24 +57,23 @@ def check(scenario: Scenario) -> None:
             )
     _check_resubmissions(scenario)
     for i, action in enumerate(scenario.actions):
-        _check_action(scenario, action, f"actions.{label(dict(action), i)}")
+        _refuse(f"actions.{label(dict(action), i)}", _action_problems(scenario, action))
     _check_slots(scenario, work)
     check_overrides(scenario)
     for fault in scenario.faults:
         check_fault(scenario, fault)
     for text in scenario.expect:
-        _check_expectation(scenario, text)
+        check_expectation(scenario, text)
 
 
 def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:
     """The checks of one entry, which also hold for work that is submitted to a running fleet."""
-    for key, problem in _problems(scenario, entry):
-        raise BadKey(f"{where}.{key}", problem)
+    _refuse(where, _problems(scenario, entry))
     check_attempts(scenario, entry, where)
 
 
 def check_attempts(scenario: Scenario, entry: AnyWork, where: str) -> None:
-    """That the retry policies allow the attempt it starts on. Only this can change in mid-run."""
+    """The retry policies must allow the attempt on which the entry starts."""
     for attempt, state in _starts(entry):
         of = state.machine.entity
         most = getattr(scenario.retry, of).max_attempts
@@ -99,6 +97,12 @@ def _starts(entry: AnyWork) -> Iterator[tuple[int, State]]:
 
 
 Problems = Iterator[tuple[str, str]]
+"""Each is a key of an entry, or "" for the whole entry, and what is wrong with it."""
+
+
+def _refuse(where: str, problems: Problems) -> None:
+    for key, problem in problems:
+        raise BadKey(f"{where}.{key}" if key else where, problem)
 
 
 def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
@@ -202,11 +206,10 @@ def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
 
 
 def _splitting_problems(step: Processing, prefix: str, *, has_input: bool) -> Problems:
-    """A size of job that the algorithm would not look at. A stated algorithm is taken as meant."""
+    """Refuse a job size that would be ignored, unless the user has chosen the algorithm."""
+    chosen = has_input and "splitting" in step.model_fields_set
     for key, algorithm in _SIZED_BY.items():
-        if key in step.model_fields_set and not (
-            has_input and "splitting" in step.model_fields_set
-        ):
+        if key in step.model_fields_set and not chosen:
             yield prefix + key, f'needs input, and splitting = "{algorithm}"'
     if "runs" in step.model_fields_set and not has_input:
         yield prefix + "runs", "needs input"
@@ -229,7 +232,8 @@ def _check_resubmissions(scenario: Scenario) -> None:
         if not spec.resubmits:
             continue
         where, earlier = f"requests.{spec.name}", scenario.requests[:place]
-        original, problem = _entry_of(spec.resubmits, earlier), f"its original {spec.resubmits!r}"
+        original = next((entry for entry in earlier if entry.makes(spec.resubmits)), None)
+        problem = f"its original {spec.resubmits!r}"
         if original is None:
             hint = suggest(spec.resubmits, [request.name for request in earlier])
             raise BadKey(f"{where}.resubmits", f"{problem} is not declared before it; {hint}")
@@ -242,27 +246,18 @@ def _check_resubmissions(scenario: Scenario) -> None:
             raise BadKey(f"{where}.{error.key}", str(error)) from None
 
 
-def _entry_of(id_: str, entries: Sequence[RequestSpec]) -> RequestSpec | None:
-    return next((entry for entry in entries if entry.makes(id_)), None)
-
-
 def _check_names(scenario: Scenario) -> None:
-    """Ids are made by adding to names, so no name may begin another's ids."""
-    kinds = {entry.name: kind for kind in KINDS for entry in getattr(scenario, kind)}
+    """An entry named "a" makes ids such as "a/1", so no other may have such a name."""
+    names = {entry.name for kind in KINDS for entry in getattr(scenario, kind)}
     for kind in KINDS:
         for entry in getattr(scenario, kind):
             stems = (entry.name[:i] for i, letter in enumerate(entry.name) if letter == "/")
-            if clash := next((stem for stem in stems if stem in kinds), None):
+            if clash := next((stem for stem in stems if stem in names), None):
                 raise BadKey(f"{kind}.{entry.name}", f"this name could be an id of {clash!r}")
     request_names = {request.name for request in scenario.requests}
     for task in scenario.tasks:
         if task.name in request_names:
             raise BadKey(f"tasks.{task.name}", "a request has this name too")
-
-
-def _check_action(scenario: Scenario, action: Action, where: str) -> None:
-    for key, problem in _action_problems(scenario, action):
-        raise BadKey(f"{where}.{key}" if key else where, problem)
 
 
 def _action_problems(scenario: Scenario, action: Action) -> Problems:
@@ -294,25 +289,16 @@ def _action_problems(scenario: Scenario, action: Action) -> Problems:
             yield from _unknown("job", action.job, [entry.id_of(1) for entry in scenario.jobs])
 
 
-def _check_expectation(scenario: Scenario, text: str) -> None:
-    try:
-        metric = Expectation.parse(text).metric
-    except BadInput as error:
-        raise BadKey("expect", str(error)) from None
-    for problem in misspelt_filters(scenario, metric):
-        raise BadKey("expect", f"{text!r}: {problem}")
-
-
 def check_overrides(scenario: Scenario) -> None:
-    """What a plugin's daemon retries is known only to the plugin."""
+    """Refuse a retry override whose error is never retried, unless a plugin decides that."""
     if not scenario.plugin_of("reporter"):
-        _check_transfers(scenario)
+        _check_transfer_overrides(scenario)
     if not scenario.plugin_of("post_job"):
-        _check_nodes(scenario)
+        _check_node_overrides(scenario)
 
 
-def _check_transfers(scenario: Scenario) -> None:
-    reporter = cast(ReporterSettings, scenario.settings_of("reporter"))
+def _check_transfer_overrides(scenario: Scenario) -> None:
+    reporter = scenario.table_of(Reporter)
     errors = {FILE_TIMEOUT, EXPIRED, *scenario.grid.fts.errors}
     errors.update(error for link in scenario.links for error in link.errors or ())
     errors.update(f.complaint for f in scenario.faults_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL))
@@ -326,8 +312,8 @@ def _check_transfers(scenario: Scenario) -> None:
             )
 
 
-def _check_nodes(scenario: Scenario) -> None:
-    post_job = cast(PostJobSettings, scenario.settings_of("post_job"))
+def _check_node_overrides(scenario: Scenario) -> None:
+    post_job = scenario.table_of(PostJob)
     for place, override in enumerate(scenario.retry.node.overrides, start=1):
         is_code = override.error.isdecimal() and override.max_attempts != 1
         if is_code and not post_job.recoverable(int(override.error)):

@@ -1,4 +1,7 @@
-"""Picks named columns out of a CSV file, as monitoring tools and spreadsheets save one."""
+"""Reads named columns of a CSV file, as monitoring tools and spreadsheets save one.
+
+It finds the header and the delimiter, and for durations the unit and the decimal mark.
+"""
 
 import csv
 import re
@@ -45,18 +48,18 @@ _OTHER_UNIT = re.compile(
 )
 """Units that are not read, so that a heading with one is not taken for seconds."""
 _UNKNOWN = re.compile(r"-1(?:[.,]0+)?")
-"""As in the Standard Workload Format."""
+"""The Standard Workload Format writes -1 for a value that is not known."""
 _CLOCK = re.compile(r"(?:(\d+)(?:[+-]| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _WITH_UNIT = re.compile(r"(\d(?:.*?\d)??)\s*([^\W\d]+)")
 _AMBIGUOUS = r"[1-9]\d{0,2}[.,]\d{3}"
-_OTHER = {".": ",", ",": "."}
+_OTHER_MARK = {".": ",", ",": "."}
 
 
 @dataclass(frozen=True)
-class Column:
+class CsvColumn:
     heading: str
     place: int
-    """Among all of the file's columns, from 0."""
+    """Its index among all of the file's columns."""
     cells: list[str]
     """Without the spaces around them."""
 
@@ -67,7 +70,7 @@ class Column:
 
     @property
     def words(self) -> list[str]:
-        """Of the heading without its remark, in lower case: `WallClockHr` has three."""
+        """The heading's words without its remark, in lower case: `WallClockHr` has three."""
         return [word.lower() for word in _WORD.findall(_BRACKETED.sub("", self.heading))]
 
     def read(self, read_cell: Callable[[str], T]) -> list[T]:
@@ -82,7 +85,7 @@ class Column:
 
 
 class BadCell(Exception):
-    def __init__(self, column: Column, index: int | None, problem: str) -> None:
+    def __init__(self, column: CsvColumn, index: int | None, problem: str) -> None:
         """`index` is in the column's cells, or None for its heading."""
         super().__init__(problem)
         self.column = column
@@ -92,14 +95,14 @@ class BadCell(Exception):
 class Sheet(NamedTuple):
     path: Path
     delimiter: str
-    columns: list[Column]
+    columns: list[CsvColumn]
     rows: "array[int]"
     """The number that a spreadsheet shows beside each of the columns' cells."""
     has_short_rows: bool
     """Some row leaves out its empty end, as people do and programs do not."""
 
     @contextmanager
-    def blaming(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """Turns a BadCell into a message with the file, the row and the column."""
         try:
             yield
@@ -118,6 +121,8 @@ class _Header(NamedTuple):
 
 
 class _Layout(NamedTuple):
+    """The places of the wanted columns, and of those among them that may hold a fraction."""
+
     places: list[int]
     least_width: int
     fractional: list[int]
@@ -169,16 +174,16 @@ def read_sheet(
         raise BadInput(f"{path}: {error}") from None
 
 
-def _plain(heading: str) -> str:
+def _normalised(heading: str) -> str:
     """`Exit Code`, `exit_code` and `ExitCode` are one name."""
     return re.sub(r"[\W_]", "", heading.casefold())
 
 
 def _matches(headings: list[str], name: str) -> list[int]:
-    name = _plain(name)
-    exact = [i for i, each in enumerate(headings) if _plain(each) == name]
+    name = _normalised(name)
+    exact = [i for i, each in enumerate(headings) if _normalised(each) == name]
     return exact or [
-        i for i, each in enumerate(headings) if _plain(_BRACKETED.sub("", each)) == name
+        i for i, each in enumerate(headings) if _normalised(_BRACKETED.sub("", each)) == name
     ]
 
 
@@ -196,11 +201,11 @@ def _find_header(lines: list[str], wanted: Mapping[str, str]) -> _Header:
     if not candidates:
         raise ValueError(f"has no header; it needs the columns {', '.join(wanted.values())}")
 
-    def merit(header: _Header) -> tuple[bool, int]:
+    def score(header: _Header) -> tuple[bool, int]:
         found = sum(bool(_matches(header.headings, name)) for name in wanted.values())
         return len(header.headings) >= len(wanted), found
 
-    return max(candidates, key=merit)
+    return max(candidates, key=score)
 
 
 def _place(header: _Header, key: str, name: str) -> int:
@@ -230,7 +235,7 @@ def _read_rows(path: Path, file: TextIO, header: _Header, layout: _Layout) -> Sh
                 if not any(map(str.strip, row)):
                     continue
                 has_short_rows = has_short_rows or len(row) < width
-                _fit(row, number, header, layout)
+                _pad_row(row, number, header, layout)
             if row[first].endswith(title) and _repeats(row, header):
                 continue
             cells += pick(row)
@@ -242,18 +247,20 @@ def _read_rows(path: Path, file: TextIO, header: _Header, layout: _Layout) -> Sh
     if not rows:
         raise ValueError("has no rows under its header")
     columns = [
-        Column(header.headings[place].strip(), place, list(map(str.strip, cells[i :: len(places)])))
+        CsvColumn(
+            header.headings[place].strip(), place, list(map(str.strip, cells[i :: len(places)]))
+        )
         for i, place in enumerate(places)
     ]
     return Sheet(path, header.delimiter, columns, rows, has_short_rows)
 
 
 def _repeats(row: list[str], header: _Header) -> bool:
-    """As where exports are joined end to end."""
-    return all(_plain(a) == _plain(b) for a, b in zip(row, header.headings, strict=False))
+    """Whether the row is the header again, as in exports that were joined end to end."""
+    return all(_normalised(a) == _normalised(b) for a, b in zip(row, header.headings, strict=False))
 
 
-def _fit(row: list[str], number: int, header: _Header, layout: _Layout) -> None:
+def _pad_row(row: list[str], number: int, header: _Header, layout: _Layout) -> None:
     """Pad a row whose empty end was left out. Refuse one whose cells may have shifted."""
     width = len(header.headings)
     split_number = any(
@@ -273,25 +280,25 @@ def _fit(row: list[str], number: int, header: _Header, layout: _Layout) -> None:
     row += [""] * (width - len(row))
 
 
-def unit_of(column: Column) -> int:
-    """That of a heading such as `minutes`, `duration (ms)` or `WallClockHr`; else seconds."""
+def unit_of(column: CsvColumn) -> int:
+    """The unit in a heading such as `minutes`, `duration (ms)` or `WallClockHr`; else seconds."""
     words = list(map(_without_stem, column.words))
     # Before the last word, unless in brackets, a letter is no unit and `min` may be a minimum.
     named = [word for word in words[:-1] if len(word) > 1 and word != "min"] + words[-1:]
     named += [word.lower() for word in _IN_BRACKETS.findall(column.heading)]
-    named = [word for word in named if _length_of(word) or _OTHER_UNIT.fullmatch(word)]
+    named = [word for word in named if _unit_length(word) or _OTHER_UNIT.fullmatch(word)]
     if column.remark:
         remark = column.remark.lower().removeprefix("in ").removesuffix(".")
         named.append("s" if _CLOCK_REMARK.fullmatch(remark) else remark)
     fix = "end the heading in one of (ms), (s), (min), (h) and (d)"
     for word in named:
-        if not _length_of(word):
+        if not _unit_length(word):
             raise BadCell(column, None, f"{word!r} is not one of the units ms, s, min, h and d")
-    if len(set(map(_length_of, named))) > 1:
+    if len(set(map(_unit_length, named))) > 1:
         raise BadCell(column, None, f"names the units {' and '.join(named)}; keep one")
     if not named and "min" in words:
         raise BadCell(column, None, f"'min' could mean minutes or a minimum; {fix}")
-    return _length_of(named[0]) if named else SECOND
+    return _unit_length(named[0]) if named else SECOND
 
 
 def _without_stem(word: str) -> str:
@@ -299,14 +306,14 @@ def _without_stem(word: str) -> str:
     return (joined[1] or joined[2]) if joined else word
 
 
-def _length_of(unit: str) -> int:
+def _unit_length(unit: str) -> int:
     """0 if it is no unit of time."""
     with suppress(ValueError):
         return parse_duration(f"1 {_UNIT_ALIASES.get(unit, unit)}") if unit.isalpha() else 0
     return 0
 
 
-def read_durations(column: Column, delimiter: str) -> list[int | None]:
+def read_durations(column: CsvColumn, delimiter: str) -> list[int | None]:
     """In milliseconds. None for a placeholder."""
     notation, unit = _Notation(column.cells, delimiter), unit_of(column)
 
@@ -325,11 +332,11 @@ def read_durations(column: Column, delimiter: str) -> list[int | None]:
 
 
 class _Notation:
-    """Whether 1,234 is about one or about a thousand is for the column's other numbers to say."""
+    """A column's decimal mark. Its other numbers decide if 1,234 is near one or a thousand."""
 
     def __init__(self, cells: list[str], delimiter: str) -> None:
         text = "\n".join(cells)
-        marks = [mark for mark in _OTHER if _is_decimal(mark, text)]
+        marks = [mark for mark in _OTHER_MARK if _is_decimal(mark, text)]
         if not marks and delimiter == "," and "," not in text:
             marks = ["."]  # where a comma is the decimal mark, files have another delimiter
         self._mark = marks[0] if len(marks) == 1 else None
@@ -355,7 +362,7 @@ class _Notation:
         raise ValueError(f"{text!r:.40} is not a duration; write it like 90, 1.5, 0:01:30 or 90s")
 
     def _number(self, text: str) -> float | None:
-        marks = list(_OTHER)
+        marks = list(_OTHER_MARK)
         if re.fullmatch(_AMBIGUOUS, text):
             if not self._mark:
                 whole, part = re.split("[.,]", text)
@@ -365,7 +372,7 @@ class _Notation:
                 )
             marks = [self._mark]
         for mark in marks:
-            group = f"[{_OTHER[mark]}{_SPACERS}]"
+            group = f"[{_OTHER_MARK[mark]}{_SPACERS}]"
             whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)"
             if re.fullmatch(rf"\+?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?", text):
                 return float(re.sub(group, "", text).replace(",", "."))
@@ -374,7 +381,9 @@ class _Notation:
 
 def _is_decimal(mark: str, text: str) -> bool:
     """Whether one of the lines has a number that can only be read with this decimal mark."""
-    group = f"[{_OTHER[mark]}]"
-    fraction = rf"(?!{_AMBIGUOUS}(?![\deE.,]))[\d{_OTHER[mark]}{_SPACERS}]*[{mark}]\d+(?![\d.,])"
+    group = f"[{_OTHER_MARK[mark]}]"
+    fraction = (
+        rf"(?!{_AMBIGUOUS}(?![\deE.,]))[\d{_OTHER_MARK[mark]}{_SPACERS}]*[{mark}]\d+(?![\d.,])"
+    )
     millions = rf"\d+{group}\d{{3}}{group}\d{{3}}"
     return bool(re.search(rf"^(?:{fraction}|{millions})", text, re.MULTILINE))

@@ -1,4 +1,8 @@
-"""Expectations: a metric compared with a bound, such as `transfer.FAILED.share < 0.1%`."""
+"""The grammar of metrics and expectations. analysis/metrics.py measures them.
+
+A metric is `ENTITY[filter].what`, such as `transfer[destination=T2_US_MIT].latency.p95`. An
+expectation compares one with a bound, such as `transfer.FAILED.share < 0.1%`.
+"""
 
 import math
 import operator
@@ -18,6 +22,7 @@ from gridfleet.common.states import (
 )
 from gridfleet.common.units import SECOND, parse_duration
 from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.tables import BadKey
 from gridfleet.settings.work import (
     KINDS,
 )
@@ -92,13 +97,17 @@ class Metric:
         filters = _filters(machine, match[2])
         if (state := machine.find(what)) and how in ("", "share"):
             return cls(machine.entity, filters, state.label, how)
-        if what in _samples(machine) and _STATISTIC.fullmatch(how):
+        if what in _distributions(machine) and _STATISTIC.fullmatch(how):
             return cls(machine.entity, filters, what, how)
-        if tail.lower() in _plain(machine):
+        if tail.lower() in _single_values(machine):
             return cls(machine.entity, filters, what, how)
         known = [state.label + end for state in machine.states for end in ("", ".share")]
-        known += [f"{name}.{how}" for name in _samples(machine) for how in ("p95", "max", "mean")]
-        raise BadInput(f"unknown metric {text.strip()!r}; {suggest(tail, known + _plain(machine))}")
+        known += [
+            f"{name}.{how}" for name in _distributions(machine) for how in ("p95", "max", "mean")
+        ]
+        raise BadInput(
+            f"unknown metric {text.strip()!r}; {suggest(tail, known + _single_values(machine))}"
+        )
 
     @property
     def dimension(self) -> Dimension:
@@ -108,12 +117,12 @@ class Metric:
         return Dimension.TIME if timed else Dimension.NUMBER
 
 
-def _samples(machine: StateMachine) -> list[str]:
+def _distributions(machine: StateMachine) -> list[str]:
     extra = ["recalls"] if machine is INPUT_FILE else ["cooloff"] if machine.cooloff else []
     return ["latency", "attempts", *extra]
 
 
-def _plain(machine: StateMachine) -> list[str]:
+def _single_values(machine: StateMachine) -> list[str]:
     extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
     return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
 
@@ -149,7 +158,7 @@ class Expectation:
         return cls(match[1].strip(), metric, match[2], bound)
 
     def met_by(self, value: float | None) -> bool:
-        """A statistic of nothing meets no expectation."""
+        """A metric with no value meets no expectation."""
         if value is not None and math.isclose(value, self.bound, rel_tol=1e-12):
             value = self.bound  # 7 of 100 is 7%, whatever floating point makes of each
         return value is not None and bool(_COMPARISONS[self.comparison](value, self.bound))
@@ -172,13 +181,20 @@ def _bound(text: str, dimension: Dimension) -> float:
     return number
 
 
+def check_expectation(scenario: Scenario, text: str) -> None:
+    try:
+        metric = Expectation.parse(text).metric
+    except BadInput as error:
+        raise BadKey("expect", str(error)) from None
+    for problem in misspelt_filters(scenario, metric):
+        raise BadKey("expect", f"{text!r}: {problem}")
+
+
 def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
-    """One would select nothing, and `== 0` would pass for the wrong reason."""
+    """A misspelt filter would select nothing, and `== 0` would pass for the wrong reason."""
     work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
-    sites = {site.name for site in scenario.sites}
-    sites |= {
-        getattr(entry, end, None) or "" for entry in work for end in ("source", "destination")
-    }
+    ends = {getattr(entry, end, None) for entry in work for end in ("source", "destination")}
+    sites = {site.name for site in scenario.sites}.union(filter(None, ends))
     for key, value in metric.filters:
         if key in ("task", "request"):
             entries = work if key == "task" else scenario.requests
@@ -188,6 +204,6 @@ def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
         elif key in ("user", "team", "queue"):
             known = {getattr(entry, key) for entry in work if hasattr(entry, key)}
         else:
-            known = sites - {""}
+            known = sites
         if value not in known:
             yield f"unknown {key} {value!r}; {suggest(value, sorted(known))}"

@@ -1,4 +1,4 @@
-"""What each kind of fault may be aimed at, and which keys it takes."""
+"""What each kind of fault may target, and which keys it takes."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -14,65 +14,69 @@ from gridfleet.settings.faults import MESSAGES, REPORTS, Effect, Fault, FaultKin
 
 _SERVICES = tuple(service.name for service in SERVICES)
 _TRAFFIC = (MESSAGES, REPORTS)
-_ALWAYS = {"name", "kind", "target", "at"}
+_COMMON_KEYS = {"name", "kind", "target", "at"}
 
 
-class _Aim(Enum):
+class _Target(Enum):
     SITE = "a site"
     LINK = "a site or a link"
-    WORD = "one of its words"
+    WORD = "one of a fixed list of names"
     NAME = "a name from the scenario"
 
 
-class _Form(NamedTuple):
-    aim: _Aim
+class _Syntax(NamedTuple):
+    target: _Target
     keys: str
+    """The keys that it takes, besides those that every fault has."""
     words: tuple[str, ...] = ()
+    """Targets that are always valid."""
     daemons: bool = False
-    """Whether each daemon's name is one of its words too."""
+    """Whether each daemon's name is one of a fixed list of names too."""
 
 
-FORMS = {
-    FaultKind.OUTAGE: _Form(_Aim.LINK, "duration effect affects error", _SERVICES),
-    FaultKind.STORAGE_FULL: _Form(_Aim.SITE, "duration error"),
-    FaultKind.SLOW_LINK: _Form(_Aim.LINK, "duration rate factor"),
-    FaultKind.LOST_FILE: _Form(_Aim.NAME, "files"),
-    FaultKind.POISON: _Form(_Aim.NAME, "duration rate entity error"),
-    FaultKind.FALSE_FAILURE: _Form(_Aim.LINK, "duration rate"),
-    FaultKind.LOST_REPLY: _Form(_Aim.WORD, "duration rate point", ("*", *_SERVICES)),
-    FaultKind.FAILED_CANCEL: _Form(_Aim.WORD, "duration rate", ("*", "fts", "condor")),
-    FaultKind.CRASH: _Form(_Aim.WORD, "duration rate point delay", ("*",), daemons=True),
-    FaultKind.PAUSE: _Form(_Aim.WORD, "duration rate point delay", ("*",), daemons=True),
-    FaultKind.DOWN: _Form(_Aim.WORD, "duration", ("*",), daemons=True),
-    FaultKind.DUPLICATE: _Form(_Aim.WORD, "duration rate delay", ("*", *_TRAFFIC), daemons=True),
-    FaultKind.DROP: _Form(_Aim.WORD, "duration rate", _TRAFFIC),
-    FaultKind.DELAY: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
-    FaultKind.REORDER: _Form(_Aim.WORD, "duration rate delay", _TRAFFIC),
+_SYNTAX = {
+    FaultKind.OUTAGE: _Syntax(_Target.LINK, "duration effect affects error", _SERVICES),
+    FaultKind.STORAGE_FULL: _Syntax(_Target.SITE, "duration error"),
+    FaultKind.SLOW_LINK: _Syntax(_Target.LINK, "duration rate factor"),
+    FaultKind.LOST_FILE: _Syntax(_Target.NAME, "files"),
+    FaultKind.POISON: _Syntax(_Target.NAME, "duration rate entity error"),
+    FaultKind.FALSE_FAILURE: _Syntax(_Target.LINK, "duration rate"),
+    FaultKind.LOST_REPLY: _Syntax(_Target.WORD, "duration rate point", ("*", *_SERVICES)),
+    FaultKind.FAILED_CANCEL: _Syntax(_Target.WORD, "duration rate", ("*", "fts", "condor")),
+    FaultKind.CRASH: _Syntax(_Target.WORD, "duration rate point delay", ("*",), daemons=True),
+    FaultKind.PAUSE: _Syntax(_Target.WORD, "duration rate point delay", ("*",), daemons=True),
+    FaultKind.DOWN: _Syntax(_Target.WORD, "duration", ("*",), daemons=True),
+    FaultKind.DUPLICATE: _Syntax(
+        _Target.WORD, "duration rate delay", ("*", *_TRAFFIC), daemons=True
+    ),
+    FaultKind.DROP: _Syntax(_Target.WORD, "duration rate", _TRAFFIC),
+    FaultKind.DELAY: _Syntax(_Target.WORD, "duration rate delay", _TRAFFIC),
+    FaultKind.REORDER: _Syntax(_Target.WORD, "duration rate delay", _TRAFFIC),
 }
 
 
-def settle_target(
+def resolve_target(
     fault: Fault, where: str, site: Callable[[str, str], str], daemons: Sequence[str]
 ) -> str:
     """The target as the rest of the scenario spells it. `site` does that for a site's name."""
-    form, at, word = FORMS[fault.kind], f"{where}.target", fault.target.lower()
-    words = (*form.words, *daemons) if form.daemons else form.words
+    syntax, at, word = _SYNTAX[fault.kind], f"{where}.target", fault.target.lower()
+    words = (*syntax.words, *daemons) if syntax.daemons else syntax.words
     if word in words:
         return word
-    if form.aim is _Aim.WORD:
+    if syntax.target is _Target.WORD:
         hint = suggest(word, words)
         raise BadKey(at, f"{fault.target!r} is no target for a {fault.kind}; {hint}")
-    if form.aim is _Aim.NAME or word == "*":
+    if syntax.target is _Target.NAME or word == "*":
         return fault.target
     if word in daemons:
         raise BadKey(at, f'{word} is a daemon; to take it away, say kind = "down"')
-    if fault.link and form.aim is _Aim.LINK:
+    if fault.link and syntax.target is _Target.LINK:
         return "->".join(end if end == "*" else site(end, at) for end in fault.link)
     return site(fault.target, at)
 
 
 def check_fault(scenario: Scenario, fault: Fault) -> None:
-    where, keys = f"faults.{fault.name}", set(FORMS[fault.kind].keys.split())
+    where, keys = f"faults.{fault.name}", set(_SYNTAX[fault.kind].keys.split())
     if fault.kind is FaultKind.DUPLICATE and fault.target not in _TRAFFIC:
         keys -= {"rate", "delay"}
     if fault.target in _SERVICES or fault.link:
@@ -80,7 +84,7 @@ def check_fault(scenario: Scenario, fault: Fault) -> None:
     if fault.effect is Effect.HANG or fault.entity is TargetEntity.PUBLICATION:
         keys.discard("error")
     given = {key for key in fault.model_fields_set if key != "duration" or fault.duration != NEVER}
-    for key in sorted(given - keys - _ALWAYS):
+    for key in sorted(given - keys - _COMMON_KEYS):
         raise BadKey(f"{where}.{key}", f"has no effect on this {fault.kind} of {fault.target}")
     if fault.affects == ():
         raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
@@ -92,7 +96,7 @@ def check_fault(scenario: Scenario, fault: Fault) -> None:
         raise BadKey(f"{where}.target", "there are no messages when bus.enabled = false")
     if fault.entity is TargetEntity.JOB and fault.error and not _is_exit_code(fault.error):
         raise BadKey(f"{where}.error", 'for a job this is an exit code, such as "8021"')
-    if FORMS[fault.kind].aim is _Aim.NAME and fault.target != "*":
+    if _SYNTAX[fault.kind].target is _Target.NAME and fault.target != "*":
         _check_name(scenario, fault, f"{where}.target")
     if fault.point:
         _check_point(scenario, fault, fault.point)
@@ -121,17 +125,17 @@ def _is_exit_code(text: str) -> bool:
 
 def _check_name(scenario: Scenario, fault: Fault, where: str) -> None:
     if fault.kind is FaultKind.LOST_FILE:
-        victim: str = "dataset"
+        entity: str = "dataset"
         names = [dataset.name for dataset in scenario.datasets]
         known = fault.target in names
     else:
-        victim = fault.entity or TargetEntity.TRANSFER
-        bare = scenario.jobs if victim is TargetEntity.JOB else scenario.transfers
+        entity = fault.entity or TargetEntity.TRANSFER
+        bare = scenario.jobs if entity is TargetEntity.JOB else scenario.transfers
         parents = [entry.name for entry in (*scenario.requests, *scenario.tasks)]
         names = parents + [entry.name for entry in bare]
         known = fault.target in names or any(entry.makes(fault.target) for entry in bare)
         known = known or fault.target.startswith(tuple(f"{name}/" for name in parents))
     if not known:
         raise BadKey(
-            where, f"no {victim} is called {fault.target!r}; {suggest(fault.target, names)}"
+            where, f"no {entity} is called {fault.target!r}; {suggest(fault.target, names)}"
         )

@@ -1,6 +1,8 @@
-"""Finding and reading users' files, and the scenarios that ship with gridfleet."""
+"""Finding and reading files, and what the reader of a request or job file returns."""
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput, suggest
@@ -17,7 +19,7 @@ def bundled() -> dict[str, Path]:
 
 
 def locate(name: str, folder: Path, *, unless: Path | None = None) -> Path:
-    """A file in `folder`, or else a bundled scenario. `unless` is a file that cannot be meant."""
+    """A file in `folder`, or else a bundled scenario. The file `unless` is passed over."""
     path = folder / Path(name).expanduser()
     try:
         if path.is_file() and path.resolve() != unless:
@@ -32,6 +34,12 @@ def locate(name: str, folder: Path, *, unless: Path | None = None) -> Path:
         "" if Path(name).suffix or "/" in name else f", and not bundled; {suggest(name, bundled())}"
     )
     raise BadInput(f"{path}: no such file{hint}")
+
+
+def free_names(stem: str, taken: Container[object]) -> Iterator[str]:
+    """Those of stem, stem-2, stem-3, ... that are not taken."""
+    names = (stem if n == 1 else f"{stem}-{n}" for n in count(1))
+    return (name for name in names if name not in taken)
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -56,12 +64,13 @@ class Translation:
     """The file gives the name, so it cannot be changed to make it unique."""
     keys: Table = field(default_factory=dict)
     assumed: list[tuple[str, str]] = field(default_factory=list)
-    """Each with the key that settles it, if the scenario gives that key."""
+    """Pairs of a key and an assumption, which is reported unless the scenario sets that key."""
     ignored: list[str] = field(default_factory=list)
     words: dict[str, str] = field(default_factory=dict)
     """What the file calls each dotted key, for messages."""
     dataset: Dataset | None = None
     """Stands in for its input, unless the scenario declares that."""
     sized_by: str = ""
+    """What the size of `dataset` is based on."""
     masks: list[str] = field(default_factory=list)
-    """The keys that would narrow a declared dataset, which is read whole."""
+    """The file's run, block and lumi lists. They do not narrow a dataset that is declared."""

@@ -57,8 +57,8 @@ class _Section:
         comment = _COMMENT_AFTER_A_NAME if key in _NAMES else _COMMENT
         return comment.split(value)[0].strip() or None
 
-    def cut_names(self) -> list[str]:
-        """The keys of the names that lose their end as a comment."""
+    def names_with_comments(self) -> list[str]:
+        """The keys whose value is a name of which the end is read as a comment."""
         return [
             key
             for key, value in self.values.items()
@@ -79,7 +79,7 @@ class _Section:
             raise self.refuse(key, f"{expected}, not {value!r:.80}")
         return int(float(value))
 
-    def strangers(self) -> list[str]:
+    def unknown_keys(self) -> list[str]:
         """The keys that CRS is not known to have. One that looks misspelt is refused."""
         known = _KEYS[self.name.partition("-")[0]]
         unknown = [key for key in self.values if key not in known]
@@ -94,7 +94,7 @@ def is_job_file(text: str) -> bool:
     return bool(_MAIN.search(text))
 
 
-def read_job(path: Path) -> list[Translation]:
+def read_job(path: Path) -> Translation:
     sections = _sections(path)
     if not (main := sections.get("main")):
         raise BadKey("[main]", "is missing, so this is no CRS job description file")
@@ -118,9 +118,11 @@ def read_job(path: Path) -> list[Translation]:
         out.ignored.append("where its outputs go")
     for section in sections.values():
         if not section.name.startswith("exec"):
-            out.ignored += [f"[{section.name}] {key}" for key in section.strangers()]
-            out.ignored += [f"the comment after [{section.name}] {k}" for k in section.cut_names()]
-    return [out]
+            out.ignored += [f"[{section.name}] {key}" for key in section.unknown_keys()]
+            out.ignored += [
+                f"the comment after [{section.name}] {k}" for k in section.names_with_comments()
+            ]
+    return out
 
 
 def _sections(path: Path) -> dict[str, _Section]:
@@ -153,14 +155,14 @@ def _numbered(sections: dict[str, _Section], kind: str) -> list[_Section]:
 
 def _files(sections: dict[str, _Section], kind: str) -> list[Table]:
     main, found = sections["main"], _numbered(sections, kind)
-    main.strangers()
+    main.unknown_keys()
     if (count := main.count(f"num_{kind}s")) != len(found):
         raise main.refuse(f"num_{kind}s", f"is {count}, but [{kind}-N] sections: {len(found)}")
     return [_file(section) for section in found]
 
 
 def _file(section: _Section) -> Table:
-    section.strangers()
+    section.unknown_keys()
     if (word := section.require("type").upper()) not in _TYPES:
         raise section.refuse("type", f"{word!r:.80} is not known; {suggest(word, _TYPES)}")
     name = section.get("file") or section.require("name")

@@ -1,4 +1,4 @@
-"""Loads a scenario: its file, those it extends, and the command line's changes."""
+"""Loads a scenario. `load_scenario` is the whole path from users' files to validated settings."""
 
 import re
 import tomllib
@@ -15,9 +15,9 @@ from gridfleet.scenario.changes import check_actions
 from gridfleet.scenario.checks import check
 from gridfleet.scenario.jdf import is_job_file
 from gridfleet.scenario.plugins import Plugin
-from gridfleet.scenario.samples import settle_samples, with_absolute_paths
+from gridfleet.scenario.samples import load_samples, with_absolute_paths
 from gridfleet.scenario.schema import Scenario, scenario_model
-from gridfleet.scenario.sites import settle_sites
+from gridfleet.scenario.sites import resolve_sites
 from gridfleet.scenario.tables import BadKey, Table, errors_from
 from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
@@ -26,7 +26,7 @@ from gridfleet.settings.samples import Samples
 Source = str | Path | Mapping[str, Any]
 
 MAX_FILES = 50
-"""That one scenario may draw on through `extends`."""
+"""The most files that one scenario may include through `extends`."""
 
 _DEFAULT_NAMES = {
     "requests": "request",
@@ -35,21 +35,14 @@ _DEFAULT_NAMES = {
     "transfers": "transfer",
     "faults": "fault",
 }
-_PLAIN_WORDS = {
-    "missing": "is required",
-    "model_type": "expected a table",
-    "dict_type": "expected a table",
-    "tuple_type": "expected a list",
-    "string_type": "expected text in quotes",
-}
 
 
 MAX_ENTRIES = 20_000
-"""That the ranges of one list may stand for."""
+"""The most entries that ranges in names may add to one list."""
 
 S = TypeVar("S", bound=Settings)
 
-_LISTS = ("sites", "datasets", "requests", "tasks", "jobs", "transfers", "faults")
+_LISTS_WITH_RANGES = ("sites", "datasets", "requests", "tasks", "jobs", "transfers", "faults")
 _RANGE = re.compile(r"\{([0-9]{1,9})-([0-9]{1,9})\}")
 
 
@@ -69,10 +62,11 @@ def load_scenario(
 ) -> Loaded:
     """`changes` are pairs of a dotted key and its value, as `--set` gives them.
 
-    `samples` are those of an earlier load, and stand in for their files, which need not be there.
+    `samples` from an earlier load are used in place of their files, which need not exist.
     """
+    # 1. Read the scenario's tables, on top of those of the files that it extends.
     work = WorkFiles()
-    reader = _Reader(work, plugins)
+    reader = _ScenarioReader(work, plugins)
     if isinstance(source, Mapping):
         name = origin = "scenario"
         table = reader.layer(source, origin, Path(), ())
@@ -80,28 +74,40 @@ def load_scenario(
         path = files.locate(str(source), Path())
         name, origin = path.stem, str(source)
         table = reader.file(path, ())
-    with errors_from(origin), work.blaming_files():
-        table = _name_entries(work.expand(table))
+
+    # 2. Replace each `file` key by what that request or job file says.
+    with work.errors_from(origin):
+        table = _with_default_names(work.expand(table))
+
+    # 3. Apply the changes. Each is validated at once, so that its error is reported as its own.
     for key, value in changes:
-        with errors_from("--set"), work.blaming_files():
+        with work.errors_from("--set"):
             table = tables.assign(scenario_model(plugins), table, key, value)
             validate(table, plugins)
-            table = _name_entries(work.expand(table))
-    with errors_from(origin), work.blaming_files():
-        written = expand_series(work.fit(validate(table, plugins)))
+            table = _with_default_names(work.expand(table))
+
+    with work.errors_from(origin):
+        # 4. Turn the tables into typed settings, and fill in what they leave implicit.
+        written = _expand_ranges(work.adapt(validate(table, plugins)))
         notices = work.notices
-        scenario = settle_sites(written, notices, work.sites)
+        scenario = resolve_sites(written, notices, work.sites)
+
+        # 5. Check the keys against each other.
         check(scenario)
         check_actions(scenario)
         notices += unused_keys(written, work.supplied)
-        scenario, samples = settle_samples(scenario, notices, samples)
+
+        # 6. Read the measurements that it names.
+        scenario, samples = load_samples(scenario, notices, samples)
     return Loaded(name, scenario, notices, samples)
 
 
-class _Reader:
+class _ScenarioReader:
+    """Follows `extends`. A `chain` is the files that led to the current one."""
+
     def __init__(self, work: WorkFiles, plugins: tuple[Plugin, ...]) -> None:
         self._plugins = plugins
-        self._form = scenario_model(plugins)
+        self._model = scenario_model(plugins)
         self._work = work
         self._seen: set[Path] = set()
 
@@ -120,7 +126,7 @@ class _Reader:
         try:
             written = tomllib.loads(text)
         except ValueError as error:
-            raise BadInput(f"{path}: is not valid TOML: {error}{_hint(text, error)}") from None
+            raise BadInput(f"{path}: is not valid TOML: {error}{_toml_hint(text, error)}") from None
         except RecursionError:
             raise BadInput(f"{path}: is nested too deeply") from None
         return self.layer(written, path, path.parent, chain)
@@ -135,17 +141,17 @@ class _Reader:
         with errors_from(origin):
             if not isinstance(parents, list) or not all(isinstance(p, str | Path) for p in parents):
                 raise BadKey("extends", "expected a name or a path in quotes, or a list of them")
-            table = tables.respell(self._form, own)
+            table = tables.respell(self._model, own)
             validate(table, self._plugins)
-            table = with_absolute_paths(self._work.name(table, folder), folder)
+            table = with_absolute_paths(self._work.find(table, folder), folder)
         base: Table = {}
         for parent in parents:
             try:
                 path = files.locate(str(parent), folder, unless=chain[-1] if chain else None)
             except BadInput as error:
                 raise BadInput(f"{origin}: extends: {error}") from None
-            base = tables.merge(self._form, base, self.file(path, chain))
-        return tables.merge(self._form, base, table)
+            base = tables.merge(self._model, base, self.file(path, chain))
+        return tables.merge(self._model, base, table)
 
 
 def _kind_of_work(path: Path) -> str | None:
@@ -159,7 +165,7 @@ def _kind_of_work(path: Path) -> str | None:
     return "jobs" if is_job_file(text) else None
 
 
-def _hint(text: str, error: ValueError) -> str:
+def _toml_hint(text: str, error: ValueError) -> str:
     if "\N{NO-BREAK SPACE}" in text:
         return "; the file has no-break spaces, which must be plain ones"
     if "Expected newline" in str(error) or "Invalid value" in str(error):
@@ -168,6 +174,7 @@ def _hint(text: str, error: ValueError) -> str:
 
 
 def validate(table: Table, plugins: tuple[Plugin, ...] = ()) -> Scenario:
+    """The tables as typed settings. An error names its key as `--set` would."""
     try:
         return Scenario.written(table, plugins)
     except ValidationError as failure:
@@ -177,10 +184,7 @@ def validate(table: Table, plugins: tuple[Plugin, ...] = ()) -> Scenario:
         inside = _inside(at, step)
         path = tables.join(path, tables.label(inside, step) if isinstance(step, int) else step)
         at = inside
-    problem = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
-    if error["type"] not in ("value_error", "missing"):
-        problem = f"{problem.replace('Input should be', 'must be')}, not {error['input']!r:.80}"
-    raise BadKey(path.removesuffix(".[key]"), problem)
+    raise BadKey(path.removesuffix(".[key]"), tables.problem_of(error))
 
 
 def _inside(value: Any, step: int | str) -> Any:
@@ -190,48 +194,50 @@ def _inside(value: Any, step: int | str) -> Any:
         return None
 
 
-def _name_entries(table: Table) -> Table:
-    """An entry without a name is called after its kind: job, job-2, ..."""
+def _with_default_names(table: Table) -> Table:
+    """An entry without a name is named after its kind: job, job-2, ..."""
     result = dict(table)
     for key, stem in _DEFAULT_NAMES.items():
         entries = table.get(key)
         if isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries):
             taken = {str(entry.get("name")) for entry in entries}
-            names = (stem if n == 1 else f"{stem}-{n}" for n in range(1, 2 * len(entries) + 1))
-            free = (name for name in names if name not in taken)
+            free = files.free_names(stem, taken)
             result[key] = [e if "name" in e else {"name": next(free), **e} for e in entries]
     return result
 
 
-def expand_series(scenario: Scenario) -> Scenario:
+def _expand_ranges(scenario: Scenario) -> Scenario:
+    """An entry with `name = "T2_Site{1-100}"` becomes a hundred entries."""
     lists = {}
-    for key in _LISTS:
+    for key in _LISTS_WITH_RANGES:
         entries: list[Settings] = []
         for entry in getattr(scenario, key):
-            entries += _members(entry, f"{key}.{entry.name}")
+            entries += _entries_of(entry, f"{key}.{entry.name}")
             if len(entries) > len(getattr(scenario, key)) + MAX_ENTRIES:
                 raise BadKey(key, f"its ranges pass the limit of {MAX_ENTRIES:,} entries")
         lists[key] = tuple(entries)
     return scenario.replace(**lists)
 
 
-def _members(entry: S, where: str) -> Iterator[S]:
-    """A range in a list is all of its names. Any other is dealt out to the members in turn."""
-    dealt, listed = {}, {}
+def _entries_of(entry: S, where: str) -> Iterator[S]:
+    """A range in a list becomes all of its names. Any other gives one name to each new entry."""
+    one_each, listed = {}, {}
     for key, value in entry:
         at = f"{where}.{key}"
         if isinstance(value, str) and _RANGE.search(value):
-            dealt[key] = _names(value, at)
+            one_each[key] = _expand_range(value, at)
         elif isinstance(value, tuple) and any(_RANGE.search(v) for v in value if type(v) is str):
-            listed[key] = tuple(name for text in value for name in _names(text, at))
-    if dealt and "name" not in dealt:
-        raise BadKey(f"{where}.{next(iter(dealt))}", "has a range, so the entry's name needs one")
-    for number in range(len(dealt.get("name", [where]))):
-        own = {key: names[number % len(names)] for key, names in dealt.items()}
+            listed[key] = tuple(name for text in value for name in _expand_range(text, at))
+    if one_each and "name" not in one_each:
+        raise BadKey(
+            f"{where}.{next(iter(one_each))}", "has a range, so the entry's name needs one"
+        )
+    for number in range(len(one_each.get("name", [where]))):
+        own = {key: names[number % len(names)] for key, names in one_each.items()}
         yield entry.replace(**own, **listed) if own or listed else entry
 
 
-def _names(text: str, where: str) -> list[str]:
+def _expand_range(text: str, where: str) -> list[str]:
     """Numbers are as wide as the first is written: {01-10} gives 01 to 10."""
     match _RANGE.split(text):
         case [plain]:

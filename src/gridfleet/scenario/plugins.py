@@ -28,10 +28,10 @@ BACKOFF_NAME = "gridfleet_backoff"
 """The attribute that marks a function as a backoff, and holds its name."""
 
 _TAKEN = {*SERVICES, MESSAGES, REPORTS, "broker", "courier", "grid", "person", "supervisor", "web"}
-"""The names of other members, processes, actors and targets of faults."""
+"""The names of other components, processes, actors and targets of faults."""
 
 
-class _Code(NamedTuple):
+class _Definitions(NamedTuple):
     daemons: dict[str, type[Daemon[Any]]]
     backoffs: dict[str, Curve]
 
@@ -46,12 +46,12 @@ class Plugin:
     backoffs: tuple[str, ...]
     path: Path | None = field(default=None, compare=False)
     source: bytes | None = field(default=None, repr=False)
-    """None for a plugin that is known only from a database's record of it."""
+    """None for a plugin that is known only from its row in a database."""
 
     def daemon(self, name: str) -> type[Daemon[Any]]:
         return self.code().daemons[name]
 
-    def code(self) -> _Code:
+    def code(self) -> _Definitions:
         if self.path is None or self.source is None:
             gives = [f"the daemon {name}" for name in self.daemons]
             gives += [f"the backoff {name}" for name in self.backoffs]
@@ -105,7 +105,7 @@ def _sha256(source: bytes) -> str:
 
 
 @cache
-def _run(path: Path, source: bytes) -> _Code:
+def _run(path: Path, source: bytes) -> _Definitions:
     module = ModuleType(f"gridfleet_plugin_{_sha256(source)[:16]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses and pydantic look up annotations
@@ -118,7 +118,7 @@ def _run(path: Path, source: bytes) -> _Code:
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise BadInput(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
     try:
-        code = _Code(_by_name(_daemons(module)), _by_name(_backoffs(module)))
+        code = _Definitions(_by_name(_daemons(module)), _by_name(_backoffs(module)))
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
     if not any(code):
@@ -134,14 +134,16 @@ def _by_name(found: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return named
 
 
-def _own(module: ModuleType) -> list[Any]:
+def _defined_in(module: ModuleType) -> list[Any]:
     """Only what the file defines, since what it imports is not covered by its hash."""
     things = vars(module).values()
     return [each for each in things if getattr(each, "__module__", None) == module.__name__]
 
 
 def _daemons(module: ModuleType) -> Iterator[tuple[str, type[Daemon[Any]]]]:
-    classes = [each for each in _own(module) if inspect.isclass(each) and issubclass(each, Daemon)]
+    classes = [
+        each for each in _defined_in(module) if inspect.isclass(each) and issubclass(each, Daemon)
+    ]
     for daemon in classes:
         name, listens, where = getattr(daemon, "name", None), daemon.listens, daemon.__name__
         if name is None and daemon.__subclasses__():
@@ -175,7 +177,7 @@ def _check_settings(table: object, daemon: str) -> None:
 
 
 def _backoffs(module: ModuleType) -> Iterator[tuple[str, Curve]]:
-    for function in _own(module):
+    for function in _defined_in(module):
         if name := getattr(function, BACKOFF_NAME, None):
             if name in list(Backoff):
                 raise ValueError(f"the backoff {name} is built in; choose another name")

@@ -3,27 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from enum import StrEnum
 from fractions import Fraction
-from itertools import islice
 
-from gridfleet.common.errors import suggest
 from gridfleet.common.units import SECOND, spell_duration, spell_size
 from gridfleet.core.resubmissions import RERECO_TASK, looks_generated
 from gridfleet.core.splitting import TARGET_JOB_LENGTH
 from gridfleet.scenario.files import Translation
-from gridfleet.scenario.reqmgr_json import MAX_REQUESTS, Fields, parse, records, request_fields
-from gridfleet.scenario.tables import BadKey, Table, join
+from gridfleet.scenario.reqmgr_json import (
+    Fields,
+)
+from gridfleet.scenario.tables import Table, join
 from gridfleet.settings.work import MAX_FILES_PER_JOB, Algorithm, Dataset
 
-MAX_BYTES = 250_000_000
-"""WMStats's dumps take 5 to 10 kB a request."""
-MAX_RECORDS = 100_000
 MAX_TASKS = 100
 
 
-MAX_FILES = 5_000_000
+MAX_INPUT_FILES = 5_000_000
 
 _LISTS = ("RunWhitelist", "RunBlacklist", "BlockWhitelist", "BlockBlacklist")
 
@@ -43,9 +39,6 @@ ONLY_TASK = {
     RequestType.STORE_RESULTS: "StoreResults",
 }
 _RETIRED_TYPES = ("MonteCarlo", "MonteCarloFromGEN", "ReDigi")
-_HOW_TO_PICK = (
-    'pick the ones to run by name: requests = [{ file = "...", name = "..." }], or --name'
-)
 WORDS = {
     "name": "RequestName",
     "priority": "RequestPriority",
@@ -81,68 +74,6 @@ _BOOKKEEPING = re.compile(
 """Names, software and addresses. They decide nothing about when or where work runs."""
 
 
-class RequestFile:
-    """The records of a file. Each is judged only when it is asked for."""
-
-    def __init__(self, text: str, stem: str) -> None:
-        found = list(islice(records(parse(text)), MAX_RECORDS + 1))
-        if not found:
-            raise BadKey("", "holds no request")
-        if len(found) > MAX_RECORDS:
-            raise BadKey("", f"holds more than the limit of {MAX_RECORDS:,} requests")
-        self._stem, self._count = stem, len(found)
-        self._records: defaultdict[str, list[tuple[str | None, object]]] = defaultdict(list)
-        for filed_as, record in found:
-            name = filed_as or stem
-            with suppress(BadKey):  # it is raised again if the record is asked for
-                name, _ = _name(request_fields(record, ""), filed_as, stem)
-            self._records[name].append((filed_as, record))
-        self._translated: dict[str, Translation] = {}
-
-    def pick(self, name: str) -> Translation:
-        """A file's only request goes by any name."""
-        if self._count == 1:
-            (name,) = self._records
-        if name not in self._records:
-            problem = f"holds several requests, and none is called {name!r}"
-            raise BadKey("", f"{problem}; {suggest(name, self._records)}")
-        if name not in self._translated:
-            (filed_as, record), *others = self._records[name]
-            fields = request_fields(record, filed_as or (name if self._count > 1 else ""))
-            if others:
-                raise BadKey("RequestName", f"two requests are called {name!r}")
-            self._translated[name] = _translate(fields, filed_as, self._stem)
-        return self._translated[name]
-
-    def all(self) -> list[Translation]:
-        """In the file's order, but with each Resubmission after its original."""
-        if self._count > MAX_REQUESTS:
-            problem = f"holds more than the limit of {MAX_REQUESTS:,} requests to make at once"
-            raise BadKey("", f"{problem}; {_HOW_TO_PICK}")
-        try:
-            found = [self.pick(name) for name in self._records]
-        except BadKey as error:
-            if self._count == 1:
-                raise
-            raise BadKey("", f"{error} (to leave that request out, {_HOW_TO_PICK})") from None
-        originals = {each.name: each.keys.get("resubmits") for each in found}
-
-        def generation(request: Translation) -> int:
-            line, name = set(), request.name
-            while name in originals and name not in line:
-                line.add(name)
-                name = originals[name] or ""
-            return len(line)
-
-        return sorted(found, key=generation)
-
-
-def _name(top: Fields, filed_as: str | None, stem: str) -> tuple[str, bool]:
-    """And whether the file means it as the request's one name."""
-    name, label = top.text("RequestName") or filed_as, top.text("RequestString")
-    return name or label or stem, bool(name)
-
-
 def _type(top: Fields) -> RequestType:
     choices = ", ".join(RequestType)
     for retired in _RETIRED_TYPES:
@@ -154,8 +85,9 @@ def _type(top: Fields) -> RequestType:
     return RequestType(word)
 
 
-def _translate(top: Fields, filed_as: str | None, stem: str) -> Translation:
-    kind, out = _type(top), Translation(*_name(top, filed_as, stem))
+def translate(top: Fields, out: Translation) -> None:
+    """Fill in `out` from a request's keys."""
+    kind = _type(top)
     out.words = {key: join(top.path, word) for key, word in WORDS.items()}
     _assignment(top, out)
     if kind is RequestType.RESUBMISSION:
@@ -169,11 +101,10 @@ def _translate(top: Fields, filed_as: str | None, stem: str) -> Translation:
     out.ignored += [key for key in unread if not _BOOKKEEPING.fullmatch(key)]
     if any(map(_BOOKKEEPING.fullmatch, unread)):
         out.ignored.append("bookkeeping keys")
-    out.keys = _given(out.keys)
-    return out
+    out.keys = _without_nones(out.keys)
 
 
-def _given(keys: Table) -> Table:
+def _without_nones(keys: Table) -> Table:
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -208,21 +139,23 @@ def _resubmission(top: Fields, out: Translation) -> None:
     task = "/".join(path if in_rereco else path[start:])
     out.keys |= {"resubmits": original, "initial_task": task or None}
     costs: defaultdict[str | None, Table] = defaultdict(dict)
-    for name, source in _by_task(top, "TimePerEvent"):
-        if seconds := Fields.number(*source):
+    for name, fields, key in _by_task(top, "TimePerEvent"):
+        if seconds := fields.number(key):
             costs[name]["time_per_event"] = spell_duration(_milliseconds(seconds))
-    for name, source in _by_task(top, "Multicore"):
-        if cores := Fields.integer(*source, most=4096):
+    for name, fields, key in _by_task(top, "Multicore"):
+        if cores := fields.integer(key, most=4096):
             costs[name]["cores"] = cores
-    out.keys["costs"] = [_given({"task": name} | cost) for name, cost in costs.items()] or None
+    out.keys["costs"] = [
+        _without_nones({"task": name} | cost) for name, cost in costs.items()
+    ] or None
 
 
-def _by_task(top: Fields, key: str) -> list[tuple[str | None, tuple[Fields, str]]]:
+def _by_task(top: Fields, key: str) -> list[tuple[str | None, Fields, str]]:
     """Where the key's values are: one for all tasks, or those of a map by task name."""
     if not isinstance(by_task := top.get(key), dict):
-        return [(None, (top, key))]
+        return [(None, top, key)]
     named = Fields(by_task.items(), join(top.path, key))
-    return [(name.strip(), (named, name.strip())) for name in by_task]
+    return [(name.strip(), named, name.strip()) for name in by_task]
 
 
 def _milliseconds(seconds: Fraction) -> int:
@@ -250,7 +183,7 @@ def _tasks(top: Fields, kind: RequestType, out: Translation) -> Fields:
     (name, first), *later = tasks.items()
     out.keys["task"] = name
     if kind is RequestType.STEP_CHAIN:
-        out.keys |= _one_job(top, tasks, out)
+        out.keys |= _step_chain(top, tasks, out)
         return first
     out.keys |= _processing(top, first, name, out)
     chain, earlier = [], [name]
@@ -277,10 +210,12 @@ def _processing(top: Fields, task: Fields, name: str, out: Translation) -> Table
         return Fields.number(*_source(key, top, task, name))
 
     keys = _splitting(top, task, name, out) | {"keep_output": task.flag("KeepOutput")}
-    return _given(keys | _costs(number("TimePerEvent"), number("SizePerEvent"), keys, name, out))
+    return _without_nones(
+        keys | _costs(number("TimePerEvent"), number("SizePerEvent"), keys, name, out)
+    )
 
 
-def _one_job(top: Fields, steps: dict[str, Fields], out: Translation) -> Table:
+def _step_chain(top: Fields, steps: dict[str, Fields], out: Translation) -> Table:
     """A StepChain is split by its first step, and its costs are those of all steps together."""
 
     def total(key: str) -> Fraction | None:
@@ -311,10 +246,8 @@ def _splitting(top: Fields, task: Fields, name: str, out: Translation) -> Table:
             keys[key] = fields.integer(written)
         if keys[key]:
             out.words[prefix + key] = join(task.path, word)
-    if (
-        keys["splitting"] != Algorithm.FILE_BASED
-        and (keys["files_per_job"] or 0) > MAX_FILES_PER_JOB
-    ):
+    by_files = keys["splitting"] == Algorithm.FILE_BASED
+    if not by_files and (keys["files_per_job"] or 0) > MAX_FILES_PER_JOB:
         keys["files_per_job"] = None
         out.ignored.append("FilesPerJob")
     for key, word in (("time_per_event", "TimePerEvent"), ("size_per_event", "SizePerEvent")):
@@ -327,14 +260,15 @@ def _splitting(top: Fields, task: Fields, name: str, out: Translation) -> Table:
 def _costs(
     seconds: Fraction | None, kilobytes: Fraction | None, keys: Table, name: str, out: Translation
 ) -> Table:
+    # The scenario's own keys override only those of the first task.
     first = name == out.keys.get("task", name)
     costs: Table = {}
     if kilobytes:
         costs["size_per_event"] = spell_size(max(1, round(kilobytes * 1000)))
     else:
-        out.assumed.append(("size_per_event" * first, f"512kB per event in {name}"))
+        out.assumed.append(("size_per_event" if first else "", f"512kB per event in {name}"))
     if not seconds:
-        out.assumed.append(("time_per_event" * first, f"12s per event in {name}"))
+        out.assumed.append(("time_per_event" if first else "", f"12s per event in {name}"))
         return costs
     time = _milliseconds(seconds)
     costs["time_per_event"] = spell_duration(time)
@@ -342,13 +276,15 @@ def _costs(
     if not keys["events_per_job"] and per_job != max(1, TARGET_JOB_LENGTH // time):
         costs["events_per_job"] = per_job
         rounded = f"{spell_duration(time)} per event in {name}, with {per_job:,} events a job"
-        out.assumed.append(("events_per_job" * first, f"{rounded} from the unrounded time"))
+        out.assumed.append(
+            ("events_per_job" if first else "", f"{rounded} from the unrounded time")
+        )
     return costs
 
 
 def _input(top: Fields, first: Fields, kind: RequestType, out: Translation) -> None:
     def source(key: str) -> Fields:
-        top.get(key)
+        top.get(key)  # so that it is not reported as ignored
         return first if first.get(key) else top
 
     dataset = source("InputDataset").text("InputDataset")
@@ -360,7 +296,7 @@ def _input(top: Fields, first: Fields, kind: RequestType, out: Translation) -> N
             raise first.refuse("RequestNumEvents", "is missing; give it, or an InputDataset")
         return
     out.keys |= {"input_dataset": dataset, "campaign": source("Campaign").text("Campaign")}
-    selection = Selection(source)
+    selection = _InputSelection(source)
     out.keys["runs"], least_files = selection.run_sizes, 1
     harvest = kind is RequestType.DQM_HARVEST
     if harvest and top.word("DQMHarvestUnit", ("byRun", "multiRun")) == "multiRun":
@@ -385,8 +321,11 @@ def _input(top: Fields, first: Fields, kind: RequestType, out: Translation) -> N
     out.masks = selection.masks
 
 
-class Selection:
-    """A request's run, block and lumi lists. `source` gives the table that holds a key."""
+class _InputSelection:
+    """A request's run, block and lumi lists. `source` gives the table that holds a key.
+
+    Only DBS knows the size of a dataset, so it is estimated from these lists and from defaults.
+    """
 
     def __init__(self, source: Callable[[str], Fields]) -> None:
         lists = {key: set(source(key).items(key)) for key in _LISTS}
@@ -416,7 +355,7 @@ class Selection:
         """The dataset, and what its size comes from."""
         usual = Dataset()
         files, lumis, events = usual.files, usual.lumis_per_file, usual.events_per_file
-        if counted := top.integer("TotalInputFiles", 0, MAX_FILES):
+        if counted := top.integer("TotalInputFiles", 0, MAX_INPUT_FILES):
             files, basis = counted, "the recorded totals"
             lumis = max(1, round((top.integer("TotalInputLumis", 0) or lumis * files) / files))
             total = top.integer("TotalInputEvents", 0)
@@ -428,8 +367,10 @@ class Selection:
             size = next(fitting, 1)
             files, basis = self._lumis // size, f"the {self._lumis:,} lumis of LumiList"
             lumis, events = size, events // lumis * size
-            if files > MAX_FILES:
-                raise self._fields.refuse("LumiList", f"needs over {MAX_FILES:,} files, the limit")
+            if files > MAX_INPUT_FILES:
+                raise self._fields.refuse(
+                    "LumiList", f"needs over {MAX_INPUT_FILES:,} files, the limit"
+                )
         elif self._blocks:
             files, basis = self._blocks * usual.files_per_block, "BlockWhitelist"
         else:

@@ -1,22 +1,34 @@
-"""The shapes in which ReqMgr2 requests are saved, and the spellings that its server accepts."""
+"""Finds the requests in a file of ReqMgr2's JSON, and reads their keys as its server does."""
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 from gridfleet.common.errors import suggest
+from gridfleet.scenario.files import Translation
 from gridfleet.scenario.tables import BadKey, join
 
 MAX_DEPTH = 32
 MAX_REQUESTS = 5_000
-"""That are made at once. A file may hold more, from which names pick."""
+"""The most that are made at once. A file may hold more, if they are picked by name."""
 
 _PLACEHOLDER = "OVERRIDE-ME"
 _TWICE = object()
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+MAX_BYTES = 250_000_000
+"""WMStats's dumps take 5 to 10 kB a request."""
+MAX_RECORDS = 100_000
+_HOW_TO_PICK = (
+    'pick the ones to run by name: requests = [{ file = "...", name = "..." }], or --name'
+)
 
 
 class Fields:
@@ -99,15 +111,17 @@ class Fields:
     def items(self, key: str) -> list[str]:
         """A list, one value, or text with commas. Each item counts once."""
         value = self.get(key)
-        if not isinstance(value, list):
-            value = value.split(",") if isinstance(value, str) else [value] * (value is not None)
+        if isinstance(value, str):
+            value = value.split(",")
+        elif not isinstance(value, list):
+            value = [] if value is None else [value]
         if any(isinstance(item, bool) or not isinstance(item, str | int) for item in value):
             raise self.refuse(key, f"expected a list of names or numbers, not {value!r:.80}")
         items = (str(item).strip() for item in value)
         return list(dict.fromkeys(x for x in items if x and _PLACEHOLDER not in x.upper()))
 
     def unread(self) -> Iterator[str]:
-        """The keys that say something and were never asked for, here or in a table within."""
+        """The keys that are set and were never read, here or in a nested table."""
         for lower, (key, value) in self._values.items():
             if lower not in self._read and value and str(value).lower() not in ("false", "0"):
                 yield key
@@ -135,7 +149,7 @@ def parse(text: str) -> object:
 
 
 def records(value: object, name: str | None = None) -> Iterator[tuple[str | None, object]]:
-    """What stands for each request in a parsed file, with the name that it is filed under."""
+    """Each request in a parsed file, with the key that it is stored under, if any."""
     if isinstance(value, list):
         for each in value:
             yield from records(each, name)
@@ -176,6 +190,72 @@ def request_fields(record: object, path: str) -> Fields:
         if key.lower().startswith("ass"):
             raise fields.refuse(key, "unknown key; did you mean 'assignRequest'?")
     return request
+
+
+class RequestFile:
+    """The requests of one file. Each is checked and translated only when it is asked for."""
+
+    def __init__(
+        self, text: str, stem: str, translate: Callable[[Fields, Translation], None]
+    ) -> None:
+        found = list(islice(records(parse(text)), MAX_RECORDS + 1))
+        if not found:
+            raise BadKey("", "holds no request")
+        if len(found) > MAX_RECORDS:
+            raise BadKey("", f"holds more than the limit of {MAX_RECORDS:,} requests")
+        self._stem, self._count, self._translate = stem, len(found), translate
+        self._records: defaultdict[str, list[tuple[str | None, object]]] = defaultdict(list)
+        for filed_as, record in found:
+            name = filed_as or stem
+            with suppress(BadKey):  # it is raised again if the record is asked for
+                name = _named(request_fields(record, ""), filed_as, stem).name
+            self._records[name].append((filed_as, record))
+        self._translated: dict[str, Translation] = {}
+
+    def pick(self, name: str) -> Translation:
+        """If the file holds only one request, any name picks it."""
+        if self._count == 1:
+            (name,) = self._records
+        if name not in self._records:
+            problem = f"holds several requests, and none is called {name!r}"
+            raise BadKey("", f"{problem}; {suggest(name, self._records)}")
+        if name not in self._translated:
+            (filed_as, record), *others = self._records[name]
+            fields = request_fields(record, filed_as or (name if self._count > 1 else ""))
+            if others:
+                raise BadKey("RequestName", f"two requests are called {name!r}")
+            request = _named(fields, filed_as, self._stem)
+            self._translate(fields, request)
+            self._translated[name] = request
+        return self._translated[name]
+
+    def all(self) -> list[Translation]:
+        """In the file's order, but with each Resubmission after its original."""
+        if self._count > MAX_REQUESTS:
+            problem = f"holds more than the limit of {MAX_REQUESTS:,} requests to make at once"
+            raise BadKey("", f"{problem}; {_HOW_TO_PICK}")
+        try:
+            found = [self.pick(name) for name in self._records]
+        except BadKey as error:
+            if self._count == 1:
+                raise
+            raise BadKey("", f"{error} (to leave that request out, {_HOW_TO_PICK})") from None
+        originals = {each.name: each.keys.get("resubmits") for each in found}
+
+        def generation(request: Translation) -> int:
+            ancestors, name = set(), request.name
+            while name in originals and name not in ancestors:
+                ancestors.add(name)
+                name = originals[name] or ""
+            return len(ancestors)
+
+        return sorted(found, key=generation)
+
+
+def _named(top: Fields, filed_as: str | None, stem: str) -> Translation:
+    """An empty translation with the request's name."""
+    name, label = top.text("RequestName") or filed_as, top.text("RequestString")
+    return Translation(name or label or stem, named=bool(name))
 
 
 def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The `samples` keys of a scenario: where their files are, and what is made of them."""
+"""The `samples` keys: reads measured transfers and jobs, and says how much work they cover."""
 
 import re
 from array import array
@@ -13,7 +13,7 @@ from gridfleet.common.units import SECOND, spell_duration
 from gridfleet.scenario.csv_reader import (
     EMPTY,
     BadCell,
-    Column,
+    CsvColumn,
     Sheet,
     is_placeholder,
     read_durations,
@@ -39,7 +39,7 @@ Outcome = NoFailure | str | int
 
 
 def with_absolute_paths(table: Table, folder: Path) -> Table:
-    """One file's tables, with its paths made to hold in any working directory."""
+    """One file's tables, with the paths of its samples made absolute."""
     grid = dict(table.get("grid", {}))
     for service in Sampled:
         if written := grid.get(service, {}).get("samples"):
@@ -47,20 +47,20 @@ def with_absolute_paths(table: Table, folder: Path) -> Table:
     return table | {"grid": grid} if grid else table
 
 
-def settle_samples(
-    scenario: Scenario, notices: list[str], at_hand: Sequence[Samples]
+def load_samples(
+    scenario: Scenario, notices: list[str], loaded: Sequence[Samples]
 ) -> tuple[Scenario, tuple[Samples, ...]]:
-    """The scenario with the hashes of its samples. Only files not `at_hand` are opened."""
+    """The scenario with the hashes of its samples. A file in `loaded` is not read again."""
     found = []
     for service in Sampled:
         settings: FtsSettings | CondorSettings = getattr(scenario.grid, service)
         given = settings.model_fields_set
-        if "samples" not in given and (idle := given & {"columns", "samples_hash"}):
-            raise BadKey(f"grid.{service}.{min(idle)}", "has no effect without samples")
+        if "samples" not in given and (unused := given & {"columns", "samples_hash"}):
+            raise BadKey(f"grid.{service}.{min(unused)}", "has no effect without samples")
         path, digest = _absolute(settings.samples, Path()), ""
         if path:
             key = service, path, dict(settings.columns)
-            known = (each for each in at_hand if (each.service, each.path, each.columns) == key)
+            known = (each for each in loaded if (each.service, each.path, each.columns) == key)
             samples = next(known, None) or read_samples(*key)
             digest = samples.digest
             if settings.samples_hash not in ("", digest):
@@ -69,8 +69,8 @@ def settle_samples(
             found.append(samples)
             notices.append(notice(scenario, samples))
         if (path, digest) != (settings.samples, settings.samples_hash):
-            settled = {service.value: settings.replace(samples=path, samples_hash=digest)}
-            scenario = scenario.replace(grid=scenario.grid.replace(**settled))
+            updated = {service.value: settings.replace(samples=path, samples_hash=digest)}
+            scenario = scenario.replace(grid=scenario.grid.replace(**updated))
     return scenario, tuple(found)
 
 
@@ -88,8 +88,8 @@ def read_samples(service: Sampled, file: str, columns: Mapping[str, str]) -> Sam
     fractional = [time_key] if service is Sampled.FTS else []
     sheet = read_sheet(Path(file), columns, optional=[outcome_key], fractional=fractional)
     *_, times, outcomes = sheet.columns
-    with sheet.blaming():
-        places, left_out = _sort_rows(service, sheet)
+    with sheet.locating_errors():
+        places, left_out = _group_rows(service, sheet)
     if not places:
         reasons = "; ".join(map(str, left_out))
         raise BadInput(f"{file}: none of its rows is a measurement: {reasons}")
@@ -97,7 +97,7 @@ def read_samples(service: Sampled, file: str, columns: Mapping[str, str]) -> Sam
     return Samples(service, file, columns, places, unit_of(times), left_out, assumed)
 
 
-def _sort_rows(service: Sampled, sheet: Sheet) -> tuple[dict[str, Measured], tuple[LeftOut, ...]]:
+def _group_rows(service: Sampled, sheet: Sheet) -> tuple[dict[str, Measured], tuple[LeftOut, ...]]:
     """Each row goes to its link or site, or to the reason for which it is left out."""
     *ends, times, results = sheet.columns
     sites = zip(*(end.read(_site) for end in ends), strict=True)
@@ -106,8 +106,8 @@ def _sort_rows(service: Sampled, sheet: Sheet) -> tuple[dict[str, Measured], tup
     outcomes = (read_exit_codes if is_job else read_errors)(sheet, times, results)
     no_outcome = "ran and have no exit code" if is_job else "have no outcome"
 
-    good: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
-    bad: defaultdict[tuple[str, ...], list[tuple[int, str | int]]] = defaultdict(list)
+    successes: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+    failures: defaultdict[tuple[str, ...], list[tuple[int, str | int]]] = defaultdict(list)
     skipped: defaultdict[str, list[int]] = defaultdict(list)
     for index, (place, duration, outcome) in enumerate(
         zip(sites, durations, outcomes, strict=True)
@@ -120,9 +120,9 @@ def _sort_rows(service: Sampled, sheet: Sheet) -> tuple[dict[str, Measured], tup
         elif not all(place):
             skipped["have no site"].append(index)
         elif not isinstance(outcome, NoFailure):
-            bad[place].append((duration, outcome))
+            failures[place].append((duration, outcome))
         elif outcome is NoFailure.SUCCESS:
-            good[place].append(duration)
+            successes[place].append(duration)
         else:
             skipped[no_outcome].append(index)
     if no_outcome in skipped and NoFailure.SUCCESS not in outcomes:
@@ -135,17 +135,17 @@ def _sort_rows(service: Sampled, sheet: Sheet) -> tuple[dict[str, Measured], tup
             "written; write 0 for a success, or delete the row",
         )
     places = {
-        "->".join(place): _measured(good[place], bad[place])
-        for place in sorted(good.keys() | bad.keys())
+        "->".join(place): _measured(successes[place], failures[place])
+        for place in sorted(successes.keys() | failures.keys())
     }
     left_out = (_left_out(reason, rows, sheet, outcomes) for reason, rows in skipped.items())
     return places, tuple(left_out)
 
 
-def _measured(good: list[int], bad: list[tuple[int, str | int]]) -> Measured:
-    bad.sort()
-    durations = array("q", sorted(good) + [duration for duration, _ in bad])
-    return Measured(durations, tuple(failure for _, failure in bad))
+def _measured(successes: list[int], failures: list[tuple[int, str | int]]) -> Measured:
+    failures.sort()
+    durations = array("q", sorted(successes) + [duration for duration, _ in failures])
+    return Measured(durations, tuple(failure for _, failure in failures))
 
 
 def _left_out(reason: str, indexes: list[int], sheet: Sheet, outcomes: list[Outcome]) -> LeftOut:
@@ -154,7 +154,7 @@ def _left_out(reason: str, indexes: list[int], sheet: Sheet, outcomes: list[Outc
 
 
 def _assumed(
-    service: Sampled, times: Column, outcomes: Column, places: Mapping[str, Measured]
+    service: Sampled, times: CsvColumn, outcomes: CsvColumn, places: Mapping[str, Measured]
 ) -> Iterator[str]:
     if (unit := unit_of(times)) != SECOND:
         yield f"The unit of {times.heading!r} is taken to be {spell_duration(unit)}."
@@ -164,13 +164,10 @@ def _assumed(
         return
     errors = {str(error) for each in places.values() for error in each.failures}
     if not any(each.successes for each in places.values()):
-        yield f"No row is a success: even {min(errors, key=_length)!r:.60} is taken as an error."
+        shortest = min(sorted(errors), key=len)
+        yield f"No row is a success: even {shortest!r:.60} is taken as an error."
     elif numbers := sorted(filter(str.isdecimal, errors)):
         yield f"Numbers under {outcomes.heading!r}, such as {numbers[0]:.20}, are taken as errors."
-
-
-def _length(error: str) -> tuple[int, str]:
-    return len(error), error
 
 
 def _site(text: str) -> str:
@@ -194,7 +191,7 @@ _UNFINISHED = {"new", "submitted", "queued", "pending", "ready", "staging", "act
 _TRUTH_VALUES = {"true", "false", "yes", "no", "1", "0"}
 
 
-def read_errors(sheet: Sheet, times: Column, errors: Column) -> list[Outcome]:
+def read_errors(sheet: Sheet, times: CsvColumn, errors: CsvColumn) -> list[Outcome]:
     if _SUCCESS_WORDS.intersection(errors.words):
         for index, cell in enumerate(errors.cells):
             if cell.lower() in _TRUTH_VALUES:
@@ -211,7 +208,7 @@ def read_errors(sheet: Sheet, times: Column, errors: Column) -> list[Outcome]:
     return errors.read(_error)
 
 
-def read_exit_codes(sheet: Sheet, times: Column, codes: Column) -> list[Outcome]:
+def read_exit_codes(sheet: Sheet, times: CsvColumn, codes: CsvColumn) -> list[Outcome]:
     """Condor gives no exit code to a job that was removed, or killed by a signal."""
     if not any(codes.cells):
         return [NoFailure.SUCCESS] * len(codes.cells)
@@ -221,7 +218,7 @@ def read_exit_codes(sheet: Sheet, times: Column, codes: Column) -> list[Outcome]
     return outcomes
 
 
-def _refuse_decimal_commas(sheet: Sheet, times: Column, outcomes: Column) -> None:
+def _refuse_decimal_commas(sheet: Sheet, times: CsvColumn, outcomes: CsvColumn) -> None:
     """`1,5` is either one duration with no outcome after it, or a duration and a failure."""
     if sheet.delimiter != "," or outcomes.place != times.place + 1:
         return

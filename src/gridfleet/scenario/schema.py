@@ -1,8 +1,8 @@
-"""A whole scenario: the world, the work, each daemon's settings, and what is expected."""
+"""A whole scenario: the grid, the work, each daemon's settings, and what is expected."""
 
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, ConfigDict, create_model
 
@@ -14,6 +14,8 @@ from gridfleet.scenario.plugins import Plugin, curves
 from gridfleet.settings.actions import Action
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.work import Campaign, Dataset, JobSpec, RequestSpec, TaskSpec, TransferSpec
+
+S = TypeVar("S", bound=DaemonSettings)
 
 
 class _AddedTables(Settings):
@@ -56,11 +58,11 @@ class Scenario(SharedSettings):
     daemons: DaemonTables = setting({}, "")
 
     _plugins: tuple[Plugin, ...] = ()
-    """No key of a scenario: only the command line or the caller supplies code."""
+    """Not a key of the scenario: only the command line or the caller supplies code."""
 
     @classmethod
     def written(cls, table: Mapping[str, Any], plugins: tuple[Plugin, ...] = ()) -> Self:
-        """From its tables. The plugins' code checks their daemons' keys, and gives the defaults."""
+        """From a user's tables. The plugins' code checks their daemons' keys and adds defaults."""
         if plugged := [name for plugin in plugins for name in plugin.daemons]:
             typed = scenario_model(plugins).model_validate(table, context=curves(plugins))
             filled = {name: typed.settings_of(name).model_dump(mode="json") for name in plugged}
@@ -85,12 +87,16 @@ class Scenario(SharedSettings):
         return list(dict.fromkeys((*DAEMONS, *plugged)))
 
     def plugin_of(self, daemon: str) -> Plugin | None:
-        """The one that adds or replaces this daemon."""
+        """The plugin that adds or replaces this daemon."""
         return next((plugin for plugin in self.plugins if daemon in plugin.daemons), None)
 
     def settings_of(self, daemon: str) -> DaemonSettings:
         settings: DaemonSettings = getattr(self.daemons, daemon)
         return settings
+
+    def table_of(self, daemon: type[Daemon[S]]) -> S:
+        """The settings of a built-in daemon, with their type."""
+        return cast(S, self.settings_of(daemon.name))
 
     def daemon(self, name: str) -> type[Daemon[Any]]:
         plugin = self.plugin_of(name)
@@ -129,7 +135,7 @@ def scenario_model(plugins: tuple[Plugin, ...]) -> type[Scenario]:
 
 
 def _table(name: str, own: type[Settings]) -> type[Settings]:
-    """A replacement keeps the original's keys, which presets set and the checker reads."""
+    """A replacement keeps the original's keys, which presets set and `verify` reads."""
     original = DAEMONS[name].settings_type if name in DAEMONS else DaemonSettings
     if issubclass(original, own):
         return original

@@ -1,11 +1,11 @@
-"""Settles which sites a scenario has, and that every mention of one means one of them."""
+"""Works out which sites a scenario has, and checks each mention of a site against them."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 from gridfleet.common.errors import suggest
 from gridfleet.common.settings import Settings
-from gridfleet.scenario.faults import settle_target
+from gridfleet.scenario.faults import resolve_target
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
 from gridfleet.services.grid import SERVICES
@@ -19,19 +19,18 @@ S = TypeVar("S", bound=Settings)
 
 _SERVICES = [service.name for service in SERVICES]
 _WORK = ("datasets", "requests", "tasks", "jobs", "transfers", "actions")
-_TROUBLE = ("links", "faults")
 _SITE_KEYS = ("sites", "site_whitelist", "site_blacklist", "source", "destination")
 
 
 class Sites:
-    """The known sites. Without any declared, each one that is mentioned comes to exist."""
+    """The known sites. If none is declared, each one that is mentioned is created."""
 
     def __init__(self, declared: Iterable[Site], daemons: Sequence[str] = ()) -> None:
         self._daemons = daemons
         self.all: dict[str, Site] = {}
         for site in declared:
             self._add(site, f"sites.{site.name}")
-        self._closed = bool(self.all)
+        self._declared = bool(self.all)
 
     def name(self, written: str, where: str) -> str:
         """The site or `_Disk` endpoint meant, as it is declared."""
@@ -41,7 +40,7 @@ class Sites:
         if key.endswith(DISK.lower()):
             host = written[: -len(DISK)]
             return self.name(host, where) + DISK
-        if self._closed:
+        if self._declared:
             known = [site.name for site in self.all.values()]
             raise BadKey(where, f"unknown site {written!r}; {suggest(written, known)}")
         self._add(Site(name=written), where)
@@ -57,7 +56,7 @@ class Sites:
             elif key in _SITE_KEYS and value and (value != "*" or isinstance(entry, TransferWork)):
                 changes[key] = self.name(value, at)
         if isinstance(entry, Fault):
-            changes["target"] = settle_target(entry, where, self.name, self._daemons)
+            changes["target"] = resolve_target(entry, where, self.name, self._daemons)
         return entry.replace(**changes)
 
     def route(self, entry: S, where: str) -> S:
@@ -68,7 +67,7 @@ class Sites:
         if isinstance(entry, TransferSpec):
             ends["source"] = entry.source
         for key, site in ends.items():
-            names = [each.name for each in self.all.values()] if self._closed else [DEFAULT_SITE]
+            names = [each.name for each in self.all.values()] if self._declared else [DEFAULT_SITE]
             others = [name for name in names if name not in ends.values()]
             ends[key] = site or self.name((others or names)[0], where)
         return entry.replace(**ends)
@@ -86,27 +85,30 @@ class Sites:
         self.all[name.lower()] = site.replace(slots=slots)
 
 
-def settle_sites(scenario: Scenario, notices: list[str], told: Collection[str] = ()) -> Scenario:
-    """`told` are the sites that an earlier notice accounts for."""
+def resolve_sites(
+    scenario: Scenario, notices: list[str], announced: Collection[str] = ()
+) -> Scenario:
+    """`announced` are the undeclared sites that an earlier notice already mentions."""
     sites = Sites(scenario.sites, scenario.daemon_names)
-    lists = {}
-    with_work: set[str] = set()
-    for key in (*_WORK, *_TROUBLE):
-        if key == _TROUBLE[0]:
-            with_work = set(sites.all)
-        places = [
-            (entry, f"{key}.{label(dict(entry), i)}")
-            for i, entry in enumerate(getattr(scenario, key))
-        ]
-        lists[key] = tuple(sites.route(sites.settle(entry, at), at) for entry, at in places)
+
+    def resolved(key: str) -> tuple[Settings, ...]:
+        entries = getattr(scenario, key)
+        places = (f"{key}.{label(dict(entry), i)}" for i, entry in enumerate(entries))
+        return tuple(
+            sites.route(sites.settle(e, at), at) for e, at in zip(entries, places, strict=True)
+        )
+
+    lists = {key: resolved(key) for key in _WORK}
+    with_work = set(sites.all)
+    lists |= {key: resolved(key) for key in ("links", "faults")}
     for key in sorted(sites.all.keys() - with_work) if with_work else ():
-        # Else adding an outage would add slots, and speed the work up.
+        # Otherwise adding an outage would add slots, and speed the work up.
         site = sites.all[key] = sites.all[key].replace(slots=0)
         notices.append(f"Only a fault or a link names {site.name}, so no work goes there.")
-        told = (*told, site.name)
+        announced = (*announced, site.name)
     if not sites.all:
         sites.name(DEFAULT_SITE, "sites")
-    accounted = {DEFAULT_SITE, *told, *map(host_of, told)}
+    accounted = {DEFAULT_SITE, *announced, *map(host_of, announced)}
     named = [site.name for site in sites.all.values()]
     if not scenario.sites and not accounted.issuperset(named):
         notices.append(

@@ -1,4 +1,4 @@
-"""Reads a request or job file that is to join a fleet that exists already."""
+"""Reads a request or job file that is submitted to an existing run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,38 +9,28 @@ from gridfleet.scenario import tables
 from gridfleet.scenario.checks import check, check_work
 from gridfleet.scenario.loader import validate
 from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.sites import settle_sites
-from gridfleet.scenario.tables import BadKey, Table, errors_from
+from gridfleet.scenario.sites import resolve_sites
+from gridfleet.scenario.tables import BadKey, Table
 from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import WorkFiles
 from gridfleet.settings.work import KINDS, Dataset
 
-_SCENARIO_ONLY = {
-    "name",
-    "file",
-    "at",
-    "rate",
-    "for",
-    "arrivals",
-    "state",
-    "attempt",
-    "age",
-    "submit",
-}
-_NOT_THE_FLEETS = (*KINDS, "datasets", "actions", "faults", "expect")
-"""Left empty unless the file fills them: the fleet's own were checked when it was made."""
+_TIMING = {"at", "rate", "for", "arrivals"}
+_SCENARIO_ONLY = {"name", "file", "state", "attempt", "age", "submit", *_TIMING}
+_REPLACED_LISTS = (*KINDS, "datasets", "actions", "faults", "expect")
+"""Taken from the file, or left empty. The run's own were checked when it was created."""
 
 
 class Submission(NamedTuple):
     scenario: Scenario
-    """The fleet's scenario, with the file's work in place of its own, and no faults."""
+    """The run's scenario, with the file's work in place of its own, and no faults."""
     named: set[str]
-    """The names that a file or a person chose. The others may be changed to make them unique."""
+    """The names that the file or the user chose. The others may be changed to make them unique."""
     notices: list[str]
 
 
 def read_submission(
-    fleet: Scenario,
+    current: Scenario,
     kind: str,
     path: Path,
     name: str | None,
@@ -48,7 +38,7 @@ def read_submission(
     stand_ins: Sequence[Dataset] = (),
     text: str | None = None,
 ) -> Submission:
-    """`stand_ins` are the datasets that earlier submissions have brought in.
+    """`stand_ins` are the undeclared datasets that earlier submissions have added.
 
     Requests may come as `text`, and `path` is then only what messages call it.
     """
@@ -57,21 +47,21 @@ def read_submission(
         work.supply(path, text)
     elif not path.is_file():
         raise BadInput(f"{path}: no such file")
-    declared = [dataset.model_dump(mode="json") for dataset in (*fleet.datasets, *stand_ins)]
+    declared = [dataset.model_dump(mode="json") for dataset in (*current.datasets, *stand_ins)]
     entry = {"file": str(path)} | ({} if name is None else {"name": name})
-    with errors_from(path), work.blaming_files():
+    with work.errors_from(path):
         validate({kind: [entry]})
         table = work.expand({kind: [entry], "datasets": declared})
     for key, value in changes:
-        with errors_from("--set"), work.blaming_files():
+        with work.errors_from("--set"):
             table[kind] = [_changed(kind, each, key, value) for each in table[kind]]
             validate(table)
             table = work.expand(table)
-    with errors_from(path), work.blaming_files():
+    with work.errors_from(path):
         own = validate(table)
-        lists = {key: getattr(own, key) for key in _NOT_THE_FLEETS}
-        written = work.fit(fleet.replace(**lists))
-        scenario = settle_sites(written, [])
+        lists = {key: getattr(own, key) for key in _REPLACED_LISTS}
+        written = work.adapt(current.replace(**lists))
+        scenario = resolve_sites(written, [])
         # The original of a Resubmission is looked for in the database.
         check(scenario.replace(requests=tuple(r for r in scenario.requests if not r.resubmits)))
         for request in scenario.requests:

@@ -1,7 +1,7 @@
 """Scenario tables as written, before they are typed: spelling, merging, and `--set`.
 
-The settings classes guide all three, so a table's keys are matched in any letter case while a
-user's own words, such as the errors in a mix, stay as they are.
+The settings classes guide all three, so a table's keys are matched in any letter case while the
+keys that a user chooses, such as the errors in a mix, stay as they are.
 """
 
 import tomllib
@@ -19,6 +19,13 @@ from gridfleet.scenario.schema import Scenario
 Table = dict[str, Any]
 
 _CURVE = {"cooloff", "backoff"}
+_PLAIN_WORDS = {
+    "missing": "is required",
+    "model_type": "expected a table",
+    "dict_type": "expected a table",
+    "tuple_type": "expected a list",
+    "string_type": "expected text in quotes",
+}
 
 
 class BadKey(Exception):
@@ -30,16 +37,26 @@ class BadKey(Exception):
 
 @contextmanager
 def errors_from(origin: object) -> Iterator[None]:
+    """Report a BadKey as bad input from `origin`, which is a file or an option."""
     try:
         yield
     except BadKey as error:
         raise BadInput(f"{origin}: {error}") from None
 
 
+def problem_of(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, in the words of a scenario."""
+    problem: str = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
+    if error["type"] in ("value_error", "missing"):
+        return problem
+    return f"{problem.replace('Input should be', 'must be')}, not {error['input']!r:.80}"
+
+
 class Shape(NamedTuple):
     table: type[Settings] | None
     """The table that a key holds, if it holds one."""
     many: bool
+    """Whether it holds a list of such tables."""
 
 
 @cache
@@ -76,7 +93,7 @@ def _key(model: type[Settings], written: object, path: str) -> str:
 
 
 def require_key(model: type[Settings], dotted: str) -> None:
-    """Refuse a misspelt key. Within a list or a table of the user's own words, any will do."""
+    """Refuse a misspelt key. Keys within a list or a free-form table are not checked."""
     path = ""
     for written in dotted.split("."):
         key = _key(model, written, path)
@@ -184,12 +201,12 @@ def assign(
     if inner:
         new = assign(inner, old if isinstance(old, dict) else {}, rest, value, where)
     else:
-        new = _table_so_far(model, key, old, where) | {rest.strip('"'): value}
+        new = _free_form_table(model, key, old, where) | {rest.strip('"'): value}
     return merge(model, {k: v for k, v in table.items() if k != key}, {key: new})
 
 
-def _table_so_far(model: type[Settings], key: str, written: object, where: str) -> Table:
-    """A table of the user's own words, such as a mix, in which one entry is about to be set."""
+def _free_form_table(model: type[Settings], key: str, written: object, where: str) -> Table:
+    """The current value of a table whose keys the user chooses, such as a mix of errors."""
     field = model.model_fields.get(key)
     table = field.default if written is None and field else written
     if not isinstance(table, dict):

@@ -1,6 +1,6 @@
 """Notices for keys that have no effect on their entry, given its other keys and the scenario.
 
-They are no errors, so that a sweep or a file that extends another can switch one key alone.
+They are not errors, so that a sweep or a file that extends another can switch one key alone.
 """
 
 from collections import defaultdict
@@ -11,6 +11,7 @@ from gridfleet.common.retry import Override
 from gridfleet.common.settings import Settings
 from gridfleet.common.states import NODE, Job, Node, Request, Transfer
 from gridfleet.core import splitting
+from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import join, label, shapes
 from gridfleet.settings.faults import Fault, FaultKind
@@ -30,14 +31,14 @@ from gridfleet.settings.work import (
 )
 
 Reasons = Iterator[tuple[str, Iterable[str]]]
-"""Each is what an entry is or has, with the keys that then have no effect."""
+"""Each is a fact about an entry, such as "has no input", and the keys that it leaves unused."""
 
-_OF_A_RUN = ("runtime", "cores", "failure_rate", "exit_codes", "max_tries")
-_OF_QUEUEING = ("site_whitelist", "site_blacklist", "priority")
-_OF_OUTPUTS = ("output_size", "destination", "publish")
-_OF_PLACEMENT = ("campaign", "trust_sitelists", "copies", "keep_together")
-_OF_A_REQUESTS_JOBS = ("size_per_event", "keep_output", "cleanup_time", "publish")
-_PAST_ITS_JOBS = (
+_JOB_RUN_KEYS = ("runtime", "cores", "failure_rate", "exit_codes", "max_tries")
+_QUEUEING_KEYS = ("site_whitelist", "site_blacklist", "priority")
+_OUTPUT_KEYS = ("output_size", "destination", "publish")
+_PLACEMENT_KEYS = ("campaign", "trust_sitelists", "copies", "keep_together")
+_REQUEST_JOB_KEYS = ("size_per_event", "keep_output", "cleanup_time", "publish")
+_JOBS_ENDED = (
     *(Request.COMPLETED, Request.CLOSED_OUT, Request.ANNOUNCED, Request.NORMAL_ARCHIVED),
     *(Request.REJECTED, Request.REJECTED_ARCHIVED),
     *(Request.ABORTED_COMPLETED, Request.ABORTED_ARCHIVED),
@@ -51,7 +52,7 @@ def unused_keys(scenario: Scenario, from_file: Callable[[str], Collection[str]])
 
     Those are left to that file's notice, which uses the file's own words.
     """
-    rules = _Rules(scenario)
+    rules = _UnusedKeyRules(scenario)
     alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for where, entry, given in _entries(scenario, "", from_file):
         for reason, keys in rules.of(entry):
@@ -68,7 +69,7 @@ def unused_keys(scenario: Scenario, from_file: Callable[[str], Collection[str]])
 def _entries(
     table: Settings, path: str, from_file: Callable[[str], Collection[str]]
 ) -> Iterator[tuple[str, Settings, set[str]]]:
-    """Each entry of each list under a table, with its address and the keys that it changes."""
+    """Each entry of each list, with its address and the keys that differ from their defaults."""
     for key, shape in shapes(type(table)).items():
         if not shape.table or key in from_file(path) or key not in table.model_fields_set:
             continue
@@ -90,7 +91,7 @@ def _with_defaults(model: type[Settings]) -> Settings:
     return model.model_validate(required)
 
 
-class _Rules:
+class _UnusedKeyRules:
     def __init__(self, scenario: Scenario) -> None:
         condor, fts = scenario.grid.condor, scenario.grid.fts
         self._jobs_fail = bool(
@@ -100,7 +101,7 @@ class _Rules:
             fts.failure_rate or fts.samples or any(link.failure_rate for link in scenario.links)
         )
         self._on_tape = {dataset.name for dataset in scenario.datasets if dataset.tape}
-        self._restages = dict(scenario.settings_of("job_wrapper"))["restage_after_miss"]
+        self._restages = scenario.table_of(JobWrapper).restage_after_miss
 
     def of(self, entry: Settings) -> Reasons:
         if isinstance(entry, JobWork) and not self._restages:
@@ -131,19 +132,19 @@ class _Rules:
 
     def _job(self, spec: JobSpec) -> Reasons:
         if spec.external:
-            yield "is external", [*_OF_A_RUN, *_OF_QUEUEING]
+            yield "is external", [*_JOB_RUN_KEYS, *_QUEUEING_KEYS]
         if spec.state == Job.DONE.label:
-            yield "starts DONE", [*_OF_A_RUN, "priority"]
+            yield "starts DONE", [*_JOB_RUN_KEYS, "priority"]
         if spec.state != Job.ERROR.label:
             yield from self._failures(spec)
         yield from _staging(spec)
 
     def _task(self, spec: TaskSpec) -> Reasons:
         if Node.labelled(spec.state) in NODE.settled:
-            work = (*_OF_A_RUN, *_OF_QUEUEING, *_OF_OUTPUTS, "inputs", "outputs_per_job")
+            work = (*_JOB_RUN_KEYS, *_QUEUEING_KEYS, *_OUTPUT_KEYS, "inputs", "outputs_per_job")
             yield f"starts {spec.state}", [*work, "failure_limit"]
         if not spec.outputs_per_job:
-            yield "has no outputs", _OF_OUTPUTS
+            yield "has no outputs", _OUTPUT_KEYS
         if spec.failure_limit is not None and spec.failure_limit >= spec.jobs:
             yield "has no more nodes than its failure limit", ["failure_limit"]
         if spec.job_state != Job.ERROR.label:
@@ -151,17 +152,17 @@ class _Rules:
         yield from _staging(spec)
 
     def _request(self, spec: RequestSpec) -> Reasons:
-        if Request.labelled(spec.state) in _PAST_ITS_JOBS:
-            yield f"starts {spec.state}", [*_OF_A_RUN, *_OF_A_REQUESTS_JOBS]
+        if Request.labelled(spec.state) in _JOBS_ENDED:
+            yield f"starts {spec.state}", [*_JOB_RUN_KEYS, *_REQUEST_JOB_KEYS]
         yield from self._failures(spec)
         if spec.resubmits:
-            yield "is a Resubmission", [*_OF_PLACEMENT, "whole_dataset", "jobs_per_element"]
+            yield "is a Resubmission", [*_PLACEMENT_KEYS, "whole_dataset", "jobs_per_element"]
             return
         yield from _splitting(spec, has_input=bool(spec.input_dataset))
         if not spec.publish:
             yield "publishes nothing", ["keep_output"]
         if not spec.input_dataset:
-            yield "has no input", [*_OF_PLACEMENT, "whole_dataset"]
+            yield "has no input", [*_PLACEMENT_KEYS, "whole_dataset"]
         else:
             yield "has input", ["jobs_per_element"]
             if spec.splitting is Algorithm.HARVEST:

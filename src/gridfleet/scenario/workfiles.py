@@ -1,20 +1,20 @@
-"""The `file` key of requests and jobs: what a file says, under what the scenario says."""
+"""The `file` key of requests and jobs. The scenario's own keys override those from the file."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.core.splitting import unused_keys
-from gridfleet.daemons.agent import AgentSettings
+from gridfleet.daemons.agent import Agent, AgentSettings
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.files import Translation
 from gridfleet.scenario.jdf import read_job
-from gridfleet.scenario.reqmgr import MAX_BYTES, RequestFile
+from gridfleet.scenario.reqmgr import translate
+from gridfleet.scenario.reqmgr_json import MAX_BYTES, RequestFile
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table, errors_from
 from gridfleet.settings.sites import DISK
@@ -30,6 +30,8 @@ _MOST_LISTED = 40
 
 @dataclass
 class _Origin:
+    """The file that an entry came from."""
+
     path: Path
     translation: Translation
     supplied: Table
@@ -38,7 +40,7 @@ class _Origin:
     """The entry's other keys."""
 
     def follow(self, entry: Table) -> None:
-        """Take note of what `--set` has changed."""
+        """Record what `--set` has changed."""
         self.supplied = {k: v for k, v in self.supplied.items() if entry.get(k) == v}
         self.written = {k: v for k, v in entry.items() if k not in self.supplied}
 
@@ -57,32 +59,32 @@ class _Origin:
 
 
 class WorkFiles:
-    """Use in this order: `name` on each layer, `expand` after each change, then `fit`."""
+    """Call `find` on each scenario file, `expand` after each change, and `adapt` last."""
 
     def __init__(self, stand_ins: Iterable[Dataset] = ()) -> None:
         self._requests: dict[Path, RequestFile] = {}
-        self._jobs: dict[Path, list[Translation]] = {}
+        self._jobs: dict[Path, Translation] = {}
         self._origins: dict[tuple[str, str], _Origin] = {}
         self._stand_ins = {dataset.name: dataset for dataset in stand_ins}
         self._datasets: dict[str | None, Dataset] = {}
         self._assumed: defaultdict[Path, list[str]] = defaultdict(list)
         self._ignored: defaultdict[Path, list[str]] = defaultdict(list)
         self.sites: set[str] = set()
-        """Those that a file's notice has said exist."""
+        """The undeclared sites that a file's notice already mentions."""
 
     def supply(self, path: Path, text: str) -> None:
         """Let these requests stand for the file at `path`, which is then never opened."""
         with errors_from(path):
-            self._requests[path] = RequestFile(text, path.stem)
+            self._requests[path] = RequestFile(text, path.stem, translate)
 
-    def name(self, table: Table, folder: Path) -> Table:
+    def find(self, table: Table, folder: Path) -> Table:
         """Find each file, and make an entry of each request that one holds."""
         kinds = (kind for kind in _KINDS_WITH_FILES if kind in table)
         return table | {kind: list(self._named(kind, table[kind], folder)) for kind in kinds}
 
     def expand(self, table: Table) -> Table:
         """Put each file's keys in place of `file`, and declare the datasets that are missing."""
-        table = self.name(table, Path())
+        table = self.find(table, Path())
         datasets = {entry.get("name"): entry for entry in table.get("datasets", ())}
         declared = len(datasets)
         for kind in filter(table.__contains__, _KINDS_WITH_FILES):
@@ -98,28 +100,28 @@ class WorkFiles:
         return origin.supplied.keys() if origin else ()
 
     def is_named(self, kind: str, name: str) -> bool:
-        """Whether a file or a person chose this name."""
+        """Whether the file or the user chose this name."""
         translation = self._origins[kind, name].translation
         return translation.named or name != translation.name
 
-    def fit(self, scenario: Scenario) -> Scenario:
-        """Settle what the files say about teams, sites, campaigns and queues that are not here."""
+    def adapt(self, scenario: Scenario) -> Scenario:
+        """Deal with teams, sites, campaigns and queues that files name and the scenario lacks."""
         self._datasets = {dataset.name: dataset for dataset in scenario.datasets}
         return scenario.replace(
-            requests=tuple(self._fit_request(each, scenario) for each in scenario.requests),
-            jobs=tuple(self._fit_job(each, scenario) for each in scenario.jobs),
+            requests=tuple(self._adapt_request(each, scenario) for each in scenario.requests),
+            jobs=tuple(self._adapt_job(each, scenario) for each in scenario.jobs),
         )
 
     @contextmanager
-    def blaming_files(self) -> Iterator[None]:
-        """Report a fault in what a file supplied under that file's name, and in its words."""
+    def errors_from(self, source: object) -> Iterator[None]:
+        """Report a BadKey as from the file that supplied the key, if any, or else from `source`."""
         try:
             yield
         except BadKey as error:
             for (kind, name), origin in self._origins.items():
                 if problem := origin.reword(str(error), f"{kind}.{name}"):
                     raise BadInput(f"{origin.path}: {problem}") from None
-            raise
+            raise BadInput(f"{source}: {error}") from None
 
     @property
     def notices(self) -> list[str]:
@@ -141,9 +143,11 @@ class WorkFiles:
             if kind == "jobs":
                 if path not in self._jobs:
                     self._jobs[path] = read_job(path)
-                return self._jobs[path]
+                return [self._jobs[path]]
             if path not in self._requests:
-                self._requests[path] = RequestFile(files.read_text(path, MAX_BYTES), path.stem)
+                self._requests[path] = RequestFile(
+                    files.read_text(path, MAX_BYTES), path.stem, translate
+                )
             requests = self._requests[path]
             return requests.all() if name is None else [requests.pick(name.strip())]
 
@@ -163,8 +167,7 @@ class WorkFiles:
                 name = translation.name
                 if name in taken and (translation.named or len(found) > 1):
                     raise BadKey(f"{kind}.{name}", "two entries have this name; give one another")
-                names = (name if n == 1 else f"{name}-{n}" for n in count(1))
-                taken.add(free := next(each for each in names if each not in taken))
+                taken.add(free := next(files.free_names(name, taken)))
                 yield {"name": free, **entry}
 
     def _expanded(self, kind: str, entry: Table, datasets: dict[Any, Table]) -> Table:
@@ -194,16 +197,16 @@ class WorkFiles:
             self._stand_ins[dataset.name] = dataset
         return dataset.name
 
-    def _noted(self, kind: str, name: str) -> _Origin | None:
-        """The entry's origin, if that is a file, once its notice has what the reader found."""
+    def _add_to_notice(self, kind: str, name: str) -> _Origin | None:
+        """Add what the reader assumed and ignored to the notice of the entry's file, if any."""
         if origin := self._origins.get((kind, name)):
             assumed = origin.translation.assumed
             self._assumed[origin.path] += [why for key, why in assumed if key not in origin.written]
             self._ignored[origin.path] += origin.translation.ignored
         return origin
 
-    def _fit_request(self, spec: RequestSpec, scenario: Scenario) -> RequestSpec:
-        if not (origin := self._noted("requests", spec.name)):
+    def _adapt_request(self, spec: RequestSpec, scenario: Scenario) -> RequestSpec:
+        if not (origin := self._add_to_notice("requests", spec.name)):
             return spec
         changes = _team(spec, origin, scenario, self._assumed[origin.path])
         changes |= self._input(spec, origin, scenario)
@@ -212,8 +215,8 @@ class WorkFiles:
         spec = spec.replace(**changes)
         return _without_unused_keys(spec, origin.translation, self._ignored[origin.path])
 
-    def _fit_job(self, spec: JobSpec, scenario: Scenario) -> JobSpec:
-        origin = self._noted("jobs", spec.name)
+    def _adapt_job(self, spec: JobSpec, scenario: Scenario) -> JobSpec:
+        origin = self._add_to_notice("jobs", spec.name)
         if not (origin and "queue" in origin.supplied and scenario.queues):
             return spec
         queues = {queue.name.lower(): queue.name for queue in scenario.queues}
@@ -250,8 +253,8 @@ class WorkFiles:
         return changes
 
     def _site_lists(self, origin: _Origin, scenario: Scenario) -> Table:
-        """A real request lists far more sites than a scenario has."""
-        known = {site.name.lower() for site in scenario.sites}
+        """Drop the sites that are not declared: a real request lists far more than a scenario."""
+        known, disk = {site.name.lower() for site in scenario.sites}, DISK.lower()
         changes = {}
         for key in sorted({"site_whitelist", "site_blacklist"} & origin.supplied.keys()):
             listed = origin.supplied[key]
@@ -259,8 +262,7 @@ class WorkFiles:
                 self.sites.update(listed)
                 self._assumed[origin.path].append("the sites that it lists have default capacity")
                 continue
-            absent = [s for s in listed if s.lower().removesuffix(DISK.lower()) not in known]
-            absent = [site for site in absent if site.lower() not in known]
+            absent = [s for s in listed if not {s.lower(), s.lower().removesuffix(disk)} & known]
             if key == "site_whitelist" and absent == listed:
                 hint = suggest(listed[0], (site.name for site in scenario.sites))
                 problem = f"none of its sites, such as {listed[0]!r}, is declared ({hint})"
@@ -299,9 +301,8 @@ def _without_unused_keys(
 
 
 def _team(spec: RequestSpec, origin: _Origin, scenario: Scenario, assumed: list[str]) -> Table:
-    """A file's team is taken at its word only where the scenario has chosen the agent's teams."""
-    agent = scenario.settings_of("agent")
-    assert isinstance(agent, AgentSettings)
+    """A team that no agent serves is replaced, unless the scenario sets the agent's teams."""
+    agent = scenario.table_of(Agent)
     given = "team" in origin.supplied
     if "team" in origin.written or (given and spec.team in agent.teams):
         return {}
