@@ -19,7 +19,7 @@ from gridfleet.common.session import Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.store.formats import application_of
-from gridfleet.common.store.migrations import RUN, open_database
+from gridfleet.common.store.migrations import RUN, open_database, require_stopped
 from gridfleet.common.virtual_clock import VirtualClock
 from gridfleet.core.arrivals import Arrivals, Entry
 from gridfleet.core.loading import starts_in_a_slot
@@ -62,6 +62,7 @@ def open_to_continue(path: Path, plugins: tuple[Plugin, ...]) -> Iterator[RunDat
 
 
 def require_in_place(run_db: RunDatabase) -> None:
+    """Fail if its file has been moved or deleted, after saving what can be saved."""
     if not run_db.moved:
         return
     # SQLite would leave the latest commits in a journal under the old name.
@@ -148,12 +149,10 @@ def _require_replaceable(path: Path, force: bool) -> None:
         raise BadInput(f"{path}: exists; add --force to replace it, or name another file")
     if path.stat().st_size and application_of(path) is None:
         raise BadInput(f"{path}: is not a gridfleet database, so --force does not replace it")
-    try:
-        db = open_database(path)
-    except BadInput:
-        return
-    with closing(db):
-        RunDatabase(db, None).clock_state.require_stopped(f"replace {path}")
+    # A sweep has no clock, and a damaged run may be replaced.
+    with suppress(sqlite3.DatabaseError), closing(schema.connect_unread(path, "mode=rw")) as db:
+        db.execute("PRAGMA writable_schema = ON")  # it may be of any format
+        require_stopped(db, f"replace {path}")
 
 
 def reserve(name: str) -> Path:

@@ -40,7 +40,7 @@ class Fleet:
     async def advance(self, duration: str) -> None:
         """Move the clock, and nothing else."""
         await advance(self._connection, _duration(duration))
-        self._connection.flush()
+        self._commit()
 
     async def cycle(self, daemon: str) -> list[Transition]:
         """Do one pass of a daemon now, and return what it changed. Its errors come through."""
@@ -48,7 +48,7 @@ class Fleet:
         try:
             return (await cycle_once(self._run_db, runtime, daemon)).transitions
         finally:
-            self._connection.flush()
+            self._commit()
 
     async def get(self, entity: str, id: str | int) -> Entity:
         return history.describe(history.find(self._run_db.db, history.machine_of(entity), str(id)))
@@ -64,6 +64,10 @@ class Fleet:
         await soak.run()
         database.require_in_place(self._run_db)
         return summarise(self._run_db)
+
+    def _commit(self) -> None:
+        self._connection.flush()
+        database.require_in_place(self._run_db)
 
 
 @asynccontextmanager

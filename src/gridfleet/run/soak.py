@@ -30,7 +30,7 @@ from gridfleet.run import components, diracx_forwarder
 from gridfleet.run.cycle_log import LoggedDaemon, Segment
 from gridfleet.settings.faults import FaultKind
 
-_GLANCE = 0.2
+_PROGRESS_EVERY = 0.2
 _COMMIT_EVERY = 1.0
 _WORK_PER_COMMIT = 50
 """A slow commit is followed by so many times as much work, as far as the lease allows."""
@@ -88,27 +88,38 @@ class Soak:
     async def run(self, glance: Callable[[], None] = lambda: None) -> None:
         """`glance` is called a few times a wall second, between two cycles."""
         self._run_db.clock_state.require_stopped("soak this database")
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            await self._claim_clock()
+            tasks = await self._start()
+            with schema.room_for(self._run_db.db, sum(self._run_db.scenario.farm.values())):
+                await self._run_to_end(tasks, glance)
+        except BaseException:
+            await self._abandon()
+            raise
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _claim_clock(self) -> None:
         async with self._connection.transaction():
             await self._stored.read(self._connection)
             await self._stored.claim(self._connection, Mode.SOAK)
             await self._connection.execute(NOTE_LEFT_OUT, {"names": json.dumps(self._left_out)})
             await self._connection.execute(FORGET_END)
-        tasks = await self._start()
+
+    async def _run_to_end(
+        self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]
+    ) -> None:
         try:
-            with schema.room_for(self._run_db.db, sum(self._run_db.scenario.farm.values())):
-                await self._watch(tasks, glance)
-        except sqlite3.OperationalError:
-            await self._abandon()
+            await self._watch(tasks, glance)
+        except sqlite3.OperationalError:  # such as a full disk, which may have cut a cycle short
             raise
         except BaseException:
             await self._commit(End.STOPPED)
             raise
-        else:
-            await self._commit(self._settle_clock())
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await self._commit(self._settle_clock())
 
     async def _check(self, point: str) -> None:
         """Goes by the count of changes, so that every replay stops after the same cycle."""
@@ -164,7 +175,7 @@ class Soak:
                     work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
                     commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
                 done, _ = await asyncio.wait(
-                    [over, *tasks], timeout=_GLANCE, return_when=asyncio.FIRST_COMPLETED
+                    [over, *tasks], timeout=_PROGRESS_EVERY, return_when=asyncio.FIRST_COMPLETED
                 )
                 for task in done:
                     task.result()
@@ -200,7 +211,7 @@ class Soak:
         connection.flush()
 
     async def _abandon(self) -> None:
-        """Go back to the last commit, since the disk has cut a cycle short."""
+        """Go back to the last commit, and free the clock."""
         db = self._run_db.db
         with suppress(sqlite3.OperationalError):  # then the lease lapses by itself
             db.rollback()

@@ -49,21 +49,28 @@ def _edit_schema(db: sqlite3.Connection, *statements: str) -> None:
     db.execute(f"PRAGMA schema_version = {version + 1}")
 
 
-def _after_migrations(db: sqlite3.Connection) -> None:
-    ClockState.of(db.execute(ClockState.QUERY).fetchone()).require_stopped("migrate this database")
-    schema.name_states(db)
+def require_stopped(db: sqlite3.Connection, doing: str = "migrate this database") -> None:
+    """Refuse a run whose fleet is running. It reads only the clock, which every format has."""
+    ClockState.of(db.execute(ClockState.QUERY).fetchone()).require_stopped(doing)
 
 
-RUN = Format(RUN_APPLICATION_ID, schema.create_tables, (_to_2,), _after_migrations)
+RUN = Format(
+    RUN_APPLICATION_ID,
+    schema.create_tables,
+    migrations=(_to_2,),
+    after_migrations=schema.name_states,
+    require_unused=require_stopped,
+)
 
 
 def open_database(path: Path, *, write: bool = False) -> sqlite3.Connection:
     """Connect to a run's database, or say why the file is not one."""
-    if application_of(path) == RUN_APPLICATION_ID:
+    application = application_of(path)
+    if application == RUN_APPLICATION_ID:
         return RUN.open(path, write=write)
     if not path.is_file():
         raise BadInput(f"{path}: no such database; `gridfleet init`, `soak` or `up` makes one")
-    if application_of(path) == SWEEP_APPLICATION_ID:
+    if application == SWEEP_APPLICATION_ID:
         readers = "`gridfleet report` and `gridfleet sweep --resume` read it"
         raise BadInput(f"{path}: holds a sweep, not a run; {readers}")
     raise BadInput(f"{path}: not a gridfleet database")
