@@ -14,7 +14,7 @@ from gridfleet.analysis.invariants import EXAMPLES, invariants, verify
 from gridfleet.analysis.run_db import NOTE_LEFT_OUT, RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.analysis.verdict import finished
-from gridfleet.cli.summary import print_summary
+from gridfleet.cli.status import print_summary
 from gridfleet.common import states
 from gridfleet.common.store import schema
 from gridfleet.common.units import HOUR, MINUTE

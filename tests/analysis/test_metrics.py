@@ -9,7 +9,7 @@ from support.commands import run
 
 from gridfleet.analysis.metrics import statistic
 from gridfleet.cli import output
-from gridfleet.cli.summary import print_summary
+from gridfleet.cli.status import print_summary
 from gridfleet.common.errors import BadInput
 from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep import runs as sweep

@@ -7,7 +7,7 @@ import pytest
 from support import HOUR, ROOT, soak
 from support.commands import run
 
-from gridfleet.cli.summary import print_summary
+from gridfleet.cli.status import print_summary
 from gridfleet.scenario.files import bundled
 from gridfleet.scenario.loader import load_scenario
 from gridfleet.settings.shared import Safeguards

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gridfleet.cli.sweep_table import print_sweep
+from gridfleet.cli.sweep import print_sweep
 from gridfleet.sweep.aggregate import tabulate
 from gridfleet.sweep.intervals import estimate, student_t
 from gridfleet.sweep.plan import Axis, SweepPlan

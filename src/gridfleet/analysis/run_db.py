@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +50,28 @@ class RunDatabase:
         except OSError:
             return None
         return (status.st_dev, status.st_ino) if status else None
+
+    @contextmanager
+    def read_transaction(self) -> Iterator[None]:
+        """Within it, every query sees the same moment, though a live fleet writes on."""
+        self.db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self.db.rollback()
+
+    @contextmanager
+    def snapshot(self) -> Iterator["RunDatabase"]:
+        """A temporary copy whose clock stands still, for reads that take long.
+
+        A long transaction on the file itself would keep SQLite from emptying its write-ahead log.
+        """
+        with closing(sqlite3.connect("", isolation_level=None)) as db:  # a file that has no name
+            db.row_factory = sqlite3.Row
+            self.db.backup(db)
+            copy = RunDatabase(db, self.path)
+            db.execute("UPDATE clock SET seen = ?, speed = 0", [copy.clock_state.now()])
+            yield copy
 
     def meta(self, name: str) -> str:
         return str(self.db.execute("SELECT value FROM meta WHERE name = ?", [name]).fetchone()[0])

@@ -1,13 +1,14 @@
-"""What `sweep` and `chaos` share: where their runs go, their progress bar, and Ctrl-C."""
+"""What `sweep` and `chaos` share: the options of the worker pool, the progress bar, and Ctrl-C."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 
 import click
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
-from gridfleet.cli.output import console
+from gridfleet.cli.output import progress_bar
+from gridfleet.common.formatting import counted
 from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.run.workers import WorkerPool
 
@@ -23,7 +24,7 @@ scheduler = click.option(
 
 
 async def unless_stopped(work: Coroutine[None, None, None]) -> bool:
-    """Whether it came to its end before a signal did."""
+    """Runs the work until it ends (True), or a signal stops it (False)."""
     task = asyncio.create_task(work)
 
     def stop() -> None:
@@ -36,22 +37,20 @@ async def unless_stopped(work: Coroutine[None, None, None]) -> bool:
 
 @contextmanager
 def progress(title: str, pool: WorkerPool) -> Iterator[Callable[[int, int, str], None]]:
-    """Gives a function of the runs done, their total, and a remark. It starts no thread."""
-    out, deserted = console(stderr=True), False
+    """Yields a function that takes the runs done, their total, and a remark."""
+    warned = False
     columns = (
         *(TextColumn(title), BarColumn(), MofNCompleteColumn()),
         *(TimeRemainingColumn(), TextColumn("{task.description}")),
     )
-    with Progress(
-        *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
-    ) as bar:
+    with progress_bar(*columns) as bar:
 
         def update(done: int, total: int, remark: str) -> None:
-            nonlocal deserted
-            if not pool.size and not deserted:
-                out.print("The cluster has no workers; waiting for one.")
-            deserted = not pool.size
-            about = f"{pool.size} worker{'s' * (pool.size != 1)}  {remark}"
+            nonlocal warned
+            if not pool.size and not warned:
+                bar.console.print("The cluster has no workers; waiting for one.")
+            warned = not pool.size
+            about = f"{counted(pool.size or 0, 'worker')}  {remark}"
             task = bar.task_ids[0] if bar.task_ids else bar.add_task("", completed=done)
             bar.update(task, completed=done, total=total, description=about, refresh=True)
 

@@ -3,19 +3,19 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 import click
-from rich.table import Table
 from rich.text import Text
 
 from gridfleet.chaos.campaign import Campaign, legal_transitions
 from gridfleet.chaos.cases import CaseInputs, RandomCases
 from gridfleet.cli import batch, options
-from gridfleet.cli.output import print_json, show, table
+from gridfleet.cli.output import Parts, print_json, show, table
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import counted
 from gridfleet.run.workers import open_pool
 from gridfleet.scenario.loader import load_scenario
 from gridfleet.scenario.plugins import Plugin
@@ -30,7 +30,7 @@ from gridfleet.scenario.tables import read_change
 @click.option(
     "--seed", type=click.IntRange(0, 10**14), default=1, metavar="S", help="The first; else 1."
 )
-@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key.")
+@options.changes
 @options.plugins
 @batch.jobs
 @batch.scheduler
@@ -82,14 +82,14 @@ def _change(text: str) -> tuple[str, object]:
 
 
 async def _with_progress(campaign: Campaign, jobs: int | None, scheduler: str | None) -> None:
-    def glance() -> None:
+    def refresh() -> None:
         done = campaign.seeds_run + campaign.crashes_run
         total = len(campaign.seeds) + campaign.crashes_planned
         update(done, total, f"{len(campaign.found):,} failed")
 
     async with open_pool(jobs, scheduler, campaign.most_runs_at_once) as pool:
         with batch.progress("chaos", pool) as update:
-            await campaign.run(pool, glance)
+            await campaign.run(pool, refresh)
 
 
 def _report(campaign: Campaign, finished: bool, seconds: float) -> dict[str, Any]:
@@ -120,11 +120,11 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return dict(groups)
 
 
-def _parts(report: dict[str, Any]) -> Iterator[Table | Text | str]:
+def _parts(report: dict[str, Any]) -> Parts:
     failures, seeds = report["failures"], report["seeds"]
-    done = f"{seeds:,} seed{'s' * (seeds != 1)}"
+    done = counted(seeds, "seed")
     if report["crash_runs"]:
-        done += f" and {report['crash_runs']:,} planned crashes"
+        done += f" and {counted(report['crash_runs'], 'planned crash')}"
     verdict = f"{len(failures):,} failed" if failures else "none failed"
     style = "bold red" if failures else "bold green" if report["finished"] else "bold yellow"
     lead = "Ran" if report["finished"] else "Stopped after"
@@ -143,9 +143,9 @@ def _parts(report: dict[str, Any]) -> Iterator[Table | Text | str]:
         yield f"  {each['command']}"
 
 
-def _coverage(what: str, total: int, missed: dict[str, list[str]]) -> Iterator[Table | str]:
+def _coverage(what: str, total: int, missed: dict[str, list[str]]) -> Parts:
     count = total - sum(map(len, missed.values()))
-    yield from ("", f"{count} of {total} {what}." + " Not these:" * bool(missed))
+    yield from ("", f"{count} of {total} {what}.{' Not these:' if missed else ''}")
     if missed:
         rows = table("", "")
         for owner, items in missed.items():

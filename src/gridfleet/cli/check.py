@@ -1,7 +1,9 @@
 """`gridfleet check`."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 from rich.table import Table
@@ -18,22 +20,28 @@ from gridfleet.analysis.check.results import (
     Seconds,
     Timeline,
 )
-from gridfleet.analysis.sample_coverage import coverage
+from gridfleet.analysis.sample_coverage import Coverage, coverage
 from gridfleet.cli import options
-from gridfleet.cli.coverage import coverage_parts
-from gridfleet.cli.output import print_json, show, table
-from gridfleet.common.formatting import long_duration
+from gridfleet.cli.output import Parts, notes, print_json, section, show, table
+from gridfleet.common.formatting import (
+    counted,
+    listed,
+    long_duration,
+    percent,
+    plural,
+    seconds,
+)
 from gridfleet.common.units import SECOND
 from gridfleet.scenario.plugins import Plugin
+from gridfleet.settings.samples import Sampled
 
-Parts = Iterator[Table | Text | str]
+_MOST_SHOWN = 40
+_UNUSED_SHOWN = 5
+_UNIT_NAMES = {"1ms": "milliseconds", "1s": "seconds", "1m": "minutes", "1h": "hours", "1d": "days"}
 
 
 @click.command()
-@click.argument("scenario", required=False)
-@click.option("--seed", type=click.IntRange(0, 10**15), metavar="N", help="Its seed.")
-@click.option("--until", type=options.duration, help="Stop at this simulated time, such as 30d.")
-@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key.")
+@options.scenario
 @options.plugins
 @options.json_output
 def check(
@@ -44,7 +52,7 @@ def check(
     plugins: tuple[Plugin, ...],
     as_json: bool,
 ) -> None:
-    """Validate a scenario without running it, do its timer arithmetic, and weigh its load.
+    """Validate a scenario without running it, do its timer arithmetic, and estimate its load.
 
     SCENARIO is a bundled name or a file; demo by default. Exits 2 if it is not valid, and
     otherwise 0, whatever the warnings.
@@ -52,57 +60,49 @@ def check(
     loaded = options.NewRun(scenario, seed, until, changes, db=None, force=False).load(plugins)
     timers = check_timers(loaded.scenario, loaded.samples)
     covered = coverage(loaded.scenario, loaded.samples)
-    notes = [*timers.notes, *loaded.notices]
+    remarks = [*timers.notes, *loaded.notices]
     if as_json:
         samples = [asdict(each) for each in covered]
-        print_json({"scenario": loaded.name, **asdict(timers), "samples": samples, "notes": notes})
+        print_json(
+            {"scenario": loaded.name, **asdict(timers), "samples": samples, "notes": remarks}
+        )
     else:
-        show(*_parts(loaded.name, timers), *coverage_parts(covered), *_notes(notes))
+        show(*_parts(loaded.name, timers), *_samples(covered), *notes(remarks))
 
 
 def _parts(name: str, timers: CheckResult) -> Parts:
     count = len(timers.warnings)
-    verdict = f"Valid, with {count or 'no'} warning{'s' * (count != 1)}"
+    verdict = f"Valid, with {counted(count, 'warning')}" if count else "Valid, with no warnings"
     yield Text.assemble((verdict, "bold yellow" if count else "bold green"), f": {name}")
     if count:
-        yield from ("", _list("!", [warning.message for warning in timers.warnings], "yellow"))
+        yield from ("", _bullets("!", [warning.message for warning in timers.warnings], "yellow"))
     before = Period(0, None, None, None)
     for period in timers.periods:
-        when = f", with the settings at {_time(period.start)}" * (len(timers.periods) > 1)
-        yield from _news(before, period, when)
+        when = f", with the settings at {_time(period.start)}" if len(timers.periods) > 1 else ""
+        yield from _period_changes(before, period, when)
         before = period
     if timers.outages:
-        yield from _section("This scenario's outages", _outages(timers.outages))
+        yield from section("This scenario's outages", _outages(timers.outages))
 
 
-def _news(before: Period, period: Period, when: str) -> Parts:
-    """The parts of a period that are not as they were."""
+def _period_changes(before: Period, period: Period, when: str) -> Parts:
+    """The parts of a period that differ from the period before it."""
     if (transfer := period.transfer) and transfer != before.transfer:
         timelines = _timelines(transfer.timelines, with_latest=True)
-        yield from _section(f"Transfers, from creation{when}", timelines)
+        yield from section(f"Transfers, from creation{when}", timelines)
         yield from ("", _links(transfer.links))
         if transfer.post_job:
             yield from ("", _post_job(transfer.post_job, transfer.links))
-        yield from ("", Text("Assuming:", "dim"), _list("-", transfer.assumptions, "dim"))
+        yield from ("", Text("Assuming:", "dim"), _bullets("-", transfer.assumptions, "dim"))
     if (node := period.node) and node != before.node:
-        yield from _section(f"Nodes, if their jobs took no time{when}", _timelines(node.timelines))
+        yield from section(f"Nodes, if their jobs took no time{when}", _timelines(node.timelines))
     if (publication := period.publication) and publication != before.publication:
         timelines = _timelines(publication.timelines)
-        yield from _section(f"Publication, from the first attempt{when}", timelines)
+        yield from section(f"Publication, from the first attempt{when}", timelines)
         yield from ("", f"DBS outage survived: {_survived(publication.outage_survived)}.")
 
 
-def _notes(notes: Sequence[str]) -> Parts:
-    if notes:
-        yield ""
-        yield from (Text.assemble(("Note: ", "yellow"), note) for note in notes)
-
-
-def _section(title: str, body: Table) -> Parts:
-    yield from ("", Text(title, "bold underline"), body)
-
-
-def _list(mark: str, lines: Sequence[str], style: str) -> Table:
+def _bullets(mark: str, lines: Sequence[str], style: str) -> Table:
     """A table, so that a line that wraps keeps its indent."""
     result = table("", "")
     for line in lines:
@@ -111,9 +111,11 @@ def _list(mark: str, lines: Sequence[str], style: str) -> Table:
 
 
 def _timelines(timelines: Sequence[Timeline], *, with_latest: bool = False) -> Table:
-    headers = ["error", "attempt", "cooloff before", "earliest start", "latest start"]
-    width = len(headers) - (not with_latest)
-    result = table(*headers[:width], right=range(1, width))
+    headers = ["error", "attempt", "cooloff before", "earliest start"]
+    if with_latest:
+        headers.append("latest start")
+    width = len(headers)
+    result = table(*headers, right=range(1, width))
     for timeline in timelines:
         label = repr(timeline.error) if timeline.error else "other" if timelines[1:] else "any"
         last = 0
@@ -140,10 +142,10 @@ def _links(links: Sequence[LinkBounds]) -> Table:
     )
     result = table("links", *headers, right=range(1, 6))
     for each in links:
-        more = f" and {len(each.links) - 1:,} more" * (len(each.links) > 1)
+        more = f" and {len(each.links) - 1:,} more" if len(each.links) > 1 else ""
         result.add_row(
-            f"{each.links[0]}{more}{' (jobs)' * each.of_jobs}",
-            _time(each.copy) + " (p99.9)" * (not each.copy_is_bounded),
+            f"{each.links[0]}{more}{' (jobs)' if each.of_jobs else ''}",
+            _time(each.copy) if each.copy_is_bounded else f"{_time(each.copy)} (p99.9)",
             *map(_time, (each.stage_out, each.stage_out_stalled)),
             *map(_survived, (each.outage_survived, each.hang_survived)),
         )
@@ -174,7 +176,7 @@ def _outages(outages: Sequence[OutageVerdict]) -> Table:
         else:
             verdict = Text("surely", "green")
         times = _time(each.duration), _survived(each.longest_survived)
-        result.add_row(each.fault, f"{each.entity}s", *times, verdict)
+        result.add_row(each.fault, plural(each.entity), *times, verdict)
     return result
 
 
@@ -188,3 +190,61 @@ def _range(low: Seconds, high: Seconds) -> str:
 
 def _time(value: Seconds) -> str:
     return "no limit" if value is None else long_duration(round(value * SECOND), exact=True)
+
+
+def _samples(found: Iterable[Coverage]) -> Parts:
+    for each in found:
+        kind = "link" if each.service is Sampled.FTS else "site"
+        yield from section(f"Samples: {Path(each.file).name}, {counted(each.rows, 'row')}")
+        unit = _UNIT_NAMES.get(each.unit, f"units of {each.unit}")
+        yield Text(f"Durations with no unit of their own are read as {unit}.")
+        for rows in each.left_out:
+            yield Text.assemble(("Left out ", "yellow"), f"are {rows}.")
+        if each.sampled:
+            yield _sampled_places(each, kind)
+        if each.unsampled:
+            names = listed(each.unsampled, _MOST_SHOWN)
+            yield Text.assemble((f"{kind.title()}s with no samples: ", "yellow"), names)
+        if each.unused:
+            yield Text(
+                f"In the file, but no work uses them: {listed(each.unused, _UNUSED_SHOWN)}", "dim"
+            )
+        if each.errors:
+            yield from ("", _sampled_errors(each))
+        hidden = max(len(each.sampled), len(each.unsampled), len(each.errors)) > _MOST_SHOWN
+        if hidden:
+            yield Text("--json lists them all.", "dim")
+
+
+def _sampled_places(samples: Coverage, kind: str) -> Table:
+    overridden = "overridden" if any(place.overridden for place in samples.sampled) else ""
+    result = table(kind, "rows", "failed", "p50", "p95", overridden, right=range(1, 5))
+    for place in samples.sampled[:_MOST_SHOWN]:
+        figures = percent(place.failure_share), seconds(place.p50), seconds(place.p95)
+        result.add_row(place.name, f"{place.rows:,}", *figures, ", ".join(place.overridden))
+    if (more := len(samples.sampled) - _MOST_SHOWN) > 0:
+        result.add_row(f"and {more:,} more")
+    return result
+
+
+def _sampled_errors(samples: Coverage) -> Table:
+    """The commonest of each verdict, so that a rare permanent error is not lost among the rest."""
+    fts = samples.service is Sampled.FTS
+    last = ("then its node", "error") if fts else ("", "exit code")
+    result = table("rows", "verdict", "attempts", *last, right=[0, 2])
+    seen, left_out = Counter[str](), Counter[str]()
+    for each in samples.errors:
+        seen[each.verdict] += 1
+        if seen[each.verdict] > _MOST_SHOWN:
+            left_out[each.verdict] += each.rows
+            continue
+        result.add_row(
+            f"{each.rows:,}",
+            Text(each.verdict, "red" if each.verdict == "permanent" else ""),
+            "" if each.verdict == "unknown" else str(each.attempts or "unlimited"),
+            {True: "is retried", False: "fails", None: ""}[each.node_retried],
+            str(each.error),
+        )
+    for verdict, rows in left_out.items():
+        result.add_row(f"{rows:,}", verdict, "", "", f"and {seen[verdict] - _MOST_SHOWN:,} more")
+    return result

@@ -1,7 +1,7 @@
 """`gridfleet compare`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,7 +17,15 @@ from gridfleet.analysis.compare import (
     compare_runs,
 )
 from gridfleet.cli import options
-from gridfleet.cli.output import percent, print_json, seconds, show, state_style, table
+from gridfleet.cli.output import (
+    Parts,
+    print_json,
+    section,
+    show,
+    state_style,
+    table,
+)
+from gridfleet.common.formatting import in_points, number, percent, seconds
 from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Dimension, Metric
 
@@ -25,8 +33,8 @@ _EXAMPLES_SHOWN = 3
 
 
 @click.command()
-@click.argument("a", metavar="A.db", type=click.Path(path_type=Path))
-@click.argument("b", metavar="B.db", type=click.Path(path_type=Path))
+@click.argument("a", metavar="A.db", type=options.PATH)
+@click.argument("b", metavar="B.db", type=options.PATH)
 @options.json_output
 def compare(a: Path, b: Path, as_json: bool) -> None:
     """Show the settings, the metrics and the outcomes that differ between two runs.
@@ -41,7 +49,7 @@ def compare(a: Path, b: Path, as_json: bool) -> None:
         show(*_parts(comparison))
 
 
-def _parts(comparison: Comparison) -> Iterator[Table | Text | str]:
+def _parts(comparison: Comparison) -> Parts:
     for label, run in (("A", comparison.a), ("B", comparison.b)):
         end = "finished" if run.finished else "unfinished"
         about = f"{run.scenario}, seed {run.seed}, {end} at {seconds(run.simulated_seconds)}"
@@ -56,7 +64,7 @@ def _parts(comparison: Comparison) -> Iterator[Table | Text | str]:
         ("Outcomes that changed", _outcomes(comparison.outcomes), "None."),
     )
     for title, body, otherwise in sections:
-        yield from ("", Text(title, "bold underline"), body if body.row_count else otherwise)
+        yield from section(title, body if body.row_count else otherwise)
 
 
 def _settings(settings: Sequence[SettingDifference]) -> Table:
@@ -72,9 +80,9 @@ def _setting(value: object) -> str:
         return f"{{ {', '.join(given)} }}"
     if isinstance(value, list):
         return f"[{', '.join(map(_setting, value))}]"
-    return (
-        "-" if value is None else value if value and isinstance(value, str) else json.dumps(value)
-    )
+    if value is None:
+        return "-"
+    return value if value and isinstance(value, str) else json.dumps(value)
 
 
 def _metrics(metrics: Sequence[MetricChange]) -> Table:
@@ -83,22 +91,19 @@ def _metrics(metrics: Sequence[MetricChange]) -> Table:
         dimension = Metric.parse(each.metric).dimension
         change = relative = ""
         if each.change:
-            change = ("+" if each.change > 0 else "-") + _value(abs(each.change), dimension)
-            if dimension is Dimension.SHARE:
-                change = f"{change.removesuffix('%')} points"
-            elif each.a:
-                relative = f"{each.change / each.a:+,.1%}"
+            sign, size = "+" if each.change > 0 else "-", abs(each.change)
+            change = sign + in_points(_value(size, dimension))
+            if each.a and dimension is not Dimension.SHARE:
+                relative = sign + percent(size / each.a)
         values = _value(each.a, dimension), _value(each.b, dimension)
         result.add_row(each.metric, *values, change, relative)
     return result
 
 
 def _value(value: float | None, dimension: Dimension) -> str:
-    if value is None or dimension is Dimension.TIME:
+    if dimension is Dimension.TIME:
         return seconds(value)
-    if dimension is Dimension.SHARE:
-        return percent(value)
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return percent(value) if dimension is Dimension.SHARE else number(value, digits=4)
 
 
 def _outcomes(outcomes: Sequence[OutcomeChange]) -> Table:

@@ -1,4 +1,4 @@
-"""`gridfleet init` and `gridfleet daemon`."""
+"""`gridfleet daemon`."""
 
 import asyncio
 from pathlib import Path
@@ -6,38 +6,18 @@ from pathlib import Path
 import click
 
 from gridfleet.analysis.run_db import RunDatabase
-from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
-from gridfleet.cli.options import NewRun
-from gridfleet.cli.output import print_json, show, states_table, transition_line
+from gridfleet.cli.output import print_json, transition_line
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import counted
 from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.units import SECOND
 from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run import components, diracx_forwarder, step
-from gridfleet.run.database import open_run, open_to_continue
+from gridfleet.run.database import open_to_continue
 from gridfleet.run.standalone import run_daemon
 from gridfleet.scenario.plugins import Plugin
-
-
-@click.command()
-@options.new_run
-@options.plugins
-@options.json_output
-@options.asynchronous
-async def init(run: NewRun, plugins: tuple[Plugin, ...], as_json: bool) -> None:
-    """Make a test database: SCENARIO's work loaded, the clock stopped, nothing run.
-
-    Work may start in any state; see `state`, `attempt` and `age` in the scenario reference.
-    """
-    with open_run(await run.create(run.load(plugins))) as run_db:
-        summary = summarise(run_db)
-    if as_json:
-        print_json(summary.as_dict())
-    else:
-        notices = (f"Note: {notice}" for notice in summary.notices)
-        show(f"Made {summary.db}", states_table(summary.states), *notices)
 
 
 @click.command(
@@ -66,7 +46,7 @@ async def daemon(
 ) -> None:
     """Run one daemon against a database.
 
-    Without --once it loops until Ctrl-C: as the missing member of `up --without NAME`, or else
+    Without --once it loops until Ctrl-C: as the one that `up --without NAME` left out, or else
     alone, running the clock and the grid itself.
     """
     if once and (broker or speed):
@@ -78,7 +58,7 @@ async def daemon(
         name = components.known_name(
             name, [*run_db.scenario.daemon_names, *(SERVICES if once else ())]
         )
-        _require_room(run_db, name)
+        _refuse_new_plugins_while_live(run_db, name)
         if address:
             await address.check()
         async with step.attach(run_db) as runtime:
@@ -94,8 +74,8 @@ async def daemon(
         await run_daemon(run_db, name, address, speed)
 
 
-def _require_room(run_db: RunDatabase, name: str) -> None:
-    """A live fleet would never learn of a new plugin, so one may only stand in for this daemon."""
+def _refuse_new_plugins_while_live(run_db: RunDatabase, name: str) -> None:
+    """A live fleet would never learn of a new plugin, so one may only replace this daemon."""
     for plugin in run_db.joining:
         if plugin.daemons != (name,) or name not in DAEMONS or plugin.backoffs:
             run_db.clock_state.require_stopped(
@@ -111,6 +91,6 @@ def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:
     else:
         for change in changes:
             click.echo(transition_line(change))
-        count = f"{len(changes) or 'no'} transition{'s' * (len(changes) != 1)}"
+        count = counted(len(changes), "transition") if changes else "no transitions"
         also = "".join(f"; {what}: {number}" for what, number in cycle.handed_on.items())
         click.echo(f"{name} cycled at {show_time(now)}: {count}{also}")

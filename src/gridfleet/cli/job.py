@@ -1,4 +1,4 @@
-"""`gridfleet job`: what a person does through CRS's `crs_job`."""
+"""`gridfleet job`: what an operator does through CRS's `crs_job`."""
 
 from pathlib import Path
 
@@ -28,15 +28,17 @@ def job() -> None:
     """
 
 
-def _say(line: Document) -> None:
+def _print_state(line: Document) -> None:
     click.echo(f"job {line['id']} (number {line['number']}) is {line['state']}")
 
 
-def _add_maker(verb: str, about: str, *, submit: bool) -> None:
+def _add_create_command(verb: str, about: str, *, submit: bool) -> None:
     @job.command(verb, help=about)
     @work.from_file
     @options.asynchronous
-    async def make(file: Path, name: str | None, changes: Changes, db: Path, as_json: bool) -> None:
+    async def create(
+        file: Path, name: str | None, changes: Changes, db: Path, as_json: bool
+    ) -> None:
         with open_run(db, write=True) as run_db:
             numbers, notices = await create_jobs(run_db, file, name, changes, submit=submit)
             made = listings.jobs_numbered(run_db.db, numbers)
@@ -45,7 +47,7 @@ def _add_maker(verb: str, about: str, *, submit: bool) -> None:
             return
         work.print_notices(notices)
         for line in made:
-            _say(line)
+            _print_state(line)
 
 
 def _add_command(command: Command, about: str) -> None:
@@ -58,11 +60,13 @@ def _add_command(command: Command, about: str) -> None:
         with open_run(db, write=True) as run_db:
             name = await act(run_db, {"job": id_, "command": command})
             line = listings.job_line(history.find(run_db.db, JOB, name))
-        (print_json if as_json else _say)(line)
+        (print_json if as_json else _print_state)(line)
 
 
-_add_maker("create", "Make a job from a description file. It rests in CREATED.", submit=False)
-_add_maker("insert", "Make a job from a description file, and submit it.", submit=True)
+_add_create_command(
+    "create", "Make a job from a description file. It stays in CREATED.", submit=False
+)
+_add_create_command("insert", "Make a job from a description file, and submit it.", submit=True)
 for _command, _about in _COMMANDS.items():
     _add_command(_command, _about)
 
@@ -74,8 +78,8 @@ for _command, _about in _COMMANDS.items():
 @options.json_output
 def list_(state: tuple[str, ...], removed: bool, db: Path, as_json: bool) -> None:
     """List the current jobs, by number."""
-    with work.snapshot(db) as connection:
-        rows = listings.list_jobs(connection, work.states(JOB, state), removed)
+    with open_run(db) as run_db, run_db.read_transaction():
+        rows = listings.list_jobs(run_db.db, work.parse_states(JOB, state), removed)
     if as_json:
         print_json(rows)
     else:
@@ -88,13 +92,13 @@ def list_(state: tuple[str, ...], removed: bool, db: Path, as_json: bool) -> Non
 @options.json_output
 def show(id_: str, db: Path, as_json: bool) -> None:
     """Show a job with its files, recorded commands, DIRAC log and transitions."""
-    with work.snapshot(db) as connection:
-        found = listings.show_job(connection, id_)
+    with open_run(db) as run_db, run_db.read_transaction():
+        found = listings.show_job(run_db.db, id_)
     if as_json:
         print_json(found)
         return
     run = ("attempt", "queue", "priority", "site", "exit_code", "removed")
-    work.print_facts(found, "id", "number", "state", "since", "reason", "error", *run)
+    work.print_fields(found, "id", "number", "state", "since", "reason", "error", *run)
     work.print_section("Inputs", found["inputs"], "id", "state", "tape", "path", "reason")
     work.print_section("Outputs", found["outputs"], "id", "state", "reason")
     commands = [{"key": key, "text": text} for key, text in found["commands"].items()]

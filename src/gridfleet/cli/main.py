@@ -10,43 +10,44 @@ import click
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.terminal import protect_streams
 
-# Each command's module is imported only when it is run, which keeps `--help` quick.
+# Each command is in the module of its name, which is imported only when the command is run.
+# That keeps `--help` quick.
 _COMMANDS = {
-    "up": ("up", "Launch the whole fleet, one process per daemon."),
-    "soak": ("soak", "Run the fleet on virtual time, and report on its timings."),
-    "init": ("daemon", "Make a test database: loaded, clock stopped, nothing run."),
-    "daemon": ("daemon", "Run one daemon against a database."),
-    "status": ("inspect", "Summarise a database, live or stopped."),
-    "history": ("inspect", "List transitions."),
-    "why": ("why", "Say why work has not finished, and what would free it."),
-    "report": ("report", "Write one HTML file about a run or a sweep."),
-    "serve": ("serve", "Serve a run's pages, and stand in for DiracX and ReqMgr2."),
-    "set": ("set", "Change a setting in the middle of a run."),
-    "check": ("check", "Validate a scenario, and do its timer arithmetic."),
-    "sweep": ("sweep", "Soak every combination of some settings, and compare them."),
-    "compare": ("compare", "Show what differs between two runs."),
-    "verify": ("verify", "Check that nothing was lost or done twice."),
-    "chaos": ("chaos", "Break the fleet with seeded faults, and check every run."),
-    "request": ("request", "Submit, drive and show requests."),
-    "job": ("job", "Create, drive and show CRS jobs."),
-    "scenarios": ("inspect", "List the bundled scenarios and presets."),
+    "up": "Launch the whole fleet, one process per daemon.",
+    "soak": "Run the fleet on virtual time, and report on its timings.",
+    "init": "Make a test database: loaded, clock stopped, nothing run.",
+    "daemon": "Run one daemon against a database.",
+    "status": "Summarise a database, live or stopped.",
+    "history": "List transitions.",
+    "why": "Say why work has not finished, and what would free it.",
+    "report": "Write one HTML file about a run or a sweep.",
+    "serve": "Serve a run's pages, and stand in for DiracX and ReqMgr2.",
+    "set": "Change a setting in the middle of a run.",
+    "check": "Validate a scenario, and do its timer arithmetic.",
+    "sweep": "Soak every combination of some settings, and compare them.",
+    "compare": "Show what differs between two runs.",
+    "verify": "Check that nothing was lost or done twice.",
+    "chaos": "Break the fleet with seeded faults, and check every run.",
+    "request": "Submit, drive and show requests.",
+    "job": "Create, drive and show CRS jobs.",
+    "scenarios": "List the bundled scenarios and presets.",
 }
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"gridfleet.cli.{_COMMANDS[cmd_name][0]}")
+        module = importlib.import_module(f"gridfleet.cli.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, about) for name, (_, about) in _COMMANDS.items()])
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         protect_streams()
@@ -74,7 +75,9 @@ def _fail(status: int, message: str) -> None:
 
 
 # `color` keeps click from cutting escape sequences out of text, so that they are spelled out.
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "color": True})
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "color": True}
+)
 @click.version_option(package_name="gridfleet")
 def main() -> None:
     """Simulate a grid production system: WMCore, CRAB3 and ASO, CRS and DIRAC in one pipeline.

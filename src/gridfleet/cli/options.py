@@ -16,16 +16,18 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import parse_duration, spell_duration
 from gridfleet.run import database
+from gridfleet.run.listener import TOKEN
 from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.plugins import Plugin, read_plugins
 from gridfleet.scenario.tables import read_change
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PATH = click.Path(path_type=Path)
+PATH = click.Path(path_type=Path)
 
 
 def duration(text: str) -> int:
+    """click shows the name of this function, and of the next, in --help."""
     return parse_duration(text)
 
 
@@ -35,7 +37,9 @@ def number(text: str) -> float:
     return value
 
 
-def _stack(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def combined(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator that does what these would do, written one below the other."""
+
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -53,6 +57,16 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, None]]) -> Callable
 
 
 json_output = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+changes = click.option(
+    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key."
+)
+scenario = combined(
+    click.argument("scenario", required=False),
+    click.option("--seed", type=click.IntRange(0, 10**15), metavar="N", help="Its seed."),
+    click.option("--until", type=duration, help="Stop at this simulated time, such as 30d."),
+    changes,
+)
+fail_fast = click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
 speed = click.option("--speed", type=number, help="Simulated seconds per wall second.")
 broker = click.option(
     "--broker",
@@ -72,7 +86,7 @@ plugins = click.option(
 
 db_to_read = click.option(
     "--db",
-    type=_PATH,
+    type=PATH,
     envvar="GRIDFLEET_DB",
     metavar="FILE",
     callback=lambda context, _, path: path or context.resilient_parsing or database.latest(),
@@ -80,11 +94,32 @@ db_to_read = click.option(
 )
 db_to_change = click.option(
     "--db",
-    type=_PATH,
+    type=PATH,
     envvar="GRIDFLEET_DB",
     required=True,
     metavar="FILE",
     help="The database; else GRIDFLEET_DB.",
+)
+listening = combined(
+    click.option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        default=0,
+        metavar="N",
+        help="The web server's; else a free one.",
+    ),
+    click.option(
+        "--host",
+        default="127.0.0.1",
+        metavar="ADDRESS",
+        help="The web server's; else 127.0.0.1. Beyond loopback it needs a token.",
+    ),
+    click.option(
+        "--token-file",
+        type=PATH,
+        metavar="FILE",
+        help=f"Holds the token that callers must give; else {TOKEN}.",
+    ),
 )
 
 
@@ -103,7 +138,7 @@ def logging(default: str) -> Callable[[F], F]:
 
     levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
     formats = click.Choice(["console", "json"], case_sensitive=False)
-    return _stack(
+    return combined(
         click.option("--log-level", type=levels, default=default, help="info logs every cycle."),
         click.option("--log-format", type=formats, default="console", help="For stderr."),
         decorate,
@@ -135,9 +170,13 @@ class NewRun:
     def to_resume(self) -> Path:
         if self.scenario or self.changes or self.seed is not None or self.force:
             raise BadInput("--resume takes its scenario from the database; leave the others out")
-        if path := self.db or os.environ.get("GRIDFLEET_DB"):
-            return Path(path)
-        raise BadInput("--resume needs --db FILE, or GRIDFLEET_DB")
+        return db_to_resume(self.db)
+
+
+def db_to_resume(db: Path | None) -> Path:
+    if path := db or os.environ.get("GRIDFLEET_DB"):
+        return Path(path)
+    raise BadInput("--resume needs --db FILE, or GRIDFLEET_DB")
 
 
 def new_run(function: F) -> F:
@@ -151,14 +190,9 @@ def new_run(function: F) -> F:
 
         return run
 
-    return _stack(
-        click.argument("scenario", required=False),
-        click.option("--seed", type=click.IntRange(0, 10**15), metavar="N", help="Its seed."),
-        click.option("--until", type=duration, help="Stop at this simulated time, such as 30d."),
-        click.option(
-            "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key."
-        ),
-        click.option("--db", type=_PATH, metavar="FILE", help="Else a new file under runs/."),
+    return combined(
+        scenario,
+        click.option("--db", type=PATH, metavar="FILE", help="Else a new file under runs/."),
         click.option("--force", is_flag=True, help="Replace the database if it exists."),
         decorate,
     )(function)

@@ -4,12 +4,13 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import click
 from rich.console import Console, ConsoleOptions, RenderableType
+from rich.progress import Progress, ProgressColumn
 from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
@@ -18,7 +19,11 @@ from gridfleet.analysis.history import Transition
 from gridfleet.common.logs import show_time
 from gridfleet.common.states import MACHINES
 from gridfleet.common.terminal import escape, verbatim
-from gridfleet.common.units import SECOND, show_duration
+from gridfleet.common.units import SECOND
+
+Part = Table | Text | str
+Parts = Iterator[Part]
+"""What `show` prints, one below the other."""
 
 _TROUBLE = ("FAILED", "ERROR", "KILLED", "REJECTED", "ABORTED", "CANCEL", "NOT_FOUND", "HELD")
 _WAITING = ("RETRY", "COOLOFF", "RESCHEDULED", "STALLED", "DEFERRED", "MISS", "UNKNOWN")
@@ -74,7 +79,7 @@ def _as_text(cell: object) -> object:
 
 
 def table(*headers: str, right: Iterable[int] = ()) -> Table:
-    """`right` numbers the columns that hold figures."""
+    """`right` gives the indexes of the columns to align right."""
     result = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     figures = set(right)
     for number, header in enumerate(headers):
@@ -82,7 +87,7 @@ def table(*headers: str, right: Iterable[int] = ()) -> Table:
     return result
 
 
-def show(*parts: Table | Text | str) -> None:
+def show(*parts: Part) -> None:
     """Print without the padding that tables leave at the ends of lines."""
     out = console()
     with out.capture() as captured:
@@ -92,12 +97,14 @@ def show(*parts: Table | Text | str) -> None:
     print("\n".join(lines), file=out.file, flush=True)
 
 
-def seconds(value: float | None) -> str:
-    return "-" if value is None else show_duration(value * SECOND)
+def section(title: str, *body: Part) -> Parts:
+    yield from ("", Text(title, "bold underline"), *body)
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share * 100:.3g}%"
+def notes(texts: Sequence[str]) -> Parts:
+    if texts:
+        yield ""
+        yield from (Text.assemble(("Note: ", "yellow"), text) for text in texts)
 
 
 def state_style(entity: str, label: str) -> str:
@@ -124,3 +131,11 @@ def transition_line(row: Transition) -> str:
         f"{show_time(row.time * SECOND):>12}  {row.entity:<11} {row.id}  #{row.attempt}  "
         f"{move}  ({row.actor}{reason})"
     ).replace("\n", r"\n")
+
+
+def progress_bar(*columns: ProgressColumn) -> Progress:
+    """On stderr, if that is a terminal. It starts no thread, so the caller must refresh it."""
+    out = console(stderr=True)
+    return Progress(
+        *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
+    )

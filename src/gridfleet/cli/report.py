@@ -22,7 +22,7 @@ from gridfleet.common.errors import BadInput
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def report(output: Path, db: Path, force: bool) -> None:
     """Write one HTML file about a run, live or stopped, or about a sweep. It works offline."""
-    from gridfleet.web.pages import render_report  # not above, to keep --help quick
+    from gridfleet.web.pages import render_report  # imported here, to keep --help quick
 
     draft = output.parent / f".gridfleet-{uuid.uuid4().hex}.tmp"
     try:

@@ -1,4 +1,4 @@
-"""`gridfleet request`: what a person does through ReqMgr2."""
+"""`gridfleet request`: what an operator does through ReqMgr2."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from gridfleet.common.states import REQUEST, Request
 from gridfleet.run.database import open_run
 from gridfleet.run.submit import Changes, act, submit_requests
 
-_MOVES = {
+_STATUS_COMMANDS = {
     "approve": (Request.ASSIGNMENT_APPROVED, "Approve a new request for assignment."),
     "release": (Request.STAGED, "Let a staging request go on without the rest of its input."),
     "abort": (Request.ABORTED, "Abort a request: its jobs die, and only cleanup runs."),
@@ -53,7 +53,7 @@ async def _change(db: Path, as_json: bool, **keys: object) -> None:
         click.echo(f"request {name} is {line['status']}, with priority {line['priority']}")
 
 
-def _add_move(verb: str, status: Request, about: str) -> None:
+def _add_status_command(verb: str, status: Request, about: str) -> None:
     @request.command(verb, help=about)
     @click.argument("name")
     @options.db_to_change
@@ -63,8 +63,8 @@ def _add_move(verb: str, status: Request, about: str) -> None:
         await _change(db, as_json, request=name, status=status.label)
 
 
-for _verb, (_status, _about) in _MOVES.items():
-    _add_move(_verb, _status, _about)
+for _verb, (_status, _about) in _STATUS_COMMANDS.items():
+    _add_status_command(_verb, _status, _about)
 
 
 @request.command()
@@ -115,8 +115,8 @@ async def priority(name: str, value: int, db: Path, as_json: bool) -> None:
 @options.json_output
 def list_(status: tuple[str, ...], db: Path, as_json: bool) -> None:
     """List requests, oldest first."""
-    with work.snapshot(db) as connection:
-        rows = listings.list_requests(connection, work.states(REQUEST, status))
+    with open_run(db) as run_db, run_db.read_transaction():
+        rows = listings.list_requests(run_db.db, work.parse_states(REQUEST, status))
     if as_json:
         print_json(rows)
     else:
@@ -129,13 +129,13 @@ def list_(status: tuple[str, ...], db: Path, as_json: bool) -> None:
 @options.json_output
 def show(name: str, db: Path, as_json: bool) -> None:
     """Show a request with its tasks, elements, Rucio rules and transitions."""
-    with work.snapshot(db) as connection:
-        found = listings.show_request(connection, name)
+    with open_run(db) as run_db, run_db.read_transaction():
+        found = listings.show_request(run_db.db, name)
     if as_json:
         print_json(found)
         return
     assignment = ("priority", "team", "site_whitelist", "site_blacklist", "dataset", "resubmits")
-    work.print_facts(found, "id", "status", "since", "reason", "error", *assignment)
+    work.print_fields(found, "id", "status", "since", "reason", "error", *assignment)
     work.print_section("Tasks", found["tasks"], "name", "nodes", "states")
     work.print_section("Elements", found["elements"], "id", "state", "jobs", "site", "reason")
     work.print_section("Rucio rules", found["rules"], "name", "sites", "created", "released")

@@ -1,15 +1,15 @@
 """`gridfleet soak`."""
 
 import click
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 
 from gridfleet.analysis import history
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
-from gridfleet.cli.output import console
-from gridfleet.cli.summary import conclude
+from gridfleet.cli.output import progress_bar
+from gridfleet.cli.status import print_and_exit
 from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.units import HORIZON
 from gridfleet.run import components, diracx_forwarder
@@ -24,7 +24,7 @@ from gridfleet.scenario.plugins import Plugin
 @options.plugins
 @options.without
 @options.resume
-@click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
+@options.fail_fast
 @options.json_output
 @options.logging("warning")
 @options.asynchronous
@@ -54,7 +54,7 @@ async def soak(
         with stop_on_signal(soaking.stop):
             await _with_progress(soaking, run_db)
             summary = summarise(run_db)
-    conclude(summary, as_json)
+    print_and_exit(summary, as_json)
 
 
 async def _with_progress(soaking: Soak, run_db: RunDatabase) -> None:
@@ -69,16 +69,13 @@ async def _with_progress(soaking: Soak, run_db: RunDatabase) -> None:
         TextColumn("{task.description}"),
         TimeElapsedColumn(),
     )
-    out = console(stderr=True)
-    with Progress(
-        *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
-    ) as progress:
+    with progress_bar(*columns) as progress:
         bar = progress.add_task("", total=None)
 
-        def glance() -> None:
+        def refresh() -> None:
             now = soaking.clock.now
             progress.tasks[0].total = total if now < total else None
             about = f"{show_time(now)}  {history.length(run_db.db):,} transitions"
             progress.update(bar, completed=now, description=about, refresh=True)
 
-        await soaking.run(glance)
+        await soaking.run(refresh)

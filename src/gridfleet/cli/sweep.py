@@ -1,26 +1,49 @@
 """`gridfleet sweep`."""
 
-import os
+import math
 import shlex
 import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import click
+from rich.text import Text
 
 from gridfleet.cli import batch, options
-from gridfleet.cli.output import print_csv, print_json
-from gridfleet.cli.sweep_table import print_sweep
+from gridfleet.cli.output import (
+    Part,
+    Parts,
+    console,
+    print_csv,
+    print_json,
+    show,
+    table,
+)
 from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.formatting import counted, in_points, plural
 from gridfleet.common.units import spell_duration
 from gridfleet.run.workers import open_pool
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.sweep import export, results
-from gridfleet.sweep.aggregate import Sweep
+from gridfleet.sweep.aggregate import Cell, Change, Difference, SettingVerdict, Sweep
 from gridfleet.sweep.arguments import MAX_RUNS, SEEDS, SweepArguments, prepare, read_axis
-from gridfleet.sweep.plan import SweepPlan
+from gridfleet.sweep.intervals import Estimate
+from gridfleet.sweep.measures import show_value
+from gridfleet.sweep.plan import SweepPlan, spell
 from gridfleet.sweep.runner import complete
+from gridfleet.sweep.runs import Run
 from gridfleet.sweep.trial import fingerprint
+
+_MARKS = {
+    SettingVerdict.MEETS: Text("✓", "green"),
+    SettingVerdict.RAN: Text(" "),
+    SettingVerdict.INCOMPLETE: Text("…", "yellow"),
+    SettingVerdict.UNFINISHED: Text("✗", "yellow"),
+}
+_FAILED = Text("✗", "red")
+_GAP = 2
 
 
 @click.command()
@@ -34,14 +57,14 @@ from gridfleet.sweep.trial import fingerprint
     "--seed", type=click.IntRange(0, 10**14), metavar="S", help="The first; else the scenario's."
 )
 @click.option("--until", type=options.duration, help="Stop each run at this simulated time.")
-@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key.")
+@options.changes
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Show this metric.")
 @options.plugins
 @batch.jobs
 @batch.scheduler
 @click.option(
     "--db",
-    type=click.Path(path_type=Path),
+    type=options.PATH,
     metavar="FILE",
     help="The results, whose runs are not done again; else a new file under runs/.",
 )
@@ -80,52 +103,47 @@ async def sweep(
         raise click.UsageError("choose --csv or --json")
     if until is not None:
         changes = (*changes, f"until={spell_duration(until)}")
-    question = SweepArguments(
+    arguments = SweepArguments(
         scenario, changes, tuple(map(read_axis, vary)), by, seed, seeds, metrics
     )
     if resume:
-        db = _to_resume(db)
+        db = options.db_to_resume(db)
         stored = results.read(db)
-        if question == SweepArguments() and not stored.outstanding and not force:
-            _conclude(stored, db, as_csv, as_json)  # which needs none of the scenario's files
+        if arguments == SweepArguments() and not stored.outstanding and not force:
+            _print_and_exit(stored, db, as_csv, as_json)  # which needs none of the scenario's files
         if stored.plan.plugins and not plugins:
             needs = " ".join(f"--plugin {shlex.quote(path)}" for path in stored.plan.plugins)
             raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
-        question = question.continuing(stored.plan)
-    plan, scenarios = prepare(question, plugins)
+        arguments = arguments.continuing(stored.plan)
+    plan, scenarios = prepare(arguments, plugins)
     async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds)) as pool:
         db = results.create(db, plan.name)
-        with results.opened(db, write=True) as kept:
-            kept.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
+        with results.opened(db, write=True) as store:
+            store.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
             advice = _how_to_resume(plan, db, jobs, scheduler)
             try:
                 with batch.progress("sweep", pool) as update:
                     ended = await batch.unless_stopped(
-                        complete(plan, scenarios, kept, pool, update)
+                        complete(plan, scenarios, store, pool, update)
                     )
             except RunFailed as error:
                 raise RunFailed(f"{error}. {advice}") from None
-            found = kept.tabulate(plan)
+            found = store.tabulate(plan)
     if not ended:
         click.echo(f"Stopped. {advice}", err=True)
-    _conclude(found, db, as_csv, as_json)
+    _print_and_exit(found, db, as_csv, as_json)
 
 
 def _how_to_resume(plan: SweepPlan, db: Path, jobs: int | None, scheduler: str | None) -> str:
     words = ["gridfleet", "sweep", "--resume", "--db", str(db)]
     given = [("--plugin", path) for path in plan.plugins]
     for option, value in (*given, ("--jobs", jobs), ("--scheduler", scheduler)):
-        words += [option, str(value)] if value else []
+        if value:
+            words += [option, str(value)]
     return f"What has run is kept. To carry on:\n  {shlex.join(words)}"
 
 
-def _to_resume(db: Path | None) -> Path:
-    if path := db or os.environ.get("GRIDFLEET_DB"):
-        return Path(path)
-    raise BadInput("--resume needs --db FILE, or GRIDFLEET_DB")
-
-
-def _conclude(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> NoReturn:
+def _print_and_exit(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> NoReturn:
     if as_json:
         print_json(export.document(found, db))
     elif as_csv:
@@ -134,3 +152,161 @@ def _conclude(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> NoReturn:
     else:
         print_sweep(found, db)
     sys.exit(found.exit_status)
+
+
+def print_sweep(sweep: Sweep, path: Path) -> None:
+    """A table for each condition, what went wrong, and the verdict."""
+    plan = sweep.plan
+    runs, total = sum(len(cell.runs) for cell in sweep.cells), len(sweep.cells) * len(plan.seeds)
+    size = f"{counted(len(sweep.cells), 'setting')} on {counted(len(plan.seeds), 'seed')}"
+    parts: list[Part] = [Text(f"{plan.name}: {size}", "bold")]
+    parts.append(f"{runs:,} of {counted(total, 'run')} in {path}")
+    if len(plan.seeds) > 1:
+        parts.append("Means with 95% intervals. Differences are taken seed by seed.")
+    else:
+        parts.append("One seed gives no interval, so any difference may be noise.")
+    for number, group in enumerate(sweep.groups):
+        parts += _group(plan, group, 1 + number * len(group))
+    show(*parts, "", *_remarks(sweep, _problems), *_remarks(sweep, lambda run: run.notices))
+    _print_replay(sweep)
+    show("", *_verdict(sweep))
+
+
+def _group(plan: SweepPlan, cells: list[Cell], first: int) -> Parts:
+    """The metrics go into as many tables as the terminal's width calls for."""
+    if plan.by:
+        yield from ("", Text(spell({key: cells[0].setting[key] for key in plan.by}), "bold cyan"))
+    keys = [axis.key for axis in plan.axes if axis.key not in plan.by]
+    names = [key.rpartition(".")[2] for key in keys]
+    headers = ["", *(names if len(set(names)) == len(names) else keys)]
+    labels = [
+        [Text.assemble(_MARKS.get(cell.verdict, _FAILED), f" {number}")]
+        + [Text(cell.setting[key]) for key in keys]
+        for number, cell in enumerate(cells, first)
+    ]
+    labels += [
+        [Text(f"  {number} - {first}", "dim"), *label[1:]]
+        for number, label in enumerate(labels[1:], first + 1)
+    ]
+    columns = {
+        _heading(name): [_mean(name, cell.metrics[name], len(cell.runs)) for cell in cells]
+        + [_difference(name, cell.differences[name]) for cell in cells[1:]]
+        for name in plan.metrics
+    }
+    taken = sum(map(_width, headers, zip(*labels, strict=True)))
+    for shown in _split_to_fit(columns, console().width + _GAP - taken):
+        rows = table(*headers, *shown)
+        for place, label in enumerate(labels):
+            if place == len(cells):
+                rows.add_row()
+            rows.add_row(*label, *(columns[heading][place] for heading in shown))
+        yield from ("", rows)
+
+
+def _heading(name: str) -> str:
+    subject, dot, what = name.rpartition("].") if "]" in name else name.partition(".")
+    return f"{subject}{dot[:-1]}\n{what}"
+
+
+def _width(heading: str, cells: Iterable[Text]) -> int:
+    return _GAP + max(*map(len, heading.split("\n")), *map(len, cells))
+
+
+def _split_to_fit(columns: dict[str, list[Text]], room: int) -> Iterator[list[str]]:
+    shown: list[str] = []
+    for heading in columns:
+        if shown and sum(_width(each, columns[each]) for each in (*shown, heading)) > room:
+            yield shown
+            shown = []
+        shown.append(heading)
+    yield shown
+
+
+def _mean(name: str, found: Estimate, runs: int) -> Text:
+    fewer = f" ({counted(found.seeds, 'seed')})" if 0 < found.seeds < runs else ""
+    return Text(_with_interval(name, found) + fewer)
+
+
+def _difference(name: str, found: Difference) -> Text:
+    if found.change is Change.SAME:
+        return Text("same", "dim")
+    sign = "+" if found.mean and found.mean > 0 else ""
+    text = sign + in_points(_with_interval(name, found))
+    return Text(f"{text}, within noise", "dim") if found.change is Change.NOISE else Text(text)
+
+
+def _with_interval(name: str, found: Estimate) -> str:
+    mean = show_value(name, found.mean)
+    if found.mean is None or found.low is None or found.high is None:
+        return mean
+    if math.isclose(margin := found.high - found.mean, found.mean - found.low, rel_tol=1e-3):
+        return f"{mean} ± {show_value(name, float(f'{margin:.2g}'))}"
+    return f"{mean} ({show_value(name, found.low)} to {show_value(name, found.high)})"
+
+
+def _remarks(sweep: Sweep, about: Callable[[Run], Iterable[str]]) -> Iterator[str]:
+    """Each distinct remark about a run, with the rows that it applies to."""
+    rows: dict[str, dict[int, int]] = defaultdict(dict)
+    for number, cell in enumerate(sweep.cells, 1):
+        seeds = Counter(remark for run in cell.runs for remark in dict.fromkeys(about(run)))
+        for remark, count in seeds.items():
+            rows[remark][number] = count
+    for remark, counts in rows.items():
+        runs = {number: len(sweep.cells[number - 1].runs) for number in counts}
+        if counts == runs:
+            yield f"{_rows([*counts], len(sweep.cells))}: {remark}"
+        else:
+            where = [f"{row} ({count} of {runs[row]} seeds)" for row, count in counts.items()]
+            yield f"{_rows(where)}: {remark}"
+
+
+def _problems(run: Run) -> Iterator[str]:
+    if run.error:
+        yield f"crashed with {run.error}"
+    for invariant in run.violations:
+        yield f"broke the invariant {invariant}; such runs are left out of the means"
+    yield from (f"missed {text}" for text, met in run.expectations.items() if not met)
+    if run.unfinished:
+        yield f"left work {'stuck' if run.end == 'stuck' else 'at the time limit'}"
+
+
+def _rows(where: Sequence[object], total: int = 0) -> str:
+    if 1 < total == len(where):
+        return "Every row"
+    return f"{plural('Row', len(where))} {', '.join(map(str, where))}"
+
+
+def _print_replay(sweep: Sweep) -> None:
+    """The command for the worst run: a crash, or else a violation, or else any failure."""
+    runs = [(n, cell, run) for n, cell in enumerate(sweep.cells, 1) for run in cell.runs]
+    if runs:
+        number, cell, run = min(
+            runs, key=lambda each: (not each[2].error, each[2].trusted, not each[2].exit_status)
+        )
+        show(f"To replay row {number} on seed {run.seed} (--csv has every run's command):")
+        click.echo(f"  {sweep.plan.command(cell.setting, run.seed)}")  # unwrapped, to be pasted
+
+
+def _verdict(sweep: Sweep) -> Iterator[Text]:
+    cells, plan = sweep.cells, sweep.plan
+    good = [number for number, cell in enumerate(cells, 1) if cell.verdict is SettingVerdict.MEETS]
+    if not sweep.finished:
+        yield Text("The sweep is not finished.", "bold yellow")
+    if good:
+        verb = "meet" if 1 < len(good) < len(cells) else "meets"
+        yield Text(
+            f"✓ {_rows(good, len(cells))} {verb} the expectations on every seed.", "bold green"
+        )
+    elif not any(run.expectations for cell in cells for run in cell.runs):
+        if any(run.digest for cell in cells for run in cell.runs):
+            yield Text("The scenario has no `expect`, so no setting is marked as good.")
+    elif not any(cell.verdict is SettingVerdict.INCOMPLETE for cell in cells):
+        yield Text("✗ No setting meets the expectations on every seed.", "bold red")
+    if good and sweep.finished and 0 < len(plan.by) < len(plan.axes):
+        robust = [
+            spell({key: value for key, value in alike[0].setting.items() if key not in plan.by})
+            for alike in zip(*sweep.groups, strict=True)
+            if all(cell.verdict is SettingVerdict.MEETS for cell in alike)
+        ]
+        yield Text(f"For every {' and '.join(plan.by)}:{'' if robust else ' none does.'}", "bold")
+        yield from (Text(f"  {policy}") for policy in robust)

@@ -1,26 +1,45 @@
-"""`gridfleet up`."""
+"""`gridfleet up`, and its display of the live fleet."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from shlex import quote
 
 import click
+import structlog
+from rich.columns import Columns
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
 
+from gridfleet.analysis import health
 from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
-from gridfleet.cli.dashboard import watching
 from gridfleet.cli.options import NewRun
-from gridfleet.cli.serve import listening
-from gridfleet.cli.summary import conclude
+from gridfleet.cli.output import console, states_table
+from gridfleet.cli.status import print_and_exit
 from gridfleet.common.errors import BadInput
-from gridfleet.common.logs import Logging
+from gridfleet.common.formatting import counted
+from gridfleet.common.logs import Logging, show_time
 from gridfleet.common.mqtt import Broker
-from gridfleet.common.units import SECOND
+from gridfleet.common.units import MINUTE, SECOND, show_duration
+from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.run.database import open_to_continue
 from gridfleet.run.listener import listen
+from gridfleet.run.process import GRID
 from gridfleet.run.subprocesses import stop_on_signal
-from gridfleet.run.supervisor import Launch, Supervisor
+from gridfleet.run.supervisor import BROKER, WEB, Launch, Supervisor
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
+
+_ENTITIES = ("request", "element", "node", "job", "transfer", "publication")
+_HEALTHY, _QUIET, _DEAD = ("●", "green"), ("○", "yellow"), ("✗", "red")
+_SECONDS_PER_LINE = 5.0
+_SECONDS_PER_IDLE_REDRAW = 2.0
+_COUNTING_SHARE = 0.1
+"""The largest share of wall time that is spent on counting rows."""
 
 
 @click.command()
@@ -28,12 +47,12 @@ from gridfleet.scenario.schema import Scenario
 @options.plugins
 @options.speed
 @options.broker
-@listening
+@options.listening
 @options.without
 @click.option("--keep-running", is_flag=True, help="Stay up when the work is done.")
 @click.option("--wall-limit", type=options.duration, help="Stop after this much wall time.")
 @options.resume
-@click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
+@options.fail_fast
 @options.json_output
 @options.logging("warning")
 @options.asynchronous
@@ -63,10 +82,10 @@ async def up(
     if resume:
         path = run.to_resume()
         with open_to_continue(path, plugins) as run_db:
-            await _check(run_db.scenario, address, without)
+            await _refuse_unusable(run_db.scenario, address, without)
     else:
         loaded = run.load(plugins)
-        await _check(loaded.scenario, address, without)
+        await _refuse_unusable(loaded.scenario, address, without)
         path = await run.create(loaded)
     with open_to_continue(path, plugins) as run_db:
         launch = Launch(
@@ -82,16 +101,150 @@ async def up(
         )
         supervisor = Supervisor(run_db, launch)
         with stop_on_signal(supervisor.stop):
-            with watching(supervisor) as glance:
-                await supervisor.run(glance)
+            with _showing_progress(supervisor) as refresh:
+                await supervisor.run(refresh)
             summary = summarise(run_db)
-    conclude(summary, as_json)
+    print_and_exit(summary, as_json)
 
 
-async def _check(scenario: Scenario, broker: Broker | None, without: tuple[str, ...]) -> None:
-    """Refuse what cannot work before any database is made."""
+async def _refuse_unusable(
+    scenario: Scenario, broker: Broker | None, without: tuple[str, ...]
+) -> None:
+    """Called before any database is made."""
     components.enabled(scenario, without)
     if broker and not scenario.bus.enabled:
         raise BadInput("--broker has no use when the scenario says bus.enabled = false")
     if broker:
         await broker.check()
+
+
+@contextmanager
+def _showing_progress(supervisor: Supervisor) -> Iterator[Callable[[], None]]:
+    """A live display on a terminal, and plain lines anywhere else.
+
+    Yields the function to call whenever there may be something new to show.
+    """
+    dashboard, out = _Dashboard(supervisor), console(stderr=True)
+    if supervisor.launch.logging.json or not out.is_interactive:
+        yield dashboard.print_line
+        return
+    with Live(console=out, auto_refresh=False, transient=True) as live:
+        yield lambda: dashboard.draw(live)
+
+
+class _Dashboard:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._run_db = supervisor.run_db
+        self._counts: dict[str, dict[str, int]] = {}
+        self._changes = -1
+        self._next_count = 0.0
+        self._shown_at = 0.0
+        self._said_starting = self._fleet_is_up = False
+
+    def draw(self, live: Live) -> None:
+        if (
+            not self._recount()
+            and self._fleet_is_up
+            and time.time() - self._shown_at < _SECONDS_PER_IDLE_REDRAW
+        ):
+            return
+        self._shown_at, self._fleet_is_up = time.time(), self._supervisor.started is not None
+        supervisor, now = self._supervisor, show_time(self._run_db.clock_state.now())
+        title = Text.assemble(
+            (self._run_db.meta("name"), "bold"),
+            "  ",
+            (now if self._fleet_is_up else "starting", "bold cyan"),
+            (f"  speed {supervisor.launch.speed:.10g}, Ctrl-C stops", "dim"),
+        )
+        cooling = Text.assemble(("cooling off  ", "bold"), "; ".join(self._cooling()) or "nothing")
+        marks = list(self._marks())
+        names = [Text.assemble(mark, " ", name) for name, mark, _ in marks]
+        notes = "; ".join(f"{name} {note}" for name, _, note in marks if note)
+        parts: list[RenderableType] = [title, Text(self._addresses(), "dim")]
+        if listener := supervisor.launch.listener:
+            parts.append(Text.assemble(("serving ", "dim"), (listener.url, "underline")))
+        parts.append("")
+        parts += [states_table(self._counts), cooling, ""]
+        parts += [Columns(names, padding=(0, 2), column_first=True), Text(notes, "yellow")]
+        live.update(Group(*parts), refresh=True)
+
+    def print_line(self) -> None:
+        supervisor = self._supervisor
+        if not self._said_starting:
+            self._said_starting = True
+            self._print(f"starting {len(supervisor.daemons)} daemons: {self._addresses()}")
+            if listener := supervisor.launch.listener:
+                self._print(f"serving {listener.url}")
+        if supervisor.started is None:
+            return
+        if not self._fleet_is_up:
+            self._fleet_is_up = True
+            self._print(f"fleet is up, at speed {supervisor.launch.speed:.10g}")
+            for name in supervisor.outside:
+                self._print(
+                    f"awaiting: gridfleet daemon {name} --db {quote(str(self._run_db.path))}"
+                )
+        if time.time() - self._shown_at >= _SECONDS_PER_LINE and self._recount():
+            self._shown_at = time.time()
+            parts = [
+                f"{entity}: {', '.join(f'{count} {state}' for state, count in counts.items())}"
+                for entity, counts in self._counts.items()
+                if counts
+            ]
+            self._print(" | ".join(parts + [f"cooling off: {each}" for each in self._cooling()]))
+
+    def _print(self, line: str) -> None:
+        if line and self._supervisor.launch.logging.json:
+            log = structlog.wrap_logger(
+                None, wrapper_class=structlog.make_filtering_bound_logger(0)
+            )
+            log.info(line)
+        elif line:
+            click.echo(f"{show_time(self._run_db.clock_state.now())} {line}", err=True)
+
+    def _addresses(self) -> str:
+        supervisor = self._supervisor
+        topics = f"topics gridfleet/{self._run_db.run_id}/#"
+        bus = f"broker {supervisor.broker}, {topics}" if supervisor.broker else "no broker"
+        return f"database {self._run_db.path}, {bus}"
+
+    def _recount(self) -> bool:
+        """Returns False if nothing has changed, or if it is too soon to count again."""
+        changes, began = self._run_db.clock_state.changes, time.time()
+        if changes == self._changes or began < self._next_count:
+            return False
+        self._changes = changes
+        for entity in _ENTITIES:
+            counts = health.state_counts(self._run_db.db, entity)
+            self._counts[entity] = {state.label: count for state, count in counts.items()}
+        self._next_count = began + (time.time() - began) / _COUNTING_SHARE
+        return True
+
+    def _cooling(self) -> list[str]:
+        now = self._run_db.clock_state.now()
+        return [
+            f"{counted(count, state.machine.entity)}, the next "
+            + (f"in {show_duration(max(MINUTE, due - now))}" if due > now else "is due")
+            for state, count, due in health.cooloff_counts(self._run_db.db)
+        ]
+
+    def _marks(self) -> Iterator[tuple[str, tuple[str, str], str]]:
+        """Each process's name, its mark and the mark's style, and anything to say about it."""
+        supervisor, known = self._supervisor, health.components(self._run_db.db)
+        for name in (*supervisor.children, *supervisor.outside):
+            child = supervisor.children.get(name)
+            component = known.get(next(iter(SERVICES)) if name == GRID else name)
+            beating = component is not None and component.beating
+            has_heartbeat = name not in (BROKER, WEB)
+            if child is None:
+                yield (name, _HEALTHY, "runs outside") if beating else (name, _QUIET, "is awaited")
+            elif not child.alive:
+                yield name, _DEAD, "died"
+            elif has_heartbeat and not supervisor.heard(name, known):
+                yield name, _QUIET, "is restarting" if supervisor.started else ""
+            elif has_heartbeat and not beating:
+                yield name, _QUIET, "is silent"
+            else:
+                restarts = known[name].restarts if name in known else 0
+                yield name, _HEALTHY, f"restarted {restarts}x" if restarts else ""

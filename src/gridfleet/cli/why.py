@@ -1,16 +1,45 @@
 """`gridfleet why`."""
 
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
+from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.why import Diagnosis, Explanation, diagnose, explain
+from gridfleet.analysis.why import CauseVerdict, Diagnosis, Explanation, diagnose, explain
 from gridfleet.cli import options
-from gridfleet.cli.causes import causes
-from gridfleet.cli.output import print_json, seconds, show
+from gridfleet.cli.output import (
+    Parts,
+    notes,
+    print_json,
+    show,
+    state_style,
+    table,
+)
+from gridfleet.common.formatting import counted, seconds
 from gridfleet.run.database import open_run
+
+_STYLES = {
+    **dict.fromkeys(
+        (CauseVerdict.IMPOSSIBLE, CauseVerdict.SET_ASIDE, CauseVerdict.FAILED), "bold red"
+    ),
+    **dict.fromkeys(
+        (CauseVerdict.ORPHANED, CauseVerdict.LOOPING, CauseVerdict.BLOCKED), "bold yellow"
+    ),
+    **dict.fromkeys((CauseVerdict.RESTING, CauseVerdict.WAITING), "bold cyan"),
+    CauseVerdict.SUCCEEDED: "bold green",
+}
+_NOUNS = {
+    "stream": "stream of work",
+    "withdrawal": "abandoned run",
+    "message": "status report",
+    "outgoing": "outgoing report",
+    "copy": "abandoned copy",
+}
 
 
 @click.command()
@@ -34,17 +63,62 @@ def why(entity: str | None, id_: str | None, db: Path, as_json: bool) -> None:
             verdict = "Finished" if answer.finished else f"Unfinished{stopped}"
             heading = f"{verdict} at {seconds(answer.simulated_seconds)}"
             if answer.finished:
-                heading += ": some work rests" if answer.groups else ": nothing is waiting"
+                heading += (
+                    ": some work needs an operator" if answer.groups else ": nothing is waiting"
+                )
         else:
             answer = explain(run_db, entity, id_)
-            it = answer.subject
+            subject = answer.subject
             heading = (
-                f"{it.entity} {it.id} is {it.state} since {seconds(it.since)}, on attempt "
-                f"{it.attempt}. The time is {seconds(answer.simulated_seconds)}"
+                f"{subject.entity} {subject.id} is {subject.state} since {seconds(subject.since)}, "
+                f"on attempt {subject.attempt}. The time is {seconds(answer.simulated_seconds)}"
             )
     document = asdict(answer)
     if as_json:
         print_json(document)
     else:
-        notes = (Text.assemble(("\nNote: ", "yellow"), note) for note in answer.notes)
-        show(Text(f"{heading}.", "bold"), *causes(document["groups"]), *notes)
+        show(Text(f"{heading}.", "bold"), *cause_parts(document["groups"]), *notes(answer.notes))
+
+
+def cause_parts(groups: Sequence[Mapping[str, Any]], most: int = 30) -> Parts:
+    """Takes the groups of a diagnosis in the form that `--json` prints."""
+    for group in groups[:most]:
+        yield from ("", _group(group))
+    if (rest := len(groups) - most) > 0:
+        yield from ("", Text(f"({rest:,} more, none more serious, are in --json)", "dim"))
+
+
+def _group(group: Mapping[str, Any]) -> Table:
+    cause, result = group["cause"], table("", "")
+    result.columns[0].width = max(map(len, CauseVerdict))
+    headline = Text.assemble((_counts(group["counts"]), "bold"), f": {cause['reason']}")
+    result.add_row(Text(cause["verdict"], _STYLES[cause["verdict"]]), headline)
+    daemon = cause["daemon"] if cause["verdict"] != CauseVerdict.IMPOSSIBLE else None
+    when = None if group["until"] is None else f"not before {seconds(group['until'])}"
+    lines = {
+        "holds up": _counts(group["holds_up"]),
+        "next": ", ".join(filter(None, (daemon, when))),
+        "such as" if sum(group["counts"].values()) > 1 else "chain": _chain(group["chain"]),
+        "remedy": cause["remedy"],
+        "": " ".join(f"--set {shlex.quote(each)}" for each in cause["settings"]),
+    }
+    for label, text in lines.items():
+        if text:
+            result.add_row(Text(f"  {label}", "dim"), text)
+    return result
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(counted(count, _NOUNS.get(kind, kind)) for kind, count in counts.items())
+
+
+def _chain(steps: Sequence[Mapping[str, Any]]) -> Text:
+    return Text("\n").join(
+        Text.assemble(
+            f"{'  ' * depth}{step['entity']} {step['id']} ",
+            (step["state"], state_style(step["entity"], step["state"])),
+            f", attempt {step['attempt']}" if step["attempt"] > 1 else "",
+            f" since {seconds(step['since'])}",
+        )
+        for depth, step in enumerate(steps)
+    )

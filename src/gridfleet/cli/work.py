@@ -1,9 +1,6 @@
 """What `gridfleet request` and `gridfleet job` have in common."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from sqlite3 import Connection
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -18,47 +15,33 @@ from gridfleet.common.logs import show_time
 from gridfleet.common.settings import state_of
 from gridfleet.common.states import State, StateMachine
 from gridfleet.common.units import SECOND
-from gridfleet.run.database import open_run
 from gridfleet.scenario.tables import read_change
 
 _TIMES = ("time", "since", "created", "released")
 
-
-def from_file(function: options.F) -> options.F:
-    """Adds FILE and the options that go with it."""
-    for decorator in (
-        options.json_output,
-        options.db_to_change,
-        click.option(
-            "--set",
-            "changes",
-            multiple=True,
-            metavar="KEY=VALUE",
-            callback=lambda _context, _option, texts: list(map(read_change, texts)),
-            help="Override the file with a key of its scenario table.",
-        ),
-        click.option("--name", help="Else the name in the file, or that of the file."),
-        click.argument("file", type=click.Path(path_type=Path)),
-    ):
-        function = decorator(function)
-    return function
+from_file = options.combined(
+    click.argument("file", type=options.PATH),
+    click.option("--name", help="Else the name in the file, or that of the file."),
+    click.option(
+        "--set",
+        "changes",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=lambda _context, _option, texts: list(map(read_change, texts)),
+        help="Override the file with a key of its scenario table.",
+    ),
+    options.db_to_change,
+    options.json_output,
+)
 
 
-def states(machine: StateMachine, words: Sequence[str]) -> list[State]:
+def parse_states(machine: StateMachine, words: Sequence[str]) -> list[State]:
     read: Any = state_of(machine).func
     try:
         labels = [read(word) for text in words for word in text.split(",")]
     except ValueError as error:
         raise BadInput(str(error)) from None
     return [state for state in machine.states if state.label in labels]
-
-
-@contextmanager
-def snapshot(path: Path) -> Iterator[Connection]:
-    """A live database as it stands at one moment."""
-    with open_run(path) as run_db:
-        run_db.db.execute("BEGIN")
-        yield run_db.db
 
 
 def print_notices(notices: Sequence[str]) -> None:
@@ -80,12 +63,12 @@ def print_section(title: str, rows: Sequence[Document], *keys: str) -> None:
         print_rows(rows, *keys)
 
 
-def print_facts(document: Document, *keys: str) -> None:
-    facts = table("", "")
+def print_fields(document: Document, *keys: str) -> None:
+    fields = table("", "")
     for key in keys:
         if (text := _cell(key, document[key])) != "-":
-            facts.add_row(key.replace("_", " "), text)
-    show(facts)
+            fields.add_row(key.replace("_", " "), text)
+    show(fields)
 
 
 def print_transitions(document: Document) -> None:

@@ -1,29 +1,32 @@
-"""A run's summary, for people."""
+"""`gridfleet status`, and the summary that `soak` and `up` print too."""
 
 import sys
-from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
+import click
 from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.history import Transition
-from gridfleet.analysis.invariants import invariants
-from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, Summary
+from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, Summary, summarise
 from gridfleet.analysis.verdict import End
-from gridfleet.cli.causes import causes
+from gridfleet.cli import options
 from gridfleet.cli.output import (
-    percent,
+    Parts,
+    notes,
     print_json,
-    seconds,
+    section,
     show,
     states_table,
     table,
-    transition_line,
 )
+from gridfleet.cli.verify import invariant_parts
+from gridfleet.cli.why import cause_parts
+from gridfleet.common.formatting import counted, number, percent, seconds
 from gridfleet.common.states import MACHINES
+from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Dimension, Expectation
 
 _VERDICTS = {
@@ -34,14 +37,21 @@ _VERDICTS = {
     End.RUNNING: ("Running", "bold cyan"),
 }
 _ATTEMPTS_SHOWN = 8
-_MOVES_SHOWN = 16
 _CAUSES_SHOWN = 8
 _REASONS_SHOWN = 3
 
-Parts = Iterator[Table | Text | str]
+
+@click.command()
+@options.db_to_read
+@options.json_output
+def status(db: Path, as_json: bool) -> None:
+    """Summarise a database, live or stopped."""
+    with open_run(db) as run_db:
+        summary = summarise(run_db)
+    print_summary(summary, as_json)
 
 
-def conclude(summary: Summary, as_json: bool) -> NoReturn:
+def print_and_exit(summary: Summary, as_json: bool) -> NoReturn:
     print_summary(summary, as_json)
     sys.exit(summary.exit_status)
 
@@ -53,43 +63,6 @@ def print_summary(summary: Summary, as_json: bool) -> None:
         show(*_parts(summary))
 
 
-def invariant_report(checked: Sequence[str], violations: Sequence[dict[str, Any]]) -> Parts:
-    failed = {each["invariant"] for each in violations}
-    if failed:
-        yield Text(f"{len(checked) - len(failed)} of {len(checked)} invariants held.", "bold red")
-    else:
-        yield Text(f"All {len(checked)} invariants held.", "green")
-    for name in invariants(at_rest=True):
-        if name not in checked:
-            yield Text(f"{name} is not checked before a run has ended.", "dim")
-    for name, group in groupby(violations, itemgetter("invariant")):
-        examples = list(group)
-        count = examples[0]["count"]
-        extent = f"{count:,} violation{'s' * (count > 1)}"
-        if count > len(examples):
-            extent += f", of which the first {len(examples)}"
-        yield from ("", Text.assemble((f"✗ {name}", "bold red"), f": {extent}"))
-        for example in examples:
-            yield from _violation(example)
-
-
-def _violation(violation: dict[str, Any]) -> Parts:
-    about = ", ".join(f"{each['entity']} {each['id']}" for each in violation["entities"])
-    # Tables, so that a line that wraps keeps its indent.
-    heading, lines = table("", ""), table("", "", "", right=[1])
-    heading.columns[0].width = lines.columns[0].width = 1
-    heading.add_row("", Text.assemble((about and f"{about}: ", "bold"), violation["message"]))
-    yield heading
-    moves = violation["history"]
-    if (earlier := len(moves) - _MOVES_SHOWN) > 0:
-        yield Text(f"    ({earlier:,} earlier transitions are in --json)", "dim")
-    for move in moves[-_MOVES_SHOWN:]:
-        time, _, rest = transition_line(Transition(**move)).lstrip().partition("  ")
-        lines.add_row("", time, rest, style="dim")
-    if moves:
-        yield lines
-
-
 def _parts(summary: Summary) -> Parts:
     verdict, style = _VERDICTS[End(summary.end)]
     if failed := dict.fromkeys(each["invariant"] for each in summary.violations):
@@ -97,7 +70,7 @@ def _parts(summary: Summary) -> Parts:
     yield Text.assemble(
         (verdict, style),
         f". {summary.scenario}, seed {summary.seed}: {seconds(summary.simulated_seconds)} "
-        f"simulated, {summary.transitions:,} transitions",
+        f"simulated, {counted(summary.transitions, 'transition')}",
     )
     goals = dict.fromkeys(MACHINES[each].success.label for each in TIMED if summary.states[each])
     sections = {
@@ -111,16 +84,13 @@ def _parts(summary: Summary) -> Parts:
     }
     for title, body in sections.items():
         if body.row_count:
-            yield from ("", Text(title, "bold underline"), body)
+            yield from section(title, body)
     yield ""
-    yield from invariant_report(summary.invariants, summary.violations)
+    yield from invariant_parts(summary.invariants, summary.violations)
     if summary.why:
-        title = "Resting for a person" if summary.finished else "Why it has not finished"
-        yield from ("", Text(title, "bold underline"), *causes(summary.why, _CAUSES_SHOWN))
-    if summary.notices:
-        yield ""
-    for notice in summary.notices:
-        yield Text.assemble(("Note: ", "yellow"), notice)
+        title = "Needs an operator" if summary.finished else "Why it has not finished"
+        yield from section(title, *cause_parts(summary.why, _CAUSES_SHOWN))
+    yield from notes(summary.notices)
     yield ""
     yield Text(f"database {summary.db}, digest {summary.digest}", "dim")
 
@@ -192,7 +162,7 @@ def _expectations(summary: Summary) -> Table:
         if value is None:
             shown = "nothing to measure"
         elif dimension is Dimension.NUMBER:
-            shown = f"{value:,.10g}"
+            shown = number(value, digits=10)
         else:
             shown = seconds(value) if dimension is Dimension.TIME else percent(value)
         mark = Text("✓", "green") if each["ok"] else Text("✗", "bold red")
