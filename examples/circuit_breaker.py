@@ -2,8 +2,8 @@
 
     gridfleet soak retry-soak --plugin examples/circuit_breaker.py
 
-First attempts go on, and are its probes: once they stop failing, the hold runs out. It keeps no
-state of its own, so it may crash, or run twice, at any moment.
+First attempts are not held, so once they stop failing, the hold runs out. It keeps no state
+of its own, so it may crash, or run twice, at any moment.
 """
 
 from gridfleet.plugin import NEVER, Daemon, Duration, Positive, Settings, Transfer, setting
@@ -14,7 +14,7 @@ FAILING = f"""
         SELECT destination, since, max(since) OVER (PARTITION BY destination) AS latest
         FROM transfer WHERE {COOLING_OFF})
     WHERE since >= latest - :window
-    GROUP BY destination HAVING count(*) >= :threshold
+    GROUP BY destination HAVING count(*) >= :threshold ORDER BY destination
 """
 HOLD = f"""
     UPDATE transfer SET due = :until

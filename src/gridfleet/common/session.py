@@ -5,16 +5,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from sqlite3 import Row
-from typing import Any, TypeVar
+from typing import Any
 
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import Clock
-from gridfleet.common.states import State, StateMachine
+from gridfleet.common.states import State
 from gridfleet.common.store.connection import Connection
-from gridfleet.common.store.transaction import Handler, Transaction, bind
+from gridfleet.common.store.transaction import Transaction, bind
 from gridfleet.common.units import NEVER
-
-T = TypeVar("T")
 
 Hook = Callable[[str], Awaitable[None]]
 """Called with the name of the point before every transaction, and around every service call.
@@ -75,32 +73,6 @@ class Session:
         if tx.topics:
             self.announced.update(tx.topics)
             runtime.bus.publish(tx.topics, now)
-
-    async def batch(
-        self, step: str, machine: StateMachine, query: str, handle: Handler, **parameters: Any
-    ) -> int:
-        """In one transaction, select rows of an entity and handle them together. Counts them."""
-        async with self.transaction(step) as tx:
-            rows = await tx.rows(query, **parameters)
-            await tx.batch(machine, rows, handle)
-        return len(rows)
-
-    async def select(
-        self,
-        step: str,
-        machine: StateMachine,
-        query: str,
-        read: Callable[[Row], T],
-        **parameters: Any,
-    ) -> list[T]:
-        """Turn rows of an entity into values. A row that cannot be read is set aside."""
-        values: list[T] = []
-
-        async def collect(_: Transaction, rows: list[Row]) -> None:
-            values.extend([read(row) for row in rows])
-
-        await self.batch(step, machine, query, collect, **parameters)
-        return values
 
     async def read(self, query: str, **parameters: Any) -> list[Row]:
         """Query without taking the write lock. Whatever is read may be stale at once."""

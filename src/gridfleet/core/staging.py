@@ -1,18 +1,16 @@
-"""submitd's dealings with HPSS: a job takes no slot until its tape input is in the cache."""
+"""Staging input from HPSS: a job takes no slot until its tape input is in the cache."""
 
-from functools import partial
 from sqlite3 import Row
 
-from gridfleet.common.session import Session
-from gridfleet.common.states import INPUT_FILE, InputFile, Job
+from gridfleet.common.states import InputFile, Job
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.core import jobs
-from gridfleet.services.hpss import Hpss, StageProgress, StageResult
+from gridfleet.services.hpss import StageProgress, StageResult
 
-_LOST = f"""
+LOST = f"""
     SELECT * FROM input_file WHERE state = {InputFile.UNKNOWN} AND due <= :now ORDER BY due, id
 """
-_AWAITED = f"""
+AWAITED = f"""
     SELECT * FROM input_file
     WHERE id IN {IDS} AND +state IN ({InputFile.REQUESTED}, {InputFile.STAGING}) AND error IS NULL
     ORDER BY id
@@ -22,56 +20,44 @@ _ALL_READY = f"""NOT EXISTS (
 """
 
 
-async def begin(tx: Transaction, admitted: list[int]) -> None:
+async def begin(tx: Transaction, queued: list[Row]) -> None:
     """Send jobs on from the queue: to STAGING if they read from tape, else to SUBMITTED."""
+    admitted = ids(queued)
     await tx.move(Job.QUEUED, Job.SUBMITTED, admitted, where=_ALL_READY)
     if await tx.move(Job.QUEUED, Job.STAGING, admitted):
         await tx.move(InputFile.NULL, InputFile.REQUESTED, admitted, by="job", where="tape")
 
 
-async def request(session: Session, hpss: Hpss) -> None:
-    if files := await session.read(jobs.STAGE_REQUESTS):
-        await hpss.stage(files)
-        async with session.transaction("requested") as tx:
-            await tx.execute_many(
-                f"""UPDATE input_file SET due = NULL
-                    WHERE id = ? AND attempt = ? AND state = {InputFile.REQUESTED}""",
-                [(file["id"], file["attempt"]) for file in files],
-            )
+async def mark_requested(tx: Transaction, files: list[Row]) -> None:
+    await tx.execute_many(
+        f"""UPDATE input_file SET due = NULL
+            WHERE id = ? AND attempt = ? AND state = {InputFile.REQUESTED}""",
+        [(file["id"], file["attempt"]) for file in files],
+    )
 
 
-async def follow(session: Session, hpss: Hpss, max_requests: int) -> None:
-    await session.batch("request again", INPUT_FILE, _LOST, partial(_ask_again, max_requests))
-    if news := await hpss.news():
-        record = partial(_record, {(item.file, item.attempt): item for item in news})
-        await session.batch("staged", INPUT_FILE, _AWAITED, record, ids=[n.file for n in news])
-        await hpss.acknowledge(news)
-
-
-async def _record(
-    news: dict[tuple[int, int], StageResult], tx: Transaction, files: list[Row]
-) -> None:
-    told = [(file, item) for file in files if (item := news.get((file["id"], file["attempt"])))]
+async def record(results: list[StageResult], tx: Transaction, files: list[Row]) -> None:
+    """Move files, and then their jobs, as far as HPSS has come with them."""
+    known = {(item.file, item.attempt): item for item in results}
+    moved = [(file, item) for file in files if (item := known.get((file["id"], file["attempt"])))]
 
     def having(*progress: StageProgress) -> list[Row]:
-        return [file for file, item in told if item.progress in progress]
+        return [file for file, item in moved if item.progress in progress]
 
     lost = [change(f, losses=f["losses"] + 1, due=tx.now) for f in having(StageProgress.LOST)]
     await tx.move_each(InputFile.REQUESTED, InputFile.UNKNOWN, lost)
     read = having(StageProgress.READING, StageProgress.CACHED, StageProgress.FAILED)
     await tx.move(InputFile.REQUESTED, InputFile.STAGING, ids(read))
     await tx.move(InputFile.STAGING, InputFile.READY, ids(having(StageProgress.CACHED)))
-    await _give_up(tx, [(file, item.failure) for file, item in told if item.failure])
+    await _give_up(tx, [(file, item.failure) for file, item in moved if item.failure])
     await tx.move(
         Job.STAGING, Job.SUBMITTED, ids(having(StageProgress.CACHED), "job"), where=_ALL_READY
     )
 
 
-async def _ask_again(max_requests: int, tx: Transaction, lost: list[Row]) -> None:
-    hopeless = [
-        (file, "HPSS lost every request") for file in lost if file["losses"] >= max_requests
-    ]
-    await _give_up(tx, hopeless)
+async def request_again(max_requests: int, tx: Transaction, lost: list[Row]) -> None:
+    exhausted = [file for file in lost if file["losses"] >= max_requests]
+    await _give_up(tx, [(file, "HPSS lost every request") for file in exhausted])
     await tx.move(InputFile.UNKNOWN, InputFile.REQUESTED, ids(lost), next_attempt=True)
 
 

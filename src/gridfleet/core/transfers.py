@@ -1,6 +1,6 @@
 """Operations on transfers and their publications."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from sqlite3 import Row
 
 from gridfleet.common.bus import Signal
@@ -8,6 +8,7 @@ from gridfleet.common.rng import child_key
 from gridfleet.common.states import TRANSFER, Node, Publication, State, Transfer
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.core import tasks
+from gridfleet.settings.shared import SharedSettings
 
 HANDED_OVER = Signal("dropbox/input")
 RESULTS = Signal("dropbox/output")
@@ -40,6 +41,14 @@ _OUTPUTS = f"""
     FROM job CROSS JOIN node ON node.id = job.node WHERE job.id IN {IDS}
     ORDER BY job.id
 """
+# A result for an earlier attempt, or for a transfer that was killed, changes nothing.
+_RESULTS = f"""
+    SELECT t.*, o.failure
+    FROM dropbox_output o CROSS JOIN transfer t ON t.id = o.transfer AND t.attempt = o.attempt
+    WHERE t.state = {Transfer.ACQUIRED} AND t.error IS NULL
+    ORDER BY o.transfer, o.attempt
+"""
+
 _WAKE_NODES = f"""
     UPDATE node SET due = min(due, :now)
     WHERE +state = {Node.TRANSFERRING} AND id IN (
@@ -89,6 +98,13 @@ async def hand_over(tx: Transaction, fts_jobs: Sequence[Sequence[Row | Columns]]
     )
 
 
+async def take_results(tx: Transaction) -> list[Row]:
+    """Empty the output dropbox. Each row is an `ACQUIRED` transfer, with its `failure`."""
+    results = await tx.rows(_RESULTS)
+    await tx.execute("DELETE FROM dropbox_output WHERE transfer > 0")
+    return results
+
+
 async def succeed(tx: Transaction, transfers: list[Row]) -> None:
     await tx.move(Transfer.ACQUIRED, Transfer.DONE, ids(transfers))
     await _wake_nodes(tx, transfers)
@@ -96,10 +112,24 @@ async def succeed(tx: Transaction, transfers: list[Row]) -> None:
     await offer_for_publication(tx, bare, by="id")
 
 
-async def fail(tx: Transaction, failures: Sequence[tuple[Row, str]]) -> None:
-    changes = [change(transfer, reason=reason) for transfer, reason in failures]
+async def retry_or_fail(
+    tx: Transaction,
+    scenario: SharedSettings,
+    failures: Sequence[tuple[Row, str]],
+    recoverable: Callable[[str], bool],
+) -> None:
+    """A transfer cools off if its error is recoverable and it has attempts left. Else it fails."""
+    policy, retries, failed = scenario.retry.transfer, [], []
+    for transfer, error in failures:
+        rng = scenario.rng(transfer["key"], transfer["attempt"])
+        if recoverable(error) and (wait := policy.wait(rng, error)) is not None:
+            retries.append(change(transfer, reason=error, due=tx.now + wait))
+        else:
+            failed.append((transfer, error))
+    await tx.move_each(Transfer.ACQUIRED, Transfer.RETRY, retries)
+    changes = [change(transfer, reason=error) for transfer, error in failed]
     await tx.move_each(Transfer.ACQUIRED, Transfer.FAILED, changes)
-    await _wake_nodes(tx, [transfer for transfer, _ in failures])
+    await _wake_nodes(tx, [transfer for transfer, _ in failed])
 
 
 async def kill(

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gridfleet.common.settings import Duration, Names, Positive, Share, Weight, setting
-from gridfleet.common.states import ELEMENT, NODE, Element, Node, among
+from gridfleet.common.states import NODE, Element, Node, among
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER
 from gridfleet.core import elements, requests, tasks
@@ -71,17 +71,16 @@ class Agent(Daemon[AgentSettings]):
 
     async def cycle(self) -> int:
         """An element takes one step per cycle, so the steps are taken last first."""
-        session = self.session
-        await session.batch("progress", ELEMENT, _BETWEEN_STAGES, self._progress)
-        if acquired := await session.read(_ACQUIRED):
+        await self.batch("progress", Element, _BETWEEN_STAGES, self._progress)
+        if acquired := await self.read(_ACQUIRED):
             await self.grid.rucio.hold_output(sorted({e["request_name"] for e in acquired}))
-            await session.batch("start", ELEMENT, _STILL_ACQUIRED, self._start, ids=ids(acquired))
-        await session.batch("acquire", ELEMENT, _NEGOTIATING, self._acquire)
+            await self.batch("start", Element, _STILL_ACQUIRED, self._start, ids=ids(acquired))
+        await self.batch("acquire", Element, _NEGOTIATING, self._acquire)
         teams = list(self.settings.teams)
-        if wanted := await session.read(f"SELECT DISTINCT r.dataset {_OURS}", ids=teams):
+        if wanted := await self.read(f"SELECT DISTINCT r.dataset {_OURS}", ids=teams):
             locations = await self.grid.rucio.locations({name for (name,) in wanted if name})
             pull = partial(self._pull, locations)
-            await session.batch("pull", ELEMENT, _AVAILABLE, pull, ids=teams)
+            await self.batch("pull", Element, _AVAILABLE, pull, ids=teams)
         return NEVER
 
     async def _pull(

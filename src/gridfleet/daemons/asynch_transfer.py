@@ -4,7 +4,7 @@ from collections import defaultdict
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration, Positive, setting
-from gridfleet.common.states import TRANSFER, Transfer
+from gridfleet.common.states import Transfer
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.core import transfers
@@ -40,14 +40,14 @@ class AsynchTransfer(Daemon[AsynchTransferSettings]):
 
     async def cycle(self) -> int:
         if self.settings.pick_up_retry:
-            await self.session.batch("pick up", TRANSFER, _COOLING_OFF, _pick_up)
-        await self.session.batch("acquire", TRANSFER, _NEW, self._acquire)
+            await self.batch("pick up", Transfer, _COOLING_OFF, _pick_up)
+        await self.batch("acquire", Transfer, _NEW, self._acquire)
         if not self.scenario.safeguards.stable_fts_keys:
-            async with self.session.transaction("batch anew") as tx:
+            async with self.transaction("batch anew") as tx:
                 await _batch_anew(tx)
-        if files := await self.session.read(transfers.UNSUBMITTED):
+        if files := await self.read(transfers.UNSUBMITTED):
             await self.grid.fts.submit(files)
-            async with self.session.transaction("submitted") as tx:
+            async with self.transaction("submitted") as tx:
                 statement = f"UPDATE dropbox_input SET submitted = :now WHERE id IN {IDS}"
                 count = await tx.execute(f"{statement} AND +submitted IS NULL", ids=ids(files))
                 tx.announce(transfers.HANDED_OVER, count)

@@ -3,7 +3,7 @@
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration, setting
-from gridfleet.common.states import NODE, Element, Node
+from gridfleet.common.states import Element, Node
 from gridfleet.common.store.transaction import Transaction, change
 from gridfleet.core import jobs, nodes
 from gridfleet.core.daemon import Daemon, DaemonSettings
@@ -45,12 +45,12 @@ class Dagman(Daemon[DagmanSettings]):
     steps = ("kill", "start")
 
     async def cycle(self) -> int:
-        session, delay = self.session, self.settings.prejob_delay
-        await session.batch("kill", NODE, UNWANTED_NODES, _kill)
-        while await session.batch("start", NODE, _READY, self._start, delay=delay) == _CHUNK:
+        delay = self.settings.prejob_delay
+        await self.batch("kill", Node, UNWANTED_NODES, _kill)
+        while await self.batch("start", Node, _READY, self._start, delay=delay) == _CHUNK:
             pass  # in chunks, so that a large task does not keep the lock from everyone else
-        first = await session.next_due(Node.UNSUBMITTED) + delay
-        return min(first, await session.next_due(Node.COOLOFF))
+        first = await self.next_due(Node.UNSUBMITTED) + delay
+        return min(first, await self.next_due(Node.COOLOFF))
 
     async def _start(self, tx: Transaction, ready: list[Row]) -> None:
         planned = await nodes.draft_jobs(tx, ready, self.settings.change_site_after)

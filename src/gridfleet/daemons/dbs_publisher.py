@@ -58,18 +58,15 @@ class DbsPublisher(Daemon[PublisherSettings]):
     steps = ("release", "acquire", "dbs.insert", "record")
 
     async def cycle(self) -> int:
-        session = self.session
-        await session.batch("release", PUBLICATION, _COOLED_OFF, _release)
-        async with session.transaction("acquire") as tx:
+        await self.batch("release", Publication, _COOLED_OFF, _release)
+        async with self.transaction("acquire") as tx:
             looked = tx.now
             for dataset in await tx.rows(READY_DATASETS):
                 await tx.batch(PUBLICATION, await self._ripe(tx, dataset), self._acquire)
         due = await self._publish()
-        ages = (
-            each["since"] + self.settings.max_wait for each in await session.read(READY_DATASETS)
-        )
+        ages = (each["since"] + self.settings.max_wait for each in await self.read(READY_DATASETS))
         coming = min((age for age in ages if age > looked), default=NEVER)
-        return min(due, coming, await session.next_due(Publication.RETRY))
+        return min(due, coming, await self.next_due(Publication.RETRY))
 
     async def _ripe(self, tx: Transaction, dataset: Row) -> list[Row]:
         settings, task = self.settings, dataset["task"]
@@ -93,16 +90,14 @@ class DbsPublisher(Daemon[PublisherSettings]):
     async def _publish(self) -> int:
         """Insert the acquired blocks. Returns when to try again, should DBS hang."""
         blocks = defaultdict(list)
-        for file in await self.session.read(_ACQUIRED):
+        for file in await self.read(_ACQUIRED):
             blocks[file["block"]].append(file)
         if blocks:
             try:
                 failures = await self.grid.dbs.insert(blocks)
             except Unavailable as dbs:
                 return dbs.until
-            await self.session.batch(
-                "record", PUBLICATION, _ACQUIRED, partial(self._record, failures)
-            )
+            await self.batch("record", Publication, _ACQUIRED, partial(self._record, failures))
         return NEVER
 
     async def _record(

@@ -53,12 +53,12 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
     async def cycle(self) -> int:
         fts = self.grid.fts
         results = await fts.results()
-        async with self.session.transaction("report") as tx:
+        async with self.transaction("report") as tx:
             await _report(tx, results)
             due = await self._time_out(tx)
         if results:
             await fts.acknowledge(ids(results))
-        if unwanted := await self.session.read(_TO_CANCEL):
+        if unwanted := await self.read(_TO_CANCEL):
             await fts.cancel(ids(unwanted))
         return due
 

@@ -5,7 +5,7 @@ from sqlite3 import Row
 from typing import NamedTuple
 
 from gridfleet.common.settings import Duration
-from gridfleet.common.states import ELEMENT, REQUEST, Element, Node, Request, among
+from gridfleet.common.states import REQUEST, Element, Node, Request, among
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.core import elements, requests
@@ -61,11 +61,11 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
 
     async def cycle(self) -> int:
         splits: dict[int, _Split] = {}
-        await self.session.batch("split", REQUEST, _STAGED, partial(_split, splits))
+        await self.batch("split", Request, _STAGED, partial(_split, splits))
         if splits:
             write = partial(self._write, splits)
-            await self.session.batch("write", REQUEST, _SPLIT, write, ids=list(splits))
-        await self.session.batch("cancel", ELEMENT, _UNWANTED, self._cancel)
+            await self.batch("write", Request, _SPLIT, write, ids=list(splits))
+        await self.batch("cancel", Element, _UNWANTED, self._cancel)
         return NEVER
 
     async def _write(self, splits: dict[int, _Split], tx: Transaction, rows: list[Row]) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gridfleet.common.retry import Waits
 from gridfleet.common.settings import Count, Share, setting
-from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report, among
+from gridfleet.common.states import InputFile, Job, OutputFile, Report, among
 from gridfleet.common.store.transaction import IDS, Transaction, change
 from gridfleet.common.units import NEVER
 from gridfleet.core import diracx_outbox, jobs, tasks, transfers
@@ -97,11 +97,11 @@ class JobWrapper(Daemon[JobWrapperSettings]):
                 key, profile = job[:2], task_of[job["task"]].profile
                 progress[key] = [self._progress(job, run, profile) for run in runs[key]]
 
-        await self.session.batch("read", JOB, _JOBS, read, ids=[job for job, _ in runs])
+        await self.batch("read", Job, _JOBS, read, ids=[job for job, _ in runs])
         # DIRAC first: should we die before CRS is told, the same reports are simply sent again.
         await self.grid.diracx.report_bursts(self._bursts(chain(*progress.values())))
         relay = partial(self._relay, progress)
-        await self.session.batch("relay", JOB, _RUNS, relay, ids=[job for job, _ in progress])
+        await self.batch("relay", Job, _RUNS, relay, ids=[job for job, _ in progress])
         await self.grid.condor.acknowledge_progress(passed)
         return NEVER
 

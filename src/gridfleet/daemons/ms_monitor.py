@@ -3,7 +3,7 @@
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration, setting
-from gridfleet.common.states import REQUEST, Request
+from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import change
 from gridfleet.common.units import NEVER, next_multiple
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
@@ -36,11 +36,11 @@ class MsMonitor(Daemon[MonitorSettings]):
     steps = ("select", "rucio.completion", "record")
 
     async def cycle(self) -> int:
-        staging = await self.session.select("select", REQUEST, _STAGING, self._needs)
+        staging = await self.select("select", Request, _STAGING, self._needs)
         if not staging:
             return await self._next_look()
         placed = await self.grid.rucio.completion([rule for _, rule, _ in staging if rule])
-        recheck, now = self.settings.recheck, self.session.now
+        recheck, now = self.settings.recheck, self.current_time()
         staged, looks = [], []
         for request, rule, fraction in staging:
             if rule and placed[rule] < fraction:
@@ -52,13 +52,13 @@ class MsMonitor(Daemon[MonitorSettings]):
             else:
                 reason = f"{placed[rule]:.1%} of input in place" if rule else "no input"
                 staged.append(change(request, reason=reason))
-        async with self.session.transaction("record") as tx:
+        async with self.transaction("record") as tx:
             await tx.move_each(Request.STAGING, Request.STAGED, staged)
             await tx.execute_many(_LOOK_AGAIN, looks)
         return await self._next_look()
 
     async def _next_look(self) -> int:
-        return await self.session.next_due(Request.STAGING) if self.settings.recheck else NEVER
+        return await self.next_due(Request.STAGING) if self.settings.recheck else NEVER
 
     def _needs(self, request: Row) -> tuple[Row, str | None, float]:
         plan = read_plan(request["plan"])

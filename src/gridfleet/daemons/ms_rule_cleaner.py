@@ -45,15 +45,15 @@ class MsRuleCleaner(Daemon[CleanerSettings]):
 
     async def cycle(self) -> int:
         delay = self.settings.archive_delay
-        if ripe := await self.session.read(_RIPE, delay=delay):
-            readers = await self.session.read(_INPUT_NO_LONGER_NEEDED, ids=ids(ripe))
+        if ripe := await self.read(_RIPE, delay=delay):
+            readers = await self.read(_INPUT_NO_LONGER_NEEDED, ids=ids(ripe))
             await self.grid.rucio.release(
                 outputs=[request["name"] for request in ripe],
                 inputs=[reader["name"] for reader in readers],
             )
-            async with self.session.transaction("archive") as tx:
+            async with self.transaction("archive") as tx:
                 for source, target in _ARCHIVE.items():
                     changes = [change(request) for request in ripe if request["state"] == source]
                     await tx.move_each(source, target, changes)
-        ((oldest,),) = await self.session.read(f"SELECT min(due) {ARCHIVABLE}")
+        ((oldest,),) = await self.read(f"SELECT min(due) {ARCHIVABLE}")
         return NEVER if oldest is None else oldest + delay

@@ -3,7 +3,7 @@
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration
-from gridfleet.common.states import REQUEST, Request
+from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import change
 from gridfleet.common.units import NEVER
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
@@ -29,12 +29,12 @@ class MsTransferor(Daemon[TransferorSettings]):
     steps = ("select", "rucio.add_rules", "record")
 
     async def cycle(self) -> int:
-        assigned = await self.session.select("select", REQUEST, _ASSIGNED, self._with_rule)
+        assigned = await self.select("select", Request, _ASSIGNED, self._with_rule)
         # With input and nowhere to put it, a request stays assigned.
         placeable = [(request, rule) for request, rule in assigned if not rule or rule.candidates]
         if placeable:
             await self.grid.rucio.add_rules([rule for _, rule in placeable if rule])
-            async with self.session.transaction("record") as tx:
+            async with self.transaction("record") as tx:
                 changes = [change(request) for request, _ in placeable]
                 await tx.move_each(Request.ASSIGNED, Request.STAGING, changes)
         return NEVER

@@ -7,7 +7,7 @@ import structlog
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.settings import Duration, Share, setting
-from gridfleet.common.states import REQUEST, Publication, Request
+from gridfleet.common.states import Publication, Request
 from gridfleet.common.store.transaction import Handler, Transaction, ids
 from gridfleet.common.units import NEVER
 from gridfleet.core import actions, requests
@@ -44,13 +44,13 @@ class Operator(Daemon[OperatorSettings]):
     steps = ("actions", "new", "assignment-approved", "completed", "closed-out")
 
     async def cycle(self) -> int:
-        session, delay = self.session, self.settings.delay
-        async with session.transaction("actions") as tx:
+        delay = self.settings.delay
+        async with self.transaction("actions") as tx:
             await _act(tx)
-        dues = await session.read("SELECT min(due) FROM action WHERE due IS NOT NULL")
+        dues = await self.read("SELECT min(due) FROM action WHERE due IS NOT NULL")
         for status, handle in self._duties().items():
-            await session.batch(status.label, REQUEST, _WAITING, handle, status=status, delay=delay)
-            dues += await session.read(_NEXT, status=status, delay=delay)
+            await self.batch(status.label, Request, _WAITING, handle, status=status, delay=delay)
+            dues += await self.read(_NEXT, status=status, delay=delay)
         return min((due for (due,) in dues if due is not None), default=NEVER)
 
     def _duties(self) -> dict[Request, Handler]:

@@ -23,7 +23,7 @@ from gridfleet.common.settings import (
     Weight,
     setting,
 )
-from gridfleet.common.states import NODE, TRANSFER, Category, Job, Node, Transfer, among
+from gridfleet.common.states import TRANSFER, Category, Job, Node, Transfer, among
 from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
 from gridfleet.common.units import NEVER, next_multiple, show_duration
 from gridfleet.core import jobs, tasks, transfers
@@ -153,8 +153,8 @@ class PostJob(Daemon[PostJobSettings]):
             (Node.DEFERRED, _WITH_JOB, self._inject),
             (Node.TRANSFERRING, _WAITING, self._await_transfers),
         ):
-            await self.session.batch(state.label.lower(), NODE, query, step, state=state)
-        return await self.session.next_due(*_AT_WORK)
+            await self.batch(state.label.lower(), Node, query, step, state=state)
+        return await self.next_due(*_AT_WORK)
 
     async def _classify(self, tx: Transaction, nodes: list[Row]) -> None:
         task_of = await tasks.of(tx, nodes)

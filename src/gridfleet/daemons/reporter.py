@@ -5,19 +5,11 @@ from sqlite3 import Row
 from gridfleet.common.retry import mentions
 from gridfleet.common.settings import Names, setting
 from gridfleet.common.states import TRANSFER, Transfer
-from gridfleet.common.store.transaction import Transaction, change
+from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.core import transfers
 from gridfleet.core.daemon import Daemon, DaemonSettings
 from gridfleet.services.fts import EXPIRED
-
-# A result for an earlier attempt, or for a transfer that was killed, changes nothing.
-_RESULTS = f"""
-    SELECT {{columns}}, o.failure
-    FROM dropbox_output o CROSS JOIN transfer t ON t.id = o.transfer AND t.attempt = o.attempt
-    WHERE t.state = {Transfer.ACQUIRED} AND t.error IS NULL
-    ORDER BY o.transfer, o.attempt
-"""
 
 
 class ReporterSettings(DaemonSettings):
@@ -41,32 +33,11 @@ class Reporter(Daemon[ReporterSettings]):
     steps = ("report",)
 
     async def cycle(self) -> int:
-        async with self.session.transaction("report") as tx:
-            results = await take_results(tx, "t.id, t.attempt, t.key, t.job")
-            await tx.batch(TRANSFER, results, self._report)
+        async with self.transaction("report") as tx:
+            await tx.batch(TRANSFER, await self.take_results(tx), self._report)
         return NEVER
 
     async def _report(self, tx: Transaction, results: list[Row]) -> None:
-        done, retries, failed = [], [], []
-        for result in results:
-            failure = result["failure"]
-            if failure is None:
-                done.append(result)
-                continue
-            wait = self.scenario.retry.transfer.wait(
-                self.scenario.rng(result["key"], result["attempt"]), failure
-            )
-            if wait is None or not self.settings.recoverable(failure):
-                failed.append((result, failure))
-            else:
-                retries.append(change(result, reason=failure, due=tx.now + wait))
-        await transfers.succeed(tx, done)
-        await tx.move_each(Transfer.ACQUIRED, Transfer.RETRY, retries)
-        await transfers.fail(tx, failed)
-
-
-async def take_results(tx: Transaction, columns: str) -> list[Row]:
-    """Empty the output dropbox. Each row has these columns of its transfer `t`, and `failure`."""
-    results = await tx.rows(_RESULTS.format(columns=columns))
-    await tx.execute("DELETE FROM dropbox_output WHERE transfer > 0")
-    return results
+        await transfers.succeed(tx, [row for row in results if row["failure"] is None])
+        failures = [(row, row["failure"]) for row in results if row["failure"] is not None]
+        await transfers.retry_or_fail(tx, self.scenario, failures, self.settings.recoverable)

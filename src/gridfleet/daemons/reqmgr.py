@@ -4,7 +4,7 @@ import json
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration
-from gridfleet.common.states import ELEMENT, REQUEST, Element, Request, among
+from gridfleet.common.states import ELEMENT, Element, Request, among
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
@@ -67,7 +67,7 @@ class ReqMgr(Daemon[ReqMgrSettings]):
     steps = ("derive",)
 
     async def cycle(self) -> int:
-        await self.session.batch("derive", REQUEST, _IN_PROGRESS, self._derive)
+        await self.batch("derive", Request, _IN_PROGRESS, self._derive)
         return NEVER
 
     async def _derive(self, tx: Transaction, requests: list[Row]) -> None:

@@ -3,7 +3,7 @@
 from sqlite3 import Row
 
 from gridfleet.common.settings import Duration
-from gridfleet.common.states import TRANSFER, Transfer
+from gridfleet.common.states import Transfer
 from gridfleet.common.store.transaction import Transaction, ids
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
 
@@ -25,8 +25,8 @@ class RetryManager(Daemon[RetryManagerSettings]):
     steps = ("release",)
 
     async def cycle(self) -> int:
-        await self.session.batch("release", TRANSFER, _COOLED_OFF, self._release)
-        return await self.session.next_due(Transfer.RETRY)
+        await self.batch("release", Transfer, _COOLED_OFF, self._release)
+        return await self.next_due(Transfer.RETRY)
 
     async def _release(self, tx: Transaction, cooled_off: list[Row]) -> None:
         await tx.move(Transfer.RETRY, Transfer.NEW, ids(cooled_off), next_attempt=True)

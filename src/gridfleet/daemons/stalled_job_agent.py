@@ -63,23 +63,23 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
             await diracx.judge([line for line in verdicts if line], heard)
         # A stalled job stays due, since its heartbeats can come back at any time.
         due = min(next_look, await self._close_forgotten(), await diracx.next_silence(patience))
-        return max(due, self.session.now + SECOND)
+        return max(due, self.current_time() + SECOND)
 
     async def _find_unreported(self) -> int:
         """A run that DIRAC never saw begin would not be missed if it froze."""
-        session, wait = self.session, self.settings.stalled_after
+        wait = self.settings.stalled_after
         if wait >= NEVER:
             return NEVER
-        running = await session.read(_LONG_RUNNING, wait=wait)
-        ((due,),) = await session.read(_NEXT_LONG_RUNNING, wait=wait, looked=session.now)
+        running = await self.read(_LONG_RUNNING, wait=wait)
+        ((due,),) = await self.read(_NEXT_LONG_RUNNING, wait=wait, looked=self.current_time())
         again = await self.grid.diracx.presume_running(running) if running else NEVER
         return min(again, NEVER if due is None else due)
 
     async def _close_forgotten(self) -> int:
         """End in DIRAC the jobs that ended long ago in CRS, and whose last reports were lost."""
         status = {job["id"]: Report(job["state"]) for job in await self.grid.diracx.open_jobs()}
-        ended = await self.session.read(_ENDED, ids=list(status), wait=self.settings.failed_after)
-        now, lines = self.session.now, []
+        ended = await self.read(_ENDED, ids=list(status), wait=self.settings.failed_after)
+        now, lines = self.current_time(), []
         for job, attempt, _ in (row for row in ended if row["due"] <= now):
             can_fail = Report.FAILED in REPORT.targets(status[job])
             verdict = Report.FAILED if can_fail else Report.KILLED
@@ -91,7 +91,7 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
         return min((row["due"] for row in ended if row["due"] > now), default=NEVER)
 
     def _verdict(self, job: Row, heard: int) -> LogEntry | None:
-        now, settings = self.session.now, self.settings
+        now, settings = self.current_time(), self.settings
         stalled = job["state"] == Report.STALLED
         step, minor, source = job["step"], job["minor"], SOURCE
         if stalled and now - heard < settings.stalled_after:

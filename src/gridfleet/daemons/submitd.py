@@ -90,16 +90,16 @@ class Submitd(Daemon[SubmitdSettings]):
 
     async def cycle(self) -> int:
         await self._reconcile()
-        await staging.follow(self.session, self.grid.hpss, self.settings.max_stage_requests)
+        await self._follow_staging()
         withdrawn = await self._withdraw()
-        await self.session.batch("queue", JOB, _TO_QUEUE, _queue)
+        await self.batch("queue", Job, _TO_QUEUE, _queue)
         await self._hand_over(Job.QUEUED)
-        async with self.session.transaction("admit") as tx:
-            await tx.batch(JOB, await self._admissible(tx), _admit)
+        async with self.transaction("admit") as tx:
+            await tx.batch(JOB, await self._admissible(tx), staging.begin)
             await _remove_finished(tx)
-        await staging.request(self.session, self.grid.hpss)
+        await self._request_staging()
         await self._hand_over(Job.SUBMITTED)
-        return await self.session.next_due(Job.RETRY) if withdrawn else self.session.now + SECOND
+        return await self.next_due(Job.RETRY) if withdrawn else self.current_time() + SECOND
 
     async def _reconcile(self) -> None:
         """End the jobs whose runs Condor has lost, or DIRAC has given up on."""
@@ -111,20 +111,34 @@ class Submitd(Daemon[SubmitdSettings]):
         if fates:
             query = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL ORDER BY id"
             which = [job for job, _ in fates]
-            await self.session.batch("reconcile", JOB, query, partial(_end, fates), ids=which)
+            await self.batch("reconcile", Job, query, partial(_end, fates), ids=which)
             await self.grid.condor.acknowledge_losses(list(map(_run, lost)))
             await self.grid.diracx.acknowledge(silent)
 
+    async def _request_staging(self) -> None:
+        if files := await self.read(jobs.STAGE_REQUESTS):
+            await self.grid.hpss.stage(files)
+            async with self.transaction("requested") as tx:
+                await staging.mark_requested(tx, files)
+
+    async def _follow_staging(self) -> None:
+        again = partial(staging.request_again, self.settings.max_stage_requests)
+        await self.batch("request again", InputFile, staging.LOST, again)
+        if results := await self.grid.hpss.news():
+            record, files = partial(staging.record, results), [each.file for each in results]
+            await self.batch("staged", InputFile, staging.AWAITED, record, ids=files)
+            await self.grid.hpss.acknowledge(results)
+
     async def _withdraw(self) -> bool:
         """End in DIRAC and in Condor the runs that CRS has ended. False if Condor would not."""
-        if withdrawals := await self.session.read(_WITHDRAWALS):
+        if withdrawals := await self.read(_WITHDRAWALS):
             await self.grid.diracx.report([verdict(w) for w in withdrawals if not w["local"]])
             runs = list(map(_run, withdrawals))
             try:
                 await self.grid.condor.remove(runs)
             except CallFailed:
                 return False
-            async with self.session.transaction("withdrawn") as tx:
+            async with self.transaction("withdrawn") as tx:
                 await tx.execute_many("DELETE FROM withdrawal WHERE job = ? AND attempt = ?", runs)
         return True
 
@@ -146,12 +160,12 @@ class Submitd(Daemon[SubmitdSettings]):
             runs.extend((job["id"], job["attempt"]) for job in due)
 
         step = state.label.lower()
-        if not await self.session.batch(f"read {step}", JOB, _DUE.format(state), prepare):
+        if not await self.batch(f"read {step}", Job, _DUE.format(state), prepare):
             return
         await self.grid.diracx.report(lines)
         if submissions:
             await self.grid.condor.submit(submissions)
-        async with self.session.transaction(f"record {step}") as tx:
+        async with self.transaction(f"record {step}") as tx:
             await tx.execute_many(
                 f"""UPDATE job SET due = {NEVER}
                     WHERE id = ? AND attempt = ? AND state = {state} AND error IS NULL""",
@@ -178,10 +192,6 @@ async def _queue(tx: Transaction, due: list[Row]) -> None:
     await tx.move(Job.CREATED, Job.QUEUED, ids(due))
     await tx.move(Job.RETRY, Job.QUEUED, again, next_attempt=True, site=None, exit_code=None)
     await jobs.rewind_files(tx, again)
-
-
-async def _admit(tx: Transaction, admitted: list[Row]) -> None:
-    await staging.begin(tx, ids(admitted))
 
 
 async def _remove_finished(tx: Transaction) -> None:
