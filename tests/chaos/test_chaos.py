@@ -19,7 +19,6 @@ from gridfleet.chaos import trial
 from gridfleet.chaos.cases import Case, RandomCases, ScenarioCases, as_written
 from gridfleet.chaos.crash_points import ALL_POINTS, Point
 from gridfleet.common.units import HOUR
-from gridfleet.core import staging
 from gridfleet.daemons import DAEMONS, asynch_transfer, reporter, retry_manager
 from gridfleet.scenario.loader import load_scenario
 from gridfleet.services.grid import SERVICES
@@ -205,14 +204,13 @@ def test_the_declared_points_are_those_in_the_daemons_source():
     }
     for name, daemon in DAEMONS.items():
         found = set()
-        for module in (inspect.getmodule(daemon), *[staging] * (name == "submitd")):
-            for owner, method, step in calls_in(module):
-                if owner == "session" and method in ("transaction", "batch", "select", "passes"):
-                    found |= {step} if isinstance(step, str) else computed[name]
-                elif owner in services:
-                    for _, verb, call in calls_in(getattr(services[owner], method)):
-                        if verb == "call":
-                            found |= {f"{owner}.{call}", f"{owner}.{call}.reply"}
+        for owner, method, step in calls_in(inspect.getmodule(daemon)):
+            if owner == "self" and method in ("transaction", "batch", "select"):
+                found |= {step} if isinstance(step, str) else computed[name]
+            elif owner in services:
+                for _, verb, call in calls_in(getattr(services[owner], method)):
+                    if verb == "call":
+                        found |= {f"{owner}.{call}", f"{owner}.{call}.reply"}
         assert {*daemon.points(), *daemon.unsafe_steps} == found, name
 
 
