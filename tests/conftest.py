@@ -1,8 +1,15 @@
+import gc
+
 import pytest
 
 from gridfleet.common.logs import Logging
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking every imported module again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 
 import pytest
-from support import HOUR, MINUTE, soak
+from support import HOUR, MINUTE, quick_slice, soak
 
 from gridfleet.analysis.check import check_timers
 from gridfleet.analysis.check.results import WarningCode
@@ -229,6 +229,6 @@ async def hold_every_bound(seed):
             assert set(states) <= {"DONE", "PUBLISHED"}, (entity, effect)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", quick_slice(range(3)))
 async def test_every_bound_holds_under_random_settings(seed):
     await hold_every_bound(seed)

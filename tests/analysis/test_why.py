@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import HOUR, MINUTE, in_memory, soak
+from support import HOUR, MINUTE, in_memory, quick_slice, soak
 from support.commands import ask, init, run
 
 from gridfleet.analysis import history
@@ -255,7 +255,7 @@ def test_an_unknown_entity_or_id_is_refused_with_the_nearest():
 CALLED_OFF = {"KILLED", "CancelRequested", "aborted", "rejected", "force-complete"}
 
 
-@pytest.mark.parametrize("seed", range(1, SEEDS + 1))
+@pytest.mark.parametrize("seed", quick_slice(range(1, SEEDS + 1), 4))
 async def test_what_is_predicted_of_a_drawn_run_comes_true(seed):
     """Each cause is known, nothing impossible succeeds, and nothing moves before its time."""
     loaded = RandomCases().case(seed).load()

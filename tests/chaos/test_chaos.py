@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+from support import quick_slice
 from support.commands import argv, ask, refusal
 
 from gridfleet.chaos import trial
@@ -52,9 +53,10 @@ def test_seeds_draw_every_level_and_kind_of_fault_but_never_all_at_once():
         assert all(fault.end <= 6 * HOUR for fault in passing)
 
 
-def test_the_quick_slice_finds_nothing():
-    found = ask("chaos", "--seeds", 25, db=None)
-    assert (found["seeds"], found["failures"], found["finished"]) == (25, [], True)
+@pytest.mark.parametrize("seeds", quick_slice([3, 25]))
+def test_random_faults_break_no_invariant(seeds):
+    found = ask("chaos", "--seeds", seeds, db=None)
+    assert (found["seeds"], found["failures"], found["finished"]) == (seeds, [], True)
     assert not Path("runs").exists()
 
 

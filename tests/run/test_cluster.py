@@ -96,6 +96,7 @@ def _files_that_go_once_they_are_loaded(monkeypatch):
         monkeypatch.setattr(f"gridfleet.cli.{command}.open_pool", opening)
 
 
+@pytest.mark.campaign
 def test_a_sweep_that_loses_a_worker_gives_the_same_results_as_at_home(cluster):
     address, doomed = cluster
     asked = ("in/s.toml", "--plugin", "in/p.py", "--vary", f"{COOLOFF}=5h,9h", "--seeds", 2)
@@ -105,6 +106,7 @@ def test_a_sweep_that_loses_a_worker_gives_the_same_results_as_at_home(cluster):
     assert len({run["digest"] for run in away["runs"]}) == 4
 
 
+@pytest.mark.campaign
 def test_chaos_gives_the_same_report_as_at_home(cluster):
     asked = ("chaos", "in/s.toml", "--plugin", "in/p.py", "--seeds", 2, "--json")
     home = json.loads(run(*asked, db=None).stdout)

@@ -95,6 +95,7 @@ def test_force_replaces_nothing_but_a_gridfleet_database(make):
 
 
 @pytest.mark.usefixtures("_made")
+@pytest.mark.campaign
 def test_force_keeps_the_old_file_if_the_disk_fills_as_the_new_one_is_closed():
     """The samples reach the file at once, and the transfers only when its journal is emptied."""
     rows = "".join(f"A,B,{n},\n" for n in range(1, 350_000))

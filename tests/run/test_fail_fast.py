@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from support.commands import ask, run, scenario_file
 from support.fleets import Live, live_scenario
 
@@ -36,6 +37,7 @@ def test_fail_fast_changes_nothing_in_a_sound_run():
     assert ask("soak", "s.toml", "--fail-fast") == ask("soak", "s.toml", "--force")
 
 
+@pytest.mark.campaign
 def test_fail_fast_stops_a_live_fleet():
     scenario = live_scenario(SKIPS_COOLOFF, ("asynch_transfer", "fts_monitor", "reporter"))
     with Live("up", scenario, "--fail-fast", "--set", "bus.enabled=false", "--json") as fleet:

@@ -68,6 +68,7 @@ def alike(value, values, grain=0):
     return abs(value - mean(values)) <= T * stdev(values) * math.sqrt(1 + 1 / SEEDS) + grain
 
 
+@pytest.mark.campaign
 async def test_gridfleet_agrees_with_the_peer_within_sampling_error():
     sizes = {"tasks.1.jobs": JOBS, "sites.1.slots": SLOTS, "grid.fts.slots_per_link": LINK_SLOTS}
     ours = (await soak(BENCHMARKS / "crab-task.toml", sizes)).history
@@ -101,6 +102,7 @@ def erlang_c_wait(servers, arrival_rate, service_time):
     return queued / (queued + served) * service_time / (servers - load)
 
 
+@pytest.mark.campaign
 async def test_the_mean_wait_of_an_mmc_pool_is_erlang_c():
     count, batches = 4000, 20
     stream = one_job(

@@ -75,6 +75,7 @@ async def test_the_whole_fleet_starts_together_and_ends_where_a_soak_does():
     assert "\x1b" not in fleet.log
 
 
+@pytest.mark.campaign
 async def test_two_fleets_share_a_mosquitto_and_log_json():
     scenario = live_scenario(STAGE_OUT)
     options = "--json", "--log-format", "json", "--log-level", "info", "--broker"
@@ -104,6 +105,7 @@ async def test_two_fleets_share_a_mosquitto_and_log_json():
     assert second["simulated_seconds"] == value(second["db"], "SELECT max(time) FROM history")
 
 
+@pytest.mark.campaign
 def test_ctrl_c_leaves_a_summary_and_a_run_that_resumes_with_an_outside_daemon():
     scenario = live_scenario(COOLING, ["retry_manager"])
     once = "daemon", "retry_manager", "--db", "a.db"
@@ -136,6 +138,7 @@ def test_ctrl_c_leaves_a_summary_and_a_run_that_resumes_with_an_outside_daemon()
     assert value("a.db", "SELECT time FROM history WHERE actor = 'retry_manager'") >= 2 * HOUR
 
 
+@pytest.mark.campaign
 def test_a_run_ends_when_it_is_stuck_or_at_a_limit_unless_told_to_keep_running():
     scenario = live_scenario(f"speed = 7200\nbus.enabled = false\n{COOLING}", ["retry_manager"])
     nothing = live_scenario("bus.enabled = false", [], "nothing.toml")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import query, soak, value
+from support import query, quick_slice, soak, value
 from support.commands import ask, run, run_in_subprocess
 from support.fleets import ASO, STAGE_OUT, Live, live_scenario, wait_for
 
@@ -43,6 +43,7 @@ def progress(db="a.db"):
     return value(db, "SELECT coalesce(max(id), 0) FROM move")
 
 
+@pytest.mark.campaign
 async def test_sigkill_of_daemons_the_broker_and_the_whole_fleet_loses_nothing():
     expected, draw = await soak(STREAM), random.Random(1)
 
@@ -82,6 +83,7 @@ async def test_sigkill_of_daemons_the_broker_and_the_whole_fleet_loses_nothing()
     assert_same_outcome(summary, expected)
 
 
+@pytest.mark.campaign
 async def test_a_fleet_sits_out_a_locked_database_and_ignores_junk_on_its_topics():
     expected = await soak(STAGE_OUT)
     with Live("up", live_scenario(STAGE_OUT), "--db", "a.db", "--json", "--keep-running") as fleet:
@@ -108,7 +110,7 @@ async def test_a_fleet_sits_out_a_locked_database_and_ignores_junk_on_its_topics
     assert_same_outcome(summary, expected)
 
 
-@pytest.mark.parametrize("mode", ["up", "soak"])
+@pytest.mark.parametrize("mode", quick_slice(["soak", "up"]))
 async def test_a_run_that_is_out_of_space_says_so_and_can_be_resumed(mode):
     text = STREAM.replace("speed = 3600", "speed = 14400")
     expected = await soak(text)

@@ -287,6 +287,7 @@ def test_a_cycle_that_gives_no_time_stops_the_run_and_is_named():
     assert "mine: cycle gave None" in run("soak", "s.toml", "--plugin", file, status=1).stderr
 
 
+@pytest.mark.campaign
 def test_a_live_fleet_runs_a_plugin_and_takes_up_a_setting_that_is_set_by_hand():
     source = """speed = 3600
     bus.enabled = false

@@ -86,6 +86,7 @@ def start_soak(db):
     return process
 
 
+@pytest.mark.campaign
 def test_a_soak_that_is_interrupted_killed_or_renamed_carries_on_to_the_same_digest():
     with start_soak("x.db") as process:
         process.send_signal(signal.SIGKILL)
@@ -117,6 +118,7 @@ async def test_a_database_that_was_deleted_is_not_called_finished():
             await fleet.soak()
 
 
+@pytest.mark.campaign
 def test_a_live_fleet_stops_when_its_database_is_moved():
     Path("s.toml").write_text(f"{STREAM}\nbus.enabled = false")
     launch = argv("up", "s.toml", "--db", "x.db", "--log-level", "info")

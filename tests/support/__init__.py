@@ -6,6 +6,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 import gridfleet
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.store import schema
@@ -69,3 +71,10 @@ def query(db, sql, *parameters):
 def value(db, sql, *parameters):
     rows = query(db, sql, *parameters)
     return rows[0][0] if rows else None
+
+
+def quick_slice(cases, count=1):
+    """Parameters of a test, of which all but the first `count` are left to the campaign."""
+    cases = list(cases)
+    rest = (pytest.param(case, marks=pytest.mark.campaign) for case in cases[count:])
+    return [*cases[:count], *rest]

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import servers
 from support.commands import run, scenario_file
@@ -86,6 +87,7 @@ def test_the_html_report_draws_with_names_as_text_and_loads_nothing_else():
     in_chromium(the_report)
 
 
+@pytest.mark.campaign
 def test_the_served_pages_draw_with_names_as_text_load_nothing_else_and_follow_the_run():
     run("soak", scenario_file(MARKUP), "--until", "1m", status=4)
     copy("t.db", "served.db")

@@ -68,6 +68,7 @@ def test_the_real_client_needs_only_diracx_url(monkeypatch, tmp_path):
             assert counts == {"Killed": 1, "Matched": 2}
 
 
+@pytest.mark.campaign
 def test_a_live_fleet_keeps_its_reports_in_order_through_an_outage():
     remote, port = second_gridfleet(6), closed_port()
     text = f"""

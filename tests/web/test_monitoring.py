@@ -93,6 +93,7 @@ def test_a_broker_that_turns_us_away_or_is_not_trusted_is_explained(guarded, mon
     assert not Path("runs").exists()
 
 
+@pytest.mark.campaign
 def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(guarded, monkeypatch):
     token = "s3cr3t-of-the-web-server"
     Path("token").write_text(token)

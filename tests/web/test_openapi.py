@@ -7,6 +7,7 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
+from support import quick_slice
 from support.commands import init, run
 from support.servers import client, serving
 
@@ -34,13 +35,14 @@ def web():
     run("verify")
 
 
-def test_no_call_that_fits_the_schema_or_breaks_it_is_a_server_error(web):
+@pytest.mark.parametrize("examples", quick_slice([2, EXAMPLES]))
+def test_no_call_that_fits_the_schema_or_breaks_it_is_a_server_error(web, examples):
     schema = schemathesis.openapi.from_dict(web.get("/openapi.json").json())
     outcomes = Counter()
 
     def drive(operation, mode):
         @settings(
-            max_examples=EXAMPLES,
+            max_examples=examples,
             derandomize=True,
             database=None,
             deadline=None,

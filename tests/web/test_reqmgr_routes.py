@@ -88,6 +88,7 @@ def refusal(send, *arguments, **options):
     return reply.headers["X-Error-Detail"]
 
 
+@pytest.mark.campaign
 async def test_wmcores_own_client_creates_a_request_assigns_it_and_watches_it_complete(monkeypatch):
     wmcore = Path(sys.prefix, "wmcore")
     if not (wmcore / "installed").exists():
