@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil
-from pathlib import Path
 from typing import TypeVar
 
-from gridfleet.analysis.check.load import has_work, links
 from gridfleet.common.retry import mentions
 from gridfleet.common.units import NEVER, SECOND, spell_duration
 from gridfleet.daemons.job_wrapper import JobWrapperSettings
 from gridfleet.daemons.post_job import PostJobSettings
 from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.scenario.samples import split_by_coverage
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.job_run import RESCHEDULE_CODES
 from gridfleet.settings.samples import LeftOut, Measured, Sampled, Samples
@@ -21,7 +20,6 @@ S = TypeVar("S")
 
 _REPLAYED = ("duration", "throughput", "failure_rate", "errors")
 """The keys of a link that samples stand in for."""
-_MOST_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Coverage:
 def coverage(scenario: Scenario, files: Iterable[Samples]) -> list[Coverage]:
     found = []
     for samples in files:
-        sampled, unsampled = _divide(scenario, samples)
+        sampled, unsampled = split_by_coverage(scenario, samples)
         counts = Counter(failure for each in samples.places.values() for failure in each.failures)
         found.append(
             Coverage(
@@ -85,53 +83,6 @@ def coverage(scenario: Scenario, files: Iterable[Samples]) -> list[Coverage]:
             )
         )
     return found
-
-
-def notice(scenario: Scenario, samples: Samples) -> str:
-    """What every run says, so that nobody takes a default for a measurement."""
-    sampled, unsampled = _divide(scenario, samples)
-    kind = "link" if samples.service is Sampled.FTS else "site"
-    rows = sum(len(each.durations) for each in sampled.values())
-    failed = sum(len(each.failures) for each in sampled.values())
-    if not rows:
-        says = [
-            f"No row is for a {kind} that the work uses; it has {listed(list(samples.places))}."
-        ]
-    else:
-        replaced = {
-            Sampled.FTS: "grid.fts's duration, throughput and failures",
-            Sampled.CONDOR: "the work's runtime and grid.condor's failures",
-        }
-        in_file = samples.rows + sum(each.rows for each in samples.left_out)
-        places = f"{len(sampled):,} {kind}s" if len(sampled) > 1 else f"1 {kind}"
-        says = [
-            f"{rows:,} of its {in_file:,} rows ({failed / rows:.1%} failures) replace "
-            f"{replaced[samples.service]} on {places}."
-        ]
-    if unsampled:
-        says.append(f"No samples for {listed(unsampled)}.")
-    if samples.left_out:
-        says.append(f"Left out are {'; '.join(map(str, samples.left_out))}.")
-    return " ".join([f"{Path(samples.path).name}:", *says, *samples.assumed])
-
-
-def listed(names: list[str], most: int = _MOST_LISTED) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def _divide(scenario: Scenario, samples: Samples) -> tuple[dict[str, Measured], list[str]]:
-    """The places that the work can use: those with samples, and those without."""
-    if not has_work(scenario):  # it is a preset, or its work is submitted later
-        used = list(samples.places)
-    elif samples.service is Sampled.FTS:
-        used = links(scenario)
-    else:
-        work = (*scenario.requests, *scenario.tasks, *scenario.jobs)
-        lists = {(each.site_whitelist, each.site_blacklist) for each in work}
-        used = [site for each in lists for site in scenario.eligible(*each)]
-    found = {name: samples.at(name) for name in sorted(set(used))}
-    return {n: each for n, each in found.items() if each}, [n for n in found if not found[n]]
 
 
 def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) -> Place:

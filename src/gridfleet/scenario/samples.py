@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
 
-from gridfleet.analysis.sample_coverage import notice
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import counted, listed
 from gridfleet.common.units import SECOND, spell_duration
 from gridfleet.scenario.csv_reader import (
     EMPTY,
@@ -22,10 +22,16 @@ from gridfleet.scenario.csv_reader import (
 )
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table
+from gridfleet.scenario.workload import has_work, usable_links, usable_sites
 from gridfleet.settings.grid import CondorSettings, FtsSettings
 from gridfleet.settings.samples import LeftOut, Measured, Sampled, Samples
 from gridfleet.settings.sites import DISK
 
+_MOST_LISTED = 5
+_REPLACED = {
+    Sampled.FTS: "grid.fts's duration, throughput and failures",
+    Sampled.CONDOR: "the work's runtime and grid.condor's failures",
+}
 _SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "average", "mean"}
 
 
@@ -67,11 +73,47 @@ def load_samples(
                 problem = f"{path} has other rows than it had; to use them, delete this key"
                 raise BadKey(f"grid.{service}.samples_hash", problem)
             found.append(samples)
-            notices.append(notice(scenario, samples))
+            notices.append(_notice(scenario, samples))
         if (path, digest) != (settings.samples, settings.samples_hash):
             updated = {service.value: settings.replace(samples=path, samples_hash=digest)}
             scenario = scenario.replace(grid=scenario.grid.replace(**updated))
     return scenario, tuple(found)
+
+
+def _notice(scenario: Scenario, samples: Samples) -> str:
+    """What every run says, so that nobody takes a default for a measurement."""
+    sampled, unsampled = split_by_coverage(scenario, samples)
+    kind = "link" if samples.service is Sampled.FTS else "site"
+    rows = sum(len(each.durations) for each in sampled.values())
+    failed = sum(len(each.failures) for each in sampled.values())
+    if rows:
+        in_file = samples.rows + sum(each.rows for each in samples.left_out)
+        says = [
+            f"{rows:,} of its {in_file:,} rows ({failed / rows:.1%} failures) replace "
+            f"{_REPLACED[samples.service]} on {counted(len(sampled), kind)}."
+        ]
+    else:
+        found = listed(samples.places, _MOST_LISTED)
+        says = [f"No row is for a {kind} that the work uses; it has {found}."]
+    if unsampled:
+        says.append(f"No samples for {listed(unsampled, _MOST_LISTED)}.")
+    if samples.left_out:
+        says.append(f"Left out are {'; '.join(map(str, samples.left_out))}.")
+    return " ".join([f"{Path(samples.path).name}:", *says, *samples.assumed])
+
+
+def split_by_coverage(
+    scenario: Scenario, samples: Samples
+) -> tuple[dict[str, Measured], list[str]]:
+    """The places that the work can use: those with samples, and those without."""
+    if not has_work(scenario):  # it is a preset, or its work is submitted later
+        used = list(samples.places)
+    elif samples.service is Sampled.FTS:
+        used = usable_links(scenario)
+    else:
+        used = usable_sites(scenario)
+    found = {name: samples.at(name) for name in sorted(used)}
+    return {n: each for n, each in found.items() if each}, [n for n in found if not found[n]]
 
 
 def _absolute(written: str, folder: Path) -> str:

@@ -1,20 +1,31 @@
-"""How much work a scenario declares, worked out without making any of it."""
+"""How much work a scenario declares and where it can go, worked out without making any of it."""
 
 import math
+from collections.abc import Iterator
+from itertools import product
 
 from gridfleet.common.units import parse_rate
 from gridfleet.core.plans import DEFAULT_EVENTS
 from gridfleet.core.splitting import File, count_jobs, generator_shape
 from gridfleet.scenario.schema import Scenario
-from gridfleet.settings.work import AnyWork, JobSpec, TaskSpec, TransferSpec, Work
+from gridfleet.settings.sites import link_name
+from gridfleet.settings.work import (
+    AnyWork,
+    JobSpec,
+    RequestSpec,
+    TaskSpec,
+    TransferSpec,
+    Work,
+)
 
 
 def size_of(scenario: Scenario, entry: AnyWork) -> int:
     """The jobs and files that an entry makes, without retries."""
-    return _arrivals(scenario, entry) * _each(scenario, entry)
+    return count_arrivals(scenario, entry) * _size_of_each(scenario, entry)
 
 
-def _arrivals(scenario: Scenario, entry: Work) -> int:
+def count_arrivals(scenario: Scenario, entry: Work) -> int:
+    """For a stream with random spacing, this is the expected number."""
     if entry.rate is None:
         return 1 if entry.count is None else entry.count
     span = entry.lasts
@@ -24,7 +35,7 @@ def _arrivals(scenario: Scenario, entry: Work) -> int:
     return min(count for count in (entry.count, by_time) if count is not None)
 
 
-def _each(scenario: Scenario, entry: AnyWork) -> int:
+def _size_of_each(scenario: Scenario, entry: AnyWork) -> int:
     match entry:
         case TransferSpec():
             return 1
@@ -52,3 +63,41 @@ def _each(scenario: Scenario, entry: AnyWork) -> int:
         )
         made.append((jobs, each))
     return max(1, sum(jobs for jobs, _ in made), plan.dataset.files if plan.dataset else 0)
+
+
+def has_work(scenario: Scenario) -> bool:
+    return any((scenario.requests, scenario.tasks, scenario.jobs, scenario.transfers))
+
+
+def usable_sites(scenario: Scenario) -> list[str]:
+    """The sites at which the scenario's jobs can run."""
+    work = (*scenario.requests, *scenario.tasks, *scenario.jobs)
+    lists = {(each.site_whitelist, each.site_blacklist) for each in work}
+    return sorted({site for each in lists for site in scenario.eligible(*each)})
+
+
+def usable_links(scenario: Scenario) -> list[str]:
+    """The links that the scenario's transfers can take."""
+    return sorted({link_name(*ends) for _, pairs in transfer_ends(scenario) for ends in pairs})
+
+
+def transfer_ends(
+    scenario: Scenario,
+) -> Iterator[tuple[TransferSpec | TaskSpec | RequestSpec, list[tuple[str, str]]]]:
+    """Each entry that makes transfers, with the sources and destinations that they can have."""
+    for spec in scenario.transfers:
+        yield spec, [(str(spec.source), str(spec.destination))]
+    for task in scenario.tasks:
+        if task.count != 0 and task.jobs and task.outputs_per_job:
+            sites = scenario.eligible(task.site_whitelist, task.site_blacklist)
+            yield task, [(site, str(task.destination)) for site in sites]
+    moved = any({"site_whitelist", "site_blacklist"} & a.edits.keys() for a in scenario.actions)
+    # A Resubmission with no destination has its original's, which is one of these.
+    inherited = sorted({each.destination for each in scenario.requests if each.destination})
+    for request in scenario.requests:
+        if moved or request.resubmits:
+            sites = list(scenario.farm)
+        else:
+            sites = scenario.eligible(request.site_whitelist, request.site_blacklist)
+        destinations = [request.destination] if request.destination else inherited
+        yield request, list(product(sites, destinations))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gridfleet.analysis.check.capacity import overloads
 from gridfleet.analysis.check.cooloffs import MAX_FOLLOWED, Nodes, Publications
-from gridfleet.analysis.check.load import Route, has_work, routes
+from gridfleet.analysis.check.load import Route, routes
 from gridfleet.analysis.check.results import (
     CheckResult,
     CheckWarning,
@@ -20,6 +20,7 @@ from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration, spell_
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.changes import with_setting
 from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.workload import has_work
 from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.samples import Samples
 from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork

@@ -12,11 +12,20 @@ from gridfleet.common.distributions import Distribution
 from gridfleet.common.states import JOB, NODE, TRANSFER, Job, Node, Request, Transfer
 from gridfleet.common.units import HORIZON, NEVER, SECOND, next_multiple, parse_rate
 from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.workload import count_arrivals, has_work, transfer_ends
 from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.grid import FtsSettings, GridSettings
 from gridfleet.settings.samples import Measured, Sampled, Samples
 from gridfleet.settings.sites import link_name
-from gridfleet.settings.work import Input, JobWork, RequestSpec, StorageType, TaskSpec, Work
+from gridfleet.settings.work import (
+    Input,
+    JobWork,
+    RequestSpec,
+    StorageType,
+    TaskSpec,
+    TransferSpec,
+    Work,
+)
 
 _SHARES = [(n + 0.5) / 200 for n in range(200)]
 """The quantiles that stand for a distribution."""
@@ -197,15 +206,12 @@ class Load:
                     yield jobs, Flow(start, end, count * files, jobs.output_size, awaited=True)
 
     def _arrivals(self, work: Work, each: float, size: float) -> Flow:
+        count = count_arrivals(self._scenario, work)
         if work.rate is None:
-            return Flow(work.at, work.at, each * (1 if work.count is None else work.count), size)
-        rate, lasts = parse_rate(work.rate), work.lasts
-        if lasts is None:
-            open_ended = work.count is None and self._scenario.until
-            lasts = max(0, (open_ended or HORIZON) - work.at)
-        count = math.ceil(lasts * rate)
-        if work.count is not None:
-            count = min(count, work.count)
+            return Flow(work.at, work.at, each * count, size)
+        rate = parse_rate(work.rate)
+        if work.lasts is None and work.count is not None:  # it ends with the run, at the latest
+            count = min(count, math.ceil(max(0, HORIZON - work.at) * rate))
         return Flow(work.at, work.at + float(count / rate), each * count, size)
 
     def _sites(self, work: JobWork) -> list[str]:
@@ -290,20 +296,11 @@ class _Traffic(NamedTuple):
     """The largest file, and the most files. NEVER if not known."""
 
 
-def has_work(scenario: Scenario) -> bool:
-    return any((scenario.requests, scenario.tasks, scenario.jobs, scenario.transfers))
-
-
-def links(scenario: Scenario) -> list[str]:
-    """Those that its work can take."""
-    return sorted({link_name(*flow.ends) for flow in _flows(scenario)})
-
-
 def routes(scenario: Scenario, samples: Iterable[Samples]) -> list[Route]:
     measured = next((each for each in samples if each.service is Sampled.FTS), None)
     sizes: dict[tuple[tuple[str, str], bool], int] = {}
     files: Counter[tuple[str, str]] = Counter()
-    for flow in _flows(scenario) if has_work(scenario) else _likely_flows(scenario, measured):
+    for flow in _traffic(scenario) if has_work(scenario) else _likely_traffic(scenario, measured):
         key = flow.ends, flow.of_jobs
         sizes[key] = max(flow.size, sizes.get(key, 0))
         files[flow.ends] += flow.files
@@ -348,33 +345,26 @@ def _longest(duration: Distribution | Measured) -> tuple[int, bool]:
     return min(next_multiple(int(longest) + 1, SECOND), HORIZON), False
 
 
-def _flows(scenario: Scenario) -> Iterator[_Traffic]:
-    for spec in scenario.transfers:
-        yield _Traffic((str(spec.source), str(spec.destination)), False, spec.size, _arrivals(spec))
-    for task in scenario.tasks:
-        if files := _arrivals(task) * task.jobs * task.outputs_per_job:
-            for site in scenario.eligible(task.site_whitelist, task.site_blacklist):
-                yield _Traffic((site, str(task.destination)), True, task.output_size, files)
-    moved = any({"site_whitelist", "site_blacklist"} & a.edits.keys() for a in scenario.actions)
-    inherited = {each.destination for each in scenario.requests if each.destination}
-    for request in scenario.requests:
-        size = _largest_output(scenario, request)
-        lists = request.site_whitelist, request.site_blacklist
-        for site in scenario.farm if moved or request.resubmits else scenario.eligible(*lists):
-            for destination in [request.destination] if request.destination else sorted(inherited):
-                yield _Traffic((site, destination), True, size, NEVER)
+def _traffic(scenario: Scenario) -> Iterator[_Traffic]:
+    for entry, pairs in transfer_ends(scenario):
+        arrivals = entry.count if entry.count is not None else NEVER if entry.rate else 1
+        match entry:
+            case TransferSpec():
+                size, files = entry.size, arrivals
+            case TaskSpec():
+                size, files = entry.output_size, arrivals * entry.jobs * entry.outputs_per_job
+            case RequestSpec():
+                size, files = _largest_output(scenario, entry), NEVER
+        for ends in pairs:
+            yield _Traffic(ends, not isinstance(entry, TransferSpec), size, files)
 
 
-def _likely_flows(scenario: Scenario, measured: Samples | None) -> Iterator[_Traffic]:
+def _likely_traffic(scenario: Scenario, measured: Samples | None) -> Iterator[_Traffic]:
     """A scenario with no work, such as a preset, is checked for a task that would extend it."""
     named = (link_name(link.source, link.destination) for link in scenario.links)
     for link in ("*->*", *named, *(measured.places if measured else ())):
         source, _, destination = link.partition("->")
         yield _Traffic((source, destination), True, TaskSpec().output_size, NEVER)
-
-
-def _arrivals(work: Work) -> int:
-    return work.count if work.count is not None else NEVER if work.rate else 1
 
 
 def _largest_output(scenario: Scenario, request: RequestSpec) -> int:
