@@ -161,8 +161,12 @@ class RetryPolicy(Settings):
         else:
             wait = policy.nominal_wait(rng.attempt)
         if policy.jitter:
-            wait += round(wait * policy.jitter * rng.uniform("jitter"))
+            return policy.jittered(wait, rng.uniform("jitter"))
         return min(wait, policy.cap)
+
+    def jittered(self, wait: int, draw: float) -> int:
+        """A wait with its jitter, for a draw from 0 to 1."""
+        return min(wait + round(wait * self.jitter * draw), self.cap)
 
 
 def mentions(reason: str, phrases: Iterable[str]) -> bool:

@@ -135,7 +135,7 @@ class Curves:
 def _curve(policy: RetryPolicy) -> Curve:
     failures = range(1, min(policy.max_attempts, MAX_FOLLOWED))
     shortest = tuple(map(policy.nominal_wait, failures))
-    longest = tuple(min(wait + round(wait * policy.jitter), policy.cap) for wait in shortest)
+    longest = tuple(policy.jittered(wait, 1) for wait in shortest)
     return Curve(policy.max_attempts, shortest, longest)
 
 
