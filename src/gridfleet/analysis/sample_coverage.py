@@ -93,7 +93,7 @@ def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) 
         overridden = [] if next(rates, None) is None else ["failure_rate"]
     times = sorted(measured.durations)
     p50, p95 = (times[ceil(len(times) * percent / 100) - 1] / SECOND for percent in (50, 95))
-    return Place(name, len(times), len(measured.failures) / len(times), p50, p95, overridden)
+    return Place(name, len(times), measured.failure_share, p50, p95, overridden)
 
 
 def _classify(scenario: Scenario, error: str | int, rows: int) -> Classified:

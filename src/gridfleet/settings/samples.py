@@ -44,6 +44,10 @@ class Measured:
     def successes(self) -> int:
         return len(self.durations) - len(self.failures)
 
+    @property
+    def failure_share(self) -> float:
+        return len(self.failures) / len(self.durations)
+
 
 @dataclass(frozen=True)
 class LeftOut:

@@ -231,7 +231,7 @@ class Load:
             if rate is not None:
                 return rate
         if measured := self._measured.get(site):
-            return len(measured.failures) / len(measured.durations)
+            return measured.failure_share
         return self._scenario.grid.condor.failure_rate
 
 
@@ -320,7 +320,7 @@ def replayed(
         return link, link.duration
     measured = {
         "throughput": NEVER,
-        "failure_rate": len(samples.failures) / len(samples.durations),
+        "failure_rate": samples.failure_share,
         "errors": Counter(samples.failures) or link.errors,
     }
     return link.replace(**measured | own), own.get("duration", samples)
