@@ -1,9 +1,13 @@
-"""What a scenario's timers imply, worked out without running it."""
+"""`gridfleet check`: what a scenario's timers and capacities imply, without running it.
+
+polls.py has the delay that polling adds, and cooloffs.py the waits of a retry policy. transfers.py
+combines them into bounds. load.py and capacity.py estimate queues. This module makes the report.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from gridfleet.analysis.check.capacity import overloads
-from gridfleet.analysis.check.cooloffs import MAX_FOLLOWED, Nodes, Publications
+from gridfleet.analysis.check.cooloffs import MAX_FOLLOWED, NodeTimers, PublicationTimers
 from gridfleet.analysis.check.load import Route, routes
 from gridfleet.analysis.check.results import (
     CheckResult,
@@ -14,34 +18,35 @@ from gridfleet.analysis.check.results import (
     WarningCode,
     seconds,
 )
-from gridfleet.analysis.check.transfers import Transfers, daemons
+from gridfleet.analysis.check.transfers import TransferTimers, transfer_daemons
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration, spell_duration
 from gridfleet.daemons import DAEMONS
+from gridfleet.daemons.post_job import PostJob
 from gridfleet.scenario.changes import with_setting
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import has_work
 from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.samples import Samples
-from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork
+from gridfleet.settings.work import TaskSpec, TransferSpec
 
 MAX_PERIODS = 20
 
 
-OUTAGES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
+_OUTAGES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
 
 
 def check_timers(scenario: Scenario, samples: Sequence[Samples] = ()) -> CheckResult:
-    links, in_force = routes(scenario, samples), list(_in_force(scenario).items())
-    periods = [_Period(start, settings, links) for start, settings in in_force[:MAX_PERIODS]]
+    links, in_force = routes(scenario, samples), list(_settings_over_time(scenario).items())
+    periods = [_PeriodCheck(start, settings, links) for start, settings in in_force[:MAX_PERIODS]]
     first = periods[0]
     steady = {
         entity
         for entity, daemons in first.daemons.items()
-        if all(_alike(scenario, later, entity, daemons) for _, later in in_force)
+        if all(_same_timers(scenario, later, entity, daemons) for _, later in in_force)
     }
     verdicts = [each for each in first.outages() if each.entity in steady]
-    lost = [not_survived(each) for each in verdicts if not each.within_bound]
+    lost = [_not_survived(each) for each in verdicts if not each.within_bound]
     notes = [note for period in periods for note in period.notes]
     if changing := [entity for entity in first.daemons if entity not in steady]:
         notes.append(
@@ -60,22 +65,24 @@ def check_timers(scenario: Scenario, samples: Sequence[Samples] = ()) -> CheckRe
     )
 
 
-class _Period:
-    """The work of a scenario under the settings that are in force from `start`."""
+class _PeriodCheck:
+    """The bounds and warnings under the settings that are in force from `start`."""
 
     def __init__(self, start: int, scenario: Scenario, links: Sequence[Route]) -> None:
         self.start = start
         self._scenario = scenario
         self._links = links
         self.daemons = _daemons(scenario, links)
-        unknown = {e: why for e, ds in self.daemons.items() if (why := _unknown(scenario, e, ds))}
+        unknown = {
+            e: why for e, ds in self.daemons.items() if (why := _why_unbounded(scenario, e, ds))
+        }
         known = self.daemons.keys() - unknown
-        self._transfer = Transfers(scenario, links) if "transfer" in known else None
-        self._node = Nodes(scenario) if "node" in known else None
-        self._publication = Publications(scenario) if "publication" in known else None
+        self._transfer = TransferTimers(scenario, links) if "transfer" in known else None
+        self._node = NodeTimers(scenario) if "node" in known else None
+        self._publication = PublicationTimers(scenario) if "publication" in known else None
         self._parts = [part for part in (self._transfer, self._node, self._publication) if part]
         self.notes = [f"A {e}'s timers are not checked: {why}." for e, why in unknown.items()]
-        self.notes += self._loose()
+        self.notes += self._loose_bounds()
         if self._node and (keys := _other_limits(scenario)):
             self.notes.append(
                 "A node's attempts are shown for retry.node. Some nodes get another number, by "
@@ -92,20 +99,20 @@ class _Period:
 
     def outages(self) -> Iterator[OutageVerdict]:
         if self._transfer:
-            yield from on_transfers(self._scenario, self._transfer, self._links)
+            yield from _transfer_outages(self._scenario, self._transfer, self._links)
         if self._publication:
-            yield from on_publications(self._scenario, self._publication)
+            yield from _publication_outages(self._scenario, self._publication)
 
     def warnings(self) -> Iterator[CheckWarning]:
         until = self._scenario.until
         why = "a run ends after 10 years" if until is None else f"until is {show_duration(until)}"
         for part in self._parts:
-            yield from part.warnings() if isinstance(part, Transfers) else part.curves.flaws()
-            if part.curves.worst.attempts < NEVER and not head_starts(self._scenario):
+            yield from part.warnings() if isinstance(part, TransferTimers) else part.curves.flaws()
+            if part.curves.worst.attempts < NEVER and not _started_part_way(self._scenario):
                 end = HORIZON if until is None else until
                 yield from part.curves.unreachable(part.starts, end + 1, why)
 
-    def _loose(self) -> Iterator[str]:
+    def _loose_bounds(self) -> Iterator[str]:
         for part in self._parts:
             safe = "so its bounds are safe but not tight."
             if not part.polls.line_up:
@@ -116,16 +123,16 @@ class _Period:
 
 def _other_limits(scenario: Scenario) -> list[str]:
     """PostJob's own limits on a node's attempts, where they are on."""
-    post_job = dict(scenario.settings_of("post_job"))
-    off: dict[str, object] = {
-        "max_fail_time": NEVER,
-        "wall_time_budget": None,
-        "max_attempts_by_type": {},
+    post_job = scenario.table_of(PostJob)
+    limits = {
+        "max_fail_time": post_job.max_fail_time < NEVER,
+        "wall_time_budget": post_job.wall_time_budget is not None,
+        "max_attempts_by_type": bool(post_job.max_attempts_by_type),
     }
-    return [key for key, value in off.items() if post_job[key] != value]
+    return [key for key, on in limits.items() if on]
 
 
-def _in_force(scenario: Scenario) -> dict[int, Scenario]:
+def _settings_over_time(scenario: Scenario) -> dict[int, Scenario]:
     """The settings at the start, and after each time at which actions change some."""
     result = {0: scenario}
     for action in sorted(scenario.actions, key=lambda action: action.at):
@@ -136,24 +143,20 @@ def _in_force(scenario: Scenario) -> dict[int, Scenario]:
 
 def _daemons(scenario: Scenario, links: Sequence[Route]) -> dict[str, Sequence[str]]:
     """Each entity that the scenario retries, and the daemons whose rules its bounds rest on."""
-    blank = not has_work(scenario)
-    delivering: tuple[TransferWork, ...] = (
-        *scenario.requests,
-        *scenario.tasks,
-        *scenario.transfers,
-    )
+    blank = not has_work(scenario)  # a preset is checked for all the work that may extend it
+    delivering = (*scenario.requests, *scenario.tasks, *scenario.transfers)
     result: dict[str, Sequence[str]] = {}
     if links:
         awaited = any(route.of_jobs for route in links)
-        result["transfer"] = (*daemons(scenario), *["post_job"] * awaited)
+        result["transfer"] = [*transfer_daemons(scenario), *([PostJob.name] if awaited else [])]
     if blank or scenario.requests or scenario.tasks:
-        result["node"] = Nodes.daemons
+        result["node"] = NodeTimers.daemons
     if links and (blank or any(work.publish for work in delivering)):
-        result["publication"] = Publications.daemons
+        result["publication"] = PublicationTimers.daemons
     return result
 
 
-def _unknown(scenario: Scenario, entity: str, daemons: Sequence[str]) -> str | None:
+def _why_unbounded(scenario: Scenario, entity: str, daemons: Sequence[str]) -> str | None:
     """Why an entity's timers cannot be worked out, if so."""
     added = (name for name in scenario.daemon_names if name not in DAEMONS)
     for name in (*daemons, *(name for name in added if scenario.settings_of(name).enabled)):
@@ -168,42 +171,42 @@ def _unknown(scenario: Scenario, entity: str, daemons: Sequence[str]) -> str | N
     return None
 
 
-def _alike(a: Scenario, b: Scenario, entity: str, daemons: Sequence[str]) -> bool:
+def _same_timers(a: Scenario, b: Scenario, entity: str, daemons: Sequence[str]) -> bool:
     same_policy = getattr(a.retry, entity) == getattr(b.retry, entity)
     return same_policy and all(a.settings_of(name) == b.settings_of(name) for name in daemons)
 
 
-def _warnings(periods: Sequence[_Period]) -> Iterator[CheckWarning]:
-    """Each once. One that does not hold throughout says from when it does."""
+def _warnings(periods: Sequence[_PeriodCheck]) -> Iterator[CheckWarning]:
+    """Each warning once. One that holds only in some periods says when it begins."""
     found = [list(period.warnings()) for period in periods]
-    for number, (period, findings) in enumerate(zip(periods, found, strict=True)):
-        for finding in findings:
-            if number and finding in found[number - 1]:
+    for number, (period, warnings) in enumerate(zip(periods, found, strict=True)):
+        for warning in warnings:
+            if number and warning in found[number - 1]:
                 continue
-            if all(finding in each for each in found):
-                yield finding
+            if all(warning in each for each in found):
+                yield warning
             else:
                 when = f"With the settings at {show_duration(period.start)}"
-                yield CheckWarning(finding.code, f"{when}: {finding.message}")
+                yield CheckWarning(warning.code, f"{when}: {warning.message}")
 
 
 def _left_out(scenario: Scenario, verdicts: Sequence[OutageVerdict]) -> Iterator[str]:
     judged = {verdict.fault for verdict in verdicts}
-    if names := [f.name for f in scenario.faults_of(*OUTAGES) if f.name not in judged]:
+    if names := [f.name for f in scenario.faults_of(*_OUTAGES) if f.name not in judged]:
         yield f"Outages that meet no work with a bound are not judged: {', '.join(names)}."
-    if faults := [f"{fault.name} ({fault.kind})" for fault in uncounted(scenario)]:
+    if faults := [f"{fault.name} ({fault.kind})" for fault in _other_faults(scenario)]:
         yield f"The bounds do not hold for work that these faults strike: {', '.join(faults)}."
-    if work := head_starts(scenario):
+    if work := _started_part_way(scenario):
         yield f"The bounds do not hold for work that starts part-way: {', '.join(work)}."
 
 
-def uncounted(scenario: Scenario) -> list[Fault]:
-    """The faults that can upset the arithmetic. A lost file only keeps work from starting."""
-    return [f for f in scenario.faults if f.kind not in (*OUTAGES, FaultKind.LOST_FILE)]
+def _other_faults(scenario: Scenario) -> list[Fault]:
+    """The faults that the bounds do not allow for. A lost file only keeps work from starting."""
+    return [f for f in scenario.faults if f.kind not in (*_OUTAGES, FaultKind.LOST_FILE)]
 
 
-def head_starts(scenario: Scenario) -> list[str]:
-    """The work that does not start at the beginning."""
+def _started_part_way(scenario: Scenario) -> list[str]:
+    """The entries that start in a later state or attempt, or with an age."""
     entries: list[TaskSpec | TransferSpec] = [*scenario.tasks, *scenario.transfers]
     return [
         entry.name
@@ -212,10 +215,10 @@ def head_starts(scenario: Scenario) -> list[str]:
     ]
 
 
-def on_transfers(
-    scenario: Scenario, transfers: Transfers, routes: Sequence[Route]
+def _transfer_outages(
+    scenario: Scenario, transfers: TransferTimers, routes: Sequence[Route]
 ) -> Iterator[OutageVerdict]:
-    met = [(f, {r for r in routes if r.meets(f)}) for f in scenario.faults_of(*OUTAGES)]
+    met = [(f, {r for r in routes if r.meets(f)}) for f in scenario.faults_of(*_OUTAGES)]
     for outage, hit in met:
         if hit:
             risks = {
@@ -228,7 +231,9 @@ def on_transfers(
             yield _verdict(scenario, outage, transfers.entity, bound, risks)
 
 
-def on_publications(scenario: Scenario, publications: Publications) -> Iterator[OutageVerdict]:
+def _publication_outages(
+    scenario: Scenario, publications: PublicationTimers
+) -> Iterator[OutageVerdict]:
     outages = [f for f in scenario.faults_of(FaultKind.OUTAGE) if f.target == "dbs"]
     risks = {
         Risk.FAILURES: scenario.grid.dbs.failure_rate > 0,
@@ -238,7 +243,7 @@ def on_publications(scenario: Scenario, publications: Publications) -> Iterator[
         yield _verdict(scenario, outage, publications.entity, publications.survives(outage), risks)
 
 
-def not_survived(outage: OutageVerdict) -> CheckWarning:
+def _not_survived(outage: OutageVerdict) -> CheckWarning:
     if outage.duration is None:
         why = "it never ends"
     elif not outage.longest_survived:
@@ -256,8 +261,8 @@ def _verdict(
     scenario: Scenario, outage: Fault, entity: str, bound: int, own: dict[Risk, bool]
 ) -> OutageVerdict:
     risks = own | {
-        Risk.OTHER_FAULTS: own[Risk.OTHER_FAULTS] or bool(uncounted(scenario)),
-        Risk.HEAD_START: bool(head_starts(scenario)),
+        Risk.OTHER_FAULTS: own[Risk.OTHER_FAULTS] or bool(_other_faults(scenario)),
+        Risk.HEAD_START: bool(_started_part_way(scenario)),
     }
     return OutageVerdict(
         fault=outage.name,

@@ -1,15 +1,14 @@
-"""Load weighed against capacity. These are estimates from mean rates, and not bounds."""
+"""Load compared with capacity. These are estimates from mean rates, and not bounds."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import cast
 
-from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, quantiles, replayed
+from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, link_with_samples, quantiles
 from gridfleet.analysis.check.results import CheckWarning, WarningCode
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
-from gridfleet.daemons.fts_monitor import FtsMonitorSettings
-from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.daemons.fts_monitor import FtsMonitor
+from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.samples import Measured, Sampled, Samples
 
@@ -31,12 +30,12 @@ def overloads(
         own = (link.slots_per_link for link in scenario.links if link.slots_per_link)
         fewest_slots = min([scenario.grid.fts.slots_per_link, *own])
         links = (
-            _Link(in_force, name, files, fts.at(name) if fts else None)
+            _LinkQueue(in_force, name, files, fts.at(name) if fts else None)
             for name, files in sorted(load.files().items())
             if sum(flow.items for flow in files) > fewest_slots
         )
         longest_first = sorted(links, key=lambda link: -link.backlog)
-        found = [finding for link in longest_first if (finding := link.overload())]
+        found = [warning for link in longest_first if (warning := link.overload())]
         yield from found[:_LINKS_NAMED]
         if rest := found[_LINKS_NAMED:]:
             yield CheckWarning(
@@ -44,21 +43,21 @@ def overloads(
             )
     yield from _on_job_slots(scenario, list(load.jobs()))
     recalls, drives = list(load.streams_of_recalls()), scenario.grid.hpss.drives
-    if finding := _falls_behind(scenario, recalls, drives, "Recalls", "tape drives"):
-        yield finding
+    if warning := _falls_behind(scenario, recalls, drives, "Recalls", "tape drives"):
+        yield warning
 
 
 def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[CheckWarning]:
-    """Each set of sites is weighed against the jobs that can run nowhere else."""
+    """Each set of sites is compared with the jobs that can run nowhere else."""
     timeout = scenario.grid.condor.idle_timeout
-    for pool in dict.fromkeys(each.sites for each in demands):
-        confined = [each for each in demands if each.sites <= pool]
-        slots, (first, *others) = sum(scenario.farm[site] for site in pool), sorted(pool)
+    for sites in dict.fromkeys(each.sites for each in demands):
+        confined = [each for each in demands if each.sites <= sites]
+        slots, (first, *others) = sum(scenario.farm[site] for site in sites), sorted(sites)
         where = f"slots at {first} and {len(others):,} more" if others else f"slots at {first}"
         streams = [each.flow for each in confined if each.flow.start < each.flow.end]
-        if finding := _falls_behind(scenario, streams, slots, "Jobs", where):
-            yield finding
-        # For `hold` after it arrives, a job is a whole timeout away from giving up its slot.
+        if warning := _falls_behind(scenario, streams, slots, "Jobs", where):
+            yield warning
+        # For `hold` after it arrives, a job will keep its slot for more than the timeout.
         holds = [(each.flow, hold) for each in confined if (hold := each.quickest - timeout) > 0]
         times = (min(flow.start + hold, flow.end) for flow, hold in holds)
         if any(sum(f.arrived(t - hold, t) for f, hold in holds) > slots for t in times):
@@ -89,7 +88,7 @@ def _falls_behind(
     )
 
 
-class _Link:
+class _LinkQueue:
     """The queue of one link, at its longest."""
 
     def __init__(
@@ -102,7 +101,7 @@ class _Link:
         self._in_force = in_force
         self._scenario = scenario = in_force[0]
         self._name = name
-        link, duration = replayed(scenario, name.split("->"), samples)
+        link, duration = link_with_samples(scenario, name.split("->"), samples)
         durations, throughput = quantiles(duration), link.throughput
         self._slots, self._queue_timeout = link.slots_per_link, link.queue_timeout
         size = round(fmean([flow.size for flow in files], [flow.items for flow in files]))
@@ -136,7 +135,7 @@ class _Link:
     ) -> list[Flow]:
         """A failed attempt has queued and held its slot, and comes back after a cooloff."""
         policy = self._scenario.retry.transfer
-        reporter = cast(ReporterSettings, self._scenario.settings_of("reporter"))
+        reporter = self._scenario.table_of(Reporter)
         attempts = {e: policy.for_error(e).max_attempts for e in errors if reporter.recoverable(e)}
         flows, latest = list(firsts), firsts
         for attempt in range(1, _RETRIES_FOLLOWED + 1):
@@ -156,9 +155,9 @@ class _Link:
         return flows
 
     def _timeouts(self) -> Iterator[tuple[float, str, int]]:
-        """Each, after the number of files in the queue that it would strike."""
+        """For each timeout: the number of queued files that it would fail, its key and value."""
         yield self._late(self._queue_timeout - 1, [0]), "queue_timeout", self._queue_timeout
-        monitor = cast(FtsMonitorSettings, self._scenario.settings_of("fts_monitor"))
+        monitor = self._scenario.table_of(FtsMonitor)
         # Each key, and whether a file must also have been copied by then, and not only started.
         timers = [("fts_monitor", "timeout", not monitor.timeout_restarts)]
         timers.append(("fts_monitor", "job_timeout", False))
@@ -181,7 +180,7 @@ class _Link:
         return self._slots / mean * fmean(max(0, wait + copy - timeout) for copy in copies)
 
     def _timeout_of(self, daemon: str, key: str) -> int:
-        """That which strikes first, of those in force while the queue lasts."""
+        """The value that expires first, of those in force while the queue lasts."""
         starts = list(self._in_force)
         for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
             timeout = dict(self._in_force[start].settings_of(daemon))[key]

@@ -1,10 +1,9 @@
-"""A retry policy as ranges of waits, and what is wrong with it before any daemon is considered."""
+"""A retry policy as ranges of waits, its flaws, and the bounds of nodes and publications."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import cast
 
 from gridfleet.analysis.check.polls import Polls, Span
 from gridfleet.analysis.check.results import (
@@ -19,11 +18,12 @@ from gridfleet.analysis.check.results import (
 from gridfleet.common.formatting import long_duration
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.units import DAY, NEVER
-from gridfleet.daemons.post_job import PostJobSettings
+from gridfleet.daemons.post_job import PostJob
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import Effect, Fault
 
 MAX_FOLLOWED = 1000
+"""Later attempts are not worked out."""
 ATTEMPTS_LISTED = 10
 ABSURD_WAIT = 7 * DAY
 
@@ -33,10 +33,12 @@ Starts = Callable[["Curve", int], Span]
 
 @dataclass(frozen=True, eq=False)
 class Curve:
+    """The waits of one policy, without and with the most jitter."""
+
     attempts: int
     shortest: tuple[int, ...] = ()
     longest: tuple[int, ...] = ()
-    """The waits after the first attempt, the second, ..., as far as they are followed."""
+    """The waits after the first attempt, the second, ..., up to MAX_FOLLOWED attempts."""
 
     @property
     def followed(self) -> int:
@@ -61,8 +63,10 @@ class Branch:
 
 
 class Curves:
+    """The curves of an entity's policy and of its overrides."""
+
     def __init__(self, entity: str, policy: RetryPolicy, retried: Callable[[str], bool]) -> None:
-        """`retried` says whether the entity's daemon holds an error to be recoverable."""
+        """`retried` says whether the entity's daemon takes an error as recoverable."""
         self._policy = policy
         self._retried = retried
         self.key = f"retry.{entity}"
@@ -76,7 +80,7 @@ class Curves:
 
     @cached_property
     def branches(self) -> list[Branch]:
-        """Those that can apply."""
+        """The policy, and each override that no earlier one hides."""
         branches = [Branch(self.key, None, self._policy, _curve(self._policy))]
         for key, error, earlier in self._overrides():
             if earlier is None:
@@ -87,7 +91,7 @@ class Curves:
 
     @cached_property
     def worst(self) -> Curve:
-        """Any mix of errors. Attempts count across them, so each wait can be any branch's."""
+        """The curve for any mix of errors: attempts count across them, so any wait can occur."""
         curves = [branch.curve for branch in self.branches]
         waits = range(max(curve.followed for curve in curves) - 1)
         return Curve(
@@ -117,7 +121,7 @@ class Curves:
             if first > curve.followed:
                 continue
             which = f"attempts from {first} on" if first < curve.attempts else f"attempt {first}"
-            unless = ", unless other errors come in between" * (len(self.branches) > 1)
+            unless = ", unless other errors come in between" if len(self.branches) > 1 else ""
             yield CheckWarning(
                 WarningCode.UNREACHABLE,
                 f"{branch.key}: {which} can never happen{unless}. Attempt {first} starts after "
@@ -125,7 +129,7 @@ class Curves:
             )
 
     def _overrides(self) -> Iterator[tuple[str, str, str | None]]:
-        """The key and text of each, and the text of an earlier one that hides it."""
+        """Each override's key and error, and the error of an earlier one that hides it."""
         overrides = self._policy.overrides
         for place, override in enumerate(overrides):
             earlier = (each.error for each in overrides[:place] if each.matches(override.error))
@@ -194,8 +198,13 @@ def _unused(message: str) -> CheckWarning:
 
 
 class _Cooloffs:
+    """For nodes and publications, cooloffs give only the earliest time of an attempt.
+
+    There is no latest: a job can queue for a slot, and a file can wait for its block to fill.
+    """
+
     daemons: tuple[str, str]
-    """The one that begins a cooloff, and the one that ends it."""
+    """The daemon that begins a cooloff, and the daemon that ends it."""
 
     def __init__(self, scenario: Scenario) -> None:
         self.polls = Polls(scenario, self.daemons)
@@ -217,13 +226,13 @@ class _Cooloffs:
         ).least
 
 
-class Nodes(_Cooloffs):
+class NodeTimers(_Cooloffs):
     entity = "node"
     daemons = ("post_job", "dagman")
 
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario)
-        post_job = cast(PostJobSettings, scenario.settings_of("post_job"))
+        post_job = scenario.table_of(PostJob)
         self.curves = Curves(
             self.entity,
             scenario.retry.node,
@@ -234,7 +243,7 @@ class Nodes(_Cooloffs):
         return NodeBounds(self.curves.timelines(self.starts))
 
 
-class Publications(_Cooloffs):
+class PublicationTimers(_Cooloffs):
     entity = "publication"
     daemons = ("dbs_publisher", "dbs_publisher")
 

@@ -1,4 +1,4 @@
-"""The load that a scenario's work puts on slots, tape drives and links, as steady flows."""
+"""What a scenario's work asks of links, slots and tape drives: its routes and mean flows."""
 
 import math
 from bisect import bisect_right
@@ -28,11 +28,11 @@ from gridfleet.settings.work import (
 )
 
 _SHARES = [(n + 0.5) / 200 for n in range(200)]
-"""The quantiles that stand for a distribution."""
+"""The quantiles by which a distribution is approximated."""
 
 
 QUANTILE = 0.999
-"""Stands in for the longest draw of a distribution that has none."""
+"""Used as the longest draw of a distribution that has no upper limit."""
 
 
 class Flow(NamedTuple):
@@ -59,7 +59,7 @@ class Demand(NamedTuple):
     flow: Flow
     sites: frozenset[str]
     quickest: float
-    """The time in a slot that all but a twentieth of them exceed."""
+    """The 5th percentile of their time in a slot."""
 
 
 class SlotTimes(NamedTuple):
@@ -82,8 +82,8 @@ class SlotTimes(NamedTuple):
         return cls(fmean(times), times[count // 20], spread, bisect_right(runtimes, limit) / count)
 
 
-class Jobs(NamedTuple):
-    """What each arrival of one entry of the scenario runs."""
+class _JobBatch(NamedTuple):
+    """The jobs that each arrival of one entry of the scenario runs."""
 
     work: JobWork
     each: int
@@ -173,7 +173,7 @@ class Load:
                 found[link_name(site, jobs.destination)].append(outputs)
         return found
 
-    def _stage_out(self, site: str) -> Iterator[tuple[Jobs, Flow]]:
+    def _stage_out(self, site: str) -> Iterator[tuple[_JobBatch, Flow]]:
         """The files that a site's jobs make, if it runs them in order of arrival."""
         slots, here = self._scenario.farm[site], []
         for jobs, sites in self._jobs:
@@ -223,7 +223,7 @@ class Load:
         total = sum(slots.values())
         return {site: count / total for site, count in slots.items()}
 
-    def _times(self, jobs: Jobs, site: str) -> SlotTimes:
+    def _times(self, jobs: _JobBatch, site: str) -> SlotTimes:
         return self._measured_times.get(site, jobs.times)
 
     def _failure_rate(self, work: JobWork, site: str) -> float:
@@ -239,43 +239,48 @@ def _has_run(task: TaskSpec) -> bool:
     return Node.labelled(task.state) in (Node.DEFERRED, Node.TRANSFERRING)
 
 
-def _jobs(scenario: Scenario) -> Iterator[Jobs]:
-    """Of a request, those of its first task: the others depend on how these end."""
+def _jobs(scenario: Scenario) -> Iterator[_JobBatch]:
+    """Only a request's first task counts, since the others depend on how it ends."""
     for request in scenario.requests:
         if request.resubmits or Request.labelled(request.state) > Request.RUNNING_CLOSED:
             continue
-        portions = scenario.plan(request).portions()
-        if events := [job.events for portion in portions for job in portion.slices]:
+        elements = scenario.plan(request).portions()
+        if events := [job.events for element in elements for job in element.slices]:
             mean = fmean(events)
             runtimes = [time * mean for time in quantiles(request.time_per_event)]
             size = request.size_per_event * request.filter_efficiency * mean
             times = SlotTimes.of(runtimes, scenario.grid)
-            yield Jobs(request, len(events), times, (), 1, size, str(request.destination))
+            yield _JobBatch(request, len(events), times, (), 1, size, str(request.destination))
     for task in scenario.tasks:
         if Node.labelled(task.state) in NODE.live and not _has_run(task):
-            yield Jobs(
-                *(
-                    task,
-                    task.jobs,
-                    SlotTimes.of(quantiles(task.runtime), scenario.grid),
-                    task.inputs,
-                ),
-                *(task.outputs_per_job, task.output_size, str(task.destination)),
+            yield _JobBatch(
+                task,
+                task.jobs,
+                SlotTimes.of(quantiles(task.runtime), scenario.grid),
+                task.inputs,
+                task.outputs_per_job,
+                task.output_size,
+                str(task.destination),
                 release_time=task.jobs * task.release_every,
             )
     for spec in scenario.jobs:
         if spec.submit and not spec.external and Job.labelled(spec.state) in JOB.live:
-            yield Jobs(spec, 1, SlotTimes.of(quantiles(spec.runtime), scenario.grid), spec.inputs)
+            yield _JobBatch(
+                spec, 1, SlotTimes.of(quantiles(spec.runtime), scenario.grid), spec.inputs
+            )
 
 
 class Route(NamedTuple):
+    """A link, as either the outputs of jobs or the other transfers use it."""
+
     source: str
     destination: str
     of_jobs: bool
     copy: int
+    """The longest that one attempt takes; if not `bounded`, its QUANTILE."""
     bounded: bool
     fails: bool
-    """At random, with no fault."""
+    """Copies fail at random, without any fault."""
     crowded: bool
     """More files can take the link than it has slots."""
 
@@ -311,7 +316,7 @@ def routes(scenario: Scenario, samples: Iterable[Samples]) -> list[Route]:
     ]
 
 
-def replayed(
+def link_with_samples(
     scenario: Scenario, ends: Sequence[str], samples: Measured | None
 ) -> tuple[FtsSettings, Distribution | Measured]:
     """A link's settings and durations. Samples come after `[[links]]`, and before `grid.fts`."""
@@ -327,7 +332,7 @@ def replayed(
 
 
 def _route(scenario: Scenario, flow: _Traffic, samples: Measured | None) -> Route:
-    link, duration = replayed(scenario, flow.ends, samples)
+    link, duration = link_with_samples(scenario, flow.ends, samples)
     (copy, bounded), throughput = _longest(duration), link.throughput
     if throughput < NEVER:
         copy = NEVER if flow.size >= NEVER else min(copy + flow.size * SECOND // throughput, NEVER)

@@ -1,6 +1,6 @@
 """When a daemon acts on something, and the least and the most that its polling can add.
 
-This follows `common.virtual`: a daemon cycles at multiples of its interval, and within an instant
+As in common/virtual_clock.py, a daemon cycles at multiples of its interval, and within an instant
 the daemons take their turns in the order of the registry.
 """
 
@@ -41,14 +41,14 @@ Path = Callable[[Poll, Instant], Instant]
 
 
 class Polls:
-    """The cycles of the daemons that pass one kind of work around."""
+    """The cycles of the daemons that handle one kind of work."""
 
     def __init__(self, scenario: Scenario, daemons: Iterable[str]) -> None:
         self.intervals = {name: scenario.settings_of(name).interval for name in daemons}
         self._turns = {name: turn for turn, name in enumerate(DAEMONS)}
         self._period = math.lcm(*filter(None, self.intervals.values()))
         self.line_up = self._period <= MAX_PHASES * max(1, *self.intervals.values())
-        """If not, a poll is taken to add anything from nothing to its interval."""
+        """If the intervals seldom line up, a poll may add anything from 0 to its interval."""
 
     def span(self, path: Path, every: int) -> Span:
         """How long a path takes, over all origins that are multiples of `every`."""
@@ -58,7 +58,7 @@ class Polls:
             return loose
         if not (lengths := self._lengths(path, math.gcd(every or 1, self._period))):
             return loose
-        # A millisecond short of a poll would be true, and hard to read.
+        # Rounded up: a bound such as 4m59.999s is exact, but hard to read.
         most = next_multiple(max(lengths), 1 if every else SECOND)
         return Span(min(lengths), min(most, loose.most))
 
@@ -75,9 +75,9 @@ class Polls:
         return cause.later(self.intervals[daemon])
 
     def _lengths(self, path: Path, step: int) -> list[int]:
-        """Polls make a path's end a staircase of its origin, so extremes are at stairs' edges.
+        """A path's end is a step function of its origin, so its extremes are at the steps' edges.
 
-        Empty if there are too many stairs, as when the end hangs only on daemons that never pause.
+        Empty if there are too many steps, as when the end depends only on daemons with no interval.
         """
 
         def end(origin: int) -> int:

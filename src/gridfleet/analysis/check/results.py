@@ -29,7 +29,7 @@ class WarningCode(StrEnum):
 
 
 class Risk(StrEnum):
-    """What the arithmetic assumes away, and a scenario may yet bring about."""
+    """What the bounds leave out, though it can happen in the scenario."""
 
     FAILURES = "random failures"
     QUEUES = "queues"
@@ -68,7 +68,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class LinkBounds:
-    """They hold on each of these links."""
+    """Bounds that hold on each of `links`."""
 
     links: list[str]
     of_jobs: bool
@@ -140,7 +140,7 @@ class OutageVerdict:
 class CheckResult:
     warnings: list[CheckWarning]
     periods: list[Period]
-    """One, and another for each time at which an action changes a setting."""
+    """The first period, and another for each time at which an action changes a setting."""
     outages: list[OutageVerdict]
     notes: list[str]
     """What the arithmetic leaves out."""

@@ -1,11 +1,10 @@
-"""What follows for transfers: the bounds on each link, and the timers that contradict another."""
+"""The timers of a transfer, as ASO's daemons pass it on and PostJob waits for it."""
 
 import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import cast
 
 from gridfleet.analysis.check.cooloffs import Curve, Curves
 from gridfleet.analysis.check.load import QUANTILE, Route
@@ -21,10 +20,10 @@ from gridfleet.analysis.check.results import (
 from gridfleet.common.units import MINUTE, NEVER, next_multiple, show_duration
 from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons import DAEMONS
-from gridfleet.daemons.asynch_transfer import AsynchTransferSettings
-from gridfleet.daemons.fts_monitor import FtsMonitorSettings
-from gridfleet.daemons.post_job import PostJobSettings
-from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.daemons.asynch_transfer import AsynchTransfer
+from gridfleet.daemons.fts_monitor import FtsMonitor
+from gridfleet.daemons.post_job import PostJob
+from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import Effect, Fault
 
@@ -35,10 +34,12 @@ MAX_GROUPS = 5
 _AT_ONCE = 0
 
 
-def daemons(scenario: Scenario) -> tuple[str, ...]:
-    """Those that a transfer passes through."""
-    picked_up = cast(AsynchTransferSettings, scenario.settings_of("asynch_transfer")).pick_up_retry
-    return ("asynch_transfer", "fts_monitor", "reporter", *("retry_manager",) * (not picked_up))
+def transfer_daemons(scenario: Scenario) -> list[str]:
+    """The daemons that a transfer passes through."""
+    daemons = ["asynch_transfer", "fts_monitor", "reporter"]
+    if not scenario.table_of(AsynchTransfer).pick_up_retry:
+        daemons.append("retry_manager")
+    return daemons
 
 
 class StageOut:
@@ -46,18 +47,18 @@ class StageOut:
 
     def __init__(self, scenario: Scenario, *, awaited: bool) -> None:
         """`awaited` is for the outputs of jobs, which PostJob gives up on."""
-        self.polls = Polls(scenario, daemons(scenario))
+        self.polls = Polls(scenario, transfer_daemons(scenario))
         self.picked_up = "retry_manager" not in self.polls.intervals
-        self.monitor = cast(FtsMonitorSettings, scenario.settings_of("fts_monitor"))
-        self.reporter = cast(ReporterSettings, scenario.settings_of("reporter"))
-        self.post_job = post_job = cast(PostJobSettings, scenario.settings_of("post_job"))
+        self.monitor = scenario.table_of(FtsMonitor)
+        self.reporter = scenario.table_of(Reporter)
+        self.post_job = post_job = scenario.table_of(PostJob)
         timeout = post_job.timeout if awaited else NEVER
-        lag = post_job.interval + post_job.defer * post_job.defer_while_waiting
-        self.patience = Span(timeout, min(timeout + lag, NEVER))
-        """Until PostJob kills a transfer. A verdict in that very instant is too late."""
+        lag = post_job.interval + (post_job.defer if post_job.defer_while_waiting else 0)
+        self.kill_after = Span(timeout, min(timeout + lag, NEVER))
+        """The time until PostJob kills a transfer. A result in that very instant is too late."""
         self._overwrite = scenario.safeguards.overwrite
         self._submitted = self.polls.intervals["asynch_transfer"]
-        # Whoever creates a transfer does so in a cycle, and the services' are the most frequent.
+        # A transfer is created in a cycle of a daemon or a service, so at a multiple of this.
         intervals = [scenario.settings_of(name).interval for name in DAEMONS]
         self._created = math.gcd(MINUTE, *intervals) if all(intervals) else ANY_TIME
 
@@ -72,16 +73,18 @@ class StageOut:
         if not curve.followed_to_the_end:
             return NEVER
         attempts = _Attempts(self, curve.longest, copy)
-        return self._from_creation(partial(attempts.verdict, curve.attempts, copy)).most
+        return self._from_creation(partial(attempts.result, curve.attempts, copy)).most
 
     def outage_survived(self, curve: Curve, copy: int) -> int:
-        """The longest outage that fails work, and is over when the last useful attempt starts."""
+        """The longest outage that fails copies and ends before the last useful attempt starts."""
         copy = min(copy, self.monitor.most_patience)
-        useful = self._in_time(curve, _Attempts(self, curve.longest, _AT_ONCE, copy), copy)
-        if useful >= NEVER or useful < 2:
-            return NEVER if useful >= NEVER else 0
+        in_time = self._attempts_in_time(
+            curve, _Attempts(self, curve.longest, _AT_ONCE, copy), copy
+        )
+        if in_time >= NEVER or in_time < 2:
+            return NEVER if in_time >= NEVER else 0
         # It can begin at any time, and ends the first attempt there and then.
-        last_start = partial(_Attempts(self, curve.shortest, _AT_ONCE).start, useful)
+        last_start = partial(_Attempts(self, curve.shortest, _AT_ONCE).start, in_time)
         return self.polls.span(last_start, ANY_TIME).least
 
     def hang_survived(self, curve: Curve, copy: int) -> int:
@@ -90,7 +93,7 @@ class StageOut:
             return 0
         unnoticed = self.polls.span(self._timed_out, self._submitted).least
         held = self._longest_in_time(
-            lambda hang, poll, start: self.verdict(poll, start, copy + hang),
+            lambda hang, poll, start: self.result(poll, start, copy + hang),
             NEVER if unnoticed >= NEVER else unnoticed - copy,
         )
         if curve.attempts > 1 and self.monitor.cancel_on_timeout:
@@ -102,13 +105,13 @@ class StageOut:
             return max(held, self._longest_in_time(partial(self._after_hang, curve, copy), NEVER))
         return held
 
-    def verdict(self, poll: Poll, start: Instant, copy: int) -> Instant:
+    def result(self, poll: Poll, start: Instant, copy: int) -> Instant:
         ended = start.later(min(copy, self.monitor.most_patience))
         return poll("reporter", poll("fts_monitor", ended))
 
     def restart(self, poll: Poll, start: Instant, copy: int, wait: int) -> Instant:
         """The start of the attempt after one that fails."""
-        ready = self.verdict(poll, start, copy)
+        ready = self.result(poll, start, copy)
         if not self.picked_up:
             ready = poll("retry_manager", ready.later(wait))
         if copy > self.monitor.least_patience and self.reporter.retry_timeouts:
@@ -127,34 +130,34 @@ class StageOut:
             lambda poll, created: path(poll, poll("asynch_transfer", created)), self._created
         )
 
-    def _is_late(self, verdict: Path) -> bool:
-        return self._from_creation(verdict).most >= self.patience.least
+    def _is_late(self, result: Path) -> bool:
+        return self._from_creation(result).most >= self.kill_after.least
 
-    def _in_time(self, curve: Curve, attempts: "_Attempts", copy: int) -> int:
-        """How many attempts surely have their verdict before PostJob gives up."""
-        if self.patience.least >= NEVER:
+    def _attempts_in_time(self, curve: Curve, attempts: "_Attempts", copy: int) -> int:
+        """How many attempts surely have their result before PostJob gives up."""
+        if self.kill_after.least >= NEVER:
             return NEVER if curve.attempts >= NEVER else curve.followed
         return bisect_left(
             range(1, curve.followed + 1),
             True,
-            key=lambda attempt: self._is_late(partial(attempts.verdict, attempt, copy)),
+            key=lambda attempt: self._is_late(partial(attempts.result, attempt, copy)),
         )
 
-    def _longest_in_time(self, verdict: Callable[[int, Poll, Instant], Instant], limit: int) -> int:
-        """The longest hang, up to a limit, after which the verdict still comes in time."""
-        if self.patience.least >= NEVER or not self._is_late(partial(verdict, limit)):
+    def _longest_in_time(self, result: Callable[[int, Poll, Instant], Instant], limit: int) -> int:
+        """The longest hang, up to a limit, after which the result still comes in time."""
+        if self.kill_after.least >= NEVER or not self._is_late(partial(result, limit)):
             return limit
-        hangs = range(min(limit, self.patience.least) + 1)
-        late = bisect_left(hangs, True, key=lambda hang: self._is_late(partial(verdict, hang)))
+        hangs = range(min(limit, self.kill_after.least) + 1)
+        late = bisect_left(hangs, True, key=lambda hang: self._is_late(partial(result, hang)))
         return max(late - 1, 0)
 
     def _hang_retried(self, curve: Curve, copy: int) -> int:
-        useful = self._in_time(curve, _Attempts(self, curve.longest, NEVER), NEVER)
-        if useful >= NEVER or useful < 2:
-            return NEVER if useful >= NEVER else 0
+        in_time = self._attempts_in_time(curve, _Attempts(self, curve.longest, NEVER), NEVER)
+        if in_time >= NEVER or in_time < 2:
+            return NEVER if in_time >= NEVER else 0
         attempts = _Attempts(self, curve.shortest, NEVER)
         end = self.polls.span(
-            lambda poll, start: self._timed_out(poll, attempts.start(useful, poll, start)),
+            lambda poll, start: self._timed_out(poll, attempts.start(in_time, poll, start)),
             self._submitted,
         ).least
         # It may begin as the first copy is about to end, and must leave time for a whole one.
@@ -163,11 +166,11 @@ class StageOut:
     def _after_hang(
         self, curve: Curve, copy: int, hang: int, poll: Poll, start: Instant
     ) -> Instant:
-        return self.verdict(poll, self.restart(poll, start, copy + hang, curve.longest[0]), copy)
+        return self.result(poll, self.restart(poll, start, copy + hang, curve.longest[0]), copy)
 
 
 class _Attempts:
-    """One run of failures, followed from the start of the first attempt."""
+    """A series of failed attempts, timed from the start of the first."""
 
     def __init__(
         self, stage_out: StageOut, waits: Sequence[int], copy: int, first_copy: int | None = None
@@ -177,7 +180,7 @@ class _Attempts:
         self._copy = copy
         self._first_copy = copy if first_copy is None else first_copy
         self._starts: dict[tuple[Poll, Instant], list[Instant]] = {}
-        """From the second on. Polling leaves few distinct ones, however many firsts are tried."""
+        """The starts from the second attempt on. Many first starts share a second."""
 
     def start(self, attempt: int, poll: Poll, first: Instant) -> Instant:
         if attempt == 1:
@@ -189,51 +192,55 @@ class _Attempts:
             starts.append(restart(starts[-1], self._copy, self._waits[len(starts)]))
         return starts[attempt - 2]
 
-    def verdict(self, attempt: int, copy: int, poll: Poll, first: Instant) -> Instant:
-        return self._stage_out.verdict(poll, self.start(attempt, poll, first), copy)
+    def result(self, attempt: int, copy: int, poll: Poll, first: Instant) -> Instant:
+        return self._stage_out.result(poll, self.start(attempt, poll, first), copy)
 
 
-class Transfers:
-    """A longer copy only ever makes a bound worse, so the slowest of some links speaks for all."""
+class TransferTimers:
+    """A longer copy only makes a bound worse, so a group of links has its slowest's bounds."""
 
     entity = "transfer"
 
     def __init__(self, scenario: Scenario, routes: Sequence[Route]) -> None:
         self._scenario = scenario
         self._routes = routes
-        self._bare = StageOut(scenario, awaited=False)
+        self._standalone = StageOut(scenario, awaited=False)
         self._awaited = StageOut(scenario, awaited=True)
-        self.polls = self._bare.polls
-        self.curves = Curves(self.entity, scenario.retry.transfer, self._bare.reporter.recoverable)
+        self.polls = self._standalone.polls
+        self.curves = Curves(
+            self.entity, scenario.retry.transfer, self._standalone.reporter.recoverable
+        )
 
     def bounds(self) -> TransferBounds:
         links = [self._link_bounds(group) for group in _groups(self._routes)]
-        post_job = PostJobBounds(*map(seconds, self._awaited.patience)) if self._of_jobs else None
+        post_job = PostJobBounds(*map(seconds, self._awaited.kill_after)) if self._of_jobs else None
         timelines = self.curves.timelines(self.starts)
         return TransferBounds(timelines, links, post_job, list(self._assumptions()))
 
     def starts(self, curve: Curve, attempt: int) -> Span:
-        return self._bare.starts(curve, attempt, _slowest(self._routes).copy)
+        return self._standalone.starts(curve, attempt, _slowest(self._routes).copy)
 
     def survives(self, outage: Fault, routes: Sequence[Route]) -> int:
         """The longest such outage that the transfers on these routes survive."""
         hangs = outage.effect is Effect.HANG
         bound = StageOut.hang_survived if hangs else StageOut.outage_survived
         curve = self.curves.of(FILE_TIMEOUT if hangs else outage.complaint)
-        return min(bound(self._of(each), curve, each.copy) for each in _slowest_by_kind(routes))
+        return min(
+            bound(self._stage_out_of(each), curve, each.copy) for each in _slowest_by_kind(routes)
+        )
 
     def follows(self, curve: Curve) -> bool:
         """Whether every attempt that could matter to a bound is followed."""
-        patience = self._awaited.patience.least if self._of_jobs else NEVER
-        if patience >= NEVER:
+        kill_after = self._awaited.kill_after.least if self._of_jobs else NEVER
+        if kill_after >= NEVER:
             return curve.followed_to_the_end or curve.attempts >= NEVER
-        return curve.followed_to_the_end or self.starts(curve, curve.followed).least >= patience
+        return curve.followed_to_the_end or self.starts(curve, curve.followed).least >= kill_after
 
     def can_time_out(self, route: Route) -> bool:
-        return not route.bounded or route.copy > self._bare.monitor.least_patience
+        return not route.bounded or route.copy > self._standalone.monitor.least_patience
 
     def warnings(self) -> Iterator[CheckWarning]:
-        if self._bare.picked_up and any(self.curves.worst.longest):
+        if self._standalone.picked_up and any(self.curves.worst.longest):
             yield CheckWarning(
                 WarningCode.UNUSED,
                 "daemons.asynch_transfer.pick_up_retry defeats every cooloff of retry.transfer: "
@@ -241,7 +248,7 @@ class Transfers:
             )
         else:
             yield from self.curves.flaws()
-        monitor = self._bare.monitor
+        monitor = self._standalone.monitor
         timeout = monitor.least_patience
         key = "timeout" if timeout == monitor.timeout else "job_timeout"
         if slow := [route for route in self._routes if timeout < route.copy < NEVER]:
@@ -252,16 +259,16 @@ class Transfers:
                 f"A copy {extent} {show_duration(route.copy)} on {route.link}, which is longer "
                 f"than daemons.fts_monitor.{key} ({show_duration(timeout)}).",
             )
-        if self._of_jobs and self._awaited.patience.least < NEVER:
+        if self._of_jobs and self._awaited.kill_after.least < NEVER:
             yield from self._against_post_job()
 
     def _against_post_job(self) -> Iterator[CheckWarning]:
-        post_job, patience = self._awaited.post_job, self._awaited.patience
+        post_job, kill_after = self._awaited.post_job, self._awaited.kill_after
         gives_up = f"PostJob gives up after {show_duration(post_job.timeout)}"
         if notice := nesting_warning(self._scenario):
             yield CheckWarning(WarningCode.NOT_NESTED, notice)
         longest = self._awaited.longest(self.curves.worst, _slowest(self._of_jobs).copy)
-        if longest >= patience.least:
+        if longest >= kill_after.least:
             takes = "has no limit" if longest >= NEVER else f"can take {show_duration(longest)}"
             yield CheckWarning(
                 WarningCode.STAGE_OUT_TOO_LONG,
@@ -270,7 +277,7 @@ class Transfers:
             )
         if self._scenario.safeguards.cancel_in_flight:
             why = f"{gives_up} on a job's output"
-            yield from self.curves.unreachable(self.starts, patience.most, why)
+            yield from self.curves.unreachable(self.starts, kill_after.most, why)
         deferral = next_multiple(post_job.defer, post_job.interval)
         defers = post_job.injection_failure_rate and post_job.defer_failed_injection
         if defers and deferral >= post_job.timeout:
@@ -284,12 +291,12 @@ class Transfers:
     def _of_jobs(self) -> list[Route]:
         return [route for route in self._routes if route.of_jobs]
 
-    def _of(self, route: Route) -> StageOut:
-        return self._awaited if route.of_jobs else self._bare
+    def _stage_out_of(self, route: Route) -> StageOut:
+        return self._awaited if route.of_jobs else self._standalone
 
     def _link_bounds(self, routes: Sequence[Route]) -> LinkBounds:
         slowest, worst = _slowest(routes), self.curves.worst
-        stage_out, copy = self._of(slowest), slowest.copy
+        stage_out, copy = self._stage_out_of(slowest), slowest.copy
         # An outage's error names its target, and an override may match that.
         targets = {"fts", "*"}.union(*((r.source, r.destination, r.link) for r in routes))
         curves = {self.curves.of(Fault(target=target).complaint) for target in targets}
@@ -336,15 +343,13 @@ def _groups(routes: Sequence[Route]) -> Iterator[list[Route]]:
 
 
 def nesting_warning(scenario: Scenario) -> str | None:
-    """What to tell a user whose jobs make transfers, if the rule is broken."""
-    outer, inner = (
-        dict(scenario.settings_of(daemon))["timeout"] for daemon in ("post_job", "fts_monitor")
-    )
+    """PostJob should wait at least as long as the monitor. The warning, if it does not."""
+    outer, inner = scenario.table_of(PostJob).timeout, scenario.table_of(FtsMonitor).timeout
     if outer >= inner:
         return None
-    patience = "never" if inner >= NEVER else show_duration(inner)
+    limit = "never" if inner >= NEVER else show_duration(inner)
     return (
         f"The timers do not nest: daemons.post_job.timeout ({show_duration(outer)}) is shorter "
-        f"than daemons.fts_monitor.timeout ({patience}), so PostJob can give up on files that "
+        f"than daemons.fts_monitor.timeout ({limit}), so PostJob can give up on files that "
         "FTS still holds."
     )
