@@ -1,4 +1,4 @@
-"""What a person does, whether typed at the command line or timed in a scenario."""
+"""Carries out an operator's action, from the command line or from a scenario."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Lets the scenario's work in when its time comes. It is part of the grid, not of the fleet."""
+"""The service that adds the scenario's work to the store, each item at its time of arrival."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Arrivals(Service):
     NEXT_EVENT = "SELECT min(due) FROM stream WHERE due IS NOT NULL"
 
     async def expect(self, tx: Transaction, entry: Entry) -> None:
-        """Note work that is to come."""
+        """Store an entry of the scenario, to be added when it is due."""
         work = _work(entry)
         kind = next(kind for kind, model in _KINDS.items() if isinstance(entry, model))
         first = next(self._times(work, 0, work.at), None)

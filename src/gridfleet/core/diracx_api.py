@@ -1,6 +1,6 @@
 """What a client of DiracX does to jobs: report on them, send heartbeats, and reschedule them.
 
-Outside reports bear wall-clock times, which mean nothing on the simulated clock. So they are
+Outside reports carry wall-clock times, which mean nothing on the simulated clock. So they are
 ordered among themselves by those times, and enter the log at the simulated time at which they came.
 """
 
@@ -19,7 +19,7 @@ from gridfleet.services.diracx import Diracx, verdict
 from gridfleet.services.status_log import VERDICT, LogEntry
 
 FORCE = "(force)"
-"""The source of the lines for the statuses that a forced report skipped."""
+"""The source of the log entries for the statuses that a forced report skipped."""
 
 _FIRST_STEP = 10
 _FINAL = tuple(status.label for status in (*REPORT.settled, Report.COMPLETED))
@@ -69,7 +69,7 @@ class StatusUpdate(NamedTuple):
 
 
 class StatusDecision(NamedTuple):
-    said: StatusUpdate
+    update: StatusUpdate
     status: Report
     """The job's, afterwards."""
     late: bool = False
@@ -78,47 +78,47 @@ class StatusDecision(NamedTuple):
     """The statuses that a forced report skipped. History has legal moves only."""
 
 
-def judge(
+def decide_all(
     status: Report, watermark: float, reports: Sequence[StatusUpdate]
 ) -> Iterator[StatusDecision]:
-    """Raises BadInput for a move that DiracX would make and gridfleet cannot."""
-    for said in sorted(reports, key=lambda said: said.stamp):
-        if said.stamp < watermark:
-            yield StatusDecision(said, status, late=True)
+    """Apply DiracX's rules. Raises BadInput for a move that DiracX makes and gridfleet cannot."""
+    for update in sorted(reports, key=lambda update: update.stamp):
+        if update.stamp < watermark:
+            yield StatusDecision(update, status, late=True)
             continue
         if status is Report.STALLED:
-            status = Report.RUNNING  # since it speaks
-        ruling = _rule(status, said)
-        status = ruling.status
-        yield ruling
+            status = Report.RUNNING  # any report shows that it is alive
+        decision = _decide(status, update)
+        status = decision.status
+        yield decision
 
 
-def _rule(status: Report, said: StatusUpdate) -> StatusDecision:
-    if said.status in _UNMODELLED:
-        if said.forced or status in _UNMODELLED[said.status]:
-            raise BadInput(f"gridfleet has no status {said.status}")
-        return StatusDecision(said, status, illegal=True)
-    target = Report.labelled(said.status) if said.status else status
+def _decide(status: Report, update: StatusUpdate) -> StatusDecision:
+    if update.status in _UNMODELLED:
+        if update.forced or status in _UNMODELLED[update.status]:
+            raise BadInput(f"gridfleet has no status {update.status}")
+        return StatusDecision(update, status, illegal=True)
+    target = Report.labelled(update.status) if update.status else status
     if target is status or _is_legal(status, target):
-        return StatusDecision(said, target)
-    if said.forced:
-        return StatusDecision(said, target, through=_between(status, target))
-    return StatusDecision(said, status, illegal=True)
+        return StatusDecision(update, target)
+    if update.forced:
+        return StatusDecision(update, target, through=_between(status, target))
+    return StatusDecision(update, status, illegal=True)
 
 
 def _is_legal(source: Report, target: Report) -> bool:
     """DIRAC's own table lacks one move that the simulated wrapper makes."""
-    ours_alone = (source, target) == (Report.COMPLETING, Report.RESCHEDULED)
-    return target in REPORT.targets(source) and not ours_alone
+    simulated_only = (source, target) == (Report.COMPLETING, Report.RESCHEDULED)
+    return target in REPORT.targets(source) and not simulated_only
 
 
 def _between(source: Report, target: Report) -> tuple[Report, ...]:
-    ways = deque[tuple[Report, ...]]([(source,)])
-    while ways:
-        way = ways.popleft()
-        if target in REPORT.targets(way[-1]):
-            return way[1:]
-        ways += [(*way, Report(step)) for step in REPORT.targets(way[-1]) if step not in way]
+    paths = deque[tuple[Report, ...]]([(source,)])
+    while paths:
+        path = paths.popleft()
+        if target in REPORT.targets(path[-1]):
+            return path[1:]
+        paths += [(*path, Report(step)) for step in REPORT.targets(path[-1]) if step not in path]
     raise BadInput(f"gridfleet cannot force a job from {source.label} to {target.label}")
 
 
@@ -152,31 +152,31 @@ class JobStatusApi:
         if not reports:
             return UpdatedFields()
         if not job["external"]:
-            return await self._kill(job, max(reports, key=lambda said: said.stamp))
+            return await self._kill(job, max(reports, key=lambda update: update.stamp))
         query = f"SELECT stamp, content FROM external_report WHERE job = :job AND stamp IN {IDS}"
-        rows = await self._tx.rows(query, job=job["id"], ids=[said.stamp for said in reports])
+        rows = await self._tx.rows(query, job=job["id"], ids=[update.stamp for update in reports])
         known, watermark = set(map(tuple, rows)), _watermark(job)
-        news = [said for said in reports if (said.stamp, said.content) not in known]
-        rulings = list(judge(Report(job["status"]), watermark, news))
-        await self._enter(job, rulings, from_client=True)
-        written = self._summarise(job, rulings, reports)
-        if rulings:
-            applied = [each.said.stamp for each in rulings if not each.late]
+        unseen = [update for update in reports if (update.stamp, update.content) not in known]
+        decisions = list(decide_all(Report(job["status"]), watermark, unseen))
+        await self._record(job, decisions, from_client=True)
+        written = self._summarise(job, decisions, reports)
+        if decisions:
+            applied = [each.update.stamp for each in decisions if not each.late]
             times = {"watermark": max(applied, default=None), **written._asdict()}
             await self._tx.execute(_TIMES, job=job["id"], **times)
         return written
 
     async def heartbeat(self, job: Row) -> None:
         if job["status"] in (Report.MATCHED, Report.STALLED) and not _is_over(job):
-            said = StatusUpdate(self.wall, Report.RUNNING.label, None, None, "Heartbeat")
-            await self._enter(job, [StatusDecision(said, Report.RUNNING)], from_client=False)
+            update = StatusUpdate(self.wall, Report.RUNNING.label, None, None, "Heartbeat")
+            await self._record(job, [StatusDecision(update, Report.RUNNING)], from_client=False)
             await self._set(job, updated=self.wall, started=job["started"] or self.wall)
         await self._diracx.hear(self._tx, job["id"], watched=job["watched"])
         await self._set(job, heard=self.wall)
 
     async def kill_orders(self, numbers: Sequence[int]) -> list[int]:
         """The jobs whose wrappers are to kill their payloads. Each is told once."""
-        doomed = [
+        killed = [
             job
             for job in (await self.find(numbers)).values()
             if (job["status"] == Report.KILLED or job["state"] == Job.KILLED)
@@ -184,9 +184,9 @@ class JobStatusApi:
         ]
         await self._tx.execute_many(
             "UPDATE external_job SET killed = ? WHERE job = ?",
-            [(job["run"], job["id"]) for job in doomed],
+            [(job["run"], job["id"]) for job in killed],
         )
-        return ids(doomed)
+        return ids(killed)
 
     async def reschedule(self, job: Row, limit: int, *, reset: bool) -> int | None:
         """Returns the job's new count of reschedules; None if it had none left, and is failed."""
@@ -196,11 +196,11 @@ class JobStatusApi:
         if count > limit:
             if job["external"] and not _is_over(job):
                 why = "Maximum of reschedulings reached"
-                said = StatusUpdate(
+                update = StatusUpdate(
                     self.wall, Report.FAILED.label, why, "Unknown", "Unknown", forced=True
                 )
-                rulings = list(judge(Report(job["status"]), -math.inf, [said]))
-                await self._enter(job, rulings, from_client=False)
+                decisions = list(decide_all(Report(job["status"]), -math.inf, [update]))
+                await self._record(job, decisions, from_client=False)
                 await self._set(job, updated=self.wall, ended=job["ended"] or self.wall)
             return None
         if job["external"]:
@@ -212,12 +212,12 @@ class JobStatusApi:
         await self._tx.execute(statement, count=count, id=job["id"])
         return int(count)
 
-    async def _kill(self, job: Row, said: StatusUpdate) -> UpdatedFields:
-        if said.status != Report.KILLED.label:
+    async def _kill(self, job: Row, update: StatusUpdate) -> UpdatedFields:
+        if update.status != Report.KILLED.label:
             raise BadInput(_NOT_EXTERNAL)
         if job["state"] != Job.KILLED:
             await jobs.kill(self._tx, job)
-        await self._tell_withdrawals(job)
+        await self._report_withdrawals(job)
         (killed,) = await self._tx.rows(_JOBS, ids=[job["id"]])
         return UpdatedFields(Report(killed["status"]), killed["minor"])
 
@@ -225,74 +225,76 @@ class JobStatusApi:
         tx, query = self._tx, "SELECT * FROM job WHERE id = :id"
         await jobs.reset(tx, job)
         await jobs.submit(tx, *await tx.rows(query, id=job["id"]))
-        await self._tell_withdrawals(job)
+        await self._report_withdrawals(job)
         (queued,) = await tx.rows(query, id=job["id"])
         await self._diracx.accept(tx, [jobs.first_report(queued, Job.QUEUED)])
 
-    async def _tell_withdrawals(self, job: Row) -> None:
-        """A client expects to read what it wrote. When submitd says the same, it is a resend."""
+    async def _report_withdrawals(self, job: Row) -> None:
+        """Report now, so that the client reads what it wrote. submitd's report is then a resend."""
         rows = await self._tx.rows(
             "SELECT * FROM withdrawal WHERE job = :job ORDER BY attempt", job=job["id"]
         )
         await self._diracx.accept(self._tx, list(map(verdict, rows)))
 
-    async def _enter(
-        self, job: Row, rulings: Sequence[StatusDecision], *, from_client: bool
+    async def _record(
+        self, job: Row, decisions: Sequence[StatusDecision], *, from_client: bool
     ) -> None:
-        """Put rulings into the log, and let the job follow them."""
-        tx, lines, origins = self._tx, [], []
+        """Write decisions to the log, and move the job as they say."""
+        tx, entries, origins = self._tx, [], []
         run, step, minor = job["run"], max(job["step"], _FIRST_STEP - 1), job["minor"]
         query = "SELECT min(0, coalesce(min(step), 0)) FROM external_report WHERE job = :job"
-        late_step = await tx.value(query, job=job["id"]) if any(r.late for r in rulings) else 0
-        for said, status, late, illegal, through in rulings:
+        late_step = await tx.value(query, job=job["id"]) if any(r.late for r in decisions) else 0
+        for update, status, late, illegal, through in decisions:
             if late:
                 late_step -= 1
-                told = REPORT.find(said.status or "") or status
-                line = LogEntry(
-                    *(job["id"], job["run"], tx.now, late_step, Report(told)),
-                    *(said.minor or job["minor"], said.application, said.source),
+                reported = REPORT.find(update.status or "") or status
+                entry = LogEntry(
+                    *(job["id"], job["run"], tx.now, late_step, Report(reported)),
+                    *(update.minor or job["minor"], update.application, update.source),
                 )
-                lines.append(line)
+                entries.append(entry)
             else:
-                minor, source = said.minor or minor, said.source + "(SM)" * illegal
+                minor, source = update.minor or minor, update.source
+                if illegal:
+                    source += "(SM)"  # as DiracX marks what its state machine refused
                 for each in (*through, status):
                     # CRS has ended a job that failed, so what goes on from there is a new run.
                     if job["state"] == Job.ERROR and each in (Report.RECEIVED, Report.WAITING):
                         run = job["run"] + 1
                     step += 1
-                    line = LogEntry(job["id"], run, tx.now, step, each, minor, None, FORCE)
-                    lines.append(line)
-                line = lines[-1] = line._replace(
-                    application=said.application or None, source=source
+                    entry = LogEntry(job["id"], run, tx.now, step, each, minor, None, FORCE)
+                    entries.append(entry)
+                entry = entries[-1] = entry._replace(
+                    application=update.application or None, source=source
                 )
-            origin = {"attempt": line.attempt, "step": line.step, "status": line.status}
-            content = said.content if from_client else None
-            origins.append(origin | {"job": job["id"], "stamp": said.stamp, "content": content})
-        await self._diracx.accept(tx, lines)
+            origin = {"attempt": entry.attempt, "step": entry.step, "status": entry.status}
+            content = update.content if from_client else None
+            origins.append(origin | {"job": job["id"], "stamp": update.stamp, "content": content})
+        await self._diracx.accept(tx, entries)
         await tx.insert("external_report", origins)
-        if accepted := [line for line in lines if line.step > 0]:
+        if accepted := [entry for entry in entries if entry.step > 0]:
             await self._diracx.hear(tx, job["id"], watched=job["watched"])
             await external_jobs.follow(tx, job, accepted)
 
     def _summarise(
-        self, job: Row, rulings: Sequence[StatusDecision], reports: Sequence[StatusUpdate]
+        self, job: Row, decisions: Sequence[StatusDecision], reports: Sequence[StatusUpdate]
     ) -> UpdatedFields:
         """A resend is answered as it was the first time, as far as that is still true."""
-        news = [each.said for each in rulings]
-        status = rulings[-1].status if rulings else Report(job["status"])
-        newest = sorted(reports, key=lambda said: said.stamp, reverse=True)
-        timely = [said for said in newest if said.stamp >= _watermark(job)]
-        beats = [s.stamp for s in news if s.source.startswith("Job") or s.source == "Heartbeat"]
-        starts = [said.stamp for said in news if said.status == Report.RUNNING.label]
-        ends = [said.stamp for said in news if said.status in _FINAL]
+        unseen = [each.update for each in decisions]
+        status = decisions[-1].status if decisions else Report(job["status"])
+        newest = sorted(reports, key=lambda update: update.stamp, reverse=True)
+        timely = [update for update in newest if update.stamp >= _watermark(job)]
+        beats = [s.stamp for s in unseen if s.source.startswith("Job") or s.source == "Heartbeat"]
+        starts = [update.stamp for update in unseen if update.status == Report.RUNNING.label]
+        ends = [update.stamp for update in unseen if update.status in _FINAL]
         return UpdatedFields(
             status if timely else None,
-            next((said.minor for said in timely if said.minor), None),
-            next((said.application for said in timely if said.application), None),
+            next((update.minor for update in timely if update.minor), None),
+            next((update.application for update in timely if update.application), None),
             heard=max(beats, default=None),
             started=min(starts, default=None) if job["started"] is None else None,
             ended=min(ends, default=None) if job["ended"] is None else None,
-            updated=self.wall if any(not each.late for each in rulings) else None,
+            updated=self.wall if any(not each.late for each in decisions) else None,
         )
 
     async def _set(self, job: Row, **columns: int | None) -> None:
@@ -302,12 +304,13 @@ class JobStatusApi:
 
 
 def _is_over(job: Row) -> bool:
-    """The fleet has ended this run, or moved on from it, whatever its wrapper has yet to say."""
+    """The fleet has ended this run, or moved on from it, whatever its wrapper reports later."""
     ended = job["step"] >= VERDICT or job["run"] != job["attempt"] or job["error"]
     return bool(ended or job["state"] == Job.KILLED)
 
 
 def _watermark(job: Row) -> float:
+    """A report with an earlier stamp than this is late."""
     if _is_over(job):
         return math.inf
     return -math.inf if job["watermark"] is None else int(job["watermark"])

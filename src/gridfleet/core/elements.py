@@ -1,4 +1,4 @@
-"""Operations on work queue elements: making them, and growing their nodes stage by stage."""
+"""Operations on work queue elements: making them, and their nodes stage by stage."""
 
 import json
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ _NODES_OF_A_STEP = f"""
 async def create(
     tx: Transaction,
     request: Row,
-    portions: Iterable[ElementWork],
+    work: Iterable[ElementWork],
     state: Element = Element.AVAILABLE,
 ) -> list[int]:
     earlier = await tx.value(
@@ -50,12 +50,12 @@ async def create(
             "key": child_key(request["key"], number),
             "attempt": request["attempt"],
             "request": request["id"],
-            "step": portion.step,
-            "block": portion.block,
-            "slices": json.dumps(portion.slices, separators=(",", ":")),
-            "jobs": len(portion.slices),
+            "step": each.step,
+            "block": each.block,
+            "slices": json.dumps(each.slices, separators=(",", ":")),
+            "jobs": len(each.slices),
         }
-        for number, portion in enumerate(portions, start=earlier + 1)
+        for number, each in enumerate(work, start=earlier + 1)
     ]
     return await tx.create(state, rows)
 
@@ -76,7 +76,7 @@ async def next_stage(tx: Transaction, element: Row, state: Node = Node.UNSUBMITT
         return await clean_up(tx, element, state)
     made = await tx.create(state, rows)
     await tx.move(Node.UNSUBMITTED, Node.FAILED, list(compress(made, too_long)), reason=TOO_LONG)
-    return await _enter(tx, element, stage)
+    return await _set_stage(tx, element, stage)
 
 
 async def clean_up(tx: Transaction, element: Row, state: Node = Node.UNSUBMITTED) -> int:
@@ -85,10 +85,10 @@ async def clean_up(tx: Transaction, element: Row, state: Node = Node.UNSUBMITTED
         for task in (await _tasks(tx, element, TaskKind.AUXILIARY)).values()
     ]
     await tx.create(state, rows)
-    return await _enter(tx, element, CLEANUP)
+    return await _set_stage(tx, element, CLEANUP)
 
 
-async def _enter(tx: Transaction, element: Row, stage: int) -> int:
+async def _set_stage(tx: Transaction, element: Row, stage: int) -> int:
     await tx.execute(
         "UPDATE element SET stage = :stage WHERE id = :id", stage=stage, id=element["id"]
     )

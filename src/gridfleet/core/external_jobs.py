@@ -1,6 +1,6 @@
-"""The life in CRS of a job that an outside wrapper runs.
+"""The states in CRS of a job that an outside wrapper runs.
 
-Such a job passes the queues by, never enters Condor and takes no slot. It waits in SUBMITTED, and
+Such a job skips the queues, never enters Condor and takes no slot. It waits in SUBMITTED, and
 `Matched`, and from then on follows its status in DIRAC.
 """
 
@@ -38,22 +38,22 @@ AWAITED = """
 _PAST_THE_PAYLOAD = (Report.COMPLETING, Report.COMPLETED, Report.DONE)
 
 
-async def enrol(tx: Transaction, made: list[int], *, watched: bool) -> None:
+async def register(tx: Transaction, made: list[int], *, watched: bool) -> None:
     await tx.insert("external_job", [{"job": job, "watched": watched} for job in made])
 
 
-async def hand_out(tx: Transaction, diracx: Diracx, which: list[int]) -> None:
+async def hand_out(tx: Transaction, diracx: Diracx, job_ids: list[int]) -> None:
     """Bring new or queued jobs to where a wrapper can take them."""
-    await _await_wrapper(tx, which)
-    lines = []
-    for job in await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} ORDER BY id", ids=which):
+    await _await_wrapper(tx, job_ids)
+    entries = []
+    for job in await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} ORDER BY id", ids=job_ids):
         run = job["id"], job["attempt"], tx.now
-        lines += [
+        entries += [
             jobs.first_report(job, Job.QUEUED),
             LogEntry(*run, 1, Report.WAITING, "Pilot Agent Submission", None, _MATCHER),
             LogEntry(*run, 2, Report.MATCHED, "Assigned", None, _MATCHER),
         ]
-    await diracx.accept(tx, lines)
+    await diracx.accept(tx, entries)
 
 
 async def catch_up(tx: Transaction, diracx: Diracx) -> None:
@@ -69,7 +69,7 @@ async def catch_up(tx: Transaction, diracx: Diracx) -> None:
 
 async def follow(tx: Transaction, job: Row, accepted: Sequence[LogEntry]) -> None:
     """Move a job as far as these reports say. Only the last can end it: `Failed` is revocable."""
-    statuses, last = {line.status for line in accepted}, accepted[-1]
+    statuses, last = {entry.status for entry in accepted}, accepted[-1]
     if last.attempt > job["attempt"]:
         job = await _reopen(tx, job)
         await _await_wrapper(tx, [job["id"]])
@@ -97,7 +97,7 @@ async def run_again(tx: Transaction, diracx: Diracx, job: Row, *, reset: bool) -
         await _reopen(tx, job)
     elif job["state"] != Job.CREATED:
         await tx.move(Job.SUBMITTED, Job.IMPORTING, [job["id"]])
-        await jobs.end(tx, jobs.IN_CONDOR[1:], Job.RETRY, [why])
+        await jobs.end(tx, jobs.IN_A_SLOT, Job.RETRY, [why])
         await tx.move(Job.RETRY, Job.QUEUED, [job["id"]], next_attempt=True)
         await jobs.rewind_files(tx, [job["id"]])
     await hand_out(tx, diracx, [job["id"]])
@@ -111,9 +111,9 @@ async def _reopen(tx: Transaction, job: Row) -> Row:
     return (await tx.rows(query, id=job["id"]))[0]
 
 
-async def _await_wrapper(tx: Transaction, which: list[int]) -> None:
-    await tx.move(Job.CREATED, Job.QUEUED, which)
-    await tx.move(Job.QUEUED, Job.SUBMITTED, which, due=NEVER, reason="awaits an outside wrapper")
+async def _await_wrapper(tx: Transaction, job_ids: list[int]) -> None:
+    await tx.move(Job.CREATED, Job.QUEUED, job_ids)
+    await tx.move(Job.QUEUED, Job.SUBMITTED, job_ids, due=NEVER, reason="awaits an outside wrapper")
 
 
 async def _start(tx: Transaction, job: Row) -> None:

@@ -20,9 +20,13 @@ from gridfleet.settings.faults import FaultKind, TargetEntity
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.work import StorageType
 
-IN_CONDOR = (Job.SUBMITTED, Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
+IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
+IN_CONDOR = (Job.SUBMITTED, *IN_A_SLOT)
 KILLABLE = (*JOB.live, Job.HELD)
 RESETTABLE = (Job.HELD, Job.ERROR, Job.KILLED)
+
+BY_ID = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL ORDER BY id"
+"""Those of some jobs that have not been set aside."""
 
 STAGE_REQUESTS = f"""
     SELECT f.id, f.attempt, f.key, f.size, job.key AS job_key
@@ -33,6 +37,7 @@ STAGE_REQUESTS = f"""
 """The files that are meant for HPSS and may not have reached it, as HPSS takes them."""
 
 _FILE_READ_ERROR = 8021
+_UNDER_WAY = (InputFile.REQUESTED, InputFile.STAGING, InputFile.UNKNOWN, InputFile.IMPORTING)
 _ON_SITE_STORAGE = (StorageType.DCACHE, StorageType.NFS)
 
 _REPORTS = {
@@ -67,35 +72,35 @@ class NewJob(NamedTuple):
 
 
 async def create(
-    tx: Transaction, drafts: Sequence[NewJob], state: Job = Job.CREATED, **columns: object
+    tx: Transaction, new_jobs: Sequence[NewJob], state: Job = Job.CREATED, **columns: object
 ) -> list[int]:
     """Make jobs, with their files as they stand in that state."""
     rows = [
         {
-            "name": draft.name,
-            "key": draft.key,
-            "task": draft.task.id,
-            "node": draft.node and draft.node["id"],
-            "pool": draft.pool,
-            "queue": draft.task.profile.queue,
-            "priority": draft.task.priority,
-            "events": draft.node["events"] if draft.node else 1,
-            "avoid": draft.avoid,
+            "name": new.name,
+            "key": new.key,
+            "task": new.task.id,
+            "node": new.node and new.node["id"],
+            "pool": new.pool,
+            "queue": new.task.profile.queue,
+            "priority": new.task.priority,
+            "events": new.node["events"] if new.node else 1,
+            "avoid": new.avoid,
             **columns,
         }
-        for draft in drafts
+        for new in new_jobs
     ]
     jobs = await tx.create(state, rows)
     if state is Job.DONE:
-        removable = [j for j, d in zip(jobs, drafts, strict=True) if d.task.profile.auto_remove]
+        removable = [j for j, d in zip(jobs, new_jobs, strict=True) if d.task.profile.auto_remove]
         await tx.set_due(JOB, removable, tx.now)
     inputs: dict[InputFile, list[Columns]] = {}
     outputs = []
-    for job, draft in zip(jobs, drafts, strict=True):
-        for number, (key, size, tape) in enumerate(_inputs(draft), start=1):
+    for job, new in zip(jobs, new_jobs, strict=True):
+        for number, (key, size, tape) in enumerate(_inputs(new), start=1):
             file = {"job": job, "number": number, "key": key, "size": size, "tape": tape}
             inputs.setdefault(_input_state(state, tape), []).append(file)
-        outputs += [{"job": job, "number": n + 1} for n in range(draft.task.profile.outputs)]
+        outputs += [{"job": job, "number": n + 1} for n in range(new.task.profile.outputs)]
     for input_state, files in inputs.items():
         await tx.create(input_state, files)
     output_states = {Job.EXPORTING: OutputFile.EXPORTING, Job.DONE: OutputFile.DONE}
@@ -103,22 +108,18 @@ async def create(
     return jobs
 
 
-def _inputs(draft: NewJob) -> list[tuple[int, int, bool]]:
+def _inputs(new: NewJob) -> list[tuple[int, int, bool]]:
     """The key and size of each input, and whether it is on tape."""
-    profile, node = draft.task.profile, draft.node
-    owner = node["key"] if node else draft.key
+    profile, node = new.task.profile, new.node
+    owner = node["key"] if node else new.key
     if node and node["files"]:
         numbers = range(node["first_file"], node["first_file"] + node["files"])
         if dataset := profile.dataset:
             return [(dataset.file_key(n), dataset.file_size, dataset.tape) for n in numbers]
         return [(child_key(owner, n), 0, False) for n in numbers]
     return [
-        (
-            key_of(file.path) if file.path else child_key(owner, n),
-            file.size,
-            file.type is StorageType.HPSS,
-        )
-        for n, file in enumerate(profile.inputs)
+        (key_of(f.path) if f.path else child_key(owner, n), f.size, f.type is StorageType.HPSS)
+        for n, f in enumerate(profile.inputs)
     ]
 
 
@@ -133,19 +134,13 @@ def _input_state(job: Job, tape: bool) -> InputFile:
 async def end(
     tx: Transaction, sources: tuple[State, ...], target: Job, changes: Sequence[Columns]
 ) -> None:
-    """End these jobs' runs. Files on their way are given up, and PostJob is told."""
+    """End these jobs' runs. Their unfinished files fail, and their nodes become due."""
     if not await tx.move_each(sources, target, changes):
         return
     jobs = [each["id"] for each in changes]
     if target is not Job.DONE:
-        unfinished = (
-            InputFile.REQUESTED,
-            InputFile.STAGING,
-            InputFile.UNKNOWN,
-            InputFile.IMPORTING,
-        )
         why = f"its job went to {target.label}"
-        await tx.move(unfinished, InputFile.ERROR, jobs, by="job", reason=why)
+        await tx.move(_UNDER_WAY, InputFile.ERROR, jobs, by="job", reason=why)
         await tx.move(OutputFile.EXPORTING, OutputFile.ERROR, jobs, by="job", reason=why)
     if target is not Job.RETRY:
         await tx.execute(_WAKE_NODES, ids=jobs)
@@ -187,23 +182,21 @@ async def submissions(
         job: json.dumps([(file["id"], file["attempt"]) for file in files])
         for job, files in groupby(await tx.rows(_STAGED, ids=ids(jobs)), itemgetter("job"))
     }
-    doomed = await _doomed(tx, scenario, jobs, task_of)
+    forced = await _forced_exit_codes(tx, scenario, jobs, task_of)
     reads = await _reads(tx, jobs, task_of) if scenario.storage_outages else {}
     ads: dict[tuple[object, ...], str] = {}
     result = []
     for job in jobs:
-        kind = job["task"], job["pool"], job["avoid"], doomed.get(job["id"]), reads.get(job["id"])
+        kind = job["task"], job["pool"], job["avoid"], forced.get(job["id"]), reads.get(job["id"])
         if kind not in ads:
             task = task_of[job["task"]]
-            sites = json.loads(
-                await tx.value("SELECT sites FROM pool WHERE id = :id", id=job["pool"])
-            )
+            sites = await tasks.sites_of(tx, job["pool"])
             payload = task.profile.payload
-            if code := doomed.get(job["id"]):
+            if code := forced.get(job["id"]):
                 payload = payload.replace(failure_rate=1.0, exit_codes={code: 1.0})
             ads[kind] = Ad(
                 payload=payload,
-                sites=tuple(site for site in sites if site != job["avoid"]) or sites,
+                sites=tuple(site for site in sites if site != job["avoid"]) or tuple(sites),
                 priority=task.priority,
                 has_output=task.profile.outputs > 0,
                 reads=reads.get(job["id"]),
@@ -214,7 +207,7 @@ async def submissions(
 
 
 async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> dict[int, Reads]:
-    """Where the jobs that read from a site's storage find their input. HPSS is no site's."""
+    """Where the jobs that read from a site's storage find their input. HPSS is not a site."""
     query = f"SELECT id, first_file, files FROM node WHERE id IN {IDS} AND files"
     files = {
         node: range(first, first + count)
@@ -234,7 +227,7 @@ async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> 
     return reads
 
 
-async def _doomed(
+async def _forced_exit_codes(
     tx: Transaction, scenario: SharedSettings, jobs: list[Row], task_of: dict[int, Task]
 ) -> dict[int, int]:
     """The exit codes of the jobs that are bound to fail: poisoned, or reading a lost file."""
@@ -258,7 +251,7 @@ async def _doomed(
 
 
 def first_report(job: Row, state: Job) -> LogEntry:
-    """What submitd tells DIRAC of a job that it has queued or submitted, or that starts later."""
+    """The report of a job that submitd has queued or submitted, or that starts in a later state."""
     status, minor = _REPORTS[state]
     received = status is Report.RECEIVED
     if received and job["attempt"] > 1:
@@ -299,7 +292,7 @@ async def kill(tx: Transaction, job: Row) -> None:
 
 
 async def reset(tx: Transaction, job: Row) -> None:
-    """Back to CREATED, on a new run, to rest there until it is submitted."""
+    """Back to CREATED, on a new run, to stay there until it is submitted."""
     _require(job, "reset", RESETTABLE)
     current = f"SELECT job = :job AND state = {Node.RUNNING} FROM node WHERE id = :node"
     if job["node"] and not await tx.value(current, job=job["id"], node=job["node"]):

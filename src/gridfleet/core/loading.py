@@ -6,7 +6,6 @@ from sqlite3 import Row
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.states import (
-    ELEMENT,
     JOB,
     NODE,
     PUBLICATION,
@@ -44,9 +43,10 @@ _CANCELED = (Request.ABORTED_COMPLETED, Request.ABORTED_ARCHIVED)
 
 
 def starts_in_a_slot(entry: object) -> bool:
-    state = entry.job_state if isinstance(entry, TaskSpec) else getattr(entry, "state", None)
-    computing = isinstance(entry, JobSpec | TaskSpec)
-    return computing and any(state == running.label for running in IN_A_SLOT)
+    labels = [state.label for state in jobs.IN_A_SLOT]
+    if isinstance(entry, TaskSpec):
+        return entry.job_state in labels
+    return isinstance(entry, JobSpec) and entry.state in labels
 
 
 class WorkLoader:
@@ -62,16 +62,16 @@ class WorkLoader:
         task = await tasks.create(
             tx, TaskKind.TRANSFERS, spec.name, None, user=spec.user, publish=spec.publish
         )
-        alike = {"task": task, "source": spec.source, "destination": spec.destination}
-        alike |= {"size": spec.size, "attempt": 1 if spec.publication else spec.attempt}
+        common = {"task": task, "source": spec.source, "destination": spec.destination}
+        common |= {"size": spec.size, "attempt": 1 if spec.publication else spec.attempt}
         keys = {number: child_key(key_of(f"transfer {spec.name}"), number) for number in numbers}
         rows = [
-            {"name": spec.id_of(n), "key": key, "file": key, **alike} for n, key in keys.items()
+            {"name": spec.id_of(n), "key": key, "file": key, **common} for n, key in keys.items()
         ]
         made = await tx.create(state, rows)
-        await self._settle_transfers(made, state, spec.age)
+        await self._start_transfers(made, state, spec.age)
         if state is Transfer.DONE:
-            await self._publications(made, spec)
+            await self._add_publications(made, spec)
 
     async def add_jobs(self, spec: JobSpec, numbers: range) -> None:
         profile = Profile(
@@ -91,10 +91,10 @@ class WorkLoader:
         task = Task(id_, None, spec.priority, profile)
         pool = await tasks.pool(self._tx, []) if spec.external else await self._pool(spec)
         key = key_of(f"job {spec.name}")
-        drafts = [jobs.NewJob(spec.id_of(n), child_key(key, n), task, pool) for n in numbers]
-        made = await self._jobs(drafts, Job.labelled(spec.state), spec.age, spec.attempt)
+        new_jobs = [jobs.NewJob(spec.id_of(n), child_key(key, n), task, pool) for n in numbers]
+        made = await self._create_jobs(new_jobs, Job.labelled(spec.state), spec.age, spec.attempt)
         if spec.external:
-            await external_jobs.enrol(self._tx, made, watched=spec.stall_timers)
+            await external_jobs.register(self._tx, made, watched=spec.stall_timers)
         if not spec.submit:
             await self._tx.set_due(JOB, made, None)
         elif spec.external:
@@ -122,17 +122,17 @@ class WorkLoader:
                 publish=spec.publish,
                 priority=spec.priority,
             )
-            alike = {"task": task, "pool": await self._pool(spec), "attempt": spec.attempt}
+            common = {"task": task, "pool": await self._pool(spec), "attempt": spec.attempt}
             key, rows = key_of(f"task {name}"), []
             for n in range(1, spec.jobs + 1):
                 due = NODE.due(state, tx.now + n * spec.release_every)
-                rows.append({"name": f"{name}/{n}", "key": child_key(key, n), "due": due, **alike})
+                rows.append({"name": f"{name}/{n}", "key": child_key(key, n), "due": due, **common})
             made = await tx.create(state, rows)
             await self._backdate(NODE, made, spec.age)
             if state is Node.COOLOFF:
                 await self._cool_off(NODE, made, self._scenario.retry.node)
             elif state in (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING):
-                await self._attempts(made, state, spec)
+                await self._add_attempts(made, state, spec)
 
     async def add_requests(self, plan: RequestPlan, numbers: range) -> None:
         tx, status = self._tx, Request.labelled(plan.spec.state)
@@ -143,39 +143,38 @@ class WorkLoader:
             if rule and status in (Request.STAGING, *_PLACED, *_RUNNING, *_COMPLETED[:-1]):
                 await self._grid.rucio.advance(tx)
                 await self._grid.rucio.place(tx, rule, in_place=status is not Request.STAGING)
-            await self._elements(request, status)
+            await self._add_elements(request, status)
 
-    async def _elements(self, request: Row, status: Request) -> None:
+    async def _add_elements(self, request: Row, status: Request) -> None:
         tx, plan = self._tx, read_plan(request["plan"])
         if status.category is Category.QUEUED:
             return
-        portions = list(plan.portions())
+        work = list(plan.portions())
         if status is Request.ACQUIRED:
-            await elements.create(tx, request, portions)
+            await elements.create(tx, request, work)
         elif status is Request.RUNNING_OPEN:
-            await self._started(
-                request, await elements.create(tx, request, portions[:1], Element.ACQUIRED)
-            )
-            await elements.create(tx, request, portions[1:])
+            made = await elements.create(tx, request, work[:1], Element.ACQUIRED)
+            await self._assign_sites(request, made)
+            await elements.create(tx, request, work[1:])
         elif status in _RUNNING:
-            made = await elements.create(tx, request, portions, Element.RUNNING)
-            for element in await self._started(request, made):
+            made = await elements.create(tx, request, work, Element.RUNNING)
+            for element in await self._assign_sites(request, made):
                 await elements.next_stage(tx, element)
         elif status in _COMPLETED:
-            made = await elements.create(tx, request, portions, Element.DONE)
-            await self._started(request, made)
+            made = await elements.create(tx, request, work, Element.DONE)
+            await self._assign_sites(request, made)
             while unfinished := await self._with_plan(made, f"e.stage IS NOT {elements.CLEANUP}"):
                 for element in unfinished:
                     await elements.next_stage(tx, element, Node.DONE)
         elif status in _CANCELED:
-            await elements.create(tx, request, portions, Element.CANCELED)
+            await elements.create(tx, request, work, Element.CANCELED)
 
-    async def _started(self, request: Row, made: list[int]) -> list[Row]:
+    async def _assign_sites(self, request: Row, made: list[int]) -> list[Row]:
         """Give elements the sites that an agent would have."""
         spec = read_plan(request["plan"]).spec
         sites = self._scenario.eligible(spec.site_whitelist, spec.site_blacklist)
         await self._tx.execute(
-            f"UPDATE {ELEMENT.entity} SET pool = :pool, site = :site WHERE id IN {IDS}",
+            f"UPDATE element SET pool = :pool, site = :site WHERE id IN {IDS}",
             pool=await tasks.pool(self._tx, sites),
             site=next(iter(sites), None),
             ids=made,
@@ -186,12 +185,12 @@ class WorkLoader:
         query = f"{elements.WITH_PLAN} WHERE e.id IN {IDS} AND {condition} ORDER BY e.id"
         return await self._tx.rows(query, ids=made)
 
-    async def _attempts(self, made: list[int], state: Node, spec: TaskSpec) -> None:
+    async def _add_attempts(self, made: list[int], state: Node, spec: TaskSpec) -> None:
         """Give nodes the job of their current attempt, and its transfers."""
         tx = self._tx
-        drafts = [draft for _, draft in await nodes.draft_jobs(tx, await self._rows(NODE, made))]
+        new_jobs = [new for _, new in await nodes.draft_jobs(tx, await self._rows(NODE, made))]
         job_state = Job.labelled(spec.job_state or "QUEUED") if state is Node.RUNNING else Job.DONE
-        current = await self._jobs(drafts, job_state, spec.age, 1)
+        current = await self._create_jobs(new_jobs, job_state, spec.age, 1)
         await tx.execute_many(
             "UPDATE node SET job = ?, due = ? WHERE id = ?",
             [(job, tx.now, node) for job, node in zip(current, made, strict=True)],
@@ -199,17 +198,17 @@ class WorkLoader:
         if state is Node.TRANSFERRING:
             transfer_state = Transfer.labelled(spec.transfer_state or "NEW")
             injected = await transfers.inject(tx, current, transfer_state)
-            await self._settle_transfers(injected, transfer_state, spec.age)
+            await self._start_transfers(injected, transfer_state, spec.age)
 
-    async def _jobs(
-        self, drafts: Sequence[jobs.NewJob], state: Job, age: int, attempt: int
+    async def _create_jobs(
+        self, new_jobs: Sequence[jobs.NewJob], state: Job, age: int, attempt: int
     ) -> list[int]:
         tx, grid = self._tx, self._grid
-        made = await jobs.create(tx, drafts, state, attempt=attempt)
+        made = await jobs.create(tx, new_jobs, state, attempt=attempt)
         await self._backdate(JOB, made, age)
         if state in (Job.CREATED, Job.QUEUED) or not made:
             return made
-        rows, profile = await self._rows(JOB, made), drafts[0].task.profile
+        rows, profile = await self._rows(JOB, made), new_jobs[0].task.profile
         if state is Job.STAGING:
             await grid.hpss.enqueue(tx, await tx.rows(jobs.STAGE_REQUESTS))
         elif state is Job.SUBMITTED:
@@ -223,23 +222,18 @@ class WorkLoader:
                 )
         elif state in (Job.DONE, Job.ERROR):
             codes = profile.payload.exit_codes or self._scenario.grid.condor.exit_codes
-            await tx.execute_many(
-                """UPDATE job SET exit_code = ?,
-                       site = (SELECT coalesce(json_extract(sites, '$[0]'), ?) FROM pool
-                               WHERE id = job.pool)
-                   WHERE id = ?""",
-                [
-                    (code if state is Job.ERROR else 0, self._scenario.sites[0].name, job["id"])
-                    for job in rows
-                    for code in [self._scenario.rng(job["key"], attempt).pick("exit code", codes)]
-                ],
-            )
+            sites = await tasks.sites_of(tx, new_jobs[0].pool) or [self._scenario.sites[0].name]
+            ended = []
+            for job in rows:
+                code = self._scenario.rng(job["key"], attempt).pick("exit code", codes)
+                ended.append((code if state is Job.ERROR else 0, sites[0], job["id"]))
+            await tx.execute_many("UPDATE job SET exit_code = ?, site = ? WHERE id = ?", ended)
         if not profile.local:
             await grid.diracx.advance(tx)
             await grid.diracx.receive(tx, [jobs.first_report(job, state) for job in rows])
         return made
 
-    async def _settle_transfers(self, made: list[int], state: Transfer, age: int) -> None:
+    async def _start_transfers(self, made: list[int], state: Transfer, age: int) -> None:
         tx = self._tx
         await self._backdate(TRANSFER, made, age)
         if state is Transfer.RETRY:
@@ -253,7 +247,7 @@ class WorkLoader:
             submit = f"UPDATE dropbox_input SET submitted = :now - :age WHERE id IN {IDS}"
             tx.announce(transfers.HANDED_OVER, await tx.execute(submit, age=age, ids=ids(files)))
 
-    async def _publications(self, done: list[int], spec: TransferSpec) -> None:
+    async def _add_publications(self, done: list[int], spec: TransferSpec) -> None:
         tx, state = self._tx, Publication.labelled(spec.publication or "NEW")
         attempt = spec.attempt if spec.publication else 1
         made = await transfers.offer_for_publication(

@@ -17,21 +17,19 @@ async def draft_jobs(
     last = [node["job"] for node in nodes if node["job"]]
     ended = await tx.rows(f"SELECT id, site, exit_code FROM job WHERE id IN {IDS}", ids=last)
     sites = {job: site for job, site, code in ended if includes(change_site_after, code)}
-    drafts = []
+    planned = []
     for node in nodes:
-        attempt = node["attempt"] + (node["state"] == Node.COOLOFF)
+        attempt = node["attempt"] + 1 if node["state"] == Node.COOLOFF else node["attempt"]
         name, key = f"{node['name']}.{attempt}", child_key(node["key"], attempt)
         task, avoid = task_of[node["task"]], sites.get(node["job"])
-        drafts.append((attempt, jobs.NewJob(name, key, task, node["pool"], node, avoid)))
-    return drafts
+        planned.append((attempt, jobs.NewJob(name, key, task, node["pool"], node, avoid)))
+    return planned
 
 
 async def kill(tx: Transaction, nodes: list[Row], reason: str) -> None:
     """Kill nodes, with their jobs and their transfers."""
     await tx.move(NODE.live, Node.KILLED, ids(nodes), reason=reason)
     current = [node["job"] for node in nodes if node["job"]]
-    rows = await tx.rows(
-        f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL ORDER BY id", ids=current
-    )
+    rows = await tx.rows(jobs.BY_ID, ids=current)
     await jobs.abandon(tx, Job.KILLED, [(job, reason) for job in rows])
     await transfers.kill(tx, current, reason)

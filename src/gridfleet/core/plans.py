@@ -66,9 +66,8 @@ class RequestPlan(Settings):
             return
         for block in range(dataset.blocks):
             part = dataset.block(block)
-            yield ElementWork(
-                0, block, list(split(spec, files[part.start : part.stop], part.start))
-            )
+            slices = list(split(spec, files[part.start : part.stop], part.start))
+            yield ElementWork(0, block, slices)
 
     @property
     def input(self) -> Dataset | None:

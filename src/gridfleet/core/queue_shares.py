@@ -1,6 +1,6 @@
 """How many jobs submitd lets out of its queues, and from which.
 
-BNL's own two formulas are not public. These stand-ins meet what it says of them.
+BNL's own two formulas are not public. The ones here behave as its documentation describes.
 """
 
 import heapq
@@ -52,8 +52,8 @@ def allot(
 class Tally:
     """The jobs in each queue, and the places that there are for them.
 
-    Jobs that may run at the same sites form a pool, and each pool is scaled as a farm of its
-    own. Else those that wait for one full site would keep all others in the queue.
+    Jobs that may run at the same sites form a site pool, and each site pool is scaled as a farm of
+    its own. Else those that wait for one full site would keep all others in the queue.
     """
 
     QUERY = "SELECT * FROM job_tally WHERE jobs > 0 ORDER BY stage, pool, queue, site"

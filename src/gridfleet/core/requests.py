@@ -1,4 +1,4 @@
-"""Operations on requests: what creating one makes, and what a person may do to one."""
+"""Operations on requests: creating one, an operator's changes to it, and its share of output."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -123,7 +123,7 @@ async def unpublished(tx: Transaction, request: Row) -> int:
 async def update(
     tx: Transaction, name: str, status: Request | None, edits: Mapping[str, Any]
 ) -> None:
-    """Do what a person asks: edit a request, move it, or both. Refuse what ReqMgr2 refuses."""
+    """Do what an operator asks: edit a request, move it, or both. Refuse what ReqMgr2 refuses."""
     request = await find(tx, name)
     current = Request(request["state"])
     if request["error"]:
@@ -140,11 +140,8 @@ async def update(
     if edits:
         await _edit(tx, request, edits)
     if status:
-        await tx.move(current, status, [request["id"]], next_attempt=_reassigned(current, status))
-
-
-def _reassigned(current: Request, status: Request) -> bool:
-    return current is Request.FAILED and status is Request.ASSIGNED
+        reassigned = current is Request.FAILED and status is Request.ASSIGNED
+        await tx.move(current, status, [request["id"]], next_attempt=reassigned)
 
 
 async def _check_move(tx: Transaction, request: Row, status: Request) -> None:
@@ -167,14 +164,9 @@ async def _edit(tx: Transaction, request: Row, edits: Mapping[str, Any]) -> None
         raise BadInput(f"request {request['name']!r}: {min(both)} would be in both site lists")
     values = {"id": request["id"], "priority": spec.priority}
     await tx.execute(_NOTE_PRIORITY, actor=tx.actor, **values)
-    await tx.execute(
-        "UPDATE request SET plan = :plan, priority = :priority, team = :team WHERE id = :id",
-        plan=RequestPlan(
-            spec=spec, dataset=plan.dataset, partial_copy=plan.partial_copy
-        ).model_dump_json(),
-        team=spec.team,
-        **values,
-    )
+    edited = RequestPlan(spec=spec, dataset=plan.dataset, partial_copy=plan.partial_copy)
+    update = "UPDATE request SET plan = :plan, priority = :priority, team = :team WHERE id = :id"
+    await tx.execute(update, plan=edited.model_dump_json(), team=spec.team, **values)
     await tx.execute("UPDATE task SET priority = :priority WHERE request = :id", **values)
     await tx.execute(
         f"""UPDATE job SET priority = :priority

@@ -220,7 +220,7 @@ def _summed(runs: Iterable[tuple[int, int]]) -> Runs:
 
 
 def count_jobs(step: Processing, file: File, files: int) -> int:
-    """How many jobs `split` makes of that many like files, without making them."""
+    """How many jobs `split` makes of that many equal files, without making them."""
     if step.splitting is Algorithm.EVENT_BASED:
         return files * max(1, -(-file.events // events_per_job(step)))
     if step.splitting is Algorithm.FILE_BASED:

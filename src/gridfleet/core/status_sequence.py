@@ -72,40 +72,40 @@ class TimedStatus(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class StatusSequence:
     entries: tuple[TimedStatus, ...]
-    fate: RunOutcome
+    outcome: RunOutcome
     cause: str
 
     @cached_property
     def said_at(self) -> dict[int, tuple[int, tuple[StatusFields, ...]]]:
         """By milestone: the step of its first report, and all of its reports."""
-        said, step = {}, _FIRST_STEP
+        reports, step = {}, _FIRST_STEP
         for milestone in Milestone:
-            notes = [
+            fields = [
                 StatusFields(*entry[1:], SOURCE) for entry in self.entries if entry[0] is milestone
             ]
-            said[milestone.value] = step, (*notes,)
-            step += len(notes)
-        return said
+            reports[milestone.value] = step, tuple(fields)
+            step += len(fields)
+        return reports
 
 
 @cache
 def script_for(ending: str, failover: str | None, *rest: Any) -> StatusSequence:
-    """Takes the fields of Circumstances, as they are stored."""
+    """Takes the fields of RunConditions, as they are stored."""
     run = RunConditions(Ending(ending), Failover(failover) if failover else None, *rest)
     entries = list(_steps(run))
     minor = _RESCHEDULED_AS.get(run.ending)
     if minor and (minor != _EXCEPTION or run.reschedule_after_watchdog):
         status = Report.RESCHEDULED if run.may_reschedule else Report.FAILED
         entries.append(TimedStatus(Milestone.ENDS, status, minor, f"Failed {minor}"))
-        fate = RunOutcome.RESCHEDULED if run.may_reschedule else RunOutcome.FAILED
-        return StatusSequence((*entries,), fate, minor)
+        outcome = RunOutcome.RESCHEDULED if run.may_reschedule else RunOutcome.FAILED
+        return StatusSequence(tuple(entries), outcome, minor)
     cause = entries[-1].minor
     entries += _finalize(run, entries[-1])
     if entries[-1].status is Report.DONE:
-        return StatusSequence((*entries,), RunOutcome.DONE, _COMPLETE)
-    return StatusSequence(
-        (*entries,), RunOutcome.FAILED, entries[-1].minor if run.ending is Ending.SUCCESS else cause
-    )
+        return StatusSequence(tuple(entries), RunOutcome.DONE, _COMPLETE)
+    if run.ending is Ending.SUCCESS:
+        cause = entries[-1].minor
+    return StatusSequence(tuple(entries), RunOutcome.FAILED, cause)
 
 
 def _steps(run: RunConditions) -> Iterator[TimedStatus]:

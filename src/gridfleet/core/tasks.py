@@ -1,4 +1,4 @@
-"""Tasks, which hold what like work has in common, and pools, which say where it may run."""
+"""Tasks, which hold what their jobs have in common, and site pools, where those may run."""
 
 import json
 from collections.abc import Iterable
@@ -51,7 +51,7 @@ class Profile(Settings):
     auto_remove: bool = False
     failure_limit: int | None = None
     job_type: JobType | None = None
-    commands: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+    commands: dict[str, str] = {}
 
 
 class Task(NamedTuple):
@@ -93,11 +93,11 @@ async def create(
     return task
 
 
-async def of(tx: Transaction, rows: Iterable[Row], column: str = "task") -> dict[int, Task]:
+async def of(tx: Transaction, rows: Iterable[Row]) -> dict[int, Task]:
     """The tasks that these rows belong to, by id."""
     found = await tx.rows(
         f"SELECT id, destination, priority, profile FROM task WHERE id IN {IDS}",
-        ids=list({row[column] for row in rows}),
+        ids=list({row["task"] for row in rows}),
     )
     return {id_: Task(id_, to, priority, read_profile(text)) for id_, to, priority, text in found}
 
@@ -113,10 +113,15 @@ async def kill(tx: Transaction, name: str, reason: str) -> None:
 
 
 async def pool(tx: Transaction, sites: list[str]) -> int:
+    """The id of the site pool that has exactly these sites."""
     text = json.dumps(sites)
     await tx.insert("pool", [{"sites": text}], if_new=True)
     id_: int = await tx.value("SELECT id FROM pool WHERE sites = :sites", sites=text)
     return id_
+
+
+async def sites_of(tx: Transaction, pool: int) -> list[str]:
+    return list(json.loads(await tx.value("SELECT sites FROM pool WHERE id = :id", id=pool)))
 
 
 @lru_cache(maxsize=4096)

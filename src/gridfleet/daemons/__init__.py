@@ -1,4 +1,4 @@
-"""Every member of a run, in the order in which they take their turns at one instant."""
+"""Every service and daemon, in the order in which they take their turns at one instant."""
 
 from typing import Any
 

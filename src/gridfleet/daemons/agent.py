@@ -1,4 +1,4 @@
-"""The agent: pulls elements from the global queue, and sees each through its stages."""
+"""The agent: pulls elements from the global queue, and takes each through its stages."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -28,12 +28,12 @@ _BETWEEN_STAGES = f"""
       AND NOT EXISTS (SELECT 1 FROM node WHERE element = e.id AND state IN {among(NODE.live)})
     ORDER BY e.state, e.due, e.id
 """
-_OURS = f"""
+_FOR_OUR_TEAMS = f"""
     FROM element e CROSS JOIN request r ON r.id = e.request
     WHERE e.state = {Element.AVAILABLE} AND e.due IS NOT NULL AND r.team IN {IDS} AND {WANTED}
 """
 _AVAILABLE = f"""
-    SELECT e.id, e.attempt, e.key, e.block, e.jobs, r.plan, r.priority {_OURS}
+    SELECT e.id, e.attempt, e.key, e.block, e.jobs, r.plan, r.priority {_FOR_OUR_TEAMS}
     ORDER BY r.priority DESC, e.id
 """
 
@@ -70,14 +70,14 @@ class Agent(Daemon[AgentSettings]):
     steps = ("progress", "rucio.hold_output", "start", "acquire", "rucio.locations", "pull")
 
     async def cycle(self) -> int:
-        """An element takes one step per cycle, so the steps are taken last first."""
+        """An element takes one step per cycle, so the steps run in reverse order."""
         await self.batch("progress", Element, _BETWEEN_STAGES, self._progress)
         if acquired := await self.read(_ACQUIRED):
             await self.grid.rucio.hold_output(sorted({e["request_name"] for e in acquired}))
             await self.batch("start", Element, _STILL_ACQUIRED, self._start, ids=ids(acquired))
         await self.batch("acquire", Element, _NEGOTIATING, self._acquire)
         teams = list(self.settings.teams)
-        if wanted := await self.read(f"SELECT DISTINCT r.dataset {_OURS}", ids=teams):
+        if wanted := await self.read(f"SELECT DISTINCT r.dataset {_FOR_OUR_TEAMS}", ids=teams):
             locations = await self.grid.rucio.locations({name for (name,) in wanted if name})
             pull = partial(self._pull, locations)
             await self.batch("pull", Element, _AVAILABLE, pull, ids=teams)
@@ -86,9 +86,8 @@ class Agent(Daemon[AgentSettings]):
     async def _pull(
         self, locations: Mapping[tuple[str, int], set[str]], tx: Transaction, available: list[Row]
     ) -> None:
-        load = SiteLoad(
-            await tx.rows(SiteLoad.QUERY), self.scenario.farm, self.settings.queue_depth
-        )
+        charges = await tx.rows(SiteLoad.QUERY)
+        load = SiteLoad(charges, self.scenario.farm, self.settings.queue_depth)
         claims = []
         for element in available:
             sites = read_plan(element["plan"]).sites(self.scenario, element["block"], locations)
@@ -122,12 +121,8 @@ class Agent(Daemon[AgentSettings]):
         for element in idle:
             cancelled = element["state"] == Element.CANCEL_REQUESTED
             if element["stage"] in (None, CLEANUP):
-                source, target = (
-                    (Element.CANCEL_REQUESTED, Element.CANCELED)
-                    if cancelled
-                    else (Element.RUNNING, Element.DONE)
-                )
-                await tx.move(source, target, [element["id"]])
+                target = Element.CANCELED if cancelled else Element.DONE
+                await tx.move(Element(element["state"]), target, [element["id"]])
             elif cancelled:
                 await elements.clean_up(tx, element)
             elif element["wanted"]:

@@ -44,7 +44,7 @@ class AsynchTransfer(Daemon[AsynchTransferSettings]):
         await self.batch("acquire", Transfer, _NEW, self._acquire)
         if not self.scenario.safeguards.stable_fts_keys:
             async with self.transaction("batch anew") as tx:
-                await _batch_anew(tx)
+                await _renew_keys(tx)
         if files := await self.read(transfers.UNSUBMITTED):
             await self.grid.fts.submit(files)
             async with self.transaction("submitted") as tx:
@@ -69,7 +69,7 @@ async def _pick_up(tx: Transaction, cooling_off: list[Row]) -> None:
     await tx.move(Transfer.RETRY, Transfer.NEW, ids(cooling_off), next_attempt=True)
 
 
-async def _batch_anew(tx: Transaction) -> None:
+async def _renew_keys(tx: Transaction) -> None:
     """Forget the keys under which files may already have reached FTS."""
     files = await tx.rows(transfers.UNSUBMITTED)
     await tx.execute(f"DELETE FROM dropbox_input WHERE id IN {IDS}", ids=ids(files))

@@ -48,24 +48,20 @@ class Dagman(Daemon[DagmanSettings]):
         delay = self.settings.prejob_delay
         await self.batch("kill", Node, UNWANTED_NODES, _kill)
         while await self.batch("start", Node, _READY, self._start, delay=delay) == _CHUNK:
-            pass  # in chunks, so that a large task does not keep the lock from everyone else
+            pass  # in chunks, so that a large task does not hold the write lock for long
         first = await self.next_due(Node.UNSUBMITTED) + delay
         return min(first, await self.next_due(Node.COOLOFF))
 
     async def _start(self, tx: Transaction, ready: list[Row]) -> None:
         planned = await nodes.draft_jobs(tx, ready, self.settings.change_site_after)
-        attempts, drafts = zip(*planned, strict=True)
-        made = await jobs.create(tx, drafts)
-        await tx.move_each(
-            (Node.UNSUBMITTED, Node.COOLOFF),
-            Node.RUNNING,
-            [
-                change(node, attempt=attempt, job=job)
-                for node, attempt, job in zip(ready, attempts, made, strict=True)
-            ],
-            deadline=None,
-            deferrals=0,
-        )
+        attempts, new_jobs = zip(*planned, strict=True)
+        made = await jobs.create(tx, new_jobs)
+        changes = [
+            change(node, attempt=attempt, job=job)
+            for node, attempt, job in zip(ready, attempts, made, strict=True)
+        ]
+        sources = Node.UNSUBMITTED, Node.COOLOFF
+        await tx.move_each(sources, Node.RUNNING, changes, deadline=None, deferrals=0)
 
 
 async def _kill(tx: Transaction, unwanted: list[Row]) -> None:

@@ -62,30 +62,32 @@ class DbsPublisher(Daemon[PublisherSettings]):
         async with self.transaction("acquire") as tx:
             looked = tx.now
             for dataset in await tx.rows(READY_DATASETS):
-                await tx.batch(PUBLICATION, await self._ripe(tx, dataset), self._acquire)
+                await tx.batch(PUBLICATION, await self._publishable(tx, dataset), self._acquire)
         due = await self._publish()
-        ages = (each["since"] + self.settings.max_wait for each in await self.read(READY_DATASETS))
-        coming = min((age for age in ages if age > looked), default=NEVER)
+        flushes = (
+            each["since"] + self.settings.max_wait for each in await self.read(READY_DATASETS)
+        )
+        coming = min((time for time in flushes if time > looked), default=NEVER)
         return min(due, coming, await self.next_due(Publication.RETRY))
 
-    async def _ripe(self, tx: Transaction, dataset: Row) -> list[Row]:
+    async def _publishable(self, tx: Transaction, dataset: Row) -> list[Row]:
         settings, task = self.settings, dataset["task"]
         flush = settings.flush_when_task_ends and await tx.value(TASK_HAS_ENDED, task=task)
         count = settings.ripe(dataset, tx.now, flush=flush)
         return await tx.rows(OLDEST_READY_FILES, task=task, count=count) if count else []
 
-    async def _acquire(self, tx: Transaction, ripe: list[Row]) -> None:
+    async def _acquire(self, tx: Transaction, ready_files: list[Row]) -> None:
         size, dbs = self.settings.files_per_block, self.grid.dbs
         if self.scenario.safeguards.drop_bad_rows:
-            bad = [file["id"] for file in ripe if not dbs.has_metadata(file, tx.now)]
+            bad = [file["id"] for file in ready_files if not dbs.has_metadata(file, tx.now)]
             await tx.move(Publication.NEW, Publication.FAILED, bad, reason="it has no metadata")
         else:
-            ripe = ripe[:size]
-        files = [file for file in ripe if dbs.has_metadata(file, tx.now)]
+            ready_files = ready_files[:size]
+        files = [file for file in ready_files if dbs.has_metadata(file, tx.now)]
         for start in range(0, len(files), size):
             block = f"{files[start]['id']}.{files[start]['attempt']}"
-            members = ids(files[start : start + size])
-            await tx.move(Publication.NEW, Publication.ACQUIRED, members, block=block)
+            in_block = ids(files[start : start + size])
+            await tx.move(Publication.NEW, Publication.ACQUIRED, in_block, block=block)
 
     async def _publish(self) -> int:
         """Insert the acquired blocks. Returns when to try again, should DBS hang."""

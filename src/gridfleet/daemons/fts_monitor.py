@@ -38,7 +38,7 @@ class FtsMonitorSettings(DaemonSettings):
 
     @property
     def most_patience(self) -> int:
-        """Nor later than this."""
+        """No file times out later than this after its submission."""
         restarted = min(self.least_patience + self.job_timeout, NEVER)
         return restarted if self.timeout_restarts else min(restarted, self.timeout)
 
@@ -66,8 +66,8 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
         """Give up on the files that are overdue, and say when the next may be."""
         age = self.settings.least_patience
         old = await tx.rows(_OLD, age=age)
-        examples = {file["fts_job"]: file for file in old}
-        deadlines = {job: await self._deadline(tx, file) for job, file in examples.items()}
+        one_per_job = {file["fts_job"]: file for file in old}
+        deadlines = {job: await self._deadline(tx, file) for job, file in one_per_job.items()}
         if overdue := [file for file in old if deadlines[file["fts_job"]] <= tx.now]:
             reports = [(file["transfer"], file["attempt"], FILE_TIMEOUT) for file in overdue]
             tx.announce(RESULTS, await tx.execute_many(_REPORT, reports))

@@ -43,8 +43,8 @@ _WITH_FAILED_NODES = f"""
 
 class _Split(NamedTuple):
     attempt: int
-    portions: list[ElementWork]
-    if_none: str
+    work: list[ElementWork]
+    empty_reason: str
 
 
 class WorkQueueSettings(DaemonSettings):
@@ -71,15 +71,17 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
     async def _write(self, splits: dict[int, _Split], tx: Transaction, rows: list[Row]) -> None:
         """A request may have been aborted while it was being split, or split by another."""
         for request in rows:
-            attempt, portions, if_none = splits[request["id"]]
+            attempt, work, empty_reason = splits[request["id"]]
             waiting = request["state"] == Request.STAGED and request["due"] != NEVER
             if waiting and request["attempt"] == attempt:
-                if await elements.create(tx, request, portions):
+                if await elements.create(tx, request, work):
                     await tx.set_due(REQUEST, [request["id"]], NEVER)
                 else:
-                    await tx.move(Request.STAGED, Request.FAILED, [request["id"]], reason=if_none)
+                    await tx.move(
+                        Request.STAGED, Request.FAILED, [request["id"]], reason=empty_reason
+                    )
             elif request["state"] in _ABORTED and not self.scenario.safeguards.repeat_cancellation:
-                late = await elements.create(tx, request, portions)
+                late = await elements.create(tx, request, work)
                 await tx.execute(f"UPDATE element SET missed = 1 WHERE id IN {IDS}", ids=late)
 
     async def _cancel(self, tx: Transaction, unwanted: list[Row]) -> None:
@@ -95,20 +97,20 @@ async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) 
             original = await requests.find(tx, plan.spec.resubmits)
             if original["state"] in NODES_MAY_YET_FAIL:
                 continue
-            portions = await _failed_work(tx, original, plan)
-            if_none = f"{original['name']} has no failed node to run again"
+            work = await _failed_work(tx, original, plan)
+            empty_reason = f"{original['name']} has no failed node to run again"
         else:
-            portions, if_none = list(plan.portions()), "splitting gave no element"
-        splits[request["id"]] = _Split(request["attempt"], portions, if_none)
+            work, empty_reason = list(plan.portions()), "splitting gave no element"
+        splits[request["id"]] = _Split(request["attempt"], work, empty_reason)
 
 
 async def _failed_work(tx: Transaction, original: Row, plan: RequestPlan) -> list[ElementWork]:
     """The input of the original's failed nodes: an element for each of its elements and tasks."""
-    as_run, portions = read_plan(original["plan"]), []
+    original_plan, work = read_plan(original["plan"]), []
     which = {"request": original["id"], "attempt": original["attempt"]}
     for step, id_ in await tx.rows(_WITH_FAILED_NODES, **which):
         if plan.spec.initial_task in (None, plan.steps[step].name):
             (element,) = await tx.rows("SELECT * FROM element WHERE id = :id", id=id_)
-            failed = await elements.inputs_of(tx, element, as_run, step, Node.FAILED)
-            portions.append(ElementWork(step, None, failed))
-    return portions
+            failed = await elements.inputs_of(tx, element, original_plan, step, Node.FAILED)
+            work.append(ElementWork(step, None, failed))
+    return work

@@ -1,6 +1,6 @@
 """The job wrapper: relays what happens in each slot to CRS and to the DiracX status service.
 
-Condor fixed each run's timeline at the match, so this daemon's downtime delays only the telling.
+Condor fixed each run's timeline at the match, so downtime here delays only the reports.
 """
 
 import json
@@ -9,14 +9,16 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import chain
 from sqlite3 import Row
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, AnyHttpUrl
 
 from gridfleet.common.retry import Waits
-from gridfleet.common.settings import Count, Share, setting
+from gridfleet.common.settings import Count, Share, Unit, setting
 from gridfleet.common.states import InputFile, Job, OutputFile, Report, among
 from gridfleet.common.store.transaction import IDS, Transaction, change
 from gridfleet.common.units import NEVER
-from gridfleet.core import diracx_outbox, jobs, tasks, transfers
+from gridfleet.core import jobs, tasks, transfers
 from gridfleet.core.daemon import Daemon, DaemonSettings
 from gridfleet.core.status_sequence import RunOutcome, StatusSequence, script_for
 from gridfleet.core.tasks import Profile
@@ -24,9 +26,8 @@ from gridfleet.services import condor
 from gridfleet.services.job_run import Ending, Milestone
 from gridfleet.services.status_log import StatusBatch, lines_of
 
-_IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 _IN_CONDOR = f"""
-    FROM job WHERE id IN {IDS} AND +state IN {among((Job.SUBMITTED, *_IN_A_SLOT))}
+    FROM job WHERE id IN {IDS} AND +state IN {among(jobs.IN_CONDOR)}
       AND error IS NULL
     ORDER BY id
 """
@@ -42,6 +43,30 @@ _CRS_ERRORS = {
     Ending.OUTPUT_SANDBOX: "I/O (70)",
 }
 
+# `run.diracx_forwarder` takes these reports to the server at `diracx_url`.
+_SEND_OUT = """
+    INSERT OR IGNORE INTO diracx_outbox
+        (job, attempt, due, step, status, minor, application, source)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+"""
+
+
+def _check_url(text: str) -> str:
+    if not text:
+        return text
+    try:
+        url = AnyHttpUrl(text)
+    except ValueError:
+        raise ValueError("give the server's address, such as http://127.0.0.1:8000") from None
+    if url.username or url.password or url.query or url.fragment:
+        raise ValueError(
+            "give the server's address alone; a token belongs in diracx-client's credentials file"
+        )
+    return str(url)
+
+
+ServerUrl = Annotated[str, AfterValidator(_check_url), Unit("URL")]
+
 
 class JobWrapperSettings(DaemonSettings):
     max_reschedules: Count = setting(3, "A job that would need one more is `Failed`.")
@@ -53,18 +78,18 @@ class JobWrapperSettings(DaemonSettings):
         True, "Stage evicted input again, up to the work's `max_tries`. If false, the job fails."
     )
     injection_failure_rate: Share = setting(0, "Jobs that leave their transfers to PostJob.")
-    diracx_url: diracx_outbox.ServerUrl = setting(
+    diracx_url: ServerUrl = setting(
         "", "A DiracX server to which a live fleet also sends the wrapper's reports."
     )
 
 
-class Progress(NamedTuple):
+class PassedMilestone(NamedTuple):
     """A job, and one milestone that its run in Condor has passed."""
 
     job: Row
     run: Row
     profile: Profile
-    script: StatusSequence
+    sequence: StatusSequence
 
 
 class JobWrapper(Daemon[JobWrapperSettings]):
@@ -72,7 +97,7 @@ class JobWrapper(Daemon[JobWrapperSettings]):
 
     name = "job_wrapper"
     owns = {
-        **dict.fromkeys(_IN_A_SLOT, "report what it has done in its slot"),
+        **dict.fromkeys(jobs.IN_A_SLOT, "report what it has done in its slot"),
         **dict.fromkeys(
             (Report.WAITING, Report.MATCHED, Report.RUNNING, Report.COMPLETING, Report.COMPLETED),
             "report its next status",
@@ -86,33 +111,33 @@ class JobWrapper(Daemon[JobWrapperSettings]):
             return NEVER
         runs = defaultdict(list)
         for run in passed:
-            # The end of a run that was cut short is submitd's to tell.
+            # The end of a run that was cut short is reported by submitd.
             if not run["cut"] or run["milestone"] != Milestone.ENDS:
                 runs[run[:2]].append(run)
-        progress: dict[tuple[int, ...], list[Progress]] = {}
+        progress: dict[tuple[int, ...], list[PassedMilestone]] = {}
 
         async def read(tx: Transaction, current: list[Row]) -> None:
             task_of = await tasks.of(tx, current)
             for job in current:
                 key, profile = job[:2], task_of[job["task"]].profile
-                progress[key] = [self._progress(job, run, profile) for run in runs[key]]
+                progress[key] = [self._describe(job, run, profile) for run in runs[key]]
 
         await self.batch("read", Job, _JOBS, read, ids=[job for job, _ in runs])
-        # DIRAC first: should we die before CRS is told, the same reports are simply sent again.
-        await self.grid.diracx.report_bursts(self._bursts(chain(*progress.values())))
+        # DIRAC first: after a crash before CRS is updated, the same reports are sent again.
+        await self.grid.diracx.report_bursts(self._batches(chain(*progress.values())))
         relay = partial(self._relay, progress)
         await self.batch("relay", Job, _RUNS, relay, ids=[job for job, _ in progress])
         await self.grid.condor.acknowledge_progress(passed)
         return NEVER
 
-    def _progress(self, job: Row, run: Row, profile: Profile) -> Progress:
+    def _describe(self, job: Row, run: Row, profile: Profile) -> PassedMilestone:
         ending, failover, detail = run[6:9]
         if detail and ending == Ending.CACHE_MISS:
             has_tries = job["restages"] < profile.max_tries
             detail, may_reschedule = None, self.settings.restage_after_miss and has_tries
         else:
             may_reschedule = job["reschedules"] < self.settings.max_reschedules
-        script = script_for(
+        sequence = script_for(
             ending,
             failover,
             detail,
@@ -121,35 +146,40 @@ class JobWrapper(Daemon[JobWrapperSettings]):
             self.settings.reschedule_after_watchdog,
             may_reschedule,
         )
-        return Progress(job, run, profile, script)
+        return PassedMilestone(job, run, profile, sequence)
 
-    def _bursts(self, progress: Iterable[Progress]) -> list[StatusBatch]:
-        alike: defaultdict[tuple[int, int, StatusSequence], dict[int, int]] = defaultdict(dict)
+    def _batches(self, progress: Iterable[PassedMilestone]) -> list[StatusBatch]:
+        groups: defaultdict[tuple[int, int, StatusSequence], dict[int, int]] = defaultdict(dict)
         done_at = {}
-        for job, run, profile, script in progress:
+        for job, run, profile, sequence in progress:
             id_, attempt, _, milestone, at, _, _, failover = run[:8]
             if not profile.local:
-                alike[milestone, attempt, script][id_] = at
+                groups[milestone, attempt, sequence][id_] = at
             if failover and milestone == Milestone.ENDS:
                 rng, wrapper = self.scenario.rng(job["key"], attempt), self.scenario.grid.wrapper
                 done_at[id_] = at + wrapper.failover_time.draw(rng, "failover time")
-        bursts = []
-        for (milestone, attempt, script), times in sorted(alike.items(), key=lambda x: x[0][0]):
-            step, notes = script.said_at[milestone]
-            if any(note.status is Report.COMPLETED for note in notes):  # Done waits for failover
-                bursts.append(StatusBatch(attempt, step, notes[:-1], times))
-                step, notes = step + len(notes) - 1, notes[-1:]
+        batches = []
+        for (milestone, attempt, sequence), times in sorted(groups.items(), key=lambda x: x[0][0]):
+            step, reports = sequence.said_at[milestone]
+            if any(
+                report.status is Report.COMPLETED for report in reports
+            ):  # Done waits for failover
+                batches.append(StatusBatch(attempt, step, reports[:-1], times))
+                step, reports = step + len(reports) - 1, reports[-1:]
                 times = {job: done_at[job] for job in times}
-            if notes:
-                bursts.append(StatusBatch(attempt, step, notes, times))
-        return bursts
+            if reports:
+                batches.append(StatusBatch(attempt, step, reports, times))
+        return batches
 
     async def _relay(
-        self, known: dict[tuple[int, ...], list[Progress]], tx: Transaction, current: list[Row]
+        self,
+        known: dict[tuple[int, ...], list[PassedMilestone]],
+        tx: Transaction,
+        current: list[Row],
     ) -> None:
         progress = [each for job in current for each in known.get(job[:], ())]
         if self.settings.diracx_url:
-            await diracx_outbox.post(tx, lines_of(self._bursts(progress)))
+            await tx.execute_many(_SEND_OUT, lines_of(self._batches(progress)))
         reached = defaultdict(list)
         for each in progress:
             reached[each.run["milestone"]].append(each)
@@ -158,8 +188,8 @@ class JobWrapper(Daemon[JobWrapperSettings]):
             if milestone in reached:
                 await step(tx, reached[milestone])
 
-    async def _finish(self, tx: Transaction, ended: list[Progress]) -> None:
-        done = [each for each in ended if each.script.fate is RunOutcome.DONE]
+    async def _finish(self, tx: Transaction, ended: list[PassedMilestone]) -> None:
+        done = [each for each in ended if each.sequence.outcome is RunOutcome.DONE]
         uploaded = [each for each in ended if each.run["ending"] == Ending.SUCCESS]
         await tx.move(OutputFile.EXPORTING, OutputFile.DONE, _ids(uploaded), by="job")
         changes = [
@@ -170,62 +200,62 @@ class JobWrapper(Daemon[JobWrapperSettings]):
         await transfers.inject(tx, [each.job["id"] for each in done if self._injects(each.job)])
 
         again = [
-            self._again(tx, each) for each in ended if each.script.fate is RunOutcome.RESCHEDULED
+            self._next_run(tx, each)
+            for each in ended
+            if each.sequence.outcome is RunOutcome.RESCHEDULED
         ]
-        await jobs.end(tx, _IN_A_SLOT, Job.RETRY, again)
+        await jobs.end(tx, jobs.IN_A_SLOT, Job.RETRY, again)
         failed = [
             change(each.job, exit_code=each.run["exit_code"] or None, reason=_error(each))
             for each in ended
-            if each.script.fate is RunOutcome.FAILED
+            if each.sequence.outcome is RunOutcome.FAILED
         ]
-        await jobs.end(tx, _IN_A_SLOT, Job.ERROR, failed)
+        await jobs.end(tx, jobs.IN_A_SLOT, Job.ERROR, failed)
 
     def _injects(self, job: Row) -> bool:
         rate = self.settings.injection_failure_rate
-        return not (
-            rate and self.scenario.rng(job["key"], job["attempt"]).happens("injection", rate)
-        )
+        if not rate:
+            return True
+        return not self.scenario.rng(job["key"], job["attempt"]).happens("injection", rate)
 
-    def _again(self, tx: Transaction, ended: Progress) -> dict[str, object]:
-        job, missed = ended.job, ended.run["ending"] == Ending.CACHE_MISS
-        delays = self.settings.reschedule_delays
-        delay = delays[min(job["reschedules"], len(delays) - 1)] if delays and not missed else 0
-        return change(
-            job,
-            reason="input was evicted from the cache" if missed else ended.script.cause,
-            due=tx.now + delay,
-            restages=job["restages"] + missed,
-            reschedules=job["reschedules"] + (not missed),
-        )
+    def _next_run(self, tx: Transaction, ended: PassedMilestone) -> dict[str, object]:
+        job, delays = ended.job, self.settings.reschedule_delays or (0,)
+        restages, reschedules, due = job["restages"], job["reschedules"], tx.now
+        if ended.run["ending"] == Ending.CACHE_MISS:
+            reason, restages = "input was evicted from the cache", restages + 1
+        else:
+            due += delays[min(reschedules, len(delays) - 1)]
+            reason, reschedules = ended.sequence.cause, reschedules + 1
+        return change(job, reason=reason, due=due, restages=restages, reschedules=reschedules)
 
 
-def _ids(progress: list[Progress]) -> list[int]:
+def _ids(progress: list[PassedMilestone]) -> list[int]:
     return [each.job["id"] for each in progress]
 
 
-def _error(ended: Progress) -> str:
+def _error(ended: PassedMilestone) -> str:
     kind = _CRS_ERRORS.get(ended.run["ending"], "execution (50)")
     code = ended.run["exit_code"]
-    return f"{kind}: {ended.script.cause}" + (f", exit code {code}" if code else "")
+    return f"{kind}: {ended.sequence.cause}" + (f", exit code {code}" if code else "")
 
 
-async def _start_import(tx: Transaction, started: list[Progress]) -> None:
+async def _start_import(tx: Transaction, started: list[PassedMilestone]) -> None:
     changes = [change(each.job, site=each.run["site"]) for each in started]
     await tx.move_each(Job.SUBMITTED, Job.IMPORTING, changes)
     missed = [each.run["detail"] for each in started if each.run["ending"] == Ending.CACHE_MISS]
     await tx.move(
         InputFile.READY, InputFile.MISS, [f for files in missed for f in json.loads(files)]
     )
-    whole = [each for each in started if each.run["ending"] != Ending.CACHE_MISS]
-    await tx.move((InputFile.NULL, InputFile.READY), InputFile.IMPORTING, _ids(whole), by="job")
+    available = [each for each in started if each.run["ending"] != Ending.CACHE_MISS]
+    await tx.move((InputFile.NULL, InputFile.READY), InputFile.IMPORTING, _ids(available), by="job")
 
 
-async def _start_payload(tx: Transaction, imported: list[Progress]) -> None:
+async def _start_payload(tx: Transaction, imported: list[PassedMilestone]) -> None:
     await tx.move(InputFile.IMPORTING, InputFile.DONE, _ids(imported), by="job")
     await tx.move(Job.IMPORTING, Job.RUNNING, _ids(imported))
 
 
-async def _start_export(tx: Transaction, executed: list[Progress]) -> None:
+async def _start_export(tx: Transaction, executed: list[PassedMilestone]) -> None:
     await tx.move(Job.RUNNING, Job.EXPORTING, _ids(executed))
     missing = [each for each in executed if each.run["ending"] == Ending.MISSING_OUTPUT]
     await tx.move(OutputFile.NULL, OutputFile.NOT_FOUND, _ids(missing), by="job")

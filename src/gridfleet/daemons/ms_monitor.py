@@ -36,7 +36,7 @@ class MsMonitor(Daemon[MonitorSettings]):
     steps = ("select", "rucio.completion", "record")
 
     async def cycle(self) -> int:
-        staging = await self.select("select", Request, _STAGING, self._needs)
+        staging = await self.select("select", Request, _STAGING, self._requirement)
         if not staging:
             return await self._next_look()
         placed = await self.grid.rucio.completion([rule for _, rule, _ in staging if rule])
@@ -44,7 +44,7 @@ class MsMonitor(Daemon[MonitorSettings]):
         staged, looks = [], []
         for request, rule, fraction in staging:
             if rule and placed[rule] < fraction:
-                if recheck:  # the looks that would find too little are not simulated
+                if recheck:  # checks that would find too little are skipped; a new copy wakes it
                     looks.append((NEVER, request["id"]))
             elif request["due"] == NEVER:
                 look = request["since"] + next_multiple(now - request["since"], recheck)
@@ -60,7 +60,7 @@ class MsMonitor(Daemon[MonitorSettings]):
     async def _next_look(self) -> int:
         return await self.next_due(Request.STAGING) if self.settings.recheck else NEVER
 
-    def _needs(self, request: Row) -> tuple[Row, str | None, float]:
+    def _requirement(self, request: Row) -> tuple[Row, str | None, float]:
         plan = read_plan(request["plan"])
         rule = plan.rule(self.scenario, request["name"], request["attempt"])
         return request, rule.name if rule else None, plan.partial_copy

@@ -16,11 +16,11 @@ ARCHIVABLE = f"""
     FROM request r WHERE state IN {among(_ARCHIVE)} AND due IS NOT NULL AND NOT EXISTS (
         SELECT 1 FROM element WHERE request = r.id AND +state IN {among(ELEMENT.live)})
 """
-_RIPE = f"""
+_DUE = f"""
     SELECT id, attempt, state, name {ARCHIVABLE} AND due <= :now - :delay ORDER BY state, due, id
 """
 
-# A dataset is let go by the last of its readers, which releases the rules of them all.
+# When a dataset's last reader is archived, the rules of all its readers are released.
 _INPUT_NO_LONGER_NEEDED = f"""
     SELECT reader.name FROM request r CROSS JOIN request reader ON reader.dataset = r.dataset
     WHERE r.id IN {IDS} AND NOT EXISTS (
@@ -45,15 +45,15 @@ class MsRuleCleaner(Daemon[CleanerSettings]):
 
     async def cycle(self) -> int:
         delay = self.settings.archive_delay
-        if ripe := await self.read(_RIPE, delay=delay):
-            readers = await self.read(_INPUT_NO_LONGER_NEEDED, ids=ids(ripe))
+        if due := await self.read(_DUE, delay=delay):
+            readers = await self.read(_INPUT_NO_LONGER_NEEDED, ids=ids(due))
             await self.grid.rucio.release(
-                outputs=[request["name"] for request in ripe],
+                outputs=[request["name"] for request in due],
                 inputs=[reader["name"] for reader in readers],
             )
             async with self.transaction("archive") as tx:
                 for source, target in _ARCHIVE.items():
-                    changes = [change(request) for request in ripe if request["state"] == source]
+                    changes = [change(request) for request in due if request["state"] == source]
                     await tx.move_each(source, target, changes)
         ((oldest,),) = await self.read(f"SELECT min(due) {ARCHIVABLE}")
         return NEVER if oldest is None else oldest + delay

@@ -21,14 +21,14 @@ _NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :
 
 class OperatorSettings(DaemonSettings):
     interval: Duration = every("10m")
-    assign: bool = setting(True, "Approve and assign new requests. If false, a person does.")
-    review: bool = setting(True, "Close out or reject, and announce. If false, a person does.")
+    assign: bool = setting(True, "Approve and assign new requests. If false, you do.")
+    review: bool = setting(True, "Close out or reject, and announce. If false, you do.")
     success_threshold: Share = setting(0.9, "A request with less of its output is rejected.")
     delay: Duration = setting("0s", "How long each of those steps takes.")
 
 
 class Operator(Daemon[OperatorSettings]):
-    """Plays the people: approves, assigns, reviews, announces, and does the timed actions."""
+    """Approves, assigns, reviews and announces requests, and does the timed actions."""
 
     name = "operator"
     owns = {
@@ -46,41 +46,41 @@ class Operator(Daemon[OperatorSettings]):
     async def cycle(self) -> int:
         delay = self.settings.delay
         async with self.transaction("actions") as tx:
-            await _act(tx)
+            await _perform_actions(tx)
         dues = await self.read("SELECT min(due) FROM action WHERE due IS NOT NULL")
-        for status, handle in self._duties().items():
+        for status, handle in self._handlers().items():
             await self.batch(status.label, Request, _WAITING, handle, status=status, delay=delay)
             dues += await self.read(_NEXT, status=status, delay=delay)
         return min((due for (due,) in dues if due is not None), default=NEVER)
 
-    def _duties(self) -> dict[Request, Handler]:
-        duties: dict[Request, Handler] = {}
+    def _handlers(self) -> dict[Request, Handler]:
+        handlers: dict[Request, Handler] = {}
         if self.settings.assign:
-            duties[Request.NEW] = partial(_pass_on, Request.ASSIGNMENT_APPROVED)
-            duties[Request.ASSIGNMENT_APPROVED] = partial(_pass_on, Request.ASSIGNED)
+            handlers[Request.NEW] = partial(_move_to, Request.ASSIGNMENT_APPROVED)
+            handlers[Request.ASSIGNMENT_APPROVED] = partial(_move_to, Request.ASSIGNED)
         if self.settings.review:
-            duties[Request.COMPLETED] = self._review
-            duties[Request.CLOSED_OUT] = partial(_pass_on, Request.ANNOUNCED)
-        return duties
+            handlers[Request.COMPLETED] = self._review
+            handlers[Request.CLOSED_OUT] = partial(_move_to, Request.ANNOUNCED)
+        return handlers
 
     async def _review(self, tx: Transaction, completed: list[Row]) -> None:
         for request in completed:
             made = await output_share(tx, request)
             if made < self.settings.success_threshold:
-                verdict = Request.REJECTED
+                status = Request.REJECTED
             elif not await requests.unpublished(tx, request):
-                verdict = Request.CLOSED_OUT
+                status = Request.CLOSED_OUT
             else:
                 continue
             reason = f"{made:.1%} of its output was made"
-            await tx.move(Request.COMPLETED, verdict, [request["id"]], reason=reason)
+            await tx.move(Request.COMPLETED, status, [request["id"]], reason=reason)
 
 
-async def _pass_on(target: Request, tx: Transaction, waiting: list[Row]) -> None:
+async def _move_to(target: Request, tx: Transaction, waiting: list[Row]) -> None:
     await tx.move(Request(waiting[0]["state"]), target, ids(waiting))
 
 
-async def _act(tx: Transaction) -> None:
+async def _perform_actions(tx: Transaction) -> None:
     for row in await tx.rows("SELECT * FROM action WHERE due <= :now ORDER BY due, id"):
         refusal = None
         try:

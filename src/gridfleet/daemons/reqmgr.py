@@ -13,14 +13,14 @@ _MAIN_LINE = (
     *(Request.STAGED, Request.ACQUIRED),
     *(Request.RUNNING_OPEN, Request.RUNNING_CLOSED, Request.COMPLETED),
 )
-_WINDING_UP = {
+_ENDED_EARLY = {
     Request.ABORTED: Request.ABORTED_COMPLETED,
     Request.FORCE_COMPLETE: Request.COMPLETED,
 }
-IN_PROGRESS = (*_MAIN_LINE[:-1], *_WINDING_UP)
+IN_PROGRESS = (*_MAIN_LINE[:-1], *_ENDED_EARLY)
 ELEMENT_STATES = f"""(
     SELECT json_group_array(DISTINCT e.state) FROM element e
-    WHERE e.request = r.id AND (e.attempt = r.attempt OR r.state IN {among(_WINDING_UP)})
+    WHERE e.request = r.id AND (e.attempt = r.attempt OR r.state IN {among(_ENDED_EARLY)})
 )"""
 """The states from which the status of request `r` follows."""
 
@@ -34,8 +34,8 @@ _IN_PROGRESS = f"""
 def path(status: Request, elements: set[Element]) -> list[Request]:
     """The statuses that a request passes through to catch up with its elements."""
     over = elements.isdisjoint(ELEMENT.live)
-    if status in _WINDING_UP:
-        return [_WINDING_UP[status]] if over else []
+    if status in _ENDED_EARLY:
+        return [_ENDED_EARLY[status]] if over else []
     if not elements and status is Request.STAGED:  # it has yet to be split
         return []
     if Element.FAILED in elements and status in (Request.STAGED, Request.ACQUIRED):
@@ -60,10 +60,10 @@ class ReqMgr(Daemon[ReqMgrSettings]):
 
     name = "reqmgr"
     owns = dict.fromkeys(
-        (Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED, *_WINDING_UP),
+        (Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED, *_ENDED_EARLY),
         "bring its status up to date with its elements",
     )
-    listens = (*Element, *_WINDING_UP)
+    listens = (*Element, *_ENDED_EARLY)
     steps = ("derive",)
 
     async def cycle(self) -> int:

@@ -7,15 +7,15 @@ from gridfleet.common.states import JOB, REPORT, Job, Report, among
 from gridfleet.common.store.transaction import IDS
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
+from gridfleet.core.jobs import IN_A_SLOT
 from gridfleet.services.diracx import INBOX_READ
 from gridfleet.services.status_log import VERDICT, LogEntry
 
 SOURCE = "StalledJobAgent"
 
-_IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 _WATCHED = f"""
     FROM job CROSS JOIN task ON task.id = job.task
-    WHERE job.state IN {among(_IN_A_SLOT)} AND job.due IS NOT NULL
+    WHERE job.state IN {among(IN_A_SLOT)} AND job.due IS NOT NULL
       AND NOT json_extract(task.profile, '$.local') AND NOT json_extract(task.profile, '$.external')
 """
 _LONG_RUNNING = f"""
@@ -25,7 +25,7 @@ _LONG_RUNNING = f"""
 _NEXT_LONG_RUNNING = f"SELECT min(since) + :wait {_WATCHED} AND since > :looked - :wait"
 # A job that was reset is already on the number of its next run.
 _ENDED = f"""
-    SELECT id, attempt - (state = {Job.CREATED}), since + :wait AS due FROM job
+    SELECT id, iif(state = {Job.CREATED}, attempt - 1, attempt), since + :wait AS due FROM job
     WHERE id IN {IDS} AND +state IN {among((*JOB.settled, Job.CREATED))}
       AND (due IS NULL OR state = {Job.DONE})
     ORDER BY id
@@ -43,30 +43,30 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
 
     name = "stalled_job_agent"
     owns = {Report.STALLED: "fail it for its silence"}
-    listens = (*REPORT.live, *JOB.settled, *_IN_A_SLOT, Job.CREATED, INBOX_READ)
+    listens = (*REPORT.live, *JOB.settled, *IN_A_SLOT, Job.CREATED, INBOX_READ)
     steps = (
         *("diracx.presume_running", "diracx.silent", "condor.heartbeats", "diracx.judge"),
         "diracx.open_jobs",
     )
 
     async def cycle(self) -> int:
-        diracx, patience = self.grid.diracx, self.settings.stalled_after
-        next_look = await self._find_unreported()
-        if suspects := await diracx.silent(patience):
-            runs = [(job["id"], job["attempt"]) for job in suspects]
+        diracx, stalled_after = self.grid.diracx, self.settings.stalled_after
+        next_look = await self._start_unreported()
+        if silent := await diracx.silent(stalled_after):
+            runs = [(job["id"], job["attempt"]) for job in silent]
             beats = await self.grid.condor.heartbeats(runs)
             heard = {
                 run: max(job["heard"], beats.get(run, job["heard"]))
-                for run, job in zip(runs, suspects, strict=True)
+                for run, job in zip(runs, silent, strict=True)
             }
-            verdicts = map(self._verdict, suspects, heard.values())
-            await diracx.judge([line for line in verdicts if line], heard)
+            entries = map(self._new_status, silent, heard.values())
+            await diracx.judge([entry for entry in entries if entry], heard)
         # A stalled job stays due, since its heartbeats can come back at any time.
-        due = min(next_look, await self._close_forgotten(), await diracx.next_silence(patience))
+        due = min(next_look, await self._end_unreported(), await diracx.next_silence(stalled_after))
         return max(due, self.current_time() + SECOND)
 
-    async def _find_unreported(self) -> int:
-        """A run that DIRAC never saw begin would not be missed if it froze."""
+    async def _start_unreported(self) -> int:
+        """Mark as Running the job runs whose first reports were lost, so that they can stall."""
         wait = self.settings.stalled_after
         if wait >= NEVER:
             return NEVER
@@ -75,22 +75,22 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
         again = await self.grid.diracx.presume_running(running) if running else NEVER
         return min(again, NEVER if due is None else due)
 
-    async def _close_forgotten(self) -> int:
+    async def _end_unreported(self) -> int:
         """End in DIRAC the jobs that ended long ago in CRS, and whose last reports were lost."""
         status = {job["id"]: Report(job["state"]) for job in await self.grid.diracx.open_jobs()}
         ended = await self.read(_ENDED, ids=list(status), wait=self.settings.failed_after)
-        now, lines = self.current_time(), []
+        now, entries = self.current_time(), []
         for job, attempt, _ in (row for row in ended if row["due"] <= now):
             can_fail = Report.FAILED in REPORT.targets(status[job])
-            verdict = Report.FAILED if can_fail else Report.KILLED
-            lines.append(
-                LogEntry(job, attempt, now, VERDICT, verdict, "No final report", None, SOURCE)
+            final = Report.FAILED if can_fail else Report.KILLED
+            entries.append(
+                LogEntry(job, attempt, now, VERDICT, final, "No final report", None, SOURCE)
             )
-        if lines:
-            await self.grid.diracx.judge(lines, {})
+        if entries:
+            await self.grid.diracx.judge(entries, {})
         return min((row["due"] for row in ended if row["due"] > now), default=NEVER)
 
-    def _verdict(self, job: Row, heard: int) -> LogEntry | None:
+    def _new_status(self, job: Row, heard: int) -> LogEntry | None:
         now, settings = self.current_time(), self.settings
         stalled = job["state"] == Report.STALLED
         step, minor, source = job["step"], job["minor"], SOURCE

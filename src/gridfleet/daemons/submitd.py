@@ -1,6 +1,5 @@
 """submitd: takes jobs from their queues to Condor, and keeps CRS in step with what Condor does."""
 
-import json
 from collections import defaultdict
 from functools import partial
 from sqlite3 import Row
@@ -10,7 +9,7 @@ from pydantic import Field
 
 from gridfleet.common.settings import Positive, Weight, setting
 from gridfleet.common.states import JOB, InputFile, Job, Report
-from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.store.transaction import Transaction, ids
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.core import external_jobs, jobs, staging, tasks
 from gridfleet.core.daemon import Daemon, DaemonSettings
@@ -41,17 +40,14 @@ _LOSSES = {
     Interruption.HELD: (Job.HELD, "held by Condor"),
     Interruption.VANISHED: (Job.ERROR, "Condor (10): the job vanished"),
     Interruption.OUTAGE: (Job.ERROR, "Condor (10): outage at {site}"),
-    Interruption.IDLE_TOO_LONG: (
-        Job.ERROR,
-        "Condor (10): idle for too long, exit code {exit_code}",
-    ),
-    Interruption.RAN_TOO_LONG: (Job.ERROR, "Condor (10): ran for too long, exit code {exit_code}"),
+    Interruption.IDLE_TOO_LONG: (Job.ERROR, "Condor (10): idle for too long, exit code {code}"),
+    Interruption.RAN_TOO_LONG: (Job.ERROR, "Condor (10): ran for too long, exit code {code}"),
 }
 
 Percentage = Annotated[Weight, Field(gt=0, le=100)]
 
 
-class Fate(NamedTuple):
+class JobEnd(NamedTuple):
     state: Job
     reason: str
     exit_code: int | None = None
@@ -104,14 +100,14 @@ class Submitd(Daemon[SubmitdSettings]):
     async def _reconcile(self) -> None:
         """End the jobs whose runs Condor has lost, or DIRAC has given up on."""
         lost, silent = await self.grid.condor.losses(), await self.grid.diracx.given_up()
-        fates = {_run(job): Fate(Job.ERROR, job["reason"]) for job in silent}
+        ends = {_run(job): JobEnd(Job.ERROR, job["reason"]) for job in silent}
         for run in lost:
             state, reason = _LOSSES[run["cut"]]
-            fates[_run(run)] = Fate(state, reason.format_map(run), run["exit_code"])
-        if fates:
-            query = f"SELECT * FROM job WHERE id IN {IDS} AND error IS NULL ORDER BY id"
-            which = [job for job, _ in fates]
-            await self.batch("reconcile", Job, query, partial(_end, fates), ids=which)
+            reason = reason.format(site=run["site"], code=run["exit_code"])
+            ends[_run(run)] = JobEnd(state, reason, run["exit_code"])
+        if ends:
+            job_ids = [job for job, _ in ends]
+            await self.batch("reconcile", Job, jobs.BY_ID, partial(_end, ends), ids=job_ids)
             await self.grid.condor.acknowledge_losses(list(map(_run, lost)))
             await self.grid.diracx.acknowledge(silent)
 
@@ -130,7 +126,7 @@ class Submitd(Daemon[SubmitdSettings]):
             await self.grid.hpss.acknowledge(results)
 
     async def _withdraw(self) -> bool:
-        """End in DIRAC and in Condor the runs that CRS has ended. False if Condor would not."""
+        """End in DIRAC and in Condor the runs that CRS has ended. False if Condor failed."""
         if withdrawals := await self.read(_WITHDRAWALS):
             await self.grid.diracx.report([verdict(w) for w in withdrawals if not w["local"]])
             runs = list(map(_run, withdrawals))
@@ -145,24 +141,24 @@ class Submitd(Daemon[SubmitdSettings]):
     async def _hand_over(self, state: Job) -> None:
         """Tell DIRAC of the jobs that have entered a state, and give Condor the SUBMITTED ones."""
         runs: list[Run] = []
-        lines: list[LogEntry] = []
+        entries: list[LogEntry] = []
         submissions: list[JobSubmission] = []
 
         async def prepare(tx: Transaction, due: list[Row]) -> None:
             task_of = await tasks.of(tx, due)
-            if outside := [job["id"] for job in due if task_of[job["task"]].profile.external]:
-                await external_jobs.hand_out(tx, self.grid.diracx, outside)
+            if external := [job["id"] for job in due if task_of[job["task"]].profile.external]:
+                await external_jobs.hand_out(tx, self.grid.diracx, external)
                 due = [job for job in due if not task_of[job["task"]].profile.external]
-            told = [job for job in due if not task_of[job["task"]].profile.local]
+            reported = [job for job in due if not task_of[job["task"]].profile.local]
             if state is Job.SUBMITTED:
                 submissions.extend(await jobs.submissions(tx, self.scenario, due))
-            lines.extend(jobs.first_report(job, state) for job in told)
+            entries.extend(jobs.first_report(job, state) for job in reported)
             runs.extend((job["id"], job["attempt"]) for job in due)
 
         step = state.label.lower()
         if not await self.batch(f"read {step}", Job, _DUE.format(state), prepare):
             return
-        await self.grid.diracx.report(lines)
+        await self.grid.diracx.report(entries)
         if submissions:
             await self.grid.condor.submit(submissions)
         async with self.transaction(f"record {step}") as tx:
@@ -177,7 +173,7 @@ class Submitd(Daemon[SubmitdSettings]):
         scaling = self.settings.q_empty, self.settings.q_full
         tally, admitted = Tally(await tx.rows(Tally.QUERY), self.scenario, *scaling), []
         for pool in tally.backlog:
-            sites = json.loads(await tx.value("SELECT sites FROM pool WHERE id = :id", id=pool))
+            sites = await tasks.sites_of(tx, pool)
             for queue, count in tally.places(pool, sites).items():
                 admitted += await tx.rows(HEAD_OF_QUEUE, pool=pool, queue=queue, count=count)
         return admitted
@@ -201,10 +197,10 @@ async def _remove_finished(tx: Transaction) -> None:
     )
 
 
-async def _end(fates: dict[Run, Fate], tx: Transaction, rows: list[Row]) -> None:
+async def _end(ends: dict[Run, JobEnd], tx: Transaction, rows: list[Row]) -> None:
     ended = defaultdict(list)
     for job in rows:
-        if job["state"] in jobs.IN_CONDOR and (fate := fates.get((job["id"], job["attempt"]))):
-            ended[fate.state, fate.exit_code].append((job, fate.reason))
+        if job["state"] in jobs.IN_CONDOR and (end := ends.get((job["id"], job["attempt"]))):
+            ended[end.state, end.exit_code].append((job, end.reason))
     for (state, exit_code), jobs_and_reasons in ended.items():
         await jobs.abandon(tx, state, jobs_and_reasons, exit_code)
