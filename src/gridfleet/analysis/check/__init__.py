@@ -28,7 +28,7 @@ from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import has_work
 from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.samples import Samples
-from gridfleet.settings.work import TaskSpec, TransferSpec
+from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork
 
 MAX_PERIODS = 20
 
@@ -144,7 +144,7 @@ def _settings_over_time(scenario: Scenario) -> dict[int, Scenario]:
 def _daemons(scenario: Scenario, links: Sequence[Route]) -> dict[str, Sequence[str]]:
     """Each entity that the scenario retries, and the daemons whose rules its bounds rest on."""
     blank = not has_work(scenario)  # a preset is checked for all the work that may extend it
-    delivering = (*scenario.requests, *scenario.tasks, *scenario.transfers)
+    delivering: list[TransferWork] = [*scenario.requests, *scenario.tasks, *scenario.transfers]
     result: dict[str, Sequence[str]] = {}
     if links:
         awaited = any(route.of_jobs for route in links)
