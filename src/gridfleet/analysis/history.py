@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.states import MACHINES, STATES, StateMachine
+from gridfleet.common.states import MACHINES, STATES, StateMachine, among
 from gridfleet.common.units import NEVER, SECOND
 
 _OWN_NAME = "x.name", ""
@@ -95,31 +95,32 @@ def transitions(
     """History in order: all of it, an entity's, or one row's. `after` is an earlier `length`."""
     if id_ is not None and not entity:
         raise BadInput(f"say what kind of entity {id_!r} is")
-    conditions, parameters = ["move > ?"], [after]
+    conditions = ["move > ?"]
     if entity:
         machine = machine_of(entity)
-        conditions.append("code BETWEEN ? AND ?")
-        parameters += [min(machine.states), max(machine.states)]
+        conditions.append(f"code IN {among(machine.states)}")
         if id_ is not None:
             conditions.append(concerning([(machine, find(db, machine, id_)["id"])], "code"))
     query = f"""SELECT {", ".join(Transition._fields)} FROM numbered_history
                 WHERE {" AND ".join(conditions)} ORDER BY move"""
-    return map(Transition._make, db.execute(query, parameters))
+    return map(Transition._make, db.execute(query, [after]))
 
 
 def concerning(rows: Iterable[tuple[StateMachine, int]], state: str) -> str:
-    """A condition on `event` or `numbered_history`, whose column `state` has the state entered.
+    """A condition on `event` or `numbered_history` that selects the moves of these rows.
 
-    It spares most batches their unpacking.
+    `state` is the column that has the state entered. The search of the packed ids as text spares
+    SQLite from unpacking most rows of `move`.
     """
     ids: defaultdict[StateMachine, list[str]] = defaultdict(list)
     for machine, id_ in rows:
         ids[machine].append(f"{id_:d}")
-    kinds = {m: f"{state} BETWEEN {min(m.states)} AND {max(m.states)}" for m in ids}
+    kinds = {m: f"{state} IN {among(m.states)}" for m in ids}
     batches = (f"{kinds[m]} AND instr(subjects, '{id_}')" for m in ids for id_ in ids[m])
     events = (f"{kinds[m]} AND subject IN ({', '.join(ids[m])})" for m in ids)
     return f"({' OR '.join(batches) or 'FALSE'}) AND ({' OR '.join(events) or 'FALSE'})"
 
 
 def length(db: sqlite3.Connection) -> int:
+    """How far history has come, as `transitions` takes it in `after`."""
     return int(db.execute("SELECT coalesce(max(id), 0) FROM move").fetchone()[0])

@@ -1,16 +1,28 @@
 """How far each request and task has come, in WMStats' columns.
 
-What WMStats calls a job lives through its retries, and so is our node. Work that has no nodes is
+A job in WMStats includes its retries, so it corresponds to a node here. Work that has no nodes is
 counted by its jobs or its transfers.
 """
 
 import sqlite3
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from gridfleet.analysis.history import named
-from gridfleet.common.states import MACHINES, STATES, Element, Job, Node, State, Transfer, among
+from gridfleet.common.states import (
+    ELEMENT,
+    JOB,
+    MACHINES,
+    STATES,
+    Category,
+    Job,
+    Node,
+    State,
+    Transfer,
+    among,
+)
 from gridfleet.core.tasks import TaskKind
 
 
@@ -25,50 +37,41 @@ class Column(StrEnum):
     CANCELED = "canceled"
 
 
-def _case(row: str, otherwise: Column, **columns: tuple[State, ...]) -> str:
-    cases = (
-        f"WHEN {row}.state IN {among(states)} THEN '{Column[name]}'"
-        for name, states in columns.items()
-    )
-    return f"CASE {' '.join(cases)} ELSE '{otherwise}' END"
-
-
-_IN_BATCH: dict[str, tuple[State, ...]] = {
-    "QUEUED": (Job.CREATED, Job.QUEUED, Job.STAGING, Job.RETRY),
-    "PENDING": (Job.SUBMITTED,),
-    "RUNNING": (Job.IMPORTING, Job.RUNNING, Job.EXPORTING),
+_COLUMN_OF = {
+    Category.QUEUED: Column.QUEUED,
+    Category.PENDING: Column.PENDING,
+    Category.ACTIVE: Column.RUNNING,
+    Category.FINISHING: Column.POST_JOB,
+    Category.COOLOFF: Column.COOL_OFF,
+    Category.SUCCESS: Column.SUCCESS,
+    Category.FAILURE: Column.FAILURE,
+    Category.CANCELED: Column.CANCELED,
 }
-_BY_ITS_JOB = f"(SELECT {_case('job', Column.POST_JOB, **_IN_BATCH)} FROM job WHERE id = x.job)"
-_BY_ITSELF = _case(
-    "x",
-    Column.POST_JOB,
-    SUCCESS=(Node.DONE,),
-    QUEUED=(Node.UNSUBMITTED,),
-    COOL_OFF=(Node.COOLOFF,),
-    FAILURE=(Node.FAILED,),
-    CANCELED=(Node.KILLED,),
-)
+
+
+def _column(row: str, states: Iterable[State]) -> str:
+    """SQL for the column of a row in one of these states. In any other, a job awaits PostJob."""
+    cases = (f"WHEN {state} THEN '{_COLUMN_OF[state.category]}'" for state in states)
+    return f"CASE {row}.state {' '.join(cases)} ELSE '{Column.POST_JOB}' END"
+
+
+_OF_ITS_JOB = f"(SELECT {_column('job', JOB.live)} FROM job WHERE id = x.job)"
 _COLUMN = {
-    "node": f"iif(x.state = {Node.RUNNING}, {_BY_ITS_JOB}, {_BY_ITSELF})",
-    "job": _case("x", Column.FAILURE, SUCCESS=(Job.DONE,), CANCELED=(Job.KILLED,), **_IN_BATCH),
-    "transfer": _case(
-        "x",
-        Column.CANCELED,
-        SUCCESS=(Transfer.DONE,),
-        QUEUED=(Transfer.NEW,),
-        RUNNING=(Transfer.ACQUIRED,),
-        COOL_OFF=(Transfer.RETRY,),
-        FAILURE=(Transfer.FAILED,),
-    ),
+    "node": f"iif(x.state = {Node.RUNNING}, {_OF_ITS_JOB}, {_column('x', Node)})",
+    "job": _column("x", Job),
+    "transfer": _column("x", Transfer),
 }
-_BARE = {TaskKind.JOBS: "job", TaskKind.TRANSFERS: "transfer"}
+_WITHOUT_NODES = {TaskKind.JOBS: "job", TaskKind.TRANSFERS: "transfer"}
 _COUNTED = {
     "node": "TRUE",
-    **{e: f"x.task IN (SELECT id FROM task WHERE kind = '{kind}')" for kind, e in _BARE.items()},
+    **{
+        e: f"x.task IN (SELECT id FROM task WHERE kind = '{kind}')"
+        for kind, e in _WITHOUT_NODES.items()
+    },
 }
 _UNMADE = f"""
     SELECT request, sum(jobs) FROM element
-    WHERE state IN {among((Element.AVAILABLE, Element.NEGOTIATING, Element.ACQUIRED))} GROUP BY 1
+    WHERE state IN {among(ELEMENT.of(Category.QUEUED, Category.PENDING))} GROUP BY 1
 """
 
 
@@ -76,7 +79,7 @@ _UNMADE = f"""
 class Progress:
     name: str
     kind: str
-    """"request", or a task's kind."""
+    """Either `request` or a task's kind."""
     id: int
     unit: str = "node"
     """The entity that is counted."""
@@ -100,13 +103,15 @@ def progress(db: sqlite3.Connection) -> list[Progress]:
     requests = {
         id_: Progress(name, "request", id_, "node", STATES[state], priority, unmade.get(id_, 0))
         for id_, name, state, priority in db.execute(
-            "SELECT id, name, state, priority FROM request"
+            "SELECT id, name, state, priority FROM request ORDER BY id"
         )
     }
     tasks: dict[int, Progress] = {}
     alone: list[Progress] = []
-    for id_, kind, name, request in db.execute("SELECT id, kind, name, request FROM task"):
-        task = tasks[id_] = Progress(name, kind, id_, _BARE.get(kind, "node"))
+    for id_, kind, name, request in db.execute(
+        "SELECT id, kind, name, request FROM task ORDER BY id"
+    ):
+        task = tasks[id_] = Progress(name, kind, id_, _WITHOUT_NODES.get(kind, "node"))
         (requests[request].tasks if request else alone).append(task)
     for unit in {task.unit for task in tasks.values()}:
         query = f"SELECT x.task, {_COLUMN[unit]}, count(*) FROM {unit} x WHERE {_COUNTED[unit]}"

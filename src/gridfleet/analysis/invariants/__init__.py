@@ -1,4 +1,4 @@
-"""The checker: holds a database to the invariants of docs/invariants.md.
+"""The invariant checker: tests a database against docs/invariants.md.
 
 It reads the history, the stored rows, the services' records and the scenario's settings. It calls
 none of the daemons' logic, so that a mistake there is not repeated here.
@@ -24,10 +24,9 @@ EXAMPLES = 3
 """The most violations that are described for one invariant."""
 
 _ALWAYS = (
-    *("legal-transitions", "history-replays", "current-run", "no-work-vanishes"),
-    *("cooloff", "attempt-limit", "capacity", "one-run", "one-writer"),
-    *("done-means-there", "published-once", "staged-fraction", "finished-parent"),
-    "no-futile-loop",
+    *("legal-transitions", "history-replays", "current-run", "no-work-vanishes", "cooloff"),
+    *("attempt-limit", "capacity", "one-run", "one-writer", "done-means-there", "published-once"),
+    *("staged-fraction", "finished-parent", "no-futile-loop"),
 )
 
 
@@ -63,11 +62,11 @@ def verify(run_db: RunDatabase, *, at_rest: bool) -> list[Violation]:
     if own_snapshot := not db.in_transaction:
         db.execute("BEGIN")
     try:
-        eras = [
+        periods = [
             SettingsPeriod(0, run_db.scenario),
             *(SettingsPeriod(c.event, c.scenario) for c in run_db.changes),
         ]
-        findings = _findings(CheckContext(db, eras, at_rest, frozenset(run_db.left_out)))
+        findings = _findings(CheckContext(db, periods, at_rest, frozenset(run_db.left_out)))
         violations = []
         for invariant in invariants(at_rest=at_rest):
             examples = list(islice(findings[invariant], EXAMPLES))
@@ -113,6 +112,6 @@ def _describe(db: sqlite3.Connection, invariant: str, finding: Finding, count: i
 
 
 def _name(db: sqlite3.Connection, machine: StateMachine, id_: int) -> str:
-    """A row that has vanished took its name along."""
+    """A row that is no longer stored has only its number."""
     row = db.execute(f"{history.named(machine)} WHERE x.id = ?", [id_]).fetchone()
     return row["public_id"] if row else f"row {id_}"

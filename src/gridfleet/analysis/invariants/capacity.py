@@ -1,4 +1,4 @@
-"""What the services held at once, by their own records. A stay ends just before its end time."""
+"""What the services held at once, by their own records. A slot is free again at `ends`."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,12 @@ from gridfleet.common.states import JOB, NODE, TRANSFER, StateMachine
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.scenario.schema import Scenario
 
-# A job that starts in a slot is backdated to before it came, when the slot was another's.
+# A job that a scenario starts as running is backdated, so it counts only from when it was queued.
 _RUNS = """
     SELECT site AS lane, max(started, queued) AS started, ends, job AS owner, attempt
     FROM condor_run WHERE started IS NOT NULL
 """
-_LANE = "SELECT lane, started, ends, {owner} AS owner FROM {table}"
+_SLOT_USE = "SELECT lane, started, ends, {owner} AS owner FROM {table}"
 
 _CACHE = f"""
     WITH cached AS (SELECT * FROM hpss_recall WHERE phase >= {Phase.ENDED} AND failure IS NULL)
@@ -60,13 +60,15 @@ _SUBMITTED_TWICE = """
 def capacity(context: CheckContext) -> Findings:
     scenario, grid = context.scenario, context.scenario.grid
     slots = {site.name: site.slots or 0 for site in scenario.sites}
-    yield from _crowds(context, "Condor", _RUNS, lambda site: slots.get(site, 0), JOB)
-    files = _LANE.format(table="fts_file", owner="transfer")
-    yield from _crowds(context, "FTS", files, lambda link: _width(scenario, link), TRANSFER)
-    copies = _LANE.format(table="rucio_replica", owner="NULL")
-    yield from _crowds(context, "Rucio", copies, lambda _: grid.rucio.slots_per_site)
-    recalls = _LANE.format(table="hpss_recall", owner="NULL")
-    yield from _crowds(context, "HPSS", recalls, lambda _: grid.hpss.drives)
+    yield from _over_capacity(context, "Condor", _RUNS, lambda site: slots.get(site, 0), JOB)
+    files = _SLOT_USE.format(table="fts_file", owner="transfer")
+    yield from _over_capacity(
+        context, "FTS", files, lambda link: _link_slots(scenario, link), TRANSFER
+    )
+    copies = _SLOT_USE.format(table="rucio_replica", owner="NULL")
+    yield from _over_capacity(context, "Rucio", copies, lambda _: grid.rucio.slots_per_site)
+    recalls = _SLOT_USE.format(table="hpss_recall", owner="NULL")
+    yield from _over_capacity(context, "HPSS", recalls, lambda _: grid.hpss.drives)
     message = "HPSS had {used:,.0f} bytes cached at {time}, and has room for {most:,}"
     yield from context.find(message, _CACHE, most=grid.hpss.cache)
     yield from context.find(
@@ -90,22 +92,22 @@ def one_writer(context: CheckContext) -> Findings:
     yield from context.find(message, _SUBMITTED_TWICE, TRANSFER)
 
 
-def _crowds(
+def _over_capacity(
     context: CheckContext,
     service: str,
-    stays: str,
-    room: Callable[[str], int],
+    uses: str,
+    slots_of: Callable[[str], int],
     *owners: StateMachine,
 ) -> Findings:
-    """The n-th to start needs the (n - room)-th to have ended."""
+    """With k slots, the n-th use may start only when n - k uses have ended."""
     lanes: dict[str, tuple[list[tuple[int, int]], list[int]]] = {}
-    query = f"SELECT lane, started, ends, owner FROM ({stays}) WHERE started < ends"
+    query = f"SELECT lane, started, ends, owner FROM ({uses}) WHERE started < ends"
     for lane, start, end, owner in context.tuples(query):
         starts, ends = lanes.setdefault(lane, ([], []))
         starts.append((start, owner))
         ends.append(end)
     for lane, (starts, ends) in lanes.items():
-        slots = room(lane)
+        slots = slots_of(lane)
         for (start, owner), freed in zip(sorted(starts)[slots:], sorted(ends), strict=False):
             if start < freed:
                 yield Finding(
@@ -115,13 +117,10 @@ def _crowds(
                 )
 
 
-def _width(scenario: Scenario, lane: str) -> int:
+def _link_slots(scenario: Scenario, lane: str) -> int:
     source, _, destination = lane.partition("->")
     for link in reversed(scenario.links):
-        matches = host(link.source) in ("*", source) and host(link.destination) in (
-            "*",
-            destination,
-        )
-        if matches and link.slots_per_link:
+        ends = (link.source, source), (link.destination, destination)
+        if all(host(pattern) in ("*", site) for pattern, site in ends) and link.slots_per_link:
             return link.slots_per_link
     return scenario.grid.fts.slots_per_link

@@ -1,13 +1,34 @@
-"""What the checker may look at, and the form in which its checks report."""
+"""What the invariant checker may look at, and the form in which its checks report."""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gridfleet.common.phases import Phase
 from gridfleet.common.states import STATES, StateMachine
-from gridfleet.common.units import show_duration
+from gridfleet.common.units import NEVER, show_duration
 from gridfleet.scenario.schema import Scenario
+
+Json = dict[str, Any]
+
+LOCKED = """
+    FROM rucio_rule u
+    CROSS JOIN rucio_lock l ON l.rule = u.name
+    CROSS JOIN rucio_replica r ON r.dataset = u.dataset AND r.block = l.block AND r.lane = l.site
+    WHERE u.request = :request
+"""
+"""The replicas `r` that a request's rules ask for."""
+
+ARRIVED = f"(r.phase >= {Phase.ENDED} AND r.failure IS NULL)"
+
+_PLACED = f"""
+    SELECT count(DISTINCT r.key) FROM rucio_replica r
+    WHERE {ARRIVED} AND r.ends <= :time AND coalesce(r.deleted, :time) >= :time
+      AND (r.dataset, r.block, r.lane) IN (
+          SELECT u.dataset, l.block, l.site FROM rucio_rule u JOIN rucio_lock l ON l.rule = u.name
+          WHERE u.request = :request AND u.created <= :time)
+"""
 
 
 class Finding(NamedTuple):
@@ -27,14 +48,14 @@ class SettingsPeriod(NamedTuple):
 @dataclass(frozen=True)
 class CheckContext:
     db: sqlite3.Connection
-    eras: Sequence[SettingsPeriod]
+    periods: Sequence[SettingsPeriod]
     """The scenario as it began, and as each change of a setting left it."""
     at_rest: bool
     without: frozenset[str]
 
     @property
     def scenario(self) -> Scenario:
-        return self.eras[-1].scenario
+        return self.periods[-1].scenario
 
     def tuples(self, query: str, **parameters: Any) -> sqlite3.Cursor:
         """Plain tuples, which are much cheaper than named rows."""
@@ -74,3 +95,51 @@ def _show(column: str, value: Any) -> Any:
     if column.endswith("state"):
         return label(value)
     return show_duration(value) if column.endswith("time") else value
+
+
+class PermanentFaults:
+    """What the scenario takes away for good: daemons that never run, faults that never end."""
+
+    def __init__(self, context: CheckContext) -> None:
+        scenario = context.scenario
+        self._endless = [fault for fault in scenario.faults if fault.end >= NEVER]
+        # Every daemon adds itself to `actor` when it starts, so any other was left out.
+        started = {name for (name,) in context.tuples("SELECT name FROM actor")} - context.without
+        down = self._targets("down")
+        self._gone = self._targets("outage") | {
+            name
+            for name, settings in scenario.daemons
+            if not settings.enabled or name not in started or down & {name, "*"}
+        }
+
+    def gone(self, *names: str) -> bool:
+        """Whether one of these daemons or services is not coming back."""
+        return not self._gone.isdisjoint(names)
+
+    def closed(self, site: str) -> bool:
+        """Whether a site will never start another job."""
+        return self.gone("condor") or any(
+            fault.kind == "outage"
+            and host(fault.target) in (site, "*")
+            and "compute" in (fault.affects or ())
+            for fault in self._endless
+        )
+
+    def _targets(self, kind: str) -> set[str]:
+        return {fault.target for fault in self._endless if fault.kind == kind}
+
+
+def input_of(plan: Json) -> Json | None:
+    """The dataset that has to be placed. A Resubmission places none."""
+    dataset: Json | None = plan["dataset"]
+    return None if plan["spec"]["resubmits"] else dataset
+
+
+def fraction_of(context: CheckContext, plan: Json) -> float:
+    fractions = {campaign.name: campaign.partial_copy for campaign in context.scenario.campaigns}
+    return fractions.get(plan["spec"]["campaign"], 1)
+
+
+def placed_files(context: CheckContext, request: str, time: int) -> int:
+    """How many input files were, at that time, at a site where the request's rule wants them."""
+    return int(context.tuples(_PLACED, request=request, time=time).fetchone()[0])

@@ -1,13 +1,19 @@
 """What the fleet claims of files, against what Condor, FTS, DBS and Rucio really did.
 
-Work that starts in a later state has no past to show: its row has `since = created`.
+Work that a scenario starts in a later state is exempt: its row has `since = created`.
 """
 
 import json
 
-from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings
-from gridfleet.analysis.invariants.inputs import fraction_of, input_of, placed_files
-from gridfleet.analysis.invariants.permanent_faults import PermanentFaults
+from gridfleet.analysis.invariants.context import (
+    CheckContext,
+    Finding,
+    Findings,
+    PermanentFaults,
+    fraction_of,
+    input_of,
+    placed_files,
+)
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import (
     JOB,
@@ -89,7 +95,7 @@ _UNRECORDED = f"""
        OR (:final AND p.state IN {among(PUBLICATION.live)} AND p.error IS NULL)
 """
 
-# A person may release a request with any share of its input.
+# An operator may release a request with any share of its input.
 _STAGED = f"""
     SELECT r.id, r.name, r.plan, e.time FROM event e CROSS JOIN request r ON r.id = e.subject
     WHERE e.target = {Request.STAGED} AND e.source IS NOT NULL AND r.dataset IS NOT NULL

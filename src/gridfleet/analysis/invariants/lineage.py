@@ -12,9 +12,9 @@ from gridfleet.common.states import (
     OUTPUT_FILE,
     REQUEST,
     TRANSFER,
+    Category,
     Element,
     InputFile,
-    Job,
     Node,
     OutputFile,
     Request,
@@ -30,8 +30,8 @@ _FULLY_SPLIT = (
     *(Request.RUNNING_CLOSED, Request.COMPLETED, Request.CLOSED_OUT),
     *(Request.ANNOUNCED, Request.NORMAL_ARCHIVED),
 )
-_AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
-_IN_CONDOR = (Job.SUBMITTED, Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
+_AT_WORK = NODE.of(Category.ACTIVE, Category.FINISHING)
+_IN_CONDOR = JOB.of(Category.PENDING, Category.ACTIVE)
 
 
 def _outlives(machine: StateMachine, time: str) -> str:
@@ -117,7 +117,7 @@ _NODES_MADE = f"""
         WHERE n.element = e.id AND task.kind = 'production' AND task.step = e.step) AS nodes
     FROM element e WHERE state IN ({Element.RUNNING}, {Element.DONE}) AND nodes != jobs
 """
-_JOBLESS = f"""
+_WITHOUT_JOB = f"""
     SELECT id, state FROM node n
     WHERE state IN {among(_AT_WORK)}
       AND NOT EXISTS (SELECT 1 FROM job WHERE id = n.job AND node = n.id)
@@ -171,7 +171,7 @@ def no_work_vanishes(context: CheckContext) -> Findings:
     yield from _arrivals(context)
     yield from _splitting(context)
     yield from find("it stands for {jobs} jobs, but has {nodes} nodes", _NODES_MADE, ELEMENT)
-    yield from find("it is {state}, but has no job", _JOBLESS, NODE)
+    yield from find("it is {state}, but has no job", _WITHOUT_JOB, NODE)
     message = "its job has {outputs} outputs, but {transfers} transfers"
     yield from find(message, _TRANSFERS_MADE, NODE)
     yield from find("it is ACQUIRED, but is in neither dropbox", _NOT_HANDED_OVER, TRANSFER)

@@ -1,25 +1,34 @@
-"""At rest, everything that is still live needs an excuse.
+"""At rest, every row that is still live must be waiting for something that cannot come.
 
-Waiting for another live row is one, since that row is judged in its turn. So a violation names the
-row at which a chain of waiting stops, and not all those that wait behind it.
+It may wait for another live row, since that row is checked too. So a violation names the row at
+which a chain of waiting stops, and not all those that wait behind it.
 """
 
 import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from gridfleet.analysis.invariants.context import CheckContext, Findings, host
-from gridfleet.analysis.invariants.inputs import ARRIVED, LOCKED, Table, fraction_of, input_of
-from gridfleet.analysis.invariants.permanent_faults import PermanentFaults
+from gridfleet.analysis.invariants.context import (
+    ARRIVED,
+    LOCKED,
+    CheckContext,
+    Findings,
+    Json,
+    PermanentFaults,
+    fraction_of,
+    host,
+    input_of,
+)
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import (
     ELEMENT,
     JOB,
+    MACHINES,
     NODE,
-    PUBLICATION,
     REPORT,
     REQUEST,
     TRANSFER,
+    Category,
     Element,
     Job,
     Node,
@@ -33,14 +42,14 @@ from gridfleet.common.states import (
 )
 from gridfleet.common.units import NEVER
 
-Excuses = Mapping[State, str]
-"""By state, an SQL condition on row `x`."""
+AllowedWaits = Mapping[State, str]
+"""By state, the SQL condition on which row `x` may stay in it for good."""
 
-_GOING = among(status for status in Request if status <= Request.RUNNING_CLOSED)
+_UNFINISHED = among(REQUEST.of(Category.QUEUED, Category.PENDING, Category.ACTIVE))
 _WINDING_UP = (Request.ABORTED, Request.FORCE_COMPLETE)
 _TIMED = among((Report.RUNNING, Report.COMPLETING, Report.STALLED))
 
-_NEVER_ENDS = f"""
+_ENDLESS_RUNS = f"""
     SELECT site, count(*) FROM condor_run
     WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER} GROUP BY site
 """
@@ -54,32 +63,32 @@ _AVAILABLE = f"""
 """
 _CHARGED = f"""
     SELECT DISTINCT site FROM element
-    WHERE state BETWEEN {Element.NEGOTIATING} AND {Element.RUNNING}
+    WHERE state IN {among(ELEMENT.of(Category.PENDING, Category.ACTIVE))}
 """
 
 
 def all_work_ends(context: CheckContext) -> Findings:
     if not context.at_rest:
         return
-    judge = _LivenessCheck(context)
-    for machine, excuses in judge.excuses():
-        yield from _unexcused(context, machine, excuses)
-    yield from judge.errands()
+    check = LivenessCheck(context)
+    allowed = check.allowed_waits()
+    for machine in MACHINES.values():
+        cases = " ".join(f"WHEN {state} THEN {allowed.get(state, 0)}" for state in machine.live)
+        query = f"""SELECT id, state FROM {machine.entity} x
+                    WHERE state IN {among(machine.live)} AND error IS NULL
+                      AND (CASE state {cases} END) IS NOT TRUE"""
+        if cases:
+            message = "it is left {state}, and nothing that it could be waiting for is in the way"
+            yield from context.find(message, query, machine)
+    yield from check.background_work()
 
 
-def _unexcused(context: CheckContext, machine: StateMachine, excuses: Excuses) -> Findings:
-    cases = " ".join(f"WHEN {state} THEN {excuses[state]}" for state in machine.live)
-    yield from context.find(
-        "it is left {state}, and nothing that it could be waiting for is in the way",
-        f"""SELECT id, state FROM {machine.entity} x
-            WHERE state IN {among(machine.live)} AND error IS NULL
-              AND (CASE state {cases} END) IS NOT TRUE""",
-        machine,
-    )
+def _sql(fact: bool) -> str:
+    return "TRUE" if fact else "FALSE"
 
 
-def _any(*conditions: str | bool) -> str:
-    return f"({' OR '.join(map(str, conditions))})"
+def _any(*conditions: str) -> str:
+    return f"({' OR '.join(conditions)})"
 
 
 def _waits_for(machine: StateMachine, link: str) -> str:
@@ -88,37 +97,38 @@ def _waits_for(machine: StateMachine, link: str) -> str:
                          AND (y.state IN {among(machine.live)} OR y.error IS NOT NULL))"""
 
 
-def _jammed(table: str, row: str) -> str:
+def _never_ends(table: str, row: str) -> str:
     """The row of a service never ends, or queues behind one that never does."""
     return f"""({row}.phase < {Phase.ENDED} AND iif({row}.phase = {Phase.QUEUED}, {row}.lane IN (
         SELECT lane FROM {table} WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER}
     ), {row}.ends >= {NEVER}))"""
 
 
-def _listed(ids: Iterator[int]) -> str:
+def _ids(ids: Iterator[int]) -> str:
     return f"({', '.join(map(str, ids))})"
 
 
-class _LivenessCheck:
+class LivenessCheck:
     def __init__(self, context: CheckContext) -> None:
         self._context = context
-        self._obstacles = PermanentFaults(context)
-        self._gone = self._obstacles.gone
+        self._faults = PermanentFaults(context)
         self._farm = {site.name: site.slots for site in context.scenario.sites if site.slots}
         self._fts_keeps_it = f"""EXISTS (
-            SELECT 1 FROM fts_file f WHERE f.id = d.id AND {_jammed("fts_file", "f")})"""
+            SELECT 1 FROM fts_file f WHERE f.id = d.id AND {_never_ends("fts_file", "f")})"""
 
-    def excuses(self) -> Iterator[tuple[StateMachine, Excuses]]:
-        yield REQUEST, self._requests()
-        yield ELEMENT, self._elements()
-        yield NODE, self._nodes()
-        yield JOB, self._jobs()
-        yield REPORT, self._reports()
-        yield TRANSFER, self._transfers()
-        yield PUBLICATION, self._publications()
+    def allowed_waits(self) -> AllowedWaits:
+        return {
+            **self._requests(),
+            **self._elements(),
+            **self._nodes(),
+            **self._jobs(),
+            **self._reports(),
+            **self._transfers(),
+            **self._publications(),
+        }
 
-    def errands(self) -> Findings:
-        find, gone = self._context.find, self._gone
+    def background_work(self) -> Findings:
+        find, gone = self._context.find, self._faults.gone
         query = "SELECT kind, name FROM stream WHERE due IS NOT NULL"
         yield from find("{kind} {name!r} never finished arriving", query)
         if not gone("operator"):
@@ -133,10 +143,13 @@ class _LivenessCheck:
                 WHERE reported AND (cancel OR NOT {self._fts_keeps_it})"""
             yield from find("its attempt {attempt} was never ended in FTS", query, TRANSFER)
 
-    def _never(self, daemon: str, timeout: str) -> bool:
-        return bool(self._context.setting(daemon, timeout) >= NEVER)
+    def _gone(self, *names: str) -> str:
+        return _sql(self._faults.gone(*names))
 
-    def _requests(self) -> Excuses:
+    def _never(self, daemon: str, timeout: str) -> str:
+        return _sql(self._context.setting(daemon, timeout) >= NEVER)
+
+    def _requests(self) -> AllowedWaits:
         gone, setting = self._gone, self._context.setting
         elements = _waits_for(ELEMENT, "y.request = x.id")
         publications = """EXISTS (
@@ -144,16 +157,16 @@ class _LivenessCheck:
             WHERE task.request = x.id AND p.due IS NOT NULL)"""
         original = f"""EXISTS (
             SELECT 1 FROM request y WHERE y.name = json_extract(x.plan, '$.spec.resubmits')
-              AND (y.state IN {_GOING} OR y.state IN {among(_WINDING_UP)}))"""
+              AND (y.state IN {_UNFINISHED} OR y.state IN {among(_WINDING_UP)}))"""
         split = "EXISTS (SELECT 1 FROM element WHERE request = x.id AND attempt = x.attempt)"
-        assign = _any(gone("operator"), not setting("operator", "assign"))
-        review = _any(gone("operator"), not setting("operator", "review"))
+        assign = _any(gone("operator"), _sql(not setting("operator", "assign")))
+        review = _any(gone("operator"), _sql(not setting("operator", "review")))
         derive = _any(gone("reqmgr"), elements)
         archive = _any(gone("ms_rule_cleaner"), elements)
         return {
             **dict.fromkeys((Request.NEW, Request.ASSIGNMENT_APPROVED), assign),
-            Request.ASSIGNED: _any(gone("ms_transferor"), f"id IN {_listed(self._homeless())}"),
-            Request.STAGING: _any(gone("ms_monitor"), f"id IN {_listed(self._starved())}"),
+            Request.ASSIGNED: _any(gone("ms_transferor"), f"id IN {_ids(self._without_storage())}"),
+            Request.STAGING: _any(gone("ms_monitor"), f"id IN {_ids(self._without_input())}"),
             Request.STAGED: f"iif({split}, {gone('reqmgr')}, {gone('global_workqueue')} "
             f"OR {original})",
             **dict.fromkeys(
@@ -167,13 +180,13 @@ class _LivenessCheck:
             ),
         }
 
-    def _with_input(self, status: Request) -> Iterator[tuple[int, str, Table]]:
+    def _with_input(self, status: Request) -> Iterator[tuple[int, str, Json]]:
         query = f"SELECT id, name, plan FROM request WHERE state = {status}"
         for id_, name, text in self._context.tuples(query):
             if input_of(plan := json.loads(text)):
                 yield id_, name, plan
 
-    def _homeless(self) -> Iterator[int]:
+    def _without_storage(self) -> Iterator[int]:
         """The requests whose input no site may store. A Tier-3 stores none."""
         for id_, _, plan in self._with_input(Request.ASSIGNED):
             spec = plan["spec"]
@@ -182,31 +195,32 @@ class _LivenessCheck:
             if all(site.startswith("T3_") for site in allowed):
                 yield id_
 
-    def _starved(self) -> Iterator[int]:
+    def _without_input(self) -> Iterator[int]:
         """The requests that need more of their input than can ever arrive."""
-        hopeless = f"r.failure IS NOT NULL OR {_jammed('rucio_replica', 'r')}"
-        query = f"SELECT avg(NOT ({hopeless})) {LOCKED} AND r.deleted IS NULL"
+        never_arrives = f"r.failure IS NOT NULL OR {_never_ends('rucio_replica', 'r')}"
+        query = f"SELECT avg(NOT ({never_arrives})) {LOCKED} AND r.deleted IS NULL"
         for id_, name, plan in self._with_input(Request.STAGING):
             (possible,) = self._context.tuples(query, request=name).fetchone()
             if possible is not None and possible < fraction_of(self._context, plan):
                 yield id_
 
-    def _elements(self) -> Excuses:
-        wanted = f"""EXISTS (SELECT 1 FROM request
-                             WHERE id = x.request AND attempt = x.attempt AND state IN {_GOING})"""
+    def _elements(self) -> AllowedWaits:
+        wanted = f"""EXISTS (
+            SELECT 1 FROM request
+            WHERE id = x.request AND attempt = x.attempt AND state IN {_UNFINISHED})"""
         agent = self._gone("agent")
         nodes = _any(agent, _waits_for(NODE, "y.element = x.id"))
         if_wanted = {
-            Element.AVAILABLE: _any(agent, f"id IN {_listed(self._unplaceable())}"),
-            Element.NEGOTIATING: _any(agent),
-            Element.ACQUIRED: _any(agent),
+            Element.AVAILABLE: _any(agent, f"id IN {_ids(self._unplaceable())}"),
+            Element.NEGOTIATING: agent,
+            Element.ACQUIRED: agent,
             Element.RUNNING: nodes,
         }
         return {
             Element.CANCEL_REQUESTED: nodes,
             **{
-                state: f"iif({wanted}, {excuse}, {self._gone('global_workqueue')})"
-                for state, excuse in if_wanted.items()
+                state: f"iif({wanted}, {wait}, {self._gone('global_workqueue')})"
+                for state, wait in if_wanted.items()
             },
         }
 
@@ -230,27 +244,27 @@ class _LivenessCheck:
             if not sites or team not in context.setting("agent", "teams"):
                 yield id_
 
-    def _nodes(self) -> Excuses:
+    def _nodes(self) -> AllowedWaits:
         dagman, post_job = self._gone("dagman"), self._gone("post_job")
-        doomed = f"""(
+        cancelled = f"""(
             EXISTS (SELECT 1 FROM task WHERE id = x.task AND killed IS NOT NULL)
             OR EXISTS (SELECT 1 FROM element WHERE id = x.element
                          AND state = {Element.CANCEL_REQUESTED} AND stage >= 0))"""
         held = f"""({self._never("post_job", "held_limit")}
                     AND EXISTS (SELECT 1 FROM job WHERE id = x.job AND state = {Job.HELD}))"""
-        patient = f"coalesce(x.deadline >= {NEVER}, {self._never('post_job', 'timeout')})"
+        no_timeout = f"coalesce(x.deadline >= {NEVER}, {self._never('post_job', 'timeout')})"
         if_wanted = {
-            Node.UNSUBMITTED: _any(dagman),
-            Node.COOLOFF: _any(dagman),
+            Node.UNSUBMITTED: dagman,
+            Node.COOLOFF: dagman,
             Node.RUNNING: _any(post_job, _waits_for(JOB, "y.id = x.job"), held),
-            Node.DEFERRED: _any(post_job),
+            Node.DEFERRED: post_job,
             Node.TRANSFERRING: _any(
-                post_job, f"({patient} AND {_waits_for(TRANSFER, 'y.job = x.job')})"
+                post_job, f"({no_timeout} AND {_waits_for(TRANSFER, 'y.job = x.job')})"
             ),
         }
-        return {state: f"iif({doomed}, {dagman}, {excuse})" for state, excuse in if_wanted.items()}
+        return {state: f"iif({cancelled}, {dagman}, {wait})" for state, wait in if_wanted.items()}
 
-    def _jobs(self) -> Excuses:
+    def _jobs(self) -> AllowedWaits:
         gone, submitd = self._gone, self._gone("submitd")
         nowhere = "pool IN (SELECT id FROM pool WHERE sites = '[]')"
         behind = f"pool IN (SELECT pool FROM job WHERE state IN ({Job.STAGING}, {Job.SUBMITTED}))"
@@ -258,11 +272,11 @@ class _LivenessCheck:
             SELECT 1 FROM input_file f
             LEFT JOIN hpss_request q ON q.file = f.id AND q.attempt = f.attempt
             LEFT JOIN hpss_recall r ON r.id = q.recall
-            WHERE f.job = x.id AND (f.error IS NOT NULL OR {_jammed("hpss_recall", "r")}))"""
-        no_stall_timers = gone("stalled_job_agent", "diracx") or self._never(
-            "stalled_job_agent", "stalled_after"
+            WHERE f.job = x.id AND (f.error IS NOT NULL OR {_never_ends("hpss_recall", "r")}))"""
+        no_stall_timers = _any(
+            gone("stalled_job_agent", "diracx"), self._never("stalled_job_agent", "stalled_after")
         )
-        never_expires = self._context.scenario.grid.condor.idle_timeout >= NEVER
+        never_expires = _sql(self._context.scenario.grid.condor.idle_timeout >= NEVER)
         # A run that froze for good is the stalled job agent's to end, if DIRAC knows of it.
         unwatched = _any(
             f"coalesce(r.silent_until, 0) < {NEVER} OR r.silent_from >= {NEVER}",
@@ -278,7 +292,7 @@ class _LivenessCheck:
             outside,
             f"""EXISTS (SELECT 1 FROM condor_run r WHERE job = x.id AND attempt = x.attempt AND (
                     (phase = {Phase.QUEUED} AND {never_expires}
-                     AND cluster IN {_listed(self._unmatchable())})
+                     AND cluster IN {_ids(self._unmatchable())})
                     OR (phase = {Phase.ACTIVE} AND ends >= {NEVER} AND {unwatched})))""",
         )
         return {
@@ -286,32 +300,34 @@ class _LivenessCheck:
             Job.QUEUED: _any(submitd, nowhere, behind),
             Job.STAGING: _any(submitd, on_tape),
             **dict.fromkeys((Job.SUBMITTED, Job.IMPORTING, Job.RUNNING, Job.EXPORTING), in_condor),
-            Job.RETRY: _any(submitd),
+            Job.RETRY: submitd,
         }
 
     def _unmatchable(self) -> Iterator[int]:
         """The clusters whose every site is closed, or full of runs that never end."""
-        taken = dict(self._context.tuples(_NEVER_ENDS))
+        taken = dict(self._context.tuples(_ENDLESS_RUNS))
         for id_, ad in self._context.tuples("SELECT id, ad FROM condor_cluster"):
             if all(
-                self._obstacles.closed(site) or taken.get(site, 0) >= self._farm.get(site, 0)
+                self._faults.closed(site) or taken.get(site, 0) >= self._farm.get(site, 0)
                 for site in json.loads(ad)["sites"]
             ):
                 yield id_
 
-    def _reports(self) -> Excuses:
-        excuse = _any(
+    def _reports(self) -> AllowedWaits:
+        wait = _any(
             self._gone("diracx"),
             _waits_for(JOB, "y.id = x.id"),
             "id IN (SELECT job FROM withdrawal)",
             f"state = {Report.RESCHEDULED} AND id IN (SELECT job FROM external_job)",
         )
-        return dict.fromkeys(REPORT.live, excuse)
+        return dict.fromkeys(REPORT.live, wait)
 
-    def _transfers(self) -> Excuses:
+    def _transfers(self) -> AllowedWaits:
         gone = self._gone
-        patient = all(self._never("fts_monitor", key) for key in ("timeout", "job_timeout"))
-        in_fts = _any(gone("fts_monitor"), f"{patient} AND {self._fts_keeps_it}")
+        no_timeout = " AND ".join(
+            self._never("fts_monitor", key) for key in ("timeout", "job_timeout")
+        )
+        in_fts = _any(gone("fts_monitor"), f"{no_timeout} AND {self._fts_keeps_it}")
         return {
             Transfer.NEW: _any(
                 gone("asynch_transfer"), "EXISTS (SELECT 1 FROM dropbox_input WHERE file = x.file)"
@@ -322,11 +338,11 @@ class _LivenessCheck:
                             WHERE file = x.file AND transfer = x.id AND NOT reported
                               AND iif(submitted IS NULL, {gone("asynch_transfer")}, {in_fts}))""",
             ),
-            Transfer.RETRY: _any(gone("retry_manager")),
+            Transfer.RETRY: gone("retry_manager"),
         }
 
-    def _publications(self) -> Excuses:
+    def _publications(self) -> AllowedWaits:
         return {
-            **dict.fromkeys(PUBLICATION.live, _any(self._gone("dbs_publisher"))),
-            Publication.ACQUIRED: _any(self._gone("dbs_publisher", "dbs")),
+            **dict.fromkeys((Publication.NEW, Publication.RETRY), self._gone("dbs_publisher")),
+            Publication.ACQUIRED: self._gone("dbs_publisher", "dbs"),
         }

@@ -52,25 +52,25 @@ _NEVER_REPORTED = """
 
 _VANISHED = "it has a history, but is no longer stored"
 
-Place = tuple[int, int, int]
+Position = tuple[int, int, int]
 """A state, an attempt and a time."""
 
 
-class _Places:
-    """Where history has left each row of an entity. Arrays by id take a tenth of a dict's room."""
+class _Positions:
+    """Where history has left each row of an entity. Arrays use a tenth of a dict's memory."""
 
     def __init__(self, size: int) -> None:
-        self.states = bytearray(size)
+        self.states = array("H", bytes(2 * size))
         self.attempts = array("q", bytes(8 * size))
         self.times = array("q", bytes(8 * size))
 
-    def of(self, id_: int) -> Place | None:
+    def of(self, id_: int) -> Position | None:
         known = 0 <= id_ < len(self.states) and self.states[id_]
         return (self.states[id_], self.attempts[id_], self.times[id_]) if known else None
 
 
 def _ordinary_start(source: int | None, target: int, attempt: int) -> tuple[int, int]:
-    """The state and attempt that a row has before this move. None has those of an illegal one."""
+    """The state and attempt that a row must have before this move. An illegal move gives -1."""
     if source is None:
         return 0, 0
     step = _STEP.get((source, target))
@@ -80,7 +80,9 @@ def _ordinary_start(source: int | None, target: int, attempt: int) -> tuple[int,
 class Replay:
     def __init__(self, context: CheckContext) -> None:
         self._context = context
-        self._places = {machine: _Places(self._rows(machine) + 1) for machine in MACHINES.values()}
+        self._positions = {
+            machine: _Positions(self._rows(machine) + 1) for machine in MACHINES.values()
+        }
         self._illegal: list[Finding] = []
         self._broken: list[Finding] = []
         self._stale: list[Finding] = []
@@ -91,8 +93,8 @@ class Replay:
 
     def history_replays(self) -> Findings:
         yield from self._broken
-        for machine, places in self._places.items():
-            for id_, message in self._differences(machine, places):
+        for machine, positions in self._positions.items():
+            for id_, message in self._differences(machine, positions):
                 yield Finding(message, ((machine, id_),))
 
     def current_run(self) -> Findings:
@@ -107,30 +109,32 @@ class Replay:
         return int(self._context.tuples(query).fetchone()[0])
 
     def _play(self) -> None:
-        places_of = {code: self._places[state.machine] for code, state in STATES.items()}
+        positions_of = {code: self._positions[state.machine] for code, state in STATES.items()}
         vanished = set()
         query = "SELECT time, attempt, source, target, subjects FROM move ORDER BY id"
         for time, attempt, source, target, subjects in self._context.tuples(query):
-            if (places := places_of.get(target)) is None:
+            if (positions := positions_of.get(target)) is None:
                 self._illegal.append(Finding(f"history has a move to {label(target)}"))
                 continue
-            states, attempts, times = places.states, places.attempts, places.times
-            size, place = len(states), (target, attempt, time)
+            states, attempts, times = positions.states, positions.attempts, positions.times
+            size, position = len(states), (target, attempt, time)
             state, before = _ordinary_start(source, target, attempt)
             for id_ in json.loads(subjects):
                 if not 0 <= id_ < size:
                     vanished.add((STATES[target].machine, id_))
                 elif states[id_] == state and attempts[id_] == before and times[id_] <= time:
-                    states[id_], attempts[id_], times[id_] = place
+                    states[id_], attempts[id_], times[id_] = position
                 else:
-                    examined = self._examine(id_, places.of(id_), source, place)
+                    examined = self._examine(id_, positions.of(id_), source, position)
                     states[id_], attempts[id_], times[id_] = examined
         by_name = sorted(vanished, key=lambda row: (row[0].entity, row[1]))
         self._broken += [Finding(_VANISHED, (row,)) for row in by_name]
 
-    def _examine(self, subject: int, last: Place | None, source: int | None, place: Place) -> Place:
+    def _examine(
+        self, subject: int, last: Position | None, source: int | None, position: Position
+    ) -> Position:
         """Say what is wrong with an unusual move, if anything is, and where it leaves its row."""
-        target, attempt, time = place
+        target, attempt, time = position
         machine = STATES[target].machine
         move = f"{label(source)} -> {label(target)}"
 
@@ -140,10 +144,10 @@ class Replay:
         if last is None:
             if source is not None:
                 note(self._broken, f"its history begins with {move}, not with its creation")
-            return place
+            return position
         if source is None:
             note(self._broken, "it was created twice")
-            return place
+            return position
         if source != last[0]:
             note(self._broken, f"it moved {move} while it was {label(last[0])}")
         if time < last[2]:
@@ -160,17 +164,19 @@ class Replay:
             note(self._illegal, f"{move} is not a legal transition")
         elif attempt != last[1] + step:
             note(self._illegal, f"{move} led to attempt {attempt}, not to {last[1] + step}")
-        return place
+        return position
 
-    def _differences(self, machine: StateMachine, places: _Places) -> Iterator[tuple[int, str]]:
-        unseen = places.states.copy()
+    def _differences(
+        self, machine: StateMachine, positions: _Positions
+    ) -> Iterator[tuple[int, str]]:
+        unseen = positions.states[:]
         query = f"SELECT id, state, attempt FROM {machine.entity}"
         for id_, state, attempt in self._context.tuples(query):
-            if (place := places.of(id_)) is None:
+            if (position := positions.of(id_)) is None:
                 yield id_, "it has no history"
                 continue
             unseen[id_] = 0
-            if place[0] != state or place[1] != attempt:
+            if position[0] != state or position[1] != attempt:
                 stored = f"it is stored as {label(state)} on attempt {attempt}"
-                yield id_, f"{stored}, but history leaves it {label(place[0])} on {place[1]}"
+                yield id_, f"{stored}, but history leaves it {label(position[0])} on {position[1]}"
         yield from ((id_, _VANISHED) for id_ in compress(count(), unseen))

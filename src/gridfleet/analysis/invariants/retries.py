@@ -57,7 +57,7 @@ _JOB_MOVES = f"""
 """DiracX reschedules an external job without delay, so its releases are left out."""
 
 
-class _Terms(NamedTuple):
+class _RetryTerms(NamedTuple):
     wait: float | None
     """None if only a plugin can work it out."""
     max_attempts: int
@@ -66,7 +66,7 @@ class _Terms(NamedTuple):
 class Retries:
     def __init__(self, context: CheckContext) -> None:
         self._context = context
-        self._starts = [era.after for era in context.eras[1:]]
+        self._starts = [period.after for period in context.periods[1:]]
         self._early: list[Finding] = []
         self._beyond: list[Finding] = []
         for machine in (NODE, TRANSFER, PUBLICATION):
@@ -86,15 +86,21 @@ class Retries:
         )
 
     def _follow(self, machine: StateMachine) -> None:
-        policies = [getattr(era.scenario.retry, machine.entity) for era in self._context.eras]
+        policies = [
+            getattr(period.scenario.retry, machine.entity) for period in self._context.periods
+        ]
 
         @cache
-        def terms_after(era: int, attempt: int, reason: str | None, limit: int | None) -> _Terms:
-            policy = policies[era].replace(max_attempts=limit) if limit else policies[era]
+        def terms_after(
+            period: int, attempt: int, reason: str | None, limit: int | None
+        ) -> _RetryTerms:
+            policy = policies[period].replace(max_attempts=limit) if limit else policies[period]
             keys = _keys(policy, re.sub(r"^exit \d: ", "", reason or ""))
             if not (keys["waits"] or isinstance(keys["backoff"], Backoff)):
-                return _Terms(None, keys["max_attempts"])
-            return _Terms(min(_wait(keys, attempt), keys["cap"], HORIZON), keys["max_attempts"])
+                return _RetryTerms(None, keys["max_attempts"])
+            return _RetryTerms(
+                min(_wait(keys, attempt), keys["cap"], HORIZON), keys["max_attempts"]
+            )
 
         assert machine.cooloff
         own_limits = self._limits_by_type() if machine is NODE else {}
@@ -105,8 +111,8 @@ class Retries:
         stored = {(id_, attempt): wait for id_, attempt, wait in notes}
         for event, id_, attempt, source, target, reason, time in self._context.tuples(query):
             if target == machine.cooloff:
-                era = bisect_left(self._starts, event)
-                wait, limit = terms_after(era, attempt, reason, own_limits.get(id_))
+                period = bisect_left(self._starts, event)
+                wait, limit = terms_after(period, attempt, reason, own_limits.get(id_))
                 waiting[id_] = time, stored.get((id_, attempt), 0) if wait is None else wait
                 if source and attempt >= limit:
                     message = f"attempt {attempt} was retried, but max_attempts is {limit}"
@@ -122,7 +128,9 @@ class Retries:
 
     def _follow_jobs(self) -> None:
         """Reschedules and restages have a limit each, and a reset starts both counts again."""
-        wrappers = [dict(era.scenario.settings_of("job_wrapper")) for era in self._context.eras]
+        wrappers = [
+            dict(period.scenario.settings_of("job_wrapper")) for period in self._context.periods
+        ]
         max_reschedules = self._context.setting("job_wrapper", "max_reschedules")
         may_restage = self._context.setting("job_wrapper", "restage_after_miss")
         reschedules, restages = Counter[int](), Counter[int]()

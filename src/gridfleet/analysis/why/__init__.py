@@ -1,24 +1,30 @@
 """Why work has not finished: its root causes, and what would free it.
 
-Each entity's module gives rules, which sort its rows by the daemons' own tests. A row that waits
-only for other rows has no cause of its own: it is counted behind theirs.
+Each entity's module gives rules, which `classify` applies. This module groups the rows by cause. A
+row that waits only for other rows has no cause of its own: it is counted behind theirs. The fields
+of the answers are the keys of `--json`, and their times are simulated seconds.
 """
 
-import sqlite3
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from sqlite3 import Row
 
 from gridfleet.analysis import history
+from gridfleet.analysis.failures import request_verdicts
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import finished
-from gridfleet.analysis.why.classify import Scope, Survey
-from gridfleet.analysis.why.context import WhyContext
-from gridfleet.analysis.why.groups import Grouper, Key, step
-from gridfleet.analysis.why.notes import notes
-from gridfleet.analysis.why.outcomes import ending
-from gridfleet.analysis.why.results import Cause, CauseVerdict, Diagnosis, Explanation, Group, Step
-from gridfleet.common.units import SECOND
+from gridfleet.analysis.why.classify import Classification, Scope, Times, severity
+from gridfleet.analysis.why.context import (
+    Cause,
+    CauseVerdict,
+    WhyContext,
+)
+from gridfleet.analysis.why.outages import outage_notes
+from gridfleet.common.states import MACHINES, STATES, Node, Transfer
+from gridfleet.common.units import NEVER, SECOND, next_multiple
+from gridfleet.daemons import DAEMONS
 
 __all__ = [
     "Cause",
@@ -39,14 +45,76 @@ _FOLLOWS = {
 }
 """With no cause of its own, such a row has that of the row which this column names."""
 
+Key = tuple[str, int]
+"""An entity and a row id."""
+
+_FAILED_NODES = f"""
+    SELECT n.reason, count(*), min(n.id), n.element
+    FROM element e CROSS JOIN node n ON n.element = e.id
+    WHERE e.{{}} = :id AND n.state = {Node.FAILED}
+    GROUP BY n.reason ORDER BY count(*) DESC, n.reason
+"""
+_JOB_AND_FAILED_TRANSFER = f"""
+    SELECT 'job', job.id FROM node CROSS JOIN job ON job.id = node.job WHERE node.id = :id
+    UNION ALL
+    SELECT * FROM (
+        SELECT 'transfer', t.id FROM node CROSS JOIN transfer t ON t.job = node.job
+        WHERE node.id = :id AND t.state IN ({Transfer.FAILED}, {Transfer.KILLED})
+        ORDER BY t.id LIMIT 1)
+"""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One entity, as it is now."""
+
+    entity: str
+    id: str
+    state: str
+    attempt: int
+    since: float
+
+
+@dataclass(frozen=True)
+class Group:
+    """The work that has one root cause."""
+
+    cause: Cause
+    counts: dict[str, int]
+    """By entity: how many the cause holds directly."""
+    holds_up: dict[str, int]
+    """By entity: how many more wait for those."""
+    until: float | None
+    """None of them moves on before this, unless it is cancelled. None if that is not known."""
+    chain: tuple[Step, ...]
+    """An example, from the top down to the row that has the cause. Background work has none."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    simulated_seconds: float
+    finished: bool
+    groups: tuple[Group, ...]
+    """The most severe first. A finished run has none, unless work needs an operator."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    simulated_seconds: float
+    subject: Step
+    ended: bool
+    groups: tuple[Group, ...]
+    """At least one, the most severe first. Every chain starts at the subject."""
+    notes: tuple[str, ...] = ()
+
 
 def diagnose(run_db: RunDatabase) -> Diagnosis:
     """All unfinished work, grouped by root cause."""
     with _snapshot(run_db) as context:
-        groups = Grouper(context, Survey(context)).everything()
-        return Diagnosis(
-            context.time / SECOND, finished(context.db), groups, notes(context) if groups else ()
-        )
+        groups = _Grouper(context, Classification(context)).everything()
+        notes = tuple(_notes(context)) if groups else ()
+        return Diagnosis(context.time / SECOND, finished(context.db), groups, notes)
 
 
 def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
@@ -54,7 +122,7 @@ def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
     machine = history.machine_of(entity)
     with _snapshot(run_db) as context:
         row = history.find(context.db, machine, id)
-        subject = step(context, key := (machine.entity, row["id"]))
+        subject = _step(context, key := (machine.entity, row["id"]))
         groups = _waits(context, key)
         ended = not groups
         if ended and machine.entity in _FOLLOWS:
@@ -62,14 +130,13 @@ def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
             followed = _waits(context, (other, row[column]))
             groups = tuple(replace(each, chain=(subject, *each.chain)) for each in followed)
             ended = machine.entity == "transfer" or not groups
-        said = notes(context) if groups else ()
-        return Explanation(
-            context.time / SECOND, subject, ended, groups or ending(context, row, subject), said
-        )
+        notes = tuple(_notes(context)) if groups else ()
+        groups = groups or _how_it_ended(context, row, subject)
+        return Explanation(context.time / SECOND, subject, ended, groups, notes)
 
 
 def _waits(context: WhyContext, key: Key) -> tuple[Group, ...]:
-    return Grouper(context, Survey(context, _scope(context, key))).below(key)
+    return _Grouper(context, Classification(context, _scope(context, key))).below(key)
 
 
 def _scope(context: WhyContext, key: Key) -> Scope | None:
@@ -89,8 +156,8 @@ def _scope(context: WhyContext, key: Key) -> Scope | None:
 
 @contextmanager
 def _snapshot(run_db: RunDatabase) -> Iterator[WhyContext]:
-    """One view of the run, though a live fleet writes on."""
-    db: sqlite3.Connection = run_db.db
+    """One consistent view of the run, even while a live fleet writes to it."""
+    db = run_db.db
     if own := not db.in_transaction:
         db.execute("BEGIN")
     try:
@@ -98,3 +165,160 @@ def _snapshot(run_db: RunDatabase) -> Iterator[WhyContext]:
     finally:
         if own:
             db.rollback()
+
+
+def _step(context: WhyContext, key: Key) -> Step:
+    entity, id_ = key
+    (row,) = context.rows(f"{history.named(MACHINES[entity])} WHERE x.id = :id", id=id_)
+    return Step(*history.describe(row)[:5])
+
+
+class _Grouper:
+    def __init__(self, context: WhyContext, classification: Classification) -> None:
+        self._context = context
+        self._classification = classification
+        self._parents: dict[tuple[str, str], dict[int, int]] = {}
+        self._resubmissions: defaultdict[int, set[int]] = defaultdict(set)
+        """By original. Only a request can have several rows waiting for it."""
+        for each, pairs in reversed(classification.dependencies):
+            if each.child == each.parent:
+                for original, resubmission in pairs:
+                    self._resubmissions[original].add(resubmission)
+            else:
+                self._parents[each.child, each.parent] = dict(pairs)
+
+    def everything(self) -> tuple[Group, ...]:
+        return self._ranked(
+            self._group(cause, held) for cause, held in self._classification.causes.items()
+        )
+
+    def below(self, subject: Key) -> tuple[Group, ...]:
+        """The groups of the rows that one row waits for, and of the row itself."""
+        within = self._descendants(subject)
+        found = []
+        for cause, held in self._classification.causes.items():
+            own = {
+                entity: {row: times[row] for row in rows}
+                for entity, times in held.items()
+                if (rows := within[entity].intersection(times))
+            }
+            if own:
+                found.append(self._group(cause, own, subject, within))
+        return self._ranked(found)
+
+    def _ranked(self, groups: Iterable[Group]) -> tuple[Group, ...]:
+        def rank(group: Group) -> tuple[int, int, str]:
+            return severity(group.cause), -sum(group.counts.values()), group.cause.reason
+
+        return tuple(sorted(groups, key=rank))
+
+    def _group(
+        self,
+        cause: Cause,
+        held: Mapping[str, Times],
+        top: Key | None = None,
+        within: Mapping[str, set[int]] | None = None,
+    ) -> Group:
+        soonest, entity = min((min(times.values()), entity) for entity, times in held.items())
+        example = entity, min(row for row, time in held[entity].items() if time == soonest)
+        behind = {}
+        for above, rows in self._ancestors(held).items():
+            waiting = (rows & within[above] if within else rows).difference(held.get(above, ()))
+            if waiting:
+                behind[above] = len(waiting)
+        chain = self._chain(example, top, within) if entity in MACHINES else []
+        return Group(
+            cause,
+            {entity: len(times) for entity, times in held.items()},
+            {entity: behind[entity] for entity in reversed(list(MACHINES)) if entity in behind},
+            self._until(cause, soonest),
+            tuple(_step(self._context, key) for key in reversed(chain)),
+        )
+
+    def _until(self, cause: Cause, time: int) -> float | None:
+        """A daemon acts at its first cycle from then on."""
+        scenario = self._context.scenario
+        if time >= NEVER:
+            return None
+        known = cause.daemon in scenario.daemon_names
+        interval = scenario.settings_of(cause.daemon or "").interval if known else 0
+        return next_multiple(max(time, self._context.now), interval) / SECOND
+
+    def _ancestors(self, held: Mapping[str, Times]) -> dict[str, set[int]]:
+        """These rows and all that wait for them. `_parents` is in order from the bottom up."""
+        found = defaultdict(set, {entity: set(times) for entity, times in held.items()})
+        for (child, parent), parent_of in self._parents.items():
+            found[parent].update(map(parent_of.__getitem__, parent_of.keys() & found[child]))
+        for original in sorted(self._resubmissions):  # a Resubmission is younger than its original
+            if original in found["request"]:
+                found["request"] |= self._resubmissions[original]
+        return found
+
+    def _descendants(self, subject: Key) -> defaultdict[str, set[int]]:
+        found = defaultdict(set, {subject[0]: {subject[1]}})
+        for original in sorted(self._resubmissions, reverse=True):
+            if self._resubmissions[original] & found["request"]:
+                found["request"].add(original)
+        for (child, parent), parent_of in reversed(self._parents.items()):
+            if parents := found[parent]:
+                found[child].update(row for row, its in parent_of.items() if its in parents)
+        return found
+
+    def _chain(self, key: Key, top: Key | None, within: Mapping[str, set[int]] | None) -> list[Key]:
+        """From a row up to `top`, or else as far as rows wait for it."""
+        entity, id_ = key
+        above = [
+            (parent, parent_of[id_])
+            for (child, parent), parent_of in self._parents.items()
+            if child == entity and id_ in parent_of
+        ]
+        if entity == "request" and within:
+            above = [(entity, row) for row in self._resubmissions.get(id_, set()) & within[entity]]
+        if key == top or not above:
+            return [key]
+        between: Iterable[Key] = ()
+        if entity == "transfer":
+            between = self._context.tuples("SELECT 'job', job FROM transfer WHERE id = :id", id=id_)
+        return [key, *between, *self._chain(above[0], top, within)]
+
+
+def _how_it_ended(context: WhyContext, row: Row, subject: Step) -> tuple[Group, ...]:
+    """For a request or an element, its failed nodes follow, by their reasons."""
+    state, entity = STATES[row["state"]], subject.entity
+    if state is state.machine.success:
+        cause, below = Cause(CauseVerdict.SUCCEEDED, "succeeded", f"it ended {state.label}"), []
+    else:
+        why = row["reason"]
+        if entity == "request" and not why:
+            why = request_verdicts(context.db).get(row["id"])
+        reason = f"it ended {state.label}: {why}" if why else f"it ended {state.label}"
+        cause = Cause(CauseVerdict.FAILED, "failed", reason)
+        below = _below_failed_node(context, row["id"]) if state is Node.FAILED else []
+    own = Group(cause, {entity: 1}, {}, None, (subject, *(_step(context, key) for key in below)))
+    if entity not in ("request", "element") or cause.verdict is CauseVerdict.SUCCEEDED:
+        return (own,)
+    groups = [own]
+    query = _FAILED_NODES.format("request" if entity == "request" else "id")
+    for why, count, node, element in context.rows(query, id=row["id"]):
+        keys = [("element", element), ("node", node)] if entity == "request" else [("node", node)]
+        chain = (
+            subject,
+            *(_step(context, key) for key in (*keys, *_below_failed_node(context, node))),
+        )
+        cause = Cause(CauseVerdict.FAILED, "failed", f"it ended FAILED: {why}")
+        groups.append(Group(cause, {"node": count}, {}, None, chain))
+    return tuple(groups)
+
+
+def _below_failed_node(context: WhyContext, node: int) -> list[Key]:
+    return list(context.tuples(_JOB_AND_FAILED_TRANSFER, id=node))
+
+
+def _notes(context: WhyContext) -> Iterator[str]:
+    yield from outage_notes(context)
+    for plugin in context.scenario.plugins:
+        for name in plugin.daemons:
+            yield (
+                f"The plugin {plugin.name} {'replaces' if name in DAEMONS else 'adds'} {name}. "
+                "These reasons follow the built-in rules, and cannot allow for its own."
+            )

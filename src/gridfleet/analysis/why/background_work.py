@@ -1,11 +1,19 @@
-"""What keeps a run going besides its work: see `ERRANDS`. And the jobs' status in DIRAC."""
+"""What keeps a run going besides its work: `BACKGROUND_WORK`, and open statuses in DIRAC."""
 
 from functools import partial
 
 from gridfleet.analysis.verdict import BACKGROUND_WORK
-from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always, listed, turn
+from gridfleet.analysis.why.context import (
+    Blocker,
+    Cause,
+    CauseVerdict,
+    Rule,
+    Rules,
+    WhyContext,
+    first_few,
+    next_cycle,
+)
 from gridfleet.analysis.why.outages import Outage, having, of_service, on_link
-from gridfleet.analysis.why.results import Cause, CauseVerdict
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import JOB, REPORT, Report, among
 from gridfleet.common.units import NEVER
@@ -22,7 +30,7 @@ from gridfleet.services.slot_queue import OPEN
 from gridfleet.settings.faults import Effect, FaultKind
 
 # While its job is live, a report only follows it.
-_OUTLIVED = f"""
+_REPORTS_OF_ENDED_JOBS = f"""
     SELECT r.id, r.state, job.since,
            EXISTS (SELECT 1 FROM withdrawal WHERE job = r.id) AS withdrawn,
            r.id IN (SELECT json_extract(line, '$[0]') FROM diracx_inbox) AS coming
@@ -35,7 +43,8 @@ _OUTLIVED = f"""
 """
 _ABANDONED = f"""
     SELECT d.id, iif(f.phase = {Phase.ACTIVE} AND NOT d.cancel, f.ends, 0), d.cancel, f.lane
-    FROM (SELECT * FROM {BACKGROUND_WORK["copy"]}) d LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
+    FROM (SELECT * FROM {BACKGROUND_WORK["copy"]}) d
+    LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
 """
 
 
@@ -43,33 +52,31 @@ def rules(context: WhyContext) -> Rules:
     arriving = Cause(
         CauseVerdict.WAITING, "arriving", "more work is still to arrive", Arrivals.name
     )
-    acting = turn(Operator.name, "carry out the scenario's actions")
-    withdrawing = _cancelling(context, Condor.name, turn(Submitd.name, "take it out of Condor"))
+    acting = next_cycle(Operator.name, "carry out the scenario's actions")
+    withdrawing = _cancelling(
+        context, Condor.name, next_cycle(Submitd.name, "take it out of Condor")
+    )
     delivery = _delivery(context)
     patience = context.settings(StalledJobAgent).failed_after
-    yield Rule(
-        "stream", f"SELECT id, due FROM {BACKGROUND_WORK['stream']}", always(Blocker(arriving))
-    )
-    yield Rule("action", f"SELECT id, due FROM {BACKGROUND_WORK['action']}", always(acting))
-    yield Rule("withdrawal", "SELECT job AS id, 0 FROM withdrawal", always(withdrawing))
-    yield Rule("message", "SELECT id, due FROM diracx_inbox", always(delivery))
-    yield Rule(
-        "outgoing", f"SELECT id, 0 FROM {BACKGROUND_WORK['outgoing']}", partial(_outgoing, context)
-    )
+    yield Rule("stream", f"SELECT id, due FROM {BACKGROUND_WORK['stream']}", Blocker(arriving))
+    yield Rule("action", f"SELECT id, due FROM {BACKGROUND_WORK['action']}", acting)
+    yield Rule("withdrawal", "SELECT job AS id, 0 FROM withdrawal", withdrawing)
+    yield Rule("message", "SELECT id, due FROM diracx_inbox", delivery)
+    yield Rule("outgoing", f"SELECT id, 0 FROM {BACKGROUND_WORK['outgoing']}", _outgoing)
     yield Rule("copy", _ABANDONED, partial(_abandoned, context))
 
-    def outlived(state: int, withdrawn: bool, coming: bool) -> Blocker:
+    def left_open(state: int, withdrawn: bool, coming: bool) -> Blocker:
         if coming:
             return delivery._replace(until=NEVER)
         if withdrawn or state == Report.FAILED:
-            return turn(Submitd.name, "settle its end with DIRAC")
-        return turn(StalledJobAgent.name, "close it, since its job's last report was lost")
+            return next_cycle(Submitd.name, "settle its end with DIRAC")
+        return next_cycle(StalledJobAgent.name, "close it, since its job's last report was lost")
 
     yield Rule(
         "report",
         f"""SELECT id, iif(withdrawn OR state = {Report.FAILED}, 0, since + {patience}),
-                   state, withdrawn, coming FROM ({_OUTLIVED})""",
-        outlived,
+                   state, withdrawn, coming FROM ({_REPORTS_OF_ENDED_JOBS})""",
+        left_open,
     )
 
 
@@ -81,7 +88,7 @@ def _delivery(context: WhyContext) -> Blocker:
     )
 
 
-def _outgoing(context: WhyContext) -> Blocker:
+def _outgoing() -> Blocker:
     reason = "the outside DiracX server has not taken these status reports"
     remedy = "see that daemons.job_wrapper.diracx_url answers; only a live fleet sends to it"
     return Blocker(
@@ -91,9 +98,9 @@ def _outgoing(context: WhyContext) -> Blocker:
 
 def _abandoned(context: WhyContext, cancel: bool, link: str | None) -> Blocker:
     if link is None:
-        return turn(FtsMonitor.name, "learn that FTS has ended it")
+        return next_cycle(FtsMonitor.name, "learn that FTS has ended it")
     if cancel:
-        return _cancelling(context, Fts.name, turn(FtsMonitor.name, "cancel it in FTS"))
+        return _cancelling(context, Fts.name, next_cycle(FtsMonitor.name, "cancel it in FTS"))
     effect = "copies that timed out and were not cancelled are still in FTS"
     if outage := Outage(
         having(Effect.HANG, on_link(context, Fts.name, *link.split("->"))), context.now
@@ -113,7 +120,9 @@ def _cancelling(context: WhyContext, service: str, otherwise: Blocker) -> Blocke
     ]
     if not refusing:
         return otherwise
-    reason = f"{service} refuses to cancel (fault {listed(refusing)}), and is asked until it does"
+    reason = (
+        f"{service} refuses to cancel (fault {first_few(refusing)}), and is asked until it does"
+    )
     return Blocker(
         Cause(CauseVerdict.BLOCKED, "cancel-refused", reason, otherwise.cause.daemon), NEVER
     )

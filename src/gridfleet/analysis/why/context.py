@@ -1,25 +1,93 @@
-"""What every rule is given, and what it gives back."""
+"""What every rule is given, and what it gives back: a cause, or other rows to wait for."""
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar
 
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import End, end_of
-from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.common.formatting import listed
 from gridfleet.common.phases import Phase
+from gridfleet.common.states import (
+    STATES,
+    Element,
+    Job,
+    Node,
+    Publication,
+    Request,
+    State,
+    Transfer,
+)
 from gridfleet.common.store.transaction import bind
 from gridfleet.common.units import NEVER
 from gridfleet.core.daemon import Daemon, DaemonSettings
+from gridfleet.daemons import OWNERS
 
 S = TypeVar("S", bound=DaemonSettings)
 
-_LISTED = 3
+STATES_WITH_RULES = frozenset(
+    (
+        *(Request.NEW, Request.ASSIGNMENT_APPROVED, Request.ASSIGNED, Request.STAGING),
+        *(Request.STAGED, Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED),
+        *(Request.FORCE_COMPLETE, Request.COMPLETED, Request.CLOSED_OUT, Request.ANNOUNCED),
+        *(Request.REJECTED, Request.ABORTED, Request.ABORTED_COMPLETED),
+        *(Element.AVAILABLE, Element.RUNNING, Element.CANCEL_REQUESTED),
+        *(Node.UNSUBMITTED, Node.RUNNING, Node.COOLOFF, Node.DEFERRED, Node.TRANSFERRING),
+        *(Job.QUEUED, Job.STAGING, Job.SUBMITTED, Job.IMPORTING, Job.RUNNING, Job.EXPORTING),
+        *(Transfer.NEW, Transfer.ACQUIRED, Transfer.RETRY),
+        *(Publication.NEW, Publication.ACQUIRED, Publication.RETRY),
+    )
+)
+"""The rules account for every row in these. In any other live state, a row waits for its owner."""
+
 _LAST_FREEZE = f"""
     SELECT coalesce(max(silent_from), 0) FROM condor_run
     WHERE phase = {Phase.ACTIVE} AND ends >= {NEVER}
 """
+
+
+class CauseVerdict(StrEnum):
+    """In the order in which they deserve attention."""
+
+    IMPOSSIBLE = "impossible"
+    """It will never succeed, however long the run, unless an operator steps in."""
+    SET_ASIDE = "set-aside"
+    """A daemon failed on the row, and no longer looks at it."""
+    ORPHANED = "orphaned"
+    """The daemon that would move it is not running."""
+    LOOPING = "looping"
+    """It fails and is tried again, with no end in sight."""
+    BLOCKED = "blocked"
+    """A limit is reached, or an outage is on."""
+    RESTING = "resting"
+    """It needs an operator."""
+    WAITING = "waiting"
+    """It needs only time."""
+    FAILED = "failed"
+    """It is over, and did not succeed."""
+    SUCCEEDED = "succeeded"
+
+
+@dataclass(frozen=True)
+class Cause:
+    verdict: CauseVerdict
+    code: str
+    """A stable name for the kind of cause, such as `wrong-team`."""
+    reason: str
+    daemon: str | None = None
+    """The daemon or service that acts next."""
+    remedy: str | None = None
+    """What would free the work, in words."""
+    settings: tuple[str, ...] = ()
+    """The remedy as `KEY=VALUE` for `--set`, where settings are enough."""
+
+    def unless(self, exception: str) -> "Cause":
+        """The same cause, where something that is yet to happen may lift it."""
+        verdict = CauseVerdict.BLOCKED if self.verdict is CauseVerdict.IMPOSSIBLE else self.verdict
+        return replace(self, verdict=verdict, reason=f"{self.reason}; but {exception}")
 
 
 class Blocker(NamedTuple):
@@ -36,8 +104,8 @@ class Rule(NamedTuple):
     entity: str
     query: str
     """Gives each row's `id`, the time before which it cannot move, and then its facts."""
-    judge: Callable[..., Blocker | None]
-    """Takes the facts. Where several rules hold one row, the gravest counts, and then the first."""
+    judge: Blocker | Callable[..., Blocker | None]
+    """Or a function of the facts. Of a row's causes the most severe counts, and then the first."""
 
 
 class Dependency(NamedTuple):
@@ -62,10 +130,10 @@ class WhyContext:
         self.clock_state = run_db.clock_state
         self.time = self.clock_state.now()
         stuck = end_of(run_db) is End.STUCK
-        self.now = max(self.time, *self._final_blows()) if stuck else self.time
-        """A stuck run's clock rests at its last change, which may come before what stops it."""
+        self.now = max(self.time, *self._permanent_stops()) if stuck else self.time
+        """A stuck run's clock stays at its last change, which may be before the fault began."""
 
-    def _final_blows(self) -> Iterator[int]:
+    def _permanent_stops(self) -> Iterator[int]:
         """The beginnings of faults and freezes that never end."""
         yield from (fault.at for fault in self.scenario.faults if fault.end >= NEVER)
         yield self.db.execute(_LAST_FREEZE).fetchone()[0]
@@ -83,21 +151,28 @@ class WhyContext:
         return settings  # type: ignore[no-any-return]
 
     def entry_setting(self, kind: str, name: str, **values: object) -> tuple[str, ...]:
-        """Changes to an entry of the scenario. Work that was submitted later has no entry."""
+        """`--set` values for an entry of the scenario. Work submitted later has no entry."""
         if all(entry.name != name for entry in getattr(self.scenario, kind)):
             return ()
         return tuple(assignment(f"{kind}.{name}.{key}", value) for key, value in values.items())
 
 
-def turn(daemon: str, to_do: str) -> Blocker:
-    """Nothing is in the way."""
-    return Blocker(
-        Cause(CauseVerdict.WAITING, "next-cycle", f"{daemon} has yet to {to_do}", daemon)
-    )
+def next_cycle(daemon: str, to_do: str) -> Blocker:
+    """Nothing is in the way: the daemon acts when it next cycles."""
+    reason = f"{daemon} has yet to {to_do}"
+    return Blocker(Cause(CauseVerdict.WAITING, "next-cycle", reason, daemon))
 
 
-def always(hold: Blocker) -> Callable[[], Blocker]:
-    return lambda: hold
+def owner_acts(state: int) -> Blocker:
+    """As `next_cycle`, for the daemon that owns a state and in the words that it declares."""
+    owner = OWNERS[STATES[state]]
+    return next_cycle(owner.name, owner.owns[STATES[state]])
+
+
+def rows_in(state: State, columns: str) -> str:
+    """A rule's query for the rows in a live state that are not set aside."""
+    table = state.machine.entity
+    return f"SELECT id, {columns} FROM {table} WHERE state = {state} AND due IS NOT NULL"
 
 
 def assignment(key: str, value: object) -> str:
@@ -106,14 +181,11 @@ def assignment(key: str, value: object) -> str:
     return f"{key}={text}"
 
 
-def listed(items: Iterable[object], most: int = _LISTED) -> str:
-    names: Sequence[str] = [str(item) for item in items]
-    if len(names) > most:
-        names = [*names[:most], f"{len(names) - most:,} more"]
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+def first_few(items: Iterable[object], most: int = 3) -> str:
+    return listed(items, most)
 
 
-def fillers(taken: Mapping[str, int]) -> str:
-    """Who fills a limit, the largest first."""
+def largest_first(taken: Mapping[str, int]) -> str:
+    """Who fills a limit, as in "a (9), b (2) and c (1)"."""
     ranked = sorted(taken.items(), key=lambda each: (-each[1], each[0]))
-    return listed(f"{name} ({count:,})" for name, count in ranked)
+    return first_few(f"{name} ({count:,})" for name, count in ranked)

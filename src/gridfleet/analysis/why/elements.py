@@ -6,20 +6,21 @@ from functools import cached_property
 
 from gridfleet.analysis.why.context import (
     Blocker,
+    Cause,
+    CauseVerdict,
     Dependency,
     Rule,
     Rules,
     WhyContext,
-    always,
     assignment,
-    fillers,
-    listed,
-    turn,
+    first_few,
+    largest_first,
+    next_cycle,
+    owner_acts,
 )
-from gridfleet.analysis.why.placement import Copies, Placement
-from gridfleet.analysis.why.results import Cause, CauseVerdict
-from gridfleet.analysis.why.slots import nowhere_to_run
-from gridfleet.common.states import NODE, Element, Request, among
+from gridfleet.analysis.why.jobs import nowhere_to_run
+from gridfleet.analysis.why.requests import Copies, Placement
+from gridfleet.common.states import ELEMENT, NODE, REQUEST, Category, Element, Request, among
 from gridfleet.common.units import NEVER
 from gridfleet.core.elements import WANTED
 from gridfleet.core.eligibility import SiteLoad
@@ -28,24 +29,22 @@ from gridfleet.daemons.agent import Agent
 from gridfleet.daemons.global_workqueue import GlobalWorkQueue
 
 _LIVE = "FROM element e CROSS JOIN request r ON r.id = e.request WHERE e.due IS NOT NULL"
-_UNWANTED = f"""
-    SELECT e.id, 0 {_LIVE}
-    AND e.state BETWEEN {Element.AVAILABLE} AND {Element.RUNNING} AND NOT {WANTED}
-"""
+_CANCELLABLE = ELEMENT.of(Category.QUEUED, Category.PENDING, Category.ACTIVE)
+_UNWANTED = f"SELECT e.id, 0 {_LIVE} AND e.state IN {among(_CANCELLABLE)} AND NOT {WANTED}"
 _AVAILABLE = f"""
     SELECT e.id, 0, r.plan, e.block {_LIVE} AND e.state = {Element.AVAILABLE} AND {WANTED}
 """
-_CLAIMED = f"""
-    SELECT e.id, e.due {_LIVE} AND e.state IN ({Element.NEGOTIATING}, {Element.ACQUIRED})
-"""
 _BETWEEN_STAGES = f"""
-    SELECT e.id, 0 {_LIVE} AND e.state IN ({Element.RUNNING}, {Element.CANCEL_REQUESTED})
+    SELECT e.id, 0, e.state {_LIVE} AND e.state IN ({Element.RUNNING}, {Element.CANCEL_REQUESTED})
     AND NOT EXISTS (SELECT 1 FROM node WHERE element = e.id AND state IN {among(NODE.live)})
 """
 _NODES = f"SELECT id, element FROM node WHERE element IS NOT NULL AND state IN {among(NODE.live)}"
+_BEFORE_PLACEMENT = [
+    s for s in REQUEST.of(Category.QUEUED) if s not in (Request.STAGING, Request.STAGED)
+]
 _YET_TO_PLACE = f"""
     SELECT name FROM request
-    WHERE dataset = :dataset AND (state <= {Request.ASSIGNED} OR state = {Request.FAILED})
+    WHERE dataset = :dataset AND state IN {among((*_BEFORE_PLACEMENT, Request.FAILED))}
     UNION ALL
     SELECT name FROM stream
     WHERE due IS NOT NULL AND json_extract(spec, '$.dataset.name') = :dataset
@@ -55,10 +54,9 @@ Locations = dict[tuple[str, int], set[str]]
 
 
 def rules(context: WhyContext) -> Rules:
-    yield Rule("element", _UNWANTED, always(turn(GlobalWorkQueue.name, "cancel it")))
+    yield Rule("element", _UNWANTED, next_cycle(GlobalWorkQueue.name, "cancel it"))
     yield Rule("element", _AVAILABLE, _Pull(context).judge)
-    yield Rule("element", _CLAIMED, always(turn(Agent.name, "make its nodes")))
-    yield Rule("element", _BETWEEN_STAGES, always(turn(Agent.name, "go on to its next stage")))
+    yield Rule("element", _BETWEEN_STAGES, owner_acts)
     yield Dependency("element", "node", _NODES)
 
 
@@ -68,10 +66,10 @@ class _Input:
     def __init__(self, context: WhyContext, dataset: str) -> None:
         self.placement = placement = Placement(context, dataset)
 
-        def where(fares_well: Callable[[Copies], bool]) -> Locations:
+        def where(test: Callable[[Copies], bool]) -> Locations:
             found = defaultdict(set)
             for (block, site), copies in placement.at.items():
-                if all(map(fares_well, copies)):
+                if all(map(test, copies)):
                     found[dataset, block].add(site)
             return found
 
@@ -103,7 +101,7 @@ class _Pull:
             if not (sites := plan.sites(self._scenario, block, self._inputs[name].now)):
                 return self._no_input(plan, name, block)
         if any(self._load.has_room(site, spec.priority) for site in sites):
-            return turn(Agent.name, "pull it")
+            return owner_acts(Element.AVAILABLE)
         if (key := (spec.priority, tuple(sites))) not in self._full:
             self._full[key] = self._no_room(spec.priority, sites)
         return self._full[key]
@@ -116,7 +114,7 @@ class _Pull:
     def _wrong_team(self, team: str) -> Blocker:
         teams = self._settings.teams
         reason = (
-            f"no agent works for the team {team!r}; the teams are {listed(teams, 10) or 'none'}"
+            f"no agent works for the team {team!r}; the teams are {first_few(teams, 10) or 'none'}"
         )
         remedy = "resubmit it for one of those teams, or have the agent work for this one"
         settings = (assignment("daemons.agent.teams", [*teams, team]),)
@@ -134,19 +132,21 @@ class _Pull:
         if sites := plan.sites(self._scenario, block, data.later):
             return data.placement.awaited(copies_at(sites), Agent.name)
         if sites := plan.sites(self._scenario, block, data.meant):
-            hold = data.placement.never(copies_at(sites), Agent.name)
+            blocker = data.placement.never(copies_at(sites), Agent.name)
         else:
-            hold = self._elsewhere(plan, dataset, block)
+            blocker = self._elsewhere(plan, dataset, block)
         others = [name for (name,) in self._context.tuples(_YET_TO_PLACE, dataset=dataset)]
-        if others and hold.cause.code != "lost-input":
-            return hold._replace(cause=hold.cause.unless(f"{listed(others)} may yet place it"))
-        return hold
+        if others and blocker.cause.code != "lost-input":
+            return blocker._replace(
+                cause=blocker.cause.unless(f"{first_few(others)} may yet place it")
+            )
+        return blocker
 
     def _elsewhere(self, plan: RequestPlan, dataset: str, block: int) -> Blocker:
         meant = self._inputs[dataset].meant
         places = list(meant.values()) if block == ALL_BLOCKS else [meant[dataset, block]]
         holders = sorted(set.intersection(*places)) if places else []
-        reason = f"its input is at {listed(holders) or 'no one site'}, where it may not run"
+        reason = f"its input is at {first_few(holders) or 'no one site'}, where it may not run"
         remedy = "whitelist a site that has the input and runs jobs, or let jobs read it from afar"
         settings = self._context.entry_setting("requests", plan.spec.name, trust_sitelists=True)
         cause = Cause(
@@ -158,8 +158,8 @@ class _Pull:
         ahead = sum((self._load.ahead(site, priority) for site in sites), Counter[str]())
         limit = sum(map(self._load.limit, sites))
         reason = (
-            f"the agent takes no more than {limit:,.0f} jobs for {listed(sites)}, and at priority "
-            f"{priority} or higher it has those of {fillers(+ahead)}"
+            f"the agent takes no more than {limit:,.0f} jobs for {first_few(sites)}, and at "
+            f"priority {priority} or higher it has those of {largest_first(+ahead)}"
         )
         remedy = "raise its priority above theirs, give it more sites, or raise the queue_depth"
         return Blocker(Cause(CauseVerdict.BLOCKED, "agent-full", reason, Agent.name, remedy), NEVER)

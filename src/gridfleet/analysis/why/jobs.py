@@ -1,23 +1,25 @@
-"""What jobs wait for: a place in the queue, tape, a slot, their payload, or a person."""
+"""What jobs wait for: a place in the queue, tape, a slot, their payload, or an operator."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import cached_property, partial
 
+from gridfleet.analysis.metrics import compute_outages
 from gridfleet.analysis.why.context import (
     Blocker,
+    Cause,
+    CauseVerdict,
     Dependency,
     Rule,
     Rules,
     WhyContext,
-    always,
-    fillers,
-    listed,
-    turn,
+    first_few,
+    largest_first,
+    next_cycle,
+    owner_acts,
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service
-from gridfleet.analysis.why.results import Cause, CauseVerdict
-from gridfleet.analysis.why.slots import Slots, nowhere_to_run
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import InputFile, Job, Node, Report, among
 from gridfleet.common.units import NEVER, show_duration, spell_size
@@ -33,20 +35,19 @@ from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, read_ad
 from gridfleet.services.negotiator import HOLDERS
 from gridfleet.settings.faults import Effect, SiteResource
-from gridfleet.settings.work import JobSpec
+from gridfleet.settings.sites import host_of
+from gridfleet.settings.work import JobSpec, JobWork
 
 _THRASHING = 2
-"""Evictions of one job's input that are no longer bad luck."""
+"""After this many evictions of a job's input, the cache is taken to be too small."""
 
 _SUBMITD_IS_TO = {
-    Job.CREATED: "queue it",
     Job.QUEUED: "tell DIRAC of it",
-    Job.SUBMITTED: "hand it to Condor",
-    Job.RETRY: "queue it again",
+    Job.SUBMITTED: Submitd.owns[Job.SUBMITTED],
     Job.DONE: "remove it",
 }
 _DUE = f"SELECT id, due, state FROM job WHERE state IN {among(_SUBMITD_IS_TO)} AND due < {NEVER}"
-_GIVEN_UP = f"""
+_FAILED_IN_DIRAC = f"""
     SELECT job.id, 0 FROM report r CROSS JOIN job ON job.id = r.id AND job.attempt = r.attempt
     WHERE r.state = {Report.FAILED} AND r.due IS NOT NULL AND +job.state IN {among(IN_CONDOR)}
 """
@@ -59,7 +60,7 @@ _RECALLS = f"""
     WHERE job.state = {Job.STAGING} AND job.due IS NOT NULL
       AND f.tape AND f.state != {InputFile.READY} AND f.error IS NULL
 """
-_BAD_FILES = f"""
+_SET_ASIDE_FILES = f"""
     SELECT f.id, f.job FROM input_file f CROSS JOIN job ON job.id = f.job
     WHERE f.error IS NOT NULL AND job.state = {Job.STAGING}
 """
@@ -76,29 +77,29 @@ _FROZEN = f"r.phase = {Phase.ACTIVE} AND r.silent_from <= :now AND :now < r.sile
 _IDLE = f"""
     SELECT job.id, 0, r.cluster {_RUNS} AND job.state = {Job.SUBMITTED} AND r.phase = {Phase.QUEUED}
 """
-_LIMITED = f"r.cut IS '{Interruption.RAN_TOO_LONG}'"
+_HAS_TIME_LIMIT = f"r.cut IS '{Interruption.RAN_TOO_LONG}'"
 _MATCHED = f"""
     SELECT job.id, coalesce(r.news, r.lost, {NEVER}), r.site,
            CASE WHEN r.news <= :now THEN 'news' WHEN r.news IS NULL AND r.lost <= :now THEN 'lost'
-                WHEN {_FROZEN} THEN 'frozen' END, {_LIMITED}
+                WHEN {_FROZEN} THEN 'frozen' END, {_HAS_TIME_LIMIT}
     {_RUNS} AND r.phase != {Phase.QUEUED} AND coalesce(r.site, r.lost) IS NOT NULL
 """
 _IMPORTING = f"""
-    SELECT job.id, coalesce(r.news, {NEVER}), r.site, r.cluster, r.started, {_LIMITED}
+    SELECT job.id, coalesce(r.news, {NEVER}), r.site, r.cluster, r.started, {_HAS_TIME_LIMIT}
     {_RUNS} AND r.phase = {Phase.ACTIVE} AND coalesce(r.imported, r.ends) > :now AND r.news > :now
 """
 _SILENT = f"""
-    SELECT job.id, {NEVER}, r.silent_until >= {NEVER}, {_LIMITED},
+    SELECT job.id, {NEVER}, r.silent_until >= {NEVER}, {_HAS_TIME_LIMIT},
            (SELECT json_extract(profile, '$.local') FROM task WHERE id = job.task)
     FROM condor_run r CROSS JOIN job ON r.job = job.id AND r.attempt = job.attempt
     WHERE {_FROZEN} AND +job.state IN {among(IN_CONDOR)} AND job.error IS NULL
 """
-_OUTSIDE = f"""
+_EXTERNAL = f"""
     SELECT job.id, {NEVER}, job.state = {Job.SUBMITTED}, e.watched
     FROM external_job e CROSS JOIN job ON job.id = e.job
     WHERE +job.state IN {among(IN_CONDOR)} AND job.due IS NOT NULL
 """
-_RESTING = f"""
+_NEEDS_OPERATOR = f"""
     SELECT id, min(since + {{held_limit}}, {NEVER}), state, EXISTS (
         SELECT 1 FROM node WHERE id = job.node AND state = {Node.RUNNING} AND +job = job.id)
     FROM job WHERE state IN ({Job.CREATED}, {Job.HELD}) AND due IS NULL
@@ -109,17 +110,24 @@ _AHEAD = f"""
     GROUP BY task.name
 """
 
+_IN_SLOTS = f"""
+    SELECT site, (SELECT name FROM task WHERE id = task), jobs, ends FROM (
+        SELECT r.site, job.task, count(*) AS jobs, min(r.ends) AS ends
+        FROM condor_run r CROSS JOIN job ON job.id = r.job WHERE r.phase = {Phase.ACTIVE}
+        GROUP BY r.site, job.task)
+"""
+
 
 def rules(context: WhyContext) -> Rules:
-    slots, submitd = Slots(context), partial(turn, Submitd.name)
+    slots, submitd = _Slots(context), partial(next_cycle, Submitd.name)
     queues, limit = _Queues(context, slots), context.settings(PostJob).held_limit
     yield Rule("job", _DUE, lambda state: submitd(_SUBMITD_IS_TO[state]))
-    yield Rule("job", _GIVEN_UP, always(submitd("end it, now that DIRAC has failed it")))
+    yield Rule("job", _FAILED_IN_DIRAC, submitd("end it, now that DIRAC has failed it"))
     heads = ", ".join(map(str, queues.admissible()))
-    yield Rule("job", f"SELECT id, 0 FROM job WHERE id IN ({heads})", always(submitd("admit it")))
+    yield Rule("job", f"SELECT id, 0 FROM job WHERE id IN ({heads})", owner_acts(Job.QUEUED))
     yield Rule("job", f"SELECT id, 0, pool {_QUEUED} AND +id NOT IN ({heads})", queues.judge)
     nowhere = "pool IN (SELECT id FROM pool WHERE sites = '[]')"
-    yield Rule("job", f"SELECT id, 0, task {_QUEUED} AND {nowhere}", partial(_siteless, context))
+    yield Rule("job", f"SELECT id, 0, task {_QUEUED} AND {nowhere}", partial(_no_site, context))
     yield Rule("job", _RECALLS, partial(_on_tape, context))
     yield Rule("job", _RESTAGED, partial(_thrashing, context))
     yield Rule("job", _IDLE, partial(_idle, context, slots))
@@ -127,13 +135,61 @@ def rules(context: WhyContext) -> Rules:
     if having(Effect.HANG, context.scenario.storage_outages):
         yield Rule("job", _IMPORTING, partial(_storage_hangs, context))
     yield Rule("job", _SILENT, partial(_frozen, context))
-    yield Rule("job", _OUTSIDE, partial(_outside, context))
-    yield Rule("job", _RESTING.format(held_limit=limit), partial(_resting, limit))
-    yield Dependency("job", "input_file", _BAD_FILES)
+    yield Rule("job", _EXTERNAL, partial(_external, context))
+    yield Rule("job", _NEEDS_OPERATOR.format(held_limit=limit), partial(_needs_operator, limit))
+    yield Dependency("job", "input_file", _SET_ASIDE_FILES)
+
+
+class _Slots:
+    def __init__(self, context: WhyContext) -> None:
+        self._context = context
+        self._outages: dict[str, Outage] = {}
+
+    def outage(self, site: str) -> Outage:
+        """What hangs a site. An outage that fails jobs does not keep them from starting."""
+        if site not in self._outages:
+            context = self._context
+            hangs = compute_outages(context.scenario, site, Effect.HANG)
+            self._outages[site] = Outage(hangs, context.now)
+        return self._outages[site]
+
+    def shortage(self, sites: Sequence[str]) -> Blocker | None:
+        """Why none of these sites starts a job, or None if one would."""
+        farm, (taken, frees) = self._context.scenario.farm, self._use
+        closed = [outage for site in sites if (outage := self.outage(site))]
+        working = [site for site in sites if not self.outage(site)]
+        if any(taken[site].total() < farm[site] for site in working):
+            return None
+        until = min([*(outage.end for outage in closed), *(frees[site] for site in working)])
+        if not working:
+            outage = Outage((fault for each in closed for fault in each.faults), self._context.now)
+            effect, timeout = "no job runs there", self._context.scenario.grid.condor.idle_timeout
+            if timeout < NEVER:
+                effect += f", and one that is idle for {show_duration(timeout)} is removed"
+            cause = outage.cause(effect, Condor.name, escapes=min(until, timeout) < NEVER)
+            return Blocker(cause, until)
+        holders = sum((taken[site] for site in working), Counter[str]())
+        reason = f"every slot at {first_few(working)} is taken, by {largest_first(holders)}"
+        if closed:
+            reason += f", and {first_few(dict.fromkeys(map(str, closed)), 1)}"
+        remedy = "more slots or more sites; a higher priority or queue share only changes who waits"
+        return Blocker(
+            Cause(CauseVerdict.BLOCKED, "sites-full", reason, Condor.name, remedy), until
+        )
+
+    @cached_property
+    def _use(self) -> tuple[dict[str, Counter[str]], dict[str, int]]:
+        """By site: the slots that each task holds, and when the first comes free."""
+        taken: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        frees: defaultdict[str, int] = defaultdict(lambda: NEVER)
+        for site, task, jobs, ends in self._context.tuples(_IN_SLOTS):
+            taken[site][task] += jobs
+            frees[site] = min(frees[site], ends)
+        return taken, frees
 
 
 class _Queues:
-    def __init__(self, context: WhyContext, slots: Slots) -> None:
+    def __init__(self, context: WhyContext, slots: _Slots) -> None:
         self._context = context
         self._slots = slots
         settings = context.settings(Submitd)
@@ -155,9 +211,10 @@ class _Queues:
         if shortage := self._slots.shortage(sites):
             return shortage._replace(until=NEVER)
         ahead = Counter(dict(self._context.tuples(_AHEAD, pool=pool)))
+        places = f"are taken by {largest_first(ahead)}" if ahead else "go to others"
         reason = (
-            f"submitd keeps {self._tally.target(sites):,} jobs staging or idle for {listed(sites)}"
-            f", and those places {f'are taken by {fillers(ahead)}' if ahead else 'go to others'}"
+            f"submitd keeps {self._tally.target(sites):,} jobs staging or idle for "
+            f"{first_few(sites)}, and those places {places}"
         )
         remedy = "raise daemons.submitd.q_empty and q_full, or the priority of its queue"
         return Blocker(
@@ -169,7 +226,7 @@ class _Queues:
         return {pool: json.loads(text) for pool, text in self._context.tuples("SELECT * FROM pool")}
 
 
-def _siteless(context: WhyContext, task: int) -> Blocker:
+def _no_site(context: WhyContext, task: int) -> Blocker:
     ((kind, name),) = context.tuples("SELECT kind, name FROM task WHERE id = :id", id=task)
     key = "tasks" if kind == TaskKind.CRAB else "jobs"
     for entry in getattr(context.scenario, key):
@@ -180,7 +237,7 @@ def _siteless(context: WhyContext, task: int) -> Blocker:
 
 def _on_tape(context: WhyContext, phase: int | None) -> Blocker:
     if phase not in (Phase.QUEUED, Phase.ACTIVE):
-        return turn(Submitd.name, "ask HPSS for its input, or hear the answer")
+        return owner_acts(Job.STAGING)
     if outage := Outage(having(Effect.HANG, of_service(context, Hpss.name)), context.now):
         return Blocker(outage.cause("no file comes from tape", Hpss.name), outage.end)
     if phase == Phase.ACTIVE:
@@ -201,24 +258,24 @@ def _thrashing(context: WhyContext) -> Blocker:
     return Blocker(Cause(CauseVerdict.LOOPING, "tape-thrash", reason, None, remedy, settings))
 
 
-def _idle(context: WhyContext, slots: Slots, cluster: int) -> Blocker:
+def _idle(context: WhyContext, slots: _Slots, cluster: int) -> Blocker:
     ((ad,),) = context.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
     if not (shortage := slots.shortage(read_ad(ad).sites)):
-        return turn(Condor.name, "match it")
+        return next_cycle(Condor.name, "match it")
     query = f"SELECT min(queued) FROM condor_run WHERE phase = {Phase.QUEUED} AND cluster = :id"
     ((oldest,),) = context.tuples(query, id=cluster)
     expiry = oldest + context.scenario.grid.condor.idle_timeout
     return shortage._replace(until=min(shortage.until, expiry))
 
 
-def _matched(slots: Slots, site: str, turning_point: str | None, limited: bool) -> Blocker | None:
-    if turning_point == "news":
-        return turn(JobWrapper.name, "report what it has done in its slot")
-    if turning_point == "lost":
-        return turn(Submitd.name, "learn that Condor has lost it")
+def _matched(slots: _Slots, site: str, event: str | None, limited: bool) -> Blocker | None:
+    if event == "news":
+        return owner_acts(Job.RUNNING)
+    if event == "lost":
+        return next_cycle(Submitd.name, "learn that Condor has lost it")
     if outage := slots.outage(site):
         return Blocker(outage.cause("no job runs there", Condor.name, escapes=limited))
-    if turning_point == "frozen":
+    if event == "frozen":
         return None
     return Blocker(
         Cause(CauseVerdict.WAITING, "running", "it is running", JobWrapper.name), relayed=True
@@ -228,7 +285,7 @@ def _matched(slots: Slots, site: str, turning_point: str | None, limited: bool) 
 def _storage_hangs(
     context: WhyContext, site: str, cluster: int, started: int, limited: bool
 ) -> Blocker | None:
-    """Every replica of some part of its input is out, and it waits for the first to be back."""
+    """Every site that holds some block of its input is out: it waits for the first to be back."""
     ((ad,),) = context.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
     if (reads := read_ad(ad).reads) is None:
         return None
@@ -277,7 +334,7 @@ def _has_stall_timers(context: WhyContext) -> bool:
     return context.settings(StalledJobAgent).stalled_after < NEVER
 
 
-def _outside(context: WhyContext, unstarted: bool, watched: bool) -> Blocker:
+def _external(context: WhyContext, unstarted: bool, watched: bool) -> Blocker:
     reason = f"it is for a wrapper outside gridfleet to {'start' if unstarted else 'finish'} it"
     if watched and not unstarted and _has_stall_timers(context):
         reason += ", or for stalled_job_agent to fail it for its silence"
@@ -285,7 +342,7 @@ def _outside(context: WhyContext, unstarted: bool, watched: bool) -> Blocker:
     return Blocker(Cause(CauseVerdict.WAITING, "outside-wrapper", reason, None, remedy))
 
 
-def _resting(held_limit: int, state: int, has_node: bool) -> Blocker:
+def _needs_operator(held_limit: int, state: int, has_node: bool) -> Blocker:
     if state == Job.CREATED:
         reason, remedy = "nobody has submitted it", "`gridfleet job submit`"
         return Blocker(Cause(CauseVerdict.RESTING, "unsubmitted", reason, None, remedy), NEVER)
@@ -297,3 +354,23 @@ def _resting(held_limit: int, state: int, has_node: bool) -> Blocker:
     return Blocker(
         Cause(CauseVerdict.RESTING, "held", "Condor has held it", None, remedy, settings), NEVER
     )
+
+
+def nowhere_to_run(context: WhyContext, kind: str, work: JobWork, daemon: str) -> Blocker:
+    """Site lists that allow no site with slots."""
+    whitelist, farm = work.site_whitelist, context.scenario.farm
+    hosts = sorted(set(map(host_of, whitelist)).intersection(farm).difference(work.site_blacklist))
+    lists: dict[str, list[str]]
+    if hosts:
+        code, reason = (
+            "disk-only",
+            f"its whitelist has only {first_few(whitelist)}, which runs no job",
+        )
+        remedy = f"whitelist {first_few(hosts)} as well as its _Disk"
+        lists = {"site_whitelist": [*whitelist, *hosts]}
+    else:
+        code, reason = "no-site", "its site lists leave no site that has slots"
+        remedy = f"allow a site that runs jobs: {first_few(farm) or 'there is none'}"
+        lists = {"site_whitelist": [], "site_blacklist": []} if farm else {}
+    settings = context.entry_setting(kind, work.name, **lists)
+    return Blocker(Cause(CauseVerdict.IMPOSSIBLE, code, reason, daemon, remedy, settings), NEVER)

@@ -1,15 +1,37 @@
-"""Outages as causes."""
+"""Outages, as causes and as notes."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
-from gridfleet.analysis.why.context import WhyContext, listed
-from gridfleet.analysis.why.results import Cause, CauseVerdict
+from gridfleet.analysis.metrics import compute_outages
+from gridfleet.analysis.why.context import Cause, CauseVerdict, WhyContext, first_few, largest_first
+from gridfleet.common.states import JOB, NODE, Node, among
 from gridfleet.common.units import NEVER, show_duration
-from gridfleet.settings.faults import Effect, Fault, FaultKind, Outages
+from gridfleet.services.job_run import FILE_OPEN_ERROR, Ad, Interruption, read_ad
+from gridfleet.services.negotiator import HOLDERS
+from gridfleet.settings.faults import Effect, Fault, FaultKind, Outages, SiteResource
+
+_COMPUTING = f"""
+    SELECT destination, name FROM task WHERE destination IS NOT NULL AND EXISTS (
+        SELECT 1 FROM node WHERE task = task.id AND state IN ({Node.UNSUBMITTED}, {Node.RUNNING}))
+    ORDER BY id
+"""
+_FAILED_BY_OUTAGES = f"""
+    SELECT r.site, r.started, r.ends, iif(r.cut IS NULL, c.ad, NULL), task.name, count(*)
+    FROM condor_run r CROSS JOIN condor_cluster c ON c.id = r.cluster
+    CROSS JOIN job ON job.id = r.job CROSS JOIN task ON task.id = job.task
+    WHERE (r.cut = '{Interruption.OUTAGE}'
+           OR r.exit_code = {FILE_OPEN_ERROR} AND r.ends = r.imported)
+      AND r.ends <= :now AND task.id IN (
+        SELECT task FROM node WHERE state IN {among(NODE.live)} AND due IS NOT NULL
+        UNION SELECT task FROM job WHERE state IN {among(JOB.live)} AND due IS NOT NULL)
+    GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3, 4, 5
+"""
+"""The ad is given only for a job run that could not open its input."""
 
 
 class Outage:
-    """Those of some faults that are on, with any that follow them without a break."""
+    """The faults, of those given, that are on now or follow without a break. False if none is."""
 
     def __init__(self, faults: Iterable[Fault], now: int) -> None:
         faults = list({fault.name: fault for fault in faults}.values())
@@ -28,8 +50,8 @@ class Outage:
         full = all(fault.kind is FaultKind.STORAGE_FULL for fault in self.faults)
         verb = "are" if len(targets) > 1 else "is"
         lasts = "for good" if self.endless else f"until {show_duration(self.end)}"
-        names = listed(fault.name for fault in self.faults)
-        return f"{listed(targets)} {verb} {'full' if full else 'out'} {lasts} (fault {names})"
+        names = first_few(fault.name for fault in self.faults)
+        return f"{first_few(targets)} {verb} {'full' if full else 'out'} {lasts} (fault {names})"
 
     def cause(self, effect: str, daemon: str, *, escapes: bool = False) -> Cause:
         """`escapes` says that the work can end, or go on, even if the outage does not."""
@@ -50,3 +72,63 @@ def on_link(context: WhyContext, service: str, source: str, destination: str) ->
 
 def having(effect: Effect, faults: Iterable[Fault]) -> list[Fault]:
     return [fault for fault in faults if fault.effect is effect]
+
+
+def outage_notes(context: WhyContext) -> tuple[str, ...]:
+    """The harm that outages do without holding any work."""
+    return (*_failing_sites(context), *_output_for_full_storage(context))
+
+
+def _failing_sites(context: WhyContext) -> Iterator[str]:
+    """The outages that have failed jobs of unfinished tasks. Their retries show no sign of it."""
+    outages = having(Effect.FAIL, context.scenario.faults_of(FaultKind.OUTAGE))
+    sites: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    failed: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for site, start, end, ad, task, jobs in context.tuples(_FAILED_BY_OUTAGES) if outages else ():
+        if ad:
+            candidates = _storage_outages(context, outages, read_ad(ad), site, start)
+        else:
+            faults = compute_outages(context.scenario, site, Effect.FAIL)
+            candidates = [(fault, f"compute at {site}") for fault in faults]
+        for fault, what in candidates:
+            if fault.at <= end and start < fault.end:
+                sites[fault.name][what] = None
+                failed[fault.name][task] += jobs
+                break
+    for fault in (each for each in outages if each.name in failed):
+        lasts = "never ends" if fault.end >= NEVER else f"lasts until {show_duration(fault.end)}"
+        if fault.end <= context.now:
+            lasts = f"ended at {show_duration(fault.end)}"
+        yield (
+            f"An outage of {first_few(sites[fault.name])} (fault {fault.name}) has failed "
+            f"jobs of {largest_first(failed[fault.name])}. It {lasts}."
+        )
+
+
+def _storage_outages(
+    context: WhyContext, outages: list[Fault], ad: Ad, site: str, time: int
+) -> list[tuple[Fault, str]]:
+    """The outages of the sites that held a job's input at that time."""
+    if (reads := ad.reads) is None:
+        return []
+    holders = [
+        holder
+        for block in reads.blocks
+        for (holder,) in context.tuples(HOLDERS, dataset=reads.dataset, block=block, time=time)
+    ]
+    return [
+        (fault, f"storage at {holder}")
+        for holder in holders or [reads.site or site]
+        for fault in outages
+        if fault.hits_site(holder, SiteResource.STORAGE)
+    ]
+
+
+def _output_for_full_storage(context: WhyContext) -> Iterator[str]:
+    for fault in context.scenario.faults_of(FaultKind.STORAGE_FULL):
+        tasks = [name for to, name in context.tuples(_COMPUTING) if fault.on(to, to)]
+        if tasks and (full := Outage([fault], context.now)):
+            yield (
+                f"{full}, and jobs of {first_few(tasks)} go on making output for it. "
+                "A task's failure_limit, or killing it, saves their core-hours."
+            )

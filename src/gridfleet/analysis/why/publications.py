@@ -2,11 +2,20 @@
 
 from functools import partial
 
-from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always, listed, turn
+from gridfleet.analysis.why.context import (
+    Blocker,
+    Cause,
+    CauseVerdict,
+    Rule,
+    Rules,
+    WhyContext,
+    first_few,
+    owner_acts,
+    rows_in,
+)
 from gridfleet.analysis.why.outages import Outage, having, of_service
-from gridfleet.analysis.why.results import Cause, CauseVerdict
 from gridfleet.analysis.why.retries import cooloff, into_outage
-from gridfleet.common.states import Publication
+from gridfleet.common.states import NODE, PUBLICATION, Publication, among
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.core.eligibility import OLDEST_READY_FILES, READY_DATASETS, TASK_HAS_ENDED
 from gridfleet.daemons.dbs_publisher import DbsPublisher
@@ -14,10 +23,11 @@ from gridfleet.services.dbs import Dbs
 from gridfleet.settings.faults import Effect, Fault, FaultKind, TargetEntity
 
 _NAME = DbsPublisher.name
-
-
-def _select(state: Publication, columns: str) -> str:
-    return f"SELECT id, {columns} FROM publication WHERE state = {state} AND due IS NOT NULL"
+_MORE_FILES_MAY_COME = f"""
+    SELECT EXISTS (SELECT 1 FROM node WHERE task = :task AND state IN {among(NODE.live)})
+        OR EXISTS (SELECT 1 FROM publication
+                   WHERE task = :task AND due IS NOT NULL AND state != {Publication.NEW})
+"""
 
 
 def rules(context: WhyContext) -> Rules:
@@ -28,15 +38,15 @@ def rules(context: WhyContext) -> Rules:
 
     def retried(error: str | None, attempt: int, due: int) -> Blocker:
         if failing and due < failing.end:
-            return into_outage(context, "publication", failing, attempt, due, _NAME)
+            return into_outage(context, PUBLICATION, failing, attempt, due)
         return cooloff(_NAME, error)
 
     if hung:
         acquired = Blocker(hung.cause("no block is published", _NAME), hung.end, relayed=True)
     else:
-        acquired = turn(_NAME, "send its block to DBS")
-    yield Rule("publication", _select(Publication.ACQUIRED, "due"), always(acquired))
-    yield Rule("publication", _select(Publication.RETRY, "due, reason, attempt, due"), retried)
+        acquired = owner_acts(Publication.ACQUIRED)
+    yield Rule("publication", rows_in(Publication.ACQUIRED, "due"), acquired)
+    yield Rule("publication", rows_in(Publication.RETRY, "due, reason, attempt, due"), retried)
     yield from _ready(context)
 
 
@@ -48,19 +58,23 @@ def _ready(context: WhyContext) -> Rules:
     )
     remedy = "lower daemons.dbs_publisher.max_wait, or set flush_when_task_ends"
     filling = Cause(CauseVerdict.WAITING, "block-filling", reason, _NAME, remedy)
-    holds, last_ripe = {}, {}
+    blockers, last_ripe = {}, {}
     for dataset in context.rows(READY_DATASETS):
         task = dataset["task"]
-        flush = settings.flush_when_task_ends and context.rows(TASK_HAS_ENDED, task=task)[0][0]
-        holds[task] = Blocker(filling, dataset["since"] + settings.max_wait)
+        ((ended,),) = context.tuples(TASK_HAS_ENDED, task=task)
+        ((growing,),) = context.tuples(_MORE_FILES_MAY_COME, task=task)
+        # While the task goes on, nobody can tell when the block fills or is flushed.
+        until = dataset["since"] + settings.max_wait if ended and not growing else NEVER
+        blockers[task] = Blocker(filling, until)
+        flush = settings.flush_when_task_ends and ended
         if count := settings.ripe(dataset, context.now, flush=flush):
             last_ripe[task] = context.rows(OLDEST_READY_FILES, task=task, count=count)[-1]["id"]
         yield from _poisoned(context, task, dataset["ready"])
     ripe = " ".join(f"WHEN {task} THEN id <= {last}" for task, last in last_ripe.items())
     yield Rule(
         "publication",
-        _select(Publication.NEW, f"0, task, CASE task WHEN 0 THEN 0 {ripe} END"),
-        lambda task, is_ripe: turn(_NAME, "put it in a block") if is_ripe else holds[task],
+        rows_in(Publication.NEW, f"0, task, CASE task WHEN 0 THEN 0 {ripe} END"),
+        lambda task, is_ripe: owner_acts(Publication.NEW) if is_ripe else blockers[task],
     )
 
 
@@ -88,9 +102,10 @@ def _poisoned(context: WhyContext, task: int, ready: int) -> Rules:
 
 def _stuck_behind(faults: list[Fault]) -> Blocker:
     until = min(fault.end for fault in faults)
+    names = first_few(dict.fromkeys(fault.name for fault in faults))
     reason = (
-        f"files with no metadata (fault {listed(dict.fromkeys(f.name for f in faults))}) stay at "
-        "the head of the publisher's queue, and a block of them starves all that follow"
+        f"files with no metadata (fault {names}) stay at the head of the publisher's queue, "
+        "and a block of them starves all that follow"
     )
     verdict = CauseVerdict.IMPOSSIBLE if until >= NEVER else CauseVerdict.BLOCKED
     remedy, settings = "fail them, so that they leave it", ("safeguards.drop_bad_rows=true",)

@@ -1,27 +1,60 @@
 """Work that has failed and will be tried again: after a cooloff, into an outage, or for ever."""
 
 import json
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from gridfleet.analysis.why.context import Blocker, Rule, Rules, WhyContext, always
+from gridfleet.analysis.why.context import (
+    STATES_WITH_RULES,
+    Blocker,
+    Cause,
+    CauseVerdict,
+    Rule,
+    Rules,
+    WhyContext,
+)
 from gridfleet.analysis.why.outages import Outage
-from gridfleet.analysis.why.results import Cause, CauseVerdict
-from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import JOB, NODE, PUBLICATION, TRANSFER, Job, StateMachine, among
 from gridfleet.common.units import HORIZON, NEVER, show_duration
 from gridfleet.core.tasks import read_profile
+from gridfleet.daemons import OWNERS
 from gridfleet.daemons.asynch_transfer import AsynchTransfer
 from gridfleet.daemons.post_job import PostJob
 from gridfleet.services.fts import EXISTS
 
-LOOP = 3
+LOOPING_AFTER = 3
 """Failures after which work that is retried without limit counts as looping."""
 
 _MOST_ATTEMPTS = 100
 """A limit above this is as good as none."""
+
+_PASSED_ON_BY = {
+    "transfer": ("retry_manager", "asynch_transfer", "fts_monitor", "reporter"),
+    "publication": ("dbs_publisher",),
+}
+_LIVE_JOBS = f"SELECT id, {NEVER} FROM job WHERE state IN {among(JOB.live)} AND due IS NOT NULL"
+_RETRIES_OF_JOBS = (
+    (
+        "job_wrapper",
+        "max_reschedules",
+        "it has been rescheduled",
+        f"{_LIVE_JOBS} AND reschedules >= {LOOPING_AFTER}",
+    ),
+    (
+        "submitd",
+        "max_stage_requests",
+        "HPSS has lost the request for its input",
+        f"""{_LIVE_JOBS} AND state = {Job.STAGING}
+            AND EXISTS (SELECT 1 FROM input_file
+                        WHERE job = job.id AND losses >= {LOOPING_AFTER})""",
+    ),
+)
+_RATE_DEPENDS_ON = {
+    "node": "json_array(task, pool)",
+    "transfer": "json_array(source, destination)",
+    "publication": "'[]'",
+}
 
 
 def cooloff(daemon: str, error: str | None) -> Blocker:
@@ -30,12 +63,16 @@ def cooloff(daemon: str, error: str | None) -> Blocker:
 
 
 def into_outage(
-    context: WhyContext, entity: str, outage: Outage, attempt: int, due: int, daemon: str
+    context: WhyContext, machine: StateMachine, outage: Outage, attempt: int, due: int
 ) -> Blocker:
     """The attempt after `attempt` is `due` while an outage still fails all work."""
-    policy = _policy(context, entity, outage.faults[0].complaint)
-    cause = outage.cause("each attempt fails", daemon, escapes=True)
+    assert machine.cooloff
+    entity = machine.entity
+    policy = getattr(context.scenario.retry, entity).for_error(outage.faults[0].complaint)
+    cause = outage.cause("each attempt fails", OWNERS[machine.cooloff].name, escapes=True)
     if outage.endless or not policy.computable or policy.max_attempts > _MOST_ATTEMPTS:
+        return Blocker(cause)
+    if not STATES_WITH_RULES.issuperset(machine.live):  # it may wait in a state of unknown length
         return Blocker(cause)
     # Each wait is stretched by its jitter, and by the cycles of the daemons that pass it on.
     polls = sum(context.scenario.settings_of(name).interval for name in _PASSED_ON_BY[entity])
@@ -45,47 +82,12 @@ def into_outage(
     length = outage.end - min(f.at for f in context.scenario.faults if f in outage.faults)
     spans = accumulate(map(policy.nominal_wait, range(1, _MOST_ATTEMPTS)))
     enough = next((k for k, span in enumerate(spans, start=2) if span >= length), 0)
-    own = not getattr(context.scenario.retry, entity).overrides
-    return Blocker(
-        replace(
-            cause,
-            code="outage-outlasts-retries",
-            reason=f"{cause.reason}, and its {policy.max_attempts} attempts will be spent first",
-            remedy="allow more attempts or a longer cooloff; `gridfleet check` does the arithmetic",
-            settings=(f"retry.{entity}.max_attempts={enough}",)
-            if own and enough > policy.max_attempts
-            else (),
-        )
-    )
-
-
-_PASSED_ON_BY = {
-    "transfer": ("retry_manager", "asynch_transfer", "fts_monitor", "reporter"),
-    "publication": ("dbs_publisher",),
-}
-
-
-_LIVE_JOBS = f"SELECT id, {NEVER} FROM job WHERE state IN {among(JOB.live)} AND due IS NOT NULL"
-_RETRIES_OF_JOBS = (
-    (
-        "job_wrapper",
-        "max_reschedules",
-        "it has been rescheduled",
-        f"{_LIVE_JOBS} AND reschedules >= {LOOP}",
-    ),
-    (
-        "submitd",
-        "max_stage_requests",
-        "HPSS has lost the request for its input",
-        f"""{_LIVE_JOBS} AND state = {Job.STAGING}
-            AND EXISTS (SELECT 1 FROM input_file WHERE job = job.id AND losses >= {LOOP})""",
-    ),
-)
-_RATE_DEPENDS_ON = {
-    "node": "json_array(task, pool)",
-    "transfer": "json_array(source, destination)",
-    "publication": "'[]'",
-}
+    simple = enough > policy.max_attempts and not getattr(context.scenario.retry, entity).overrides
+    reason = f"{cause.reason}, and its {policy.max_attempts} attempts will be spent first"
+    remedy = "allow more attempts or a longer cooloff; `gridfleet check` does the arithmetic"
+    settings = (f"retry.{entity}.max_attempts={enough}",) if simple else ()
+    code = "outage-outlasts-retries"
+    return Blocker(Cause(cause.verdict, code, reason, cause.daemon, remedy, settings))
 
 
 def rules(context: WhyContext) -> Rules:
@@ -102,7 +104,8 @@ def rules(context: WhyContext) -> Rules:
             limits += context.settings(PostJob).max_attempts_by_type.values()
         if NEVER in limits:
             query = f"""
-                SELECT x.id, {NEVER}, e.reason, e.attempt >= {LOOP}, {_RATE_DEPENDS_ON[entity]}
+                SELECT x.id, {NEVER}, e.reason, e.attempt >= {LOOPING_AFTER},
+                       {_RATE_DEPENDS_ON[entity]}
                 FROM (SELECT subject, reason, attempt, max(id) FROM event
                       WHERE target = {machine.cooloff} AND +subject IN (
                           SELECT id FROM {entity} WHERE due IS NOT NULL)
@@ -111,10 +114,10 @@ def rules(context: WhyContext) -> Rules:
             yield Rule(entity, query, partial(_looping, context, machine))
     for daemon, key, failure, query in _RETRIES_OF_JOBS:
         if dict(context.scenario.settings_of(daemon))[key] > _MOST_ATTEMPTS:
-            reason = f"{failure} {LOOP} times or more, and its limit is far off"
+            reason = f"{failure} {LOOPING_AFTER} times or more, and its limit is far off"
             remedy = f"remove the cause, or lower daemons.{daemon}.{key} so that it fails"
             cause = Cause(CauseVerdict.LOOPING, "endless-retries", reason, None, remedy)
-            yield Rule("job", query, always(Blocker(cause)))
+            yield Rule("job", query, Blocker(cause))
 
 
 def _endless_cooloff(entity: str, end: int) -> Blocker:
@@ -145,25 +148,22 @@ def _looping(
     context: WhyContext, machine: StateMachine, error: str | None, often: bool, where: str
 ) -> Blocker | None:
     error = _plain(error or "")
-    policy = getattr(context.scenario.retry, machine.entity)
+    policy, place = getattr(context.scenario.retry, machine.entity), json.loads(where)
     if machine is NODE:
-        query = "SELECT profile FROM task WHERE id = :id"
-        ((profile,),) = context.tuples(query, id=json.loads(where)[0])
-        by_type, job_type = (
-            context.settings(PostJob).max_attempts_by_type,
-            read_profile(profile).job_type,
-        )
-        if job_type in by_type:
-            policy = policy.replace(max_attempts=by_type[job_type])
+        ((profile,),) = context.tuples("SELECT profile FROM task WHERE id = :id", id=place[0])
+        post_job, job_type = context.settings(PostJob), read_profile(profile).job_type
+        if job_type in post_job.max_attempts_by_type:
+            policy = policy.replace(max_attempts=post_job.max_attempts_by_type[job_type])
+        wall_limit = context.scenario.grid.wrapper.wall_limit
+        if post_job.wall_time_budget is not None and wall_limit < NEVER and "exit code" in error:
+            return None  # PostJob gives up once the node has used its budget
     if policy.for_error(error).max_attempts < NEVER:
         return None
-    if machine is NODE and _has_another_limit(context, json.loads(where)[0], error):
-        return None
-    passing = any(f.complaint in error and f.end < NEVER for f in context.scenario.faults)
-    if _always_fails(context, machine.entity, json.loads(where)):
+    temporary = any(f.complaint in error and f.end < NEVER for f in context.scenario.faults)
+    if _always_fails(context, machine.entity, place):
         failures = "every attempt fails"
-    elif often and not passing:
-        failures = f"it has failed {LOOP} times or more"
+    elif often and not temporary:
+        failures = f"it has failed {LOOPING_AFTER} times or more"
     else:
         return None
     reason = f"{failures}, last with {error!r}, and it is retried without limit"
@@ -171,28 +171,10 @@ def _looping(
         remedy, setting = "let a transfer replace its earlier copy", "safeguards.overwrite=true"
     else:
         remedy = "remove the cause of the error, or limit the attempts so that it fails"
-        setting = f"retry.{machine.entity}.max_attempts={LOOP}"
+        setting = f"retry.{machine.entity}.max_attempts={LOOPING_AFTER}"
     overridden = error != EXISTS and getattr(context.scenario.retry, machine.entity).overrides
     settings = () if overridden else (setting,)
     return Blocker(Cause(CauseVerdict.LOOPING, "endless-retries", reason, None, remedy, settings))
-
-
-def _has_another_limit(context: WhyContext, task: int, error: str) -> bool:
-    """Whether PostJob will give up on a node, though `retry.node` would not."""
-    settings, wall_limit = context.settings(PostJob), context.scenario.grid.wrapper.wall_limit
-    if settings.wall_time_budget is not None and wall_limit < NEVER and "exit code" in error:
-        return True
-    query = "SELECT json_extract(profile, '$.job_type') FROM task WHERE id = :task"
-    ((job_type,),) = context.tuples(query, task=task)
-    own = settings.max_attempts_by_type.get(job_type, NEVER)
-    return (
-        context.scenario.retry.node.replace(max_attempts=own).for_error(error).max_attempts < NEVER
-    )
-
-
-def _policy(context: WhyContext, entity: str, error: str) -> RetryPolicy:
-    policy: RetryPolicy = getattr(context.scenario.retry, entity)
-    return policy.for_error(error)
 
 
 def _plain(error: str) -> str:
