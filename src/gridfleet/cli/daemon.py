@@ -9,8 +9,8 @@ from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.cli import options
 from gridfleet.cli.output import print_json, transition_line
 from gridfleet.common.errors import BadInput
-from gridfleet.common.formatting import counted
-from gridfleet.common.logs import Logging, show_time
+from gridfleet.common.formatting import counted, timestamp
+from gridfleet.common.logs import Logging
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.units import SECOND
 from gridfleet.daemons import DAEMONS, SERVICES
@@ -93,4 +93,4 @@ def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:
             click.echo(transition_line(change))
         count = counted(len(changes), "transition") if changes else "no transitions"
         also = "".join(f"; {what}: {number}" for what, number in cycle.handed_on.items())
-        click.echo(f"{name} cycled at {show_time(now)}: {count}{also}")
+        click.echo(f"{name} cycled at {timestamp(now)}: {count}{also}")

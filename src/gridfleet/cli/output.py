@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gridfleet.analysis.history import Transition
-from gridfleet.common.logs import show_time
+from gridfleet.common.formatting import timestamp
 from gridfleet.common.states import MACHINES
 from gridfleet.common.terminal import escape, verbatim
 from gridfleet.common.units import SECOND
@@ -128,7 +128,7 @@ def transition_line(row: Transition) -> str:
     move = f"{row.from_state} -> {row.to_state}" if row.from_state else f"created {row.to_state}"
     reason = f": {row.reason}" if row.reason else ""
     return (
-        f"{show_time(row.time * SECOND):>12}  {row.entity:<11} {row.id}  #{row.attempt}  "
+        f"{timestamp(row.time * SECOND):>12}  {row.entity:<11} {row.id}  #{row.attempt}  "
         f"{move}  ({row.actor}{reason})"
     ).replace("\n", r"\n")
 

@@ -9,7 +9,7 @@ import click
 from gridfleet.cli import options
 from gridfleet.cli.output import print_json
 from gridfleet.common.errors import BadInput
-from gridfleet.common.logs import show_time
+from gridfleet.common.formatting import timestamp
 from gridfleet.common.units import SECOND
 from gridfleet.run import step
 from gridfleet.run.database import open_run
@@ -45,7 +45,7 @@ async def set(changes: tuple[str, ...], db: Path, as_json: bool) -> None:
     else:
         for row in rows:
             was, value = json.dumps(row["was"]), json.dumps(row["value"])
-            click.echo(f"{row['key']} = {value} from {show_time(now)} on; it was {was}")
+            click.echo(f"{row['key']} = {value} from {timestamp(now)} on; it was {was}")
 
 
 def _value(scenario: Scenario, key: str) -> object:

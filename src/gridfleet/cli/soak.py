@@ -10,7 +10,8 @@ from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
 from gridfleet.cli.output import progress_bar
 from gridfleet.cli.status import print_and_exit
-from gridfleet.common.logs import Logging, show_time
+from gridfleet.common.formatting import timestamp
+from gridfleet.common.logs import Logging
 from gridfleet.common.units import HORIZON
 from gridfleet.run import components, diracx_forwarder
 from gridfleet.run.database import open_to_continue
@@ -75,7 +76,7 @@ async def _with_progress(soaking: Soak, run_db: RunDatabase) -> None:
         def refresh() -> None:
             now = soaking.clock.now
             progress.tasks[0].total = total if now < total else None
-            about = f"{show_time(now)}  {history.length(run_db.db):,} transitions"
+            about = f"{timestamp(now)}  {history.length(run_db.db):,} transitions"
             progress.update(bar, completed=now, description=about, refresh=True)
 
         await soaking.run(refresh)

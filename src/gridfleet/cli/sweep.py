@@ -303,10 +303,6 @@ def _verdict(sweep: Sweep) -> Iterator[Text]:
     elif not any(cell.verdict is SettingVerdict.INCOMPLETE for cell in cells):
         yield Text("✗ No setting meets the expectations on every seed.", "bold red")
     if good and sweep.finished and 0 < len(plan.by) < len(plan.axes):
-        robust = [
-            spell({key: value for key, value in alike[0].setting.items() if key not in plan.by})
-            for alike in zip(*sweep.groups, strict=True)
-            if all(cell.verdict is SettingVerdict.MEETS for cell in alike)
-        ]
+        robust = list(map(spell, sweep.robust_settings))
         yield Text(f"For every {' and '.join(plan.by)}:{'' if robust else ' none does.'}", "bold")
         yield from (Text(f"  {policy}") for policy in robust)

@@ -20,9 +20,10 @@ from gridfleet.cli.options import NewRun
 from gridfleet.cli.output import console, states_table
 from gridfleet.cli.status import print_and_exit
 from gridfleet.common.errors import BadInput
-from gridfleet.common.formatting import counted
-from gridfleet.common.logs import Logging, show_time
+from gridfleet.common.formatting import counted, timestamp
+from gridfleet.common.logs import Logging
 from gridfleet.common.mqtt import Broker
+from gridfleet.common.states import PIPELINE
 from gridfleet.common.units import MINUTE, SECOND, show_duration
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
@@ -34,7 +35,6 @@ from gridfleet.run.supervisor import BROKER, WEB, Launch, Supervisor
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
 
-_ENTITIES = ("request", "element", "node", "job", "transfer", "publication")
 _HEALTHY, _QUIET, _DEAD = ("●", "green"), ("○", "yellow"), ("✗", "red")
 _SECONDS_PER_LINE = 5.0
 _SECONDS_PER_IDLE_REDRAW = 2.0
@@ -150,7 +150,7 @@ class _Dashboard:
         ):
             return
         self._shown_at, self._fleet_is_up = time.time(), self._supervisor.started is not None
-        supervisor, now = self._supervisor, show_time(self._run_db.clock_state.now())
+        supervisor, now = self._supervisor, timestamp(self._run_db.clock_state.now())
         title = Text.assemble(
             (self._run_db.meta("name"), "bold"),
             "  ",
@@ -201,7 +201,7 @@ class _Dashboard:
             )
             log.info(line)
         elif line:
-            click.echo(f"{show_time(self._run_db.clock_state.now())} {line}", err=True)
+            click.echo(f"{timestamp(self._run_db.clock_state.now())} {line}", err=True)
 
     def _addresses(self) -> str:
         supervisor = self._supervisor
@@ -215,7 +215,7 @@ class _Dashboard:
         if changes == self._changes or began < self._next_count:
             return False
         self._changes = changes
-        for entity in _ENTITIES:
+        for entity in PIPELINE:
             counts = health.state_counts(self._run_db.db, entity)
             self._counts[entity] = {state.label: count for state, count in counts.items()}
         self._next_count = began + (time.time() - began) / _COUNTING_SHARE

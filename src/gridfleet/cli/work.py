@@ -11,7 +11,7 @@ from gridfleet.analysis.listings import Document
 from gridfleet.cli import options
 from gridfleet.cli.output import show, table, transition_line
 from gridfleet.common.errors import BadInput
-from gridfleet.common.logs import show_time
+from gridfleet.common.formatting import timestamp
 from gridfleet.common.settings import state_of
 from gridfleet.common.states import State, StateMachine
 from gridfleet.common.units import SECOND
@@ -81,7 +81,7 @@ def _cell(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "-"
     if key in _TIMES and value is not None:
-        return show_time(value * SECOND)
+        return timestamp(value * SECOND)
     if isinstance(value, dict):
         value = [f"{state} {count:,}" for state, count in value.items()]
     text = ", ".join(value) if isinstance(value, list) else "" if value is None else str(value)

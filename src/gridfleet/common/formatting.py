@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from gridfleet.common.units import (
+    DAY,
+    HOUR,
     LONGEST_WAIT,
+    MINUTE,
     SECOND,
     YEAR,
     show_duration,
@@ -45,6 +48,14 @@ def in_points(text: str) -> str:
 def seconds(value: float | None) -> str:
     """A duration given in seconds, as metrics and JSON give it: "1h30m"."""
     return MISSING if value is None else show_duration(value * SECOND)
+
+
+def timestamp(time: float) -> str:
+    """A simulated time, given in milliseconds, as days and a time of day: "2d 07:30:00"."""
+    time = int(time)
+    return (
+        f"{time // DAY}d {time // HOUR % 24:02}:{time // MINUTE % 60:02}:{time // SECOND % 60:02}"
+    )
 
 
 def long_duration(duration: int, *, exact: bool = False) -> str:

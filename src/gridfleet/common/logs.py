@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from gridfleet.common.formatting import timestamp
 from gridfleet.common.terminal import escape, verbatim
-from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND
+from gridfleet.common.units import SECOND
 
 _speaker: ContextVar[tuple[str, Callable[[], int]]] = ContextVar(
     "speaker", default=("gridfleet", lambda: 0)
@@ -22,21 +23,13 @@ def set_log_context(daemon: str, now: Callable[[], int]) -> None:
     _speaker.set((daemon, now))
 
 
-def show_time(time: float) -> str:
-    """A simulated time as days and a time of day."""
-    time = int(time)
-    return (
-        f"{time // DAY}d {time // HOUR % 24:02}:{time // MINUTE % 60:02}:{time // SECOND % 60:02}"
-    )
-
-
 def _add_speaker(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
     daemon, now = _speaker.get()
     return {"daemon": daemon, "sim_time": now() / SECOND, **event}
 
 
 def _lead_with_speaker(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
-    event["timestamp"] = show_time(event.pop("sim_time") * SECOND)
+    event["timestamp"] = timestamp(event.pop("sim_time") * SECOND)
     event["logger"] = event.pop("daemon")
     return event
 

@@ -82,6 +82,15 @@ class Sweep:
         return all(len(cell.runs) == len(self.plan.seeds) for cell in self.cells)
 
     @property
+    def robust_settings(self) -> list[Setting]:
+        """The settings that meet the expectations for every value of the `--by` keys."""
+        return [
+            {key: value for key, value in alike[0].setting.items() if key not in self.plan.by}
+            for alike in zip(*self.groups, strict=True)
+            if all(cell.verdict is SettingVerdict.MEETS for cell in alike)
+        ]
+
+    @property
     def exit_status(self) -> int:
         """Finding settings that miss is a sweep's work, so one that meets is enough."""
         verdicts = {cell.verdict for cell in self.cells}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import number, percent
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
 from gridfleet.scenario.expectations import Dimension, Expectation, Metric, misspelt_filters
 from gridfleet.scenario.schema import Scenario
@@ -49,18 +50,9 @@ def show_value(name: str, value: float | None) -> str:
             step = HOUR if time >= 10 * DAY else MINUTE if time >= 10 * MINUTE else 1
             return show_duration(round(time / step) * step)
         case Dimension.SHARE:
-            return f"{_figures(value * 100)}%"
+            return percent(value)
         case Dimension.NUMBER:
-            return _figures(value)
-
-
-def in_points(text: str) -> str:
-    """A difference of shares is in percentage points, and not relative."""
-    return f"{text.replace('%', '')} points" if "%" in text else text
-
-
-def _figures(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+            return number(value)
 
 
 def _usual(scenario: Scenario) -> list[str]:

@@ -13,13 +13,13 @@ from markupsafe import Markup
 
 from gridfleet.analysis.progress import Column
 from gridfleet.analysis.run_db import RunDatabase
-from gridfleet.common.logs import show_time
+from gridfleet.common.formatting import in_points, timestamp
 from gridfleet.common.redaction import redact
 from gridfleet.common.states import MACHINES, STATES
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep.aggregate import Sweep
-from gridfleet.sweep.measures import in_points, show_value
+from gridfleet.sweep.measures import show_value
 from gridfleet.web.pages import colours, settings, sweeps, words
 
 ASSETS = {
@@ -71,7 +71,7 @@ def about_sweep(sweep: Sweep) -> dict[str, Any]:
     return {
         "name": sweep.plan.name,
         "sweep": sweep,
-        "policies": sweeps.policies(sweep),
+        "policies": sweep.robust_settings,
         "plots": list(sweeps.draw(sweep)),
     }
 
@@ -94,7 +94,7 @@ def _environment() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "breakable": words.breakable,
-        "clock": show_time,
+        "clock": timestamp,
         "colour": colours.of_state,
         "counted": words.counted,
         "duration": show_duration,

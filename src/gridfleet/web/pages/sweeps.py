@@ -8,7 +8,7 @@ from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND
 from gridfleet.scenario.expectations import Dimension, Metric
 from gridfleet.sweep.aggregate import Cell, SettingVerdict, Sweep
 from gridfleet.sweep.measures import show_value
-from gridfleet.sweep.plan import Axis, Setting
+from gridfleet.sweep.plan import Axis
 from gridfleet.web.pages import colours
 from gridfleet.web.pages.plots import Figure, plain
 
@@ -42,15 +42,6 @@ def draw(sweep: Sweep) -> Iterator[Plots]:
         if any(cell.metrics[metric].mean is not None for cell in sweep.cells):
             heat = _heat(metric, along, across, grid) if others else None
             yield Plots(metric, _curves(metric, along, across, grid), heat)
-
-
-def policies(sweep: Sweep) -> list[Setting]:
-    """Those that meet the expectations under every condition."""
-    return [
-        {key: value for key, value in alike[0].setting.items() if key not in sweep.plan.by}
-        for alike in zip(*sweep.groups, strict=True)
-        if all(cell.verdict is SettingVerdict.MEETS for cell in alike)
-    ]
 
 
 def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
