@@ -18,7 +18,7 @@ from gridfleet.common.store.connection import InlineConnection
 from gridfleet.run.database import open_run
 from gridfleet.run.soak import Soak
 from gridfleet.services.diracx import Diracx
-from gridfleet.services.status_log import VERDICT, LogEntry
+from gridfleet.services.status_log import FINAL_STEP, LogEntry
 
 
 def line(step, status, attempt=1):
@@ -36,7 +36,7 @@ RUNNING, COMPLETING = line(11, Report.RUNNING), line(12, Report.COMPLETING)
         ([RUNNING, line(12, Report.COMPLETED)], "Running Running", ["illegal"]),
         ([RUNNING, COMPLETING] * 2, "Running Completing", []),
         ([COMPLETING, RUNNING, RUNNING], "Completing Completing", ["late"]),
-        ([RUNNING, line(VERDICT, Report.KILLED), COMPLETING], "Running Killed Killed", ["late"]),
+        ([RUNNING, line(FINAL_STEP, Report.KILLED), COMPLETING], "Running Killed Killed", ["late"]),
         ([RUNNING, line(0, Report.RECEIVED, 2), COMPLETING], "Running Received Received", ["late"]),
     ],
 )

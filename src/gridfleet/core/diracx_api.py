@@ -15,8 +15,8 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.states import REPORT, Job, Report
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.core import external_jobs, jobs
-from gridfleet.services.diracx import Diracx, verdict
-from gridfleet.services.status_log import VERDICT, LogEntry
+from gridfleet.services.diracx import Diracx, withdrawal_entry
+from gridfleet.services.status_log import FINAL_STEP, LogEntry
 
 FORCE = "(force)"
 """The source of the log entries for the statuses that a forced report skipped."""
@@ -234,7 +234,7 @@ class JobStatusApi:
         rows = await self._tx.rows(
             "SELECT * FROM withdrawal WHERE job = :job ORDER BY attempt", job=job["id"]
         )
-        await self._diracx.accept(self._tx, list(map(verdict, rows)))
+        await self._diracx.accept(self._tx, list(map(withdrawal_entry, rows)))
 
     async def _record(
         self, job: Row, decisions: Sequence[StatusDecision], *, from_client: bool
@@ -305,7 +305,7 @@ class JobStatusApi:
 
 def _is_over(job: Row) -> bool:
     """The fleet has ended this run, or moved on from it, whatever its wrapper reports later."""
-    ended = job["step"] >= VERDICT or job["run"] != job["attempt"] or job["error"]
+    ended = job["step"] >= FINAL_STEP or job["run"] != job["attempt"] or job["error"]
     return bool(ended or job["state"] == Job.KILLED)
 
 

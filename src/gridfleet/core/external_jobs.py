@@ -11,7 +11,7 @@ from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER
 from gridfleet.core import jobs, tasks
-from gridfleet.services.diracx import Diracx, verdict
+from gridfleet.services.diracx import Diracx, withdrawal_entry
 from gridfleet.services.status_log import LogEntry
 
 _MATCHER = "Matcher"
@@ -59,7 +59,7 @@ async def hand_out(tx: Transaction, diracx: Diracx, job_ids: list[int]) -> None:
 async def catch_up(tx: Transaction, diracx: Diracx) -> None:
     """Do for these jobs what submitd has not done yet. There may be no fleet to do it."""
     withdrawn = await tx.rows(_WITHDRAWN)
-    await diracx.accept(tx, list(map(verdict, withdrawn)))
+    await diracx.accept(tx, list(map(withdrawal_entry, withdrawn)))
     await tx.execute_many(
         "DELETE FROM withdrawal WHERE job = ? AND attempt = ?", [row[:2] for row in withdrawn]
     )

@@ -188,7 +188,7 @@ class WorkLoader:
     async def _add_attempts(self, made: list[int], state: Node, spec: TaskSpec) -> None:
         """Give nodes the job of their current attempt, and its transfers."""
         tx = self._tx
-        new_jobs = [new for _, new in await nodes.draft_jobs(tx, await self._rows(NODE, made))]
+        new_jobs = [new for _, new in await nodes.next_jobs(tx, await self._rows(NODE, made))]
         job_state = Job.labelled(spec.job_state or "QUEUED") if state is Node.RUNNING else Job.DONE
         current = await self._create_jobs(new_jobs, job_state, spec.age, 1)
         await tx.execute_many(

@@ -9,7 +9,7 @@ from gridfleet.core import jobs, tasks, transfers
 from gridfleet.settings.grid import ExitCodeFilter, includes
 
 
-async def draft_jobs(
+async def next_jobs(
     tx: Transaction, nodes: list[Row], change_site_after: ExitCodeFilter = ()
 ) -> list[tuple[int, jobs.NewJob]]:
     """The number and the job of each node's next attempt."""

@@ -49,7 +49,7 @@ def allot(
     return granted
 
 
-class Tally:
+class JobTally:
     """The jobs in each queue, and the places that there are for them.
 
     Jobs that may run at the same sites form a site pool, and each site pool is scaled as a farm of

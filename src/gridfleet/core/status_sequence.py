@@ -76,7 +76,7 @@ class StatusSequence:
     cause: str
 
     @cached_property
-    def said_at(self) -> dict[int, tuple[int, tuple[StatusFields, ...]]]:
+    def by_milestone(self) -> dict[int, tuple[int, tuple[StatusFields, ...]]]:
         """By milestone: the step of its first report, and all of its reports."""
         reports, step = {}, _FIRST_STEP
         for milestone in Milestone:
@@ -89,7 +89,7 @@ class StatusSequence:
 
 
 @cache
-def script_for(ending: str, failover: str | None, *rest: Any) -> StatusSequence:
+def sequence_for(ending: str, failover: str | None, *rest: Any) -> StatusSequence:
     """Takes the fields of RunConditions, as they are stored."""
     run = RunConditions(Ending(ending), Failover(failover) if failover else None, *rest)
     entries = list(_steps(run))

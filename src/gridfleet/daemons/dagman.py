@@ -53,7 +53,7 @@ class Dagman(Daemon[DagmanSettings]):
         return min(first, await self.next_due(Node.COOLOFF))
 
     async def _start(self, tx: Transaction, ready: list[Row]) -> None:
-        planned = await nodes.draft_jobs(tx, ready, self.settings.change_site_after)
+        planned = await nodes.next_jobs(tx, ready, self.settings.change_site_after)
         attempts, new_jobs = zip(*planned, strict=True)
         made = await jobs.create(tx, new_jobs)
         changes = [

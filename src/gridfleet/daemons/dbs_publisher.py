@@ -32,7 +32,7 @@ class PublisherSettings(DaemonSettings):
     flush_when_task_ends: bool = setting(False, "So does one whose task has ended.")
     flush_first_files: bool = setting(False, "So does one that has never published.")
 
-    def ripe(self, dataset: Row, now: int, *, flush: bool) -> int:
+    def publishable(self, dataset: Row, now: int, *, flush: bool) -> int:
         """How many of a dataset's ready files are to be published now."""
         ready: int = dataset["ready"]
         first = self.flush_first_files and dataset["published"] is None
@@ -73,7 +73,7 @@ class DbsPublisher(Daemon[PublisherSettings]):
     async def _publishable(self, tx: Transaction, dataset: Row) -> list[Row]:
         settings, task = self.settings, dataset["task"]
         flush = settings.flush_when_task_ends and await tx.value(TASK_HAS_ENDED, task=task)
-        count = settings.ripe(dataset, tx.now, flush=flush)
+        count = settings.publishable(dataset, tx.now, flush=flush)
         return await tx.rows(OLDEST_READY_FILES, task=task, count=count) if count else []
 
     async def _acquire(self, tx: Transaction, ready_files: list[Row]) -> None:

@@ -32,14 +32,14 @@ class FtsMonitorSettings(DaemonSettings):
     cancel_on_timeout: bool = setting(True, "Cancel those files in FTS. The real monitor does not.")
 
     @property
-    def least_patience(self) -> int:
+    def earliest_timeout(self) -> int:
         """No file times out sooner than this after its submission."""
         return min(self.timeout, self.job_timeout)
 
     @property
-    def most_patience(self) -> int:
+    def latest_timeout(self) -> int:
         """No file times out later than this after its submission."""
-        restarted = min(self.least_patience + self.job_timeout, NEVER)
+        restarted = min(self.earliest_timeout + self.job_timeout, NEVER)
         return restarted if self.timeout_restarts else min(restarted, self.timeout)
 
 
@@ -64,7 +64,7 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
 
     async def _time_out(self, tx: Transaction) -> int:
         """Give up on the files that are overdue, and say when the next may be."""
-        age = self.settings.least_patience
+        age = self.settings.earliest_timeout
         old = await tx.rows(_OLD, age=age)
         one_per_job = {file["fts_job"]: file for file in old}
         deadlines = {job: await self._deadline(tx, file) for job, file in one_per_job.items()}
@@ -83,8 +83,8 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
 
     async def _deadline(self, tx: Transaction, file: Row) -> int:
         settings, submitted = self.settings, int(file["submitted"])
-        if settings.least_patience == settings.most_patience:
-            return submitted + settings.least_patience
+        if settings.earliest_timeout == settings.latest_timeout:
+            return submitted + settings.earliest_timeout
         activity = await self.grid.fts.activity(tx, file["fts_job"], file["id"])
         first_start, last_change = (max(submitted, int(time or 0)) for time in activity)
         since = last_change if settings.timeout_restarts else submitted

@@ -20,11 +20,11 @@ from gridfleet.common.store.transaction import IDS, Transaction, change
 from gridfleet.common.units import NEVER
 from gridfleet.core import jobs, tasks, transfers
 from gridfleet.core.daemon import Daemon, DaemonSettings
-from gridfleet.core.status_sequence import RunOutcome, StatusSequence, script_for
+from gridfleet.core.status_sequence import RunOutcome, StatusSequence, sequence_for
 from gridfleet.core.tasks import Profile
 from gridfleet.services import condor
 from gridfleet.services.job_run import Ending, Milestone
-from gridfleet.services.status_log import StatusBatch, lines_of
+from gridfleet.services.status_log import StatusBatch, entries_of
 
 _IN_CONDOR = f"""
     FROM job WHERE id IN {IDS} AND +state IN {among(jobs.IN_CONDOR)}
@@ -124,7 +124,7 @@ class JobWrapper(Daemon[JobWrapperSettings]):
 
         await self.batch("read", Job, _JOBS, read, ids=[job for job, _ in runs])
         # DIRAC first: after a crash before CRS is updated, the same reports are sent again.
-        await self.grid.diracx.report_bursts(self._batches(chain(*progress.values())))
+        await self.grid.diracx.report_batches(self._batches(chain(*progress.values())))
         relay = partial(self._relay, progress)
         await self.batch("relay", Job, _RUNS, relay, ids=[job for job, _ in progress])
         await self.grid.condor.acknowledge_progress(passed)
@@ -137,7 +137,7 @@ class JobWrapper(Daemon[JobWrapperSettings]):
             detail, may_reschedule = None, self.settings.restage_after_miss and has_tries
         else:
             may_reschedule = job["reschedules"] < self.settings.max_reschedules
-        sequence = script_for(
+        sequence = sequence_for(
             ending,
             failover,
             detail,
@@ -160,7 +160,7 @@ class JobWrapper(Daemon[JobWrapperSettings]):
                 done_at[id_] = at + wrapper.failover_time.draw(rng, "failover time")
         batches = []
         for (milestone, attempt, sequence), times in sorted(groups.items(), key=lambda x: x[0][0]):
-            step, reports = sequence.said_at[milestone]
+            step, reports = sequence.by_milestone[milestone]
             if any(
                 report.status is Report.COMPLETED for report in reports
             ):  # Done waits for failover
@@ -179,7 +179,7 @@ class JobWrapper(Daemon[JobWrapperSettings]):
     ) -> None:
         progress = [each for job in current for each in known.get(job[:], ())]
         if self.settings.diracx_url:
-            await tx.execute_many(_SEND_OUT, lines_of(self._batches(progress)))
+            await tx.execute_many(_SEND_OUT, entries_of(self._batches(progress)))
         reached = defaultdict(list)
         for each in progress:
             reached[each.run["milestone"]].append(each)

@@ -9,7 +9,7 @@ from gridfleet.common.units import NEVER, SECOND
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
 from gridfleet.core.jobs import IN_A_SLOT
 from gridfleet.services.diracx import INBOX_READ
-from gridfleet.services.status_log import VERDICT, LogEntry
+from gridfleet.services.status_log import FINAL_STEP, LogEntry
 
 SOURCE = "StalledJobAgent"
 
@@ -84,7 +84,7 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
             can_fail = Report.FAILED in REPORT.targets(status[job])
             final = Report.FAILED if can_fail else Report.KILLED
             entries.append(
-                LogEntry(job, attempt, now, VERDICT, final, "No final report", None, SOURCE)
+                LogEntry(job, attempt, now, FINAL_STEP, final, "No final report", None, SOURCE)
             )
         if entries:
             await self.grid.diracx.judge(entries, {})
@@ -97,7 +97,7 @@ class StalledJobAgent(Daemon[StalledJobAgentSettings]):
         if stalled and now - heard < settings.stalled_after:
             status, source = Report.RUNNING, "Heartbeat"
         elif stalled and now - heard >= settings.failed_after:
-            status, step = Report.FAILED, VERDICT
+            status, step = Report.FAILED, FINAL_STEP
             minor = f"Stalling for more than {settings.failed_after // SECOND} sec"
         elif not stalled and now - heard >= settings.stalled_after:
             status = Report.STALLED

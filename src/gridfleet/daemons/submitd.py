@@ -13,10 +13,10 @@ from gridfleet.common.store.transaction import Transaction, ids
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.core import external_jobs, jobs, staging, tasks
 from gridfleet.core.daemon import Daemon, DaemonSettings
-from gridfleet.core.queue_shares import HEAD_OF_QUEUE, Tally
+from gridfleet.core.queue_shares import HEAD_OF_QUEUE, JobTally
 from gridfleet.services import condor, hpss
-from gridfleet.services.condor import JobSubmission, Run
-from gridfleet.services.diracx import verdict
+from gridfleet.services.condor import JobRun, JobSubmission
+from gridfleet.services.diracx import withdrawal_entry
 from gridfleet.services.job_run import Interruption
 from gridfleet.services.service import CallFailed
 from gridfleet.services.status_log import LogEntry
@@ -128,7 +128,9 @@ class Submitd(Daemon[SubmitdSettings]):
     async def _withdraw(self) -> bool:
         """End in DIRAC and in Condor the runs that CRS has ended. False if Condor failed."""
         if withdrawals := await self.read(_WITHDRAWALS):
-            await self.grid.diracx.report([verdict(w) for w in withdrawals if not w["local"]])
+            await self.grid.diracx.report(
+                [withdrawal_entry(w) for w in withdrawals if not w["local"]]
+            )
             runs = list(map(_run, withdrawals))
             try:
                 await self.grid.condor.remove(runs)
@@ -140,7 +142,7 @@ class Submitd(Daemon[SubmitdSettings]):
 
     async def _hand_over(self, state: Job) -> None:
         """Tell DIRAC of the jobs that have entered a state, and give Condor the SUBMITTED ones."""
-        runs: list[Run] = []
+        runs: list[JobRun] = []
         entries: list[LogEntry] = []
         submissions: list[JobSubmission] = []
 
@@ -171,7 +173,7 @@ class Submitd(Daemon[SubmitdSettings]):
     async def _admissible(self, tx: Transaction) -> list[Row]:
         """The queued jobs that may go on."""
         scaling = self.settings.q_empty, self.settings.q_full
-        tally, admitted = Tally(await tx.rows(Tally.QUERY), self.scenario, *scaling), []
+        tally, admitted = JobTally(await tx.rows(JobTally.QUERY), self.scenario, *scaling), []
         for pool in tally.backlog:
             sites = await tasks.sites_of(tx, pool)
             for queue, count in tally.places(pool, sites).items():
@@ -179,7 +181,7 @@ class Submitd(Daemon[SubmitdSettings]):
         return admitted
 
 
-def _run(row: Row) -> Run:
+def _run(row: Row) -> JobRun:
     return row["job"], row["attempt"]
 
 
@@ -197,7 +199,7 @@ async def _remove_finished(tx: Transaction) -> None:
     )
 
 
-async def _end(ends: dict[Run, JobEnd], tx: Transaction, rows: list[Row]) -> None:
+async def _end(ends: dict[JobRun, JobEnd], tx: Transaction, rows: list[Row]) -> None:
     ended = defaultdict(list)
     for job in rows:
         if job["state"] in jobs.IN_CONDOR and (end := ends.get((job["id"], job["attempt"]))):

@@ -21,7 +21,7 @@ from gridfleet.settings.faults import Outages, SiteResource
 PROGRESS = Signal("condor/progress")
 LOST = Signal("condor/lost")
 
-Run = tuple[int, int]
+JobRun = tuple[int, int]
 """A job and its attempt: the key by which Condor knows a job run."""
 
 _RUN = "job = ?1 AND attempt = ?2"
@@ -145,7 +145,7 @@ class Condor(Service):
         )
         return site
 
-    async def remove(self, runs: Sequence[Run]) -> None:
+    async def remove(self, runs: Sequence[JobRun]) -> None:
         """End runs now. One that has not arrived yet is ended too, so that it never starts."""
         async with self.call("remove") as tx:
             await tx.execute_many(
@@ -187,11 +187,11 @@ class Condor(Service):
         async with self.call("losses") as tx:
             return await tx.rows(_LOSSES)
 
-    async def acknowledge_losses(self, runs: Sequence[Run]) -> None:
+    async def acknowledge_losses(self, runs: Sequence[JobRun]) -> None:
         async with self.call("acknowledge_losses") as tx:
             await tx.execute_many(f"UPDATE condor_run SET lost = NULL WHERE {_RUN}", runs)
 
-    async def heartbeats(self, runs: Sequence[Run]) -> dict[Run, int]:
+    async def heartbeats(self, runs: Sequence[JobRun]) -> dict[JobRun, int]:
         """When each run last sent a heartbeat; NEVER for one that has ended.
 
         Heartbeats are regular, so they are worked out when asked for instead of being stored.

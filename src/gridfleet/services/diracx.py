@@ -12,13 +12,13 @@ from gridfleet.common.units import NEVER
 from gridfleet.services import status_log
 from gridfleet.services.service import Service
 from gridfleet.services.status_log import (
-    HEARD,
-    VERDICT,
+    FINAL_STEP,
+    SENDS_HEARTBEATS,
+    CurrentStatus,
     LogEntry,
-    Status,
     StatusBatch,
-    bursts_of,
-    lines_of,
+    batches_of,
+    entries_of,
 )
 from gridfleet.settings.faults import REPORTS, Fault, Outages
 
@@ -49,13 +49,13 @@ class Diracx(Service):
             async with self.call("report") as tx:
                 await self.receive(tx, entries)
 
-    async def report_bursts(self, batches: Sequence[StatusBatch]) -> None:
+    async def report_batches(self, batches: Sequence[StatusBatch]) -> None:
         """As `report`, but faster for the many jobs that report the same."""
         if batches:
             async with self.call("report") as tx:
                 early = any(max(batch.times.values()) > tx.now for batch in batches)
                 if early or self._faults_in_transit() or self._is_out(tx.now):
-                    await self.receive(tx, lines_of(batches))
+                    await self.receive(tx, entries_of(batches))
                 else:
                     await self._take(tx, batches)
 
@@ -79,11 +79,11 @@ class Diracx(Service):
 
     async def accept(self, tx: Transaction, entries: Sequence[LogEntry]) -> None:
         """Take reports at once, without the simulated network and its faults."""
-        await self._take(tx, bursts_of(entries))
+        await self._take(tx, batches_of(entries))
 
     async def hear(self, tx: Transaction, job: int, *, watched: bool) -> None:
         """Note that an external job is alive. Unless it is `watched`, it can never stall."""
-        timed = HEARD if watched else (*HEARD, Report.RESCHEDULED)
+        timed = SENDS_HEARTBEATS if watched else (*SENDS_HEARTBEATS, Report.RESCHEDULED)
         await tx.execute(
             f"UPDATE report SET due = :due WHERE id = :job AND state IN {among(timed)}",
             job=job,
@@ -126,7 +126,7 @@ class Diracx(Service):
                 return []
             return await tx.rows(
                 f"""SELECT id, attempt, state, step, reason AS minor, due AS heard FROM report
-                    WHERE state IN {among(HEARD)} AND due <= :now - :duration
+                    WHERE state IN {among(SENDS_HEARTBEATS)} AND due <= :now - :duration
                     ORDER BY state, due, id""",
                 duration=duration,
             )
@@ -141,7 +141,7 @@ class Diracx(Service):
             if (resumes := self._outages().finish(tx.now, 0)) > tx.now:
                 return resumes
             runs = {job: (attempt, since) for job, attempt, since in jobs}
-            known: dict[int, Status] = {}
+            known: dict[int, CurrentStatus] = {}
             for each, its_jobs in await status_log.statuses(tx, list(runs)):
                 known |= dict.fromkeys(its_jobs, each)
             entries = []
@@ -171,7 +171,7 @@ class Diracx(Service):
 
     async def next_silence(self, duration: int) -> int:
         """The first time at which `silent` can find a job."""
-        earliest = await self.session.next_due(*HEARD) + duration
+        earliest = await self.session.next_due(*SENDS_HEARTBEATS) + duration
         return self._outages().finish(max(earliest, self.session.now), 0)
 
     async def judge(self, entries: Sequence[LogEntry], heard: dict[tuple[int, int], int]) -> None:
@@ -181,7 +181,7 @@ class Diracx(Service):
             await self.accept(tx, entries)
             await tx.execute_many(
                 f"""UPDATE report SET due = ?1
-                    WHERE id = ?2 AND attempt = ?3 AND state IN {among(HEARD)} AND due != ?1""",
+                    WHERE id = ?2 AND attempt = ?3 AND state IN {among(SENDS_HEARTBEATS)} AND due != ?1""",
                 [(time, *run) for run, time in heard.items()],
             )
             await tx.execute_many(  # a due time marks a failure that submitd has yet to acknowledge
@@ -220,7 +220,7 @@ class Diracx(Service):
         await status_log.take(tx, batches, check_run=self.scenario.safeguards.check_report_run)
 
 
-def verdict(withdrawal: Row) -> LogEntry:
+def withdrawal_entry(withdrawal: Row) -> LogEntry:
     """The report that ends a job run which CRS has withdrawn."""
     job, attempt, at, status, reason = withdrawal[:5]
-    return LogEntry(job, attempt, at, VERDICT, Report(status), reason, None, "submitd")
+    return LogEntry(job, attempt, at, FINAL_STEP, Report(status), reason, None, "submitd")

@@ -129,7 +129,7 @@ class Fts(SlotQueues):
         for fault in active:
             if fault.kind is FaultKind.SLOW_LINK:
                 duration = round(duration * (fault.factor or 10))
-        end, failure = outages.passage(start, max(0, duration - item["head_start"]))
+        end, failure = outages.outcome(start, max(0, duration - item["head_start"]))
         failure = failure or item["doom"]
         if not failure and rng.happens("fts failure", failure_rate):
             failure = rng.pick("fts error", link.errors)

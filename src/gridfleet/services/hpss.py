@@ -100,7 +100,7 @@ class Hpss(SlotQueues):
         hpss = self.scenario.grid.hpss
         rng = self.scenario.rng(item["key"], item["attempt"])
         duration = hpss.mount.draw(rng, "hpss mount") + item["size"] * SECOND // hpss.read_rate
-        end, failure = Outages(self.own_faults()).passage(start, duration)
+        end, failure = Outages(self.own_faults()).outcome(start, duration)
         if not failure and item["size"] > hpss.cache:
             failure = "the file is larger than the cache"
         elif not failure and rng.happens("hpss failure", hpss.failure_rate):

@@ -307,5 +307,5 @@ class WorkerNode:
 
 def _read(replicas: Sequence[Outages], start: int, work: int) -> WorkOutcome:
     """Read from the replica that delivers first. The read fails only if all of them do."""
-    reads = (outages.passage(start, work) for outages in replicas)
+    reads = (outages.outcome(start, work) for outages in replicas)
     return min(reads, key=lambda read: (read.failure is not None, read.end))

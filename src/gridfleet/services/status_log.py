@@ -14,12 +14,12 @@ from gridfleet.common.states import REPORT, Report
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 
-HEARD = (Report.RUNNING, Report.COMPLETING, Report.STALLED)
+SENDS_HEARTBEATS = (Report.RUNNING, Report.COMPLETING, Report.STALLED)
 """The statuses in which a job is expected to send heartbeats."""
 
 RESCHEDULED = "Job Rescheduled"
 
-VERDICT = 1_000_000_000
+FINAL_STEP = 1_000_000_000
 """The step of a report that ends a run from outside. Any later report of that run is late."""
 
 _SENDERS = "json_each(:times) sender"
@@ -92,17 +92,17 @@ class StatusBatch(NamedTuple):
                 yield LogEntry(job, self.attempt, self.times[job], step, *report)
 
 
-class Status(NamedTuple):
+class CurrentStatus(NamedTuple):
     state: Report
     attempt: int
     step: int
 
 
-def lines_of(batches: Iterable[StatusBatch]) -> list[LogEntry]:
+def entries_of(batches: Iterable[StatusBatch]) -> list[LogEntry]:
     return [entry for batch in batches for entry in batch.entries(batch.times)]
 
 
-def bursts_of(entries: Iterable[LogEntry]) -> list[StatusBatch]:
+def batches_of(entries: Iterable[LogEntry]) -> list[StatusBatch]:
     """Group equal reports of different jobs, and keep each job's in their order."""
     counts: dict[int, int] = {}
     groups: dict[tuple[Any, ...], dict[int, int]] = {}
@@ -117,10 +117,10 @@ def bursts_of(entries: Iterable[LogEntry]) -> list[StatusBatch]:
     ]
 
 
-async def statuses(tx: Transaction, jobs: list[int]) -> list[tuple[Status, list[int]]]:
+async def statuses(tx: Transaction, jobs: list[int]) -> list[tuple[CurrentStatus, list[int]]]:
     """Those of the jobs that are known, by their status."""
     return [
-        (Status(Report(state), attempt, step), sorted(json.loads(ids)))
+        (CurrentStatus(Report(state), attempt, step), sorted(json.loads(ids)))
         for state, attempt, step, ids in await tx.rows(_STATUSES, ids=jobs)
     ]
 
@@ -143,25 +143,27 @@ async def take(tx: Transaction, batches: Iterable[StatusBatch], *, check_run: bo
             await _accept(tx, None, batch.of(sorted(new)))
 
 
-async def _take_one(tx: Transaction, status: Status, entry: LogEntry, check_run: bool) -> Status:
+async def _take_one(
+    tx: Transaction, status: CurrentStatus, entry: LogEntry, check_run: bool
+) -> CurrentStatus:
     """Take a report that may be late, illegal, resent, or the first of a new run."""
-    if entry.step == VERDICT and status[1:] == (entry.attempt, VERDICT):
+    if entry.step == FINAL_STEP and status[1:] == (entry.attempt, FINAL_STEP):
         return status  # a run is ended from outside only once
     if entry.attempt > status.attempt and entry.status is not Report.RECEIVED:
         # The run ended before submitd had reported its start.
-        await _accept(tx, status.state, *bursts_of([_received(entry)]))
-        status = Status(Report.RECEIVED, entry.attempt, 0)
+        await _accept(tx, status.state, *batches_of([_received(entry)]))
+        status = CurrentStatus(Report.RECEIVED, entry.attempt, 0)
     ignored = _why_ignored(status, entry) if check_run or entry.attempt >= status.attempt else None
     may_be_resent = ignored or (entry.attempt, entry.step) == status[1:]
     if may_be_resent and await tx.value(_IS_LOGGED, **entry._asdict()):
         return status
-    (batch,) = bursts_of([entry])
+    (batch,) = batches_of([entry])
     if ignored:
         await _log(tx, batch, ignored)
         await tx.record(status.state, status.state, entry.attempt, entry.minor, [entry.job])
         return status
     await _accept(tx, status.state, batch)
-    return Status(entry.status, entry.attempt, entry.step)
+    return CurrentStatus(entry.status, entry.attempt, entry.step)
 
 
 async def _accept(tx: Transaction, source: Report | None, batch: StatusBatch) -> None:
@@ -181,7 +183,7 @@ async def _accept(tx: Transaction, source: Report | None, batch: StatusBatch) ->
         state=last.status.value,
         minor=last.minor,
         application=application,
-        heard=last.status in HEARD,
+        heard=last.status in SENDS_HEARTBEATS,
         due=None if last.status in REPORT.settled else NEVER,
         actor=tx.actor,
     )
@@ -213,7 +215,7 @@ def _received(entry: LogEntry) -> LogEntry:
     return entry._replace(step=0, status=Report.RECEIVED, minor=RESCHEDULED, application="Unknown")
 
 
-def _why_ignored(status: Status, entry: LogEntry) -> str | None:
+def _why_ignored(status: CurrentStatus, entry: LogEntry) -> str | None:
     if (entry.attempt, entry.step) < (status.attempt, status.step):
         return "late"
     legal = entry.attempt > status.attempt or _may_follow(status.state, entry.status)

@@ -200,7 +200,7 @@ class Outages:
                 return WorkOutcome(max(start, fault.at), fault.complaint)
         return None
 
-    def passage(self, start: int, work: int) -> WorkOutcome:
+    def outcome(self, start: int, work: int) -> WorkOutcome:
         """When `work` that begins at `start` ends, and its error if an outage fails it."""
         end = self.finish(start, work)
         return self.failure(start, end) or WorkOutcome(end, None)

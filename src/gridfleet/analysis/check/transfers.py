@@ -77,7 +77,7 @@ class StageOut:
 
     def outage_survived(self, curve: Curve, copy: int) -> int:
         """The longest outage that fails copies and ends before the last useful attempt starts."""
-        copy = min(copy, self.monitor.most_patience)
+        copy = min(copy, self.monitor.latest_timeout)
         in_time = self._attempts_in_time(
             curve, _Attempts(self, curve.longest, _AT_ONCE, copy), copy
         )
@@ -89,7 +89,7 @@ class StageOut:
 
     def hang_survived(self, curve: Curve, copy: int) -> int:
         """The longest outage that holds copies up. `curve` is the one for `file_timeout`."""
-        if copy > self.monitor.least_patience:
+        if copy > self.monitor.earliest_timeout:
             return 0
         unnoticed = self.polls.span(self._timed_out, self._submitted).least
         held = self._longest_in_time(
@@ -97,7 +97,7 @@ class StageOut:
             NEVER if unnoticed >= NEVER else unnoticed - copy,
         )
         if curve.attempts > 1 and self.monitor.cancel_on_timeout:
-            if self.monitor.least_patience < self.monitor.most_patience:
+            if self.monitor.earliest_timeout < self.monitor.latest_timeout:
                 return held  # when each attempt is given up depends on the other files
             return max(held, self._hang_retried(curve, copy))
         if curve.attempts > 1 and self._overwrite:
@@ -106,7 +106,7 @@ class StageOut:
         return held
 
     def result(self, poll: Poll, start: Instant, copy: int) -> Instant:
-        ended = start.later(min(copy, self.monitor.most_patience))
+        ended = start.later(min(copy, self.monitor.latest_timeout))
         return poll("reporter", poll("fts_monitor", ended))
 
     def restart(self, poll: Poll, start: Instant, copy: int, wait: int) -> Instant:
@@ -114,16 +114,16 @@ class StageOut:
         ready = self.result(poll, start, copy)
         if not self.picked_up:
             ready = poll("retry_manager", ready.later(wait))
-        if copy > self.monitor.least_patience and self.reporter.retry_timeouts:
+        if copy > self.monitor.earliest_timeout and self.reporter.retry_timeouts:
             # A file has one writer, so the monitor must first see the old copy end.
             cancelled = self.monitor.cancel_on_timeout
-            given_up = start.later(self.monitor.most_patience)
+            given_up = start.later(self.monitor.latest_timeout)
             ended = poll("fts_monitor", given_up) if cancelled else start.later(copy)
             ready = max(ready, poll("fts_monitor", ended))
         return poll("asynch_transfer", ready)
 
     def _timed_out(self, poll: Poll, start: Instant) -> Instant:
-        return poll("fts_monitor", start.later(self.monitor.least_patience))
+        return poll("fts_monitor", start.later(self.monitor.earliest_timeout))
 
     def _from_creation(self, path: Path) -> Span:
         return self.polls.span(
@@ -237,7 +237,7 @@ class TransferTimers:
         return curve.followed_to_the_end or self.starts(curve, curve.followed).least >= kill_after
 
     def can_time_out(self, route: Route) -> bool:
-        return not route.bounded or route.copy > self._standalone.monitor.least_patience
+        return not route.bounded or route.copy > self._standalone.monitor.earliest_timeout
 
     def warnings(self) -> Iterator[CheckWarning]:
         if self._standalone.picked_up and any(self.curves.worst.longest):
@@ -249,7 +249,7 @@ class TransferTimers:
         else:
             yield from self.curves.flaws()
         monitor = self._standalone.monitor
-        timeout = monitor.least_patience
+        timeout = monitor.earliest_timeout
         key = "timeout" if timeout == monitor.timeout else "job_timeout"
         if slow := [route for route in self._routes if timeout < route.copy < NEVER]:
             route = _slowest(slow)

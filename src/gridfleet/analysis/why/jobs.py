@@ -24,7 +24,7 @@ from gridfleet.common.phases import Phase
 from gridfleet.common.states import InputFile, Job, Node, Report, among
 from gridfleet.common.units import NEVER, show_duration, spell_size
 from gridfleet.core.jobs import IN_CONDOR
-from gridfleet.core.queue_shares import HEAD_OF_QUEUE, Tally
+from gridfleet.core.queue_shares import HEAD_OF_QUEUE, JobTally
 from gridfleet.core.tasks import TaskKind
 from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.daemons.post_job import PostJob
@@ -193,8 +193,8 @@ class _Queues:
         self._context = context
         self._slots = slots
         settings = context.settings(Submitd)
-        rows = context.rows(Tally.QUERY)
-        self._tally = Tally(rows, context.scenario, settings.q_empty, settings.q_full)
+        rows = context.rows(JobTally.QUERY)
+        self._tally = JobTally(rows, context.scenario, settings.q_empty, settings.q_full)
 
     def admissible(self) -> list[int]:
         return [

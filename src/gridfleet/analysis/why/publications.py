@@ -67,7 +67,7 @@ def _ready(context: WhyContext) -> Rules:
         until = dataset["since"] + settings.max_wait if ended and not growing else NEVER
         blockers[task] = Blocker(filling, until)
         flush = settings.flush_when_task_ends and ended
-        if count := settings.ripe(dataset, context.now, flush=flush):
+        if count := settings.publishable(dataset, context.now, flush=flush):
             last_ripe[task] = context.rows(OLDEST_READY_FILES, task=task, count=count)[-1]["id"]
         yield from _poisoned(context, task, dataset["ready"])
     ripe = " ".join(f"WHEN {task} THEN id <= {last}" for task, last in last_ripe.items())

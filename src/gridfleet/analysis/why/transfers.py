@@ -80,8 +80,8 @@ def rules(context: WhyContext) -> Rules:
 
 def _copies(monitor: FtsMonitorSettings) -> str:
     """The query for transfers that FTS has. Its facts are the arguments of `_in_fts`."""
-    if exact := monitor.least_patience == monitor.most_patience:
-        timeout = f"min(submitted + {monitor.least_patience}, {NEVER})"
+    if exact := monitor.earliest_timeout == monitor.latest_timeout:
+        timeout = f"min(submitted + {monitor.earliest_timeout}, {NEVER})"
     else:  # a lower bound: the other files of its FTS job may yet put it off
         since = "coalesce(last_change, submitted)" if monitor.timeout_restarts else "submitted"
         timeout = f"""
@@ -131,7 +131,7 @@ def _in_fts(
     ends = link.split("->")
     faults, settings = on_link(context, Fts.name, *ends), context.scenario.link(*ends)
     if outage := Outage(having(Effect.HANG, faults), context.now):
-        timers = [context.settings(FtsMonitor).least_patience, settings.queue_timeout]
+        timers = [context.settings(FtsMonitor).earliest_timeout, settings.queue_timeout]
         timers += [context.settings(PostJob).timeout] if awaited else []
         cause = outage.cause("copies hang", FtsMonitor.name, escapes=min(timers) < NEVER)
     elif phase == Phase.QUEUED:
