@@ -75,7 +75,7 @@ def load() -> Iterator[str]:
             time.sleep(0.2)
         seconds = time.perf_counter() - began
     summary = measure(*GRIDFLEET, "status", "--db", "live.db", "--json").summary
-    ((errors, restarts),) = _ask("SELECT sum(errors), sum(restarts) FROM member")
+    ((errors, restarts),) = _ask("SELECT sum(errors), sum(restarts) FROM component")
     yield f"{summary['transitions'] / seconds:,.0f} transitions/s over {seconds:.0f} s"
     yield f"{errors} failed cycles, {restarts} restarts, finished: {summary['finished']}"
 

@@ -11,7 +11,7 @@ from support import in_memory, scenario, soak
 from support.commands import ask, run
 
 from gridfleet.analysis.invariants import EXAMPLES, invariants, verify
-from gridfleet.analysis.run_db import NOTE_LEFT_OUT, RunDatabase
+from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.analysis.verdict import finished
 from gridfleet.cli.status import print_summary
@@ -64,6 +64,9 @@ def copy_of(run_db):
     db = schema.connect(None)
     run_db.db.backup(db)
     return RunDatabase(db, None)
+
+
+LEFT_OUT = "REPLACE INTO meta VALUES ('without', ?)"
 
 
 def damaged(sql):
@@ -281,9 +284,9 @@ def test_any_live_state_needs_an_excuse_at_rest_and_only_then(state):
 
 def test_a_daemon_that_was_left_out_excuses_only_its_own_work():
     run_db = damaged(put("transfer", "file/1", "state = {Transfer.RETRY}"))
-    run_db.db.execute(NOTE_LEFT_OUT, {"names": '["retry_manager"]'})
+    run_db.db.execute(LEFT_OUT, ['["retry_manager"]'])
     assert said(run_db, "all-work-ends") == ""
-    run_db.db.execute(NOTE_LEFT_OUT, {"names": '["reporter"]'})
+    run_db.db.execute(LEFT_OUT, ['["reporter"]'])
     assert "left RETRY" in said(run_db, "all-work-ends")
 
 

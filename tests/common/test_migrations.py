@@ -27,6 +27,7 @@ from gridfleet.common.store.migrations import RUN
 from gridfleet.sweep import results
 
 FORMATS = ROOT / "tests" / "formats"
+RENAMED = {"member": "component"}
 DB = Path("t.db")
 READERS = (["status"], ["history"], ["why"], ["verify"], ["request", "list"], ["job", "list"])
 
@@ -74,8 +75,8 @@ def test_every_format_is_migrated_to_that_of_a_new_database_and_keeps_its_rows(n
     RUN.open(DB, write=True).close()
     assert layout() == present, "add a migration, and a file of the new format in formats/"
     after = rows()
-    for key, values in before.items():
-        assert after[key][: len(values)] == values, key
+    for (table, column), values in before.items():
+        assert after[RENAMED.get(table, table), column][: len(values)] == values, (table, column)
     assert query("PRAGMA integrity_check") == [("ok",)]
 
 

@@ -11,7 +11,7 @@ from support.fleets import ASO, STAGE_OUT, Live, live_scenario, mosquitto, wait_
 
 from gridfleet.analysis.health import ComponentHealth
 from gridfleet.daemons import DAEMONS, SERVICES
-from gridfleet.run.lag import LagMonitor
+from gridfleet.run.supervisor import LagMonitor
 
 PIPELINE = """
 speed = 3600
@@ -56,7 +56,7 @@ async def test_the_whole_fleet_starts_together_and_ends_where_a_soak_does():
     with Live("up", live_scenario(PIPELINE, DAEMONS), "--json") as fleet:
         fleet.says(f"starting {len(DAEMONS)} daemons")
         (db,) = Path("runs").glob("*.db")
-        state = "SELECT speed, (SELECT count(*) FROM member WHERE beat) FROM clock"
+        state = "SELECT speed, (SELECT count(*) FROM component WHERE beat) FROM clock"
         ready = fleet.wait_for(lambda: [n for speed, n in query(db, state) if speed], "the clock")
         assert ready == [len(DAEMONS) + len(SERVICES)]
 

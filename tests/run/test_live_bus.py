@@ -53,7 +53,7 @@ async def test_a_cycle_that_cannot_get_the_write_lock_is_tried_again(monkeypatch
             await until(locks)
             await until(lambda: "cycle failed; trying again" in capsys.readouterr().err)
         await assert_ends_like_a_soak(run_db)
-    assert value("a.db", "SELECT total(errors) FROM member") >= 1
+    assert value("a.db", "SELECT total(errors) FROM component") >= 1
 
 
 async def test_a_bus_hears_only_its_own_run_and_reconnects_by_itself():

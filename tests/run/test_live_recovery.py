@@ -59,7 +59,7 @@ async def test_sigkill_of_daemons_the_broker_and_the_whole_fleet_loses_nothing()
         for name in draw.sample(victims, len(victims)):
             until_a_random_moment(fleet)
             fleet.children()[name].kill()
-        restarts = "SELECT sum(restarts) FROM member"
+        restarts = "SELECT sum(restarts) FROM component"
         fleet.wait_for(lambda: value("a.db", restarts) == len(victims), "the restarts")
         until_a_random_moment(fleet)
         everyone = fleet.children().values()

@@ -22,7 +22,7 @@ from gridfleet.common.units import NEVER
 from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.clock_lease import ClockLease
 from gridfleet.run.database import open_run
-from gridfleet.run.process import run_members
+from gridfleet.run.process import run_components
 from support import PATIENCE, scenario, value
 from support.commands import argv, scenario_file
 
@@ -167,13 +167,13 @@ async def running(broker, speed=14400, text=STAGE_OUT, daemons=ASO):
     async with gridfleet.load(scenario(text), db="a.db"):
         pass
     stop = asyncio.Event()
-    with patch.multiple(clock, LEASE=3600, COAST=3600), open_run(Path("a.db")) as run_db:
+    with patch.multiple(clock, LEASE=3600, RUNS_FOR=3600), open_run(Path("a.db")) as run_db:
         async with ClockLease.open(Path("a.db"), NEVER) as lease, asyncio.TaskGroup() as tasks:
             await lease.claim(Mode.UP)
             if broker:
                 await lease.announce(broker)
-            tasks.create_task(run_members(run_db, [*SERVICES, *daemons], broker, NEVER, stop))
-            await until(lambda: value("a.db", "SELECT count(*) FROM member"))
+            tasks.create_task(run_components(run_db, [*SERVICES, *daemons], broker, NEVER, stop))
+            await until(lambda: value("a.db", "SELECT count(*) FROM component"))
             await lease.renew(speed)
             yield run_db
             stop.set()

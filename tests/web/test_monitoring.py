@@ -121,7 +121,9 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
         assert (json.loads(unable.stdout)["priority"], VARIABLE in unable.stderr) == (1, True)
 
         fleet.wait_for(
-            lambda: query("a.db", "SELECT 1 FROM member WHERE name = 'ms_transferor' AND cycles"),
+            lambda: query(
+                "a.db", "SELECT 1 FROM component WHERE name = 'ms_transferor' AND cycles"
+            ),
             "a beat",
         )
         reply = web.get("/metrics")

@@ -193,7 +193,7 @@ def test_a_live_fleet_shows_which_daemons_beat():
     with closing(sqlite3.connect("t.db")) as db, db:
         db.execute("UPDATE clock SET pid = 1, mode = 'up', lease = ?", [time.time() + 1000])
         beats = [("dagman", time.time() + 1000, 0), ("submitd", 1, 0), ("agent", 1e12, 2)]
-        db.executemany("INSERT INTO member (name, beat, restarts) VALUES (?, ?, ?)", beats)
+        db.executemany("INSERT INTO component (name, beat, restarts) VALUES (?, ?, ?)", beats)
     page = visitor()("")
     assert page.text("verdict").startswith("Running")
     for words in ("dagmancycles 0", "submitdsilent", "agentrestarts 2", "reporternot started"):

@@ -200,7 +200,7 @@ def _about(label: str, run_db: RunDatabase, run: ComparedRun) -> Iterator[Caveat
             f"{label} is unfinished at {show_duration(run.simulated_seconds * SECOND)}: its "
             "outcomes are not final, and its latencies leave out the work that is left.",
         )
-    if run_db.db.execute("SELECT 1 FROM member WHERE beat IS NOT NULL").fetchone():
+    if run_db.db.execute("SELECT 1 FROM component WHERE beat IS NOT NULL").fetchone():
         yield Caveat(
             CaveatCode.LIVE, f"{label} ran live, so its times depend on the machine's load."
         )

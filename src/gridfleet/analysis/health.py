@@ -40,7 +40,7 @@ class CooloffCount(NamedTuple):
 
 
 def components(db: sqlite3.Connection) -> dict[str, ComponentHealth]:
-    return {row["name"]: ComponentHealth(*row) for row in db.execute("SELECT * FROM member")}
+    return {row["name"]: ComponentHealth(*row) for row in db.execute("SELECT * FROM component")}
 
 
 def state_counts(db: sqlite3.Connection, entity: str) -> Counter[State]:

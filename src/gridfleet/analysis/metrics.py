@@ -296,7 +296,7 @@ class Metrics:
         if metric.entity == "run":
             return self._now / SECOND
         if metric.entity == "daemon":
-            return int(self._db.execute("SELECT total(restarts) FROM member").fetchone()[0])
+            return int(self._db.execute("SELECT total(restarts) FROM component").fetchone()[0])
         population = self.of(metric.entity, metric.filters)
         if metric.what == "slot_use":
             return population.slot_use()

@@ -20,9 +20,6 @@ from gridfleet.scenario.plugins import Plugin, require_distinct
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import AT_POINTS
 
-NOTE_LEFT_OUT = "REPLACE INTO meta VALUES ('without', :names)"
-ADD_NOTICE = "UPDATE meta SET value = json_insert(value, '$[#]', :text) WHERE name = 'notices'"
-
 _CHANGES = """
     SELECT at, event, key, value, actor.name FROM setting_change c JOIN actor ON actor.id = c.actor
     ORDER BY c.id

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -21,15 +20,10 @@ BACKGROUND_WORK = {
 """What keeps a run going though it is no entity: work and actions to come, runs to be taken out
 of Condor, status reports on their way in or out, and copies that only FTS has not given up."""
 
-_VERSION = "json_array((SELECT coalesce(max(id), 0) FROM move), (SELECT changes FROM clock))"
-NOTE_END = f"""
-    REPLACE INTO meta VALUES (
-        'end', json_object('end', :end, 'violations', json(:violations), 'version', {_VERSION}))
-"""
-"""Takes an `end_note`, which holds until the database is changed or run again."""
-FORGET_END = "DELETE FROM meta WHERE name = 'end'"
+VERSION = "json_array((SELECT coalesce(max(id), 0) FROM move), (SELECT changes FROM clock))"
+"""Changes whenever the run does. A recorded end holds only for the version that it names."""
 _NOTED_END = f"""
-    SELECT value FROM meta WHERE name = 'end' AND json_extract(value, '$.version') = {_VERSION}
+    SELECT value FROM meta WHERE name = 'end' AND json_extract(value, '$.version') = {VERSION}
 """
 
 _ANYTHING = "SELECT " + " OR ".join(
@@ -62,11 +56,6 @@ class Verdict(NamedTuple):
 def finished(db: sqlite3.Connection) -> bool:
     """Nothing more arrives, and everything is terminal or rests for a person."""
     return not db.execute(_ANYTHING).fetchone()[0]
-
-
-def end_note(end: End, violations: Sequence[invariants.Violation]) -> dict[str, object]:
-    """The parameters of NOTE_END. The violations are those at which `--fail-fast` stopped."""
-    return {"end": end.value, "violations": json.dumps([each.as_dict() for each in violations])}
 
 
 def end_of(run_db: RunDatabase) -> End:

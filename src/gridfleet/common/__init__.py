@@ -1,1 +1,1 @@
-"""What every daemon stands on: states, store, bus, clock, chance, settings and the loop."""
+"""What all daemons share: states, store, bus, clocks, random numbers, settings and the loop."""

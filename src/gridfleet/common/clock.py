@@ -1,7 +1,7 @@
 """The live clock: wall time times a speed, anchored in the database so that processes agree.
 
 One process owns the clock and renews a lease on it. If the renewals stop, because the owner died,
-the machine slept or the database is locked, simulated time rests at the last commit.
+the machine slept or the database is locked, simulated time stands still at the last commit.
 """
 
 import os
@@ -17,7 +17,7 @@ from gridfleet.common.units import NEVER
 
 LEASE = 10.0
 """Wall seconds after a renewal in which nobody else may take the clock."""
-COAST = 4.0
+RUNS_FOR = 4.0
 """Wall seconds after a renewal in which the clock runs."""
 
 
@@ -70,7 +70,7 @@ class ClockState:
 
     @property
     def running(self) -> bool:
-        return self.speed > 0 and time.time() < self.lease - LEASE + COAST and self.owned
+        return self.speed > 0 and time.time() < self.lease - LEASE + RUNS_FOR and self.owned
 
     def now(self) -> int:
         if not self.running:
@@ -101,7 +101,7 @@ def _alive(pid: int) -> bool:
 
 
 class StoredClock:
-    """Methods that write are called inside a transaction, which has just read the dial."""
+    """Methods that write are called inside a transaction, just after `read`."""
 
     def __init__(self, until: int = NEVER) -> None:
         """It is never read as running past `until`, however late the reader is."""

@@ -1,4 +1,4 @@
-"""How a member sleeps on the live clock, and the heartbeat that shows it is well."""
+"""How a component sleeps on the live clock, and sends its heartbeats."""
 
 import asyncio
 import os
@@ -14,14 +14,14 @@ from gridfleet.common.store.connection import Connection, is_busy
 from gridfleet.common.units import MINUTE, NEVER, SECOND, next_multiple
 
 HEARTBEAT = 5.0
-"""Wall seconds between an idle member's heartbeats. Each is also its safety poll."""
+"""Wall seconds between an idle component's heartbeats. Each is also its safety poll."""
 
 _BUSY_HEARTBEAT = 1.0
 _CLOCK_POLL = 0.1
 _FASTEST_POLL = 0.05
 
 _BEAT = """
-    INSERT INTO member (name, pid, beat, due, seen, cycles, late, lag, busy, errors)
+    INSERT INTO component (name, pid, beat, due, seen, cycles, late, lag, busy, errors)
     VALUES (:name, :pid, :beat, :due, :seen, :cycles, :late, :lag, :busy, :errors)
     ON CONFLICT (name) DO UPDATE
     SET pid = :pid, beat = :beat, due = :due, seen = :seen, lag = :lag, cycles = cycles + :cycles,
@@ -37,8 +37,8 @@ async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
 
 
 @dataclass
-class _Effort:
-    """What a member has done since its last heartbeat."""
+class _Counters:
+    """What a component has done since its last heartbeat."""
 
     cycles: int = 0
     late: int = 0
@@ -57,43 +57,45 @@ class LiveTimer:
         self._polling = polling
         self._until = until
         self._clock = StoredClock()
-        self._stirred = asyncio.Event()
+        self._wake_up = asyncio.Event()
         self._stopping = False
-        self._called = False
+        self._has_message = False
         """A message came. Its time is taken at the next reading, as the last may be stale."""
         self._woken = NEVER
         self._slot: int | None = None
         """The slot of the latest cycle."""
         self._began = -1
         self._seen = -1
+        """The count of changes when the latest cycle began."""
         self._reported: int | None = None
-        """`_seen`, as the heartbeat that began a safety poll gave it."""
-        self._beaten = -HEARTBEAT
-        self._effort = _Effort()
+        """`_seen` in the heartbeat that began the current safety poll."""
+        self._last_beat = -HEARTBEAT
+        self._counters = _Counters()
         self._awake_since = 0.0
 
     def wake(self) -> None:
         if self._woken == NEVER:
-            self._called = True
-            self._stirred.set()
+            self._has_message = True
+            self._wake_up.set()
 
     def stop(self) -> None:
         self._stopping = True
-        self._stirred.set()
+        self._wake_up.set()
 
     def survives(self, error: Exception) -> bool:
-        self._effort.errors += is_busy(error)
-        return is_busy(error)
+        if busy := is_busy(error):
+            self._counters.errors += 1
+        return busy
 
     async def wait(self, due: int) -> bool:
         await self._read_clock()
         self._measure_cycle()
         if self._polling:
             self.wake()
-        # What a safety poll found is reported at once, because a stuck run ends on that word.
-        news = self._reported not in (None, self._seen)
+        # What a safety poll found is reported at once, because a stuck run ends on that report.
+        found_changes = self._reported not in (None, self._seen)
         self._reported = None
-        if news or time.monotonic() - self._beaten > _BUSY_HEARTBEAT:
+        if found_changes or time.monotonic() - self._last_beat > _BUSY_HEARTBEAT:
             await self._beat(due)
         while not self._stopping:
             await self._read_clock()
@@ -111,10 +113,10 @@ class LiveTimer:
                     await asyncio.sleep(_FASTEST_POLL)
                 self._awake_since = time.monotonic()
                 return True
-            until_heartbeat = self._beaten + HEARTBEAT - time.monotonic()
-            await is_set_within(self._stirred, min(pause, until_heartbeat))
-            self._stirred.clear()
-            if time.monotonic() >= self._beaten + HEARTBEAT:
+            until_heartbeat = self._last_beat + HEARTBEAT - time.monotonic()
+            await is_set_within(self._wake_up, min(pause, until_heartbeat))
+            self._wake_up.clear()
+            if time.monotonic() >= self._last_beat + HEARTBEAT:
                 await self._beat(due)
                 self._reported = self._seen
                 self.wake()
@@ -123,29 +125,30 @@ class LiveTimer:
 
     def _next_slot(self, due: int) -> int:
         if self._slot is None:
-            return self._clock.now  # a member that has just started looks around at once
-        earliest = max(min(due, self._woken), self._began + bool(self._interval))
-        return next_multiple(earliest, self._interval)
+            return self._clock.now  # a component that has just started cycles at once
+        not_before = self._began + 1 if self._interval else self._began
+        return next_multiple(max(min(due, self._woken), not_before), self._interval)
 
     def _measure_cycle(self) -> None:
         """A cycle is late if it ends more than an interval, and a minute, after its slot."""
         if self._slot is not None:
-            effort, lag = self._effort, self._clock.now - self._slot
-            effort.cycles += 1
-            effort.busy += time.monotonic() - self._awake_since
-            effort.late += lag > max(self._interval, MINUTE)
-            effort.lag = max(effort.lag, lag)
+            counters, lag = self._counters, self._clock.now - self._slot
+            counters.cycles += 1
+            counters.busy += time.monotonic() - self._awake_since
+            if lag > max(self._interval, MINUTE):
+                counters.late += 1
+            counters.lag = max(counters.lag, lag)
 
     async def _read_clock(self) -> None:
         async with self._connection.exclusive():
             now = await self._clock.read(self._connection)
-        if self._called or self._woken != NEVER:  # a clock that was held up steps back
-            self._called, self._woken = False, min(self._woken, now)
+        if self._has_message or self._woken != NEVER:  # a clock that was held up steps back
+            self._has_message, self._woken = False, min(self._woken, now)
 
     async def _beat(self, due: int) -> None:
-        self._beaten = time.monotonic()
+        self._last_beat = time.monotonic()
         beat = {"name": self._name, "pid": os.getpid(), "beat": time.time(), "due": due}
-        work = {"seen": self._seen, **asdict(self._effort)}
+        work = {"seen": self._seen, **asdict(self._counters)}
         try:
             async with self._connection.transaction():
                 await self._connection.execute(_BEAT, beat | work)
@@ -153,4 +156,4 @@ class LiveTimer:
             if not is_busy(error):
                 raise
         else:
-            self._effort = _Effort()
+            self._counters = _Counters()

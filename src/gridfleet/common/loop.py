@@ -1,4 +1,4 @@
-"""What a daemon is, and the one loop that runs every daemon under either clock."""
+"""What a component is, and the one loop that runs every component under either clock."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ class Component(ABC):
 
     name: ClassVar[str]
     listens: tuple[Event, ...] = ()
-    """Everything that can give this member work, freed capacity included."""
+    """Everything that can give this component work, freed capacity included."""
 
     session: Session
 
@@ -31,7 +31,7 @@ class Component(ABC):
 
 
 class Timer(Protocol):
-    """How one member sleeps."""
+    """How one component sleeps."""
 
     def wake(self) -> None:
         """A message came: cycle at the next slot."""

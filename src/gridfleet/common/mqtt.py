@@ -29,7 +29,7 @@ _RECONNECT_PAUSE = 1.0
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 _ALL_TOPICS = "gridfleet/#"
 _GRANT_READING = f"let its user read {_ALL_TOPICS}"
-_TURNED_AWAY = (134, 135)
+_LOGIN_REFUSED = (134, 135)
 """MQTT's codes for "bad user name or password" and "not authorized"."""
 # Not urlsplit, which takes part of a password for the host if it has an unescaped /, ? or #.
 _URL = re.compile(
@@ -73,7 +73,7 @@ class Broker:
     def __str__(self) -> str:
         user = f"{quote(self.user, safe='')}@" if self.user else ""
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"mqtt{'s' * self.tls}://{user}{host}:{self.port}"
+        return f"{'mqtts' if self.tls else 'mqtt'}://{user}{host}:{self.port}"
 
     @property
     def secrets(self) -> dict[str, str]:
@@ -89,7 +89,7 @@ class Broker:
             username=self.user,
             password=self.password,
             tls_context=ssl.create_default_context() if self.tls else None,
-            identifier=f"gridfleet{uuid.uuid4().hex[:14]}",  # a duplicate deafens the first client
+            identifier=f"gridfleet{uuid.uuid4().hex[:14]}",  # a duplicate cuts the first one off
             timeout=_TIMEOUT,
             logger=_QUIET,
             socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
@@ -112,10 +112,10 @@ class Broker:
             raise BadInput(f"the MQTT broker at {self} refused a subscription; {_GRANT_READING}")
 
     def remedy(self, error: BaseException) -> str | None:
-        """What to do about a broker that is there, and turns us away or is not trusted."""
+        """What to do about a broker that is there, and refuses the login or is not trusted."""
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return "use the name in its certificate, and name a private CA in SSL_CERT_FILE"
-        if not any(getattr(error, "rc", None) == code for code in _TURNED_AWAY):
+        if not any(getattr(error, "rc", None) == code for code in _LOGIN_REFUSED):
             return None
         if not self.user:
             return f"give a user, as in mqtt://USER@HOST:PORT, and the password in {PASSWORD}"
@@ -178,7 +178,7 @@ class MqttBus(Bus):
     async def connected(self) -> AsyncIterator[None]:
         """Keep a connection up in the background. Subscribe before entering."""
         _ignore_stray_errors()
-        lease = asyncio.create_task(self._keep_connected())
+        task = asyncio.create_task(self._keep_connected())
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._tried.wait(), _TIMEOUT)
@@ -188,10 +188,10 @@ class MqttBus(Bus):
             self._closing = True
             self._has_unsent.set()
             if not self._connected:
-                lease.cancel()
-            await asyncio.wait([lease], timeout=_TIMEOUT)
-            if lease.done() and not lease.cancelled():
-                lease.result()
+                task.cancel()
+            await asyncio.wait([task], timeout=_TIMEOUT)
+            if task.done() and not task.cancelled():
+                task.result()
 
     async def _keep_connected(self) -> None:
         log = structlog.get_logger(broker=str(self._broker))

@@ -1,7 +1,7 @@
-"""Keyed chance: a draw depends on what it is about, never on when or in what order it is made.
+"""Keyed random numbers: a draw depends on what it is about, never on when it is made.
 
-Two runs with one seed and different policies therefore meet the same luck, transfer by transfer
-and attempt by attempt, and what differs between them is the policy's doing.
+Two runs with one seed and different policies therefore share their draws, attempt by attempt
+(common random numbers), and any difference between them is caused by the policy.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Standard output and error: what is printed cannot control the terminal, and nobody need read it.
+"""Standard output and error: text cannot control the terminal, and a closed pipe is no error.
 
 Names, keys and statuses come from files and clients, and may hold escape sequences. Once
 `protect_streams` has run, everything written to `sys.stdout` and `sys.stderr` is escaped. Code that

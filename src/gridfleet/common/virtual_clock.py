@@ -1,7 +1,8 @@
-"""Virtual time: the clock jumps to the next wake-up, and members take their turns one at a time.
+"""Virtual time: the clock jumps to the next wake-up, and components take turns.
 
-Turns are ordered by (time, place). A woken member takes its first slot after the cause, which is
-the slot at which polling would have found the work. So history does not depend on the bus.
+A component's slots are the multiples of its interval. Turns are ordered by time, and then by the
+order in which the timers were added. A woken component takes its first slot after the cause, in
+which polling would have found the work too. So history does not depend on the bus.
 """
 
 import asyncio
@@ -31,23 +32,23 @@ class VirtualClock:
 
 @dataclass(slots=True)
 class Booking:
-    """What a sleeping member is waiting for."""
+    """What a sleeping component is waiting for."""
 
     slot: int = NEVER
     """The time of its next turn."""
     due: int = 0
     seen: int = -1
+    """The count of changes when its last cycle began."""
     began: int = -1
-    """The count of changes and the time, when its last cycle began."""
     paused: bool = False
     missed: int = NEVER
     """The earliest wake-up that came during a pause."""
 
 
 class Schedule:
-    """Hands the turn from member to member until nothing is left, or `until` is passed.
+    """Hands the turn from component to component until nothing is left or `until` is passed.
 
-    Between two turns, its whole state is `last_turn` and each alarm's `booking`.
+    Between two turns, its whole state is `last_turn` and each timer's `booking`.
     """
 
     def __init__(self, clock: VirtualClock, until: int, *, polling: bool) -> None:
@@ -67,7 +68,7 @@ class Schedule:
         self._this_instant = 0
 
     def timer(self, interval: int, booking: Booking | None = None) -> "VirtualTimer":
-        """Add a member, behind those already added. With a booking, it is already asleep."""
+        """Add a component, behind those already added. With a booking, it is already asleep."""
         timer = VirtualTimer(self, len(self._timers), interval, booking)
         self._timers.append(timer)
         self._awake += 1
@@ -104,7 +105,7 @@ class Schedule:
             self.over.set()
         else:
             self._awake = 1
-            timer.ring()
+            timer.give_turn()
 
     def _next(self) -> "VirtualTimer | None":
         if self.polling:
@@ -117,7 +118,7 @@ class Schedule:
         return None
 
     def _poll(self) -> None:
-        """A member with no interval sees every instant and every change."""
+        """A component with no interval sees every instant and every change."""
         instant, changes = self.last_turn[0], self.clock.changes
         behind = [
             timer
@@ -133,7 +134,7 @@ class Schedule:
 
 
 class VirtualTimer:
-    """A member sleeps on when the run is over, until its task is cancelled."""
+    """A component sleeps on when the run is over, until its task is cancelled."""
 
     def __init__(
         self, schedule: Schedule, place: int, interval: int, booking: Booking | None
@@ -145,7 +146,7 @@ class VirtualTimer:
         self.booked = booking is not None
         """Its first sleep has been booked, by this run or by the one that it resumes."""
         self._resumed = self.booked
-        self._bell: asyncio.Future[None] | None = None
+        self._turn: asyncio.Future[None] | None = None
 
     def wake(self) -> None:
         self.wake_in(0)
@@ -185,14 +186,14 @@ class VirtualTimer:
         return True
 
     async def _sleep(self) -> None:
-        self._bell = asyncio.get_running_loop().create_future()
+        self._turn = asyncio.get_running_loop().create_future()
         self._schedule.end_turn()
-        await self._bell
+        await self._turn
         self._schedule.begin_turn(self)
 
-    def ring(self) -> None:
-        if self._bell and not self._bell.done():
-            self._bell.set_result(None)
+    def give_turn(self) -> None:
+        if self._turn and not self._turn.done():
+            self._turn.set_result(None)
 
     def survives(self, error: Exception) -> bool:
         return False

@@ -1,35 +1,30 @@
-"""Owning a database's live clock."""
+"""The lease by which one process owns a database's live clock."""
 
-import json
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import structlog
 
 from gridfleet.analysis.invariants import Violation
-from gridfleet.analysis.run_db import ADD_NOTICE, NOTE_LEFT_OUT
-from gridfleet.analysis.verdict import FORGET_END, NOTE_END, End, end_note
+from gridfleet.analysis.verdict import End
 from gridfleet.common.clock import Mode, StoredClock
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.store.connection import Connection, ThreadedConnection, is_busy
+from gridfleet.run import metadata
 
 RENEW_EVERY = 1.0
 """Wall seconds."""
 
-_PATIENCE = 4.0
+_LOCK_TIMEOUT = 4.0
 """Wall seconds to wait for the write lock: few, so that Ctrl-C works on a locked database."""
-
-_COUNT_RESTART = """
-    INSERT INTO member (name, restarts) VALUES (:name, 1)
-    ON CONFLICT (name) DO UPDATE SET restarts = restarts + 1
-"""
 
 
 class ClockLease:
-    """Only `claim` and `announce` fail on a locked database. A lease lapses by itself."""
+    """Only `claim` and `announce` fail on a locked database. A lease expires by itself."""
 
     def __init__(self, connection: Connection, until: int) -> None:
         self._connection = connection
@@ -37,18 +32,18 @@ class ClockLease:
         self._changes = -1
         self._last_change = 0
         self._locked = False
-        self._unwritten: list[tuple[str, dict[str, object]]] = []
+        self._unwritten: list[Callable[[Connection], Awaitable[None]]] = []
 
     @classmethod
     @asynccontextmanager
     async def open(cls, path: Path, until: int) -> AsyncIterator["ClockLease"]:
-        async with ThreadedConnection.open(path, _PATIENCE) as connection:
+        async with ThreadedConnection.open(path, _LOCK_TIMEOUT) as connection:
             yield cls(connection, until)
 
-    async def claim(self, mode: Mode) -> None:
+    async def claim(self, mode: Mode, left_out: Sequence[str]) -> None:
         async with self._writing():
             await self._clock.claim(self._connection, mode)
-            await self._connection.execute(FORGET_END)
+            await metadata.record_start(self._connection, left_out)
 
     async def announce(self, broker: Broker) -> None:
         """Tell other processes where the fleet listens."""
@@ -57,18 +52,15 @@ class ClockLease:
                 "UPDATE clock SET broker = ? WHERE pid = ?", [str(broker), os.getpid()]
             )
 
-    def note_restart(self, name: str) -> None:
-        """Like a notice, it is stored with the next write that gets through."""
-        self._unwritten.append((_COUNT_RESTART, {"name": name}))
+    def count_restart(self, name: str) -> None:
+        """Like a notice and the end, it is stored with the next write that gets the lock."""
+        self._unwritten.append(partial(metadata.count_restart, component=name))
 
-    def note_left_out(self, daemons: list[str]) -> None:
-        self._unwritten.append((NOTE_LEFT_OUT, {"names": json.dumps(daemons)}))
+    def add_notice(self, text: str) -> None:
+        self._unwritten.append(partial(metadata.add_notice, text=text))
 
-    def note_end(self, end: End, violations: Sequence[Violation]) -> None:
-        self._unwritten.append((NOTE_END, end_note(end, violations)))
-
-    def note(self, notice: str) -> None:
-        self._unwritten.append((ADD_NOTICE, {"text": notice}))
+    def record_end(self, end: End, violations: Sequence[Violation]) -> None:
+        self._unwritten.append(partial(metadata.record_end, end=end, violations=violations))
 
     async def renew(self, speed: float, *, head_start: float = 0) -> None:
         """At speed 0 the clock stays at rest."""
@@ -109,10 +101,10 @@ class ClockLease:
     async def _writing(self) -> AsyncIterator[None]:
         async with self._connection.transaction():
             await self._clock.read(self._connection)
-            clock_state, notes = self._clock.clock_state, self._unwritten.copy()
+            clock_state, writes = self._clock.clock_state, self._unwritten.copy()
             if clock_state.changes != self._changes:  # then a change was the last to write `seen`
                 self._changes, self._last_change = clock_state.changes, clock_state.seen
-            for statement, parameters in notes:
-                await self._connection.execute(statement, parameters)
+            for write in writes:
+                await write(self._connection)
             yield
-        del self._unwritten[: len(notes)]
+        del self._unwritten[: len(writes)]

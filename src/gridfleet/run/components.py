@@ -1,4 +1,4 @@
-"""Making a run's members: its services and its daemons."""
+"""Makes a run's components: its services and its daemons."""
 
 import math
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from gridfleet.core.actions import SETTING_CHANGED
 from gridfleet.core.daemon import Daemon
 from gridfleet.daemons import SERVICES
 from gridfleet.run.fault_injector import FaultInjector, Sleeper
-from gridfleet.run.plugins import record_plugins
+from gridfleet.run.metadata import record_plugins
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.service import Service
 from gridfleet.settings.faults import FaultKind
@@ -35,7 +35,7 @@ def enabled(scenario: Scenario, without: Collection[str] = ()) -> list[str]:
 
 
 def interval(scenario: Scenario, name: str) -> int:
-    """A service's interval divides every daemon's, so that its news is never what they wait for."""
+    """A service's interval divides every daemon's, so that it never delays one."""
     if name not in SERVICES:
         return scenario.settings_of(name).interval
     intervals = [scenario.settings_of(daemon).interval for daemon in scenario.daemon_names]
@@ -63,7 +63,7 @@ def label(name: str, *, twin: bool) -> str:
 
 
 class ComponentFactory:
-    """Makes the members of one process, and keeps them on the settings that are in force."""
+    """Makes the components of one process, and keeps them on the settings that are in force."""
 
     def __init__(self, run_db: RunDatabase, runtime: Runtime) -> None:
         self._run_db = run_db
@@ -85,15 +85,17 @@ class ComponentFactory:
         self._components.append(component)
         return component
 
-    async def enlist(self, name: str, sleeper: Sleeper, *, twin: bool = False) -> Component:
-        """A member as it runs in a fleet: woken by the bus, and beset by the scenario's faults."""
+    async def make_for_fleet(self, name: str, sleeper: Sleeper, *, twin: bool) -> Component:
+        """A component that is woken by the bus, and subject to the scenario's faults."""
         injector = FaultInjector(self._scenario, name, sleeper, twin=twin)
-        component = injector.beset(await self.make(name))
+        component = injector.wrap(await self.make(name))
         if self._scenario.bus.enabled:
             # A new setting can bring forward what a daemon is sleeping for.
-            news = component.listens if name in SERVICES else (*component.listens, SETTING_CHANGED)
+            events = (
+                component.listens if name in SERVICES else (*component.listens, SETTING_CHANGED)
+            )
             self._runtime.bus.subscribe(
-                news, injector.deliver if injector.meddles else sleeper.wake
+                events, injector.deliver if injector.affects_messages else sleeper.wake
             )
         return component
 
@@ -102,7 +104,7 @@ class ComponentFactory:
         self.use_settings(changes)
 
     def use_settings(self, changes: int) -> None:
-        """Put every member on the settings that were in force after so many changes."""
+        """Put every component on the settings that were in force after so many changes."""
         if changes != self.setting_changes:
             run_db, self.setting_changes = self._run_db, changes
             self._scenario = run_db.changes[changes - 1].scenario if changes else run_db.scenario

@@ -1,4 +1,4 @@
-"""Carries a cycle that a `pause` fault has interrupted over the end of a soak.
+"""Lets a soak be resumed while a `pause` fault holds a daemon in the middle of a cycle.
 
 A paused daemon holds what it has read in local variables, which cannot be stored. But a cycle is
 a function of the store's answers. So those are logged, and a resumed soak runs the cycle again

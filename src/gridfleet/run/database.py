@@ -23,7 +23,7 @@ from gridfleet.common.store.migrations import RUN, open_database, require_stoppe
 from gridfleet.common.virtual_clock import VirtualClock
 from gridfleet.core.arrivals import Arrivals, Entry
 from gridfleet.core.loading import starts_in_a_slot
-from gridfleet.run.plugins import record_plugins
+from gridfleet.run.metadata import record_plugins
 from gridfleet.scenario.loader import Loaded
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.settings.samples import store_samples
@@ -96,8 +96,8 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
         if path and not force:
             path.touch(PRIVATE, exist_ok=False)  # another run may have taken the name meanwhile
         path = path or reserve(loaded.name)
-        for companion in _with_companions(path)[1:]:
-            companion.unlink(missing_ok=True)
+        for file in _with_wal_files(path)[1:]:
+            file.unlink(missing_ok=True)
         draft.replace(path)
     except OSError as error:
         raise BadInput(f"{path or folder}: cannot be written: {error.strerror}") from None
@@ -106,7 +106,7 @@ async def create(loaded: Loaded, path: Path | None, *, force: bool = False) -> P
             raise
         raise RunFailed(f"{path or folder}: no database was made: {error}") from None
     finally:
-        for file in _with_companions(draft):
+        for file in _with_wal_files(draft):
             with suppress(OSError):
                 file.unlink()
     return path
@@ -166,5 +166,5 @@ def reserve(name: str) -> Path:
     return path
 
 
-def _with_companions(path: Path) -> list[Path]:
+def _with_wal_files(path: Path) -> list[Path]:
     return [Path(f"{path}{suffix}") for suffix in ("", "-wal", "-shm")]

@@ -1,21 +1,22 @@
-"""The faults that befall a daemon, rather than the grid: the same under `up` and in a soak.
+"""Injects the faults that affect daemons, and not the grid: the same under `up` and in a soak.
 
 A daemon keeps nothing between cycles, so to crash it is to drop its cycle where it stands.
 """
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
 
 import structlog
 
 from gridfleet.common.clock import StoredClock
+from gridfleet.common.live_timer import is_set_within
 from gridfleet.common.loop import Component
 from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.session import Session
 from gridfleet.common.units import HOUR, NEVER, SECOND
 from gridfleet.daemons import SERVICES
+from gridfleet.run.metadata import count_restart
 from gridfleet.services.service import REPLY, CallFailed
 from gridfleet.settings.faults import MESSAGES, Fault, FaultKind
 from gridfleet.settings.shared import SharedSettings
@@ -26,10 +27,6 @@ SAFETY_POLL = HOUR
 CANCELLATIONS = {"fts": "fts.cancel", "condor": "condor.remove"}
 
 _STRIKE = "INSERT INTO strike (fault, daemon, point, at, until) VALUES (?, ?, ?, ?, ?)"
-_RESTART = """
-    INSERT INTO member (name, restarts) VALUES (?, 1)
-    ON CONFLICT (name) DO UPDATE SET restarts = restarts + 1
-"""
 
 
 class Sleeper(Protocol):
@@ -46,7 +43,7 @@ class _Crash(Exception):
 
 
 class FaultInjector(Component):
-    """Stands in for one daemon, and passes its cycles and messages on, or does not."""
+    """Wraps one daemon, and crashes, pauses or skips its cycles, or delays its messages."""
 
     def __init__(
         self, scenario: SharedSettings, name: str, sleeper: Sleeper, *, twin: bool
@@ -67,23 +64,23 @@ class FaultInjector(Component):
         ]
 
     @property
-    def meddles(self) -> bool:
+    def affects_messages(self) -> bool:
         return bool(self._on_messages)
 
-    def beset(self, component: Component) -> Component:
-        """The member to run. Its session must have a runtime of its own."""
+    def wrap(self, component: Component) -> Component:
+        """Returns the component to run. Its session must have a runtime of its own."""
         self._component = component
         self.session: Session = component.session
         self.listens = component.listens
         self._outer_hook = self.session.runtime.hook
         if self._at_points:
-            self.session.runtime.hook = self._reach
+            self.session.runtime.hook = self._at_point
         return self if self._own or self._at_points else component
 
     async def cycle(self) -> int:
-        back = await self._back_at()
-        if back > self.session.now:
-            return back
+        next_up = await self._next_up()
+        if next_up > self.session.now:
+            return next_up
         self._passes = 0
         try:
             return await self._component.cycle()
@@ -91,7 +88,7 @@ class FaultInjector(Component):
             return self.session.now + SECOND
 
     def deliver(self) -> None:
-        """Messages say nothing but "look", so their order shows only as their timing."""
+        """A message only wakes a daemon, so reordering messages is the same as delaying them."""
         rng = self._rng("message")
         fault = next((f for f in self._on_messages if f.strikes(self.session.now, rng)), None)
         if fault is None:
@@ -102,27 +99,27 @@ class FaultInjector(Component):
             for delay in fault.deliveries(rng):
                 self._sleeper.wake_in(delay)
 
-    async def _back_at(self) -> int:
+    async def _next_up(self) -> int:
         """When this copy of the daemon is next up."""
         ((crashed,),) = await self.session.read(
             "SELECT max(until) FROM strike WHERE daemon = :name", name=self._name
         )
         time = self.session.now if self._twin else max(self.session.now, crashed or 0)
         if self._twin:
-            spells = [f for f in self._own if f.kind is FaultKind.DUPLICATE and time < f.end]
-            return min((max(fault.at, time) for fault in spells), default=NEVER)
+            duplicates = [f for f in self._own if f.kind is FaultKind.DUPLICATE and time < f.end]
+            return min((max(fault.at, time) for fault in duplicates), default=NEVER)
         for fault in sorted(self._own, key=lambda fault: fault.at):
             if fault.kind is FaultKind.DOWN and fault.at <= time < fault.end:
                 time = fault.end
         return time
 
-    async def _reach(self, point: str) -> None:
+    async def _at_point(self, point: str) -> None:
         if self._outer_hook:
             await self._outer_hook(point)
         self._passes += 1
         for fault in self._at_points:
-            if _lurks_at(fault, point) and await self._strikes(fault, point):
-                await self._suffer(fault, point)
+            if _applies_at(fault, point) and await self._strikes(fault, point):
+                await self._inject(fault, point)
 
     async def _strikes(self, fault: Fault, point: str) -> bool:
         if not fault.strikes(self.session.now, self._rng(point, self._passes)):
@@ -132,14 +129,14 @@ class FaultInjector(Component):
         before = "SELECT 1 FROM strike WHERE daemon = :name AND fault = :fault LIMIT 1"
         return not await self.session.read(before, name=self._name, fault=fault.name)
 
-    async def _suffer(self, fault: Fault, point: str) -> None:
+    async def _inject(self, fault: Fault, point: str) -> None:
         now, connection = self.session.now, self.session.runtime.connection
         crash = fault.kind is FaultKind.CRASH
         until = now + (fault.delay or 0) if crash and not self._twin else None
         async with connection.transaction():
             await connection.execute(_STRIKE, [fault.name, self._name, point, now, until])
             if crash:
-                await connection.execute(_RESTART, [self._name])
+                await count_restart(connection, self._name)
         structlog.get_logger().info("fault", fault=fault.name, kind=fault.kind.value, point=point)
         if fault.kind in (FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL):
             raise CallFailed(point)
@@ -151,7 +148,7 @@ class FaultInjector(Component):
         return self._scenario.rng(identity, self.session.now)
 
 
-def _lurks_at(fault: Fault, point: str) -> bool:
+def _applies_at(fault: Fault, point: str) -> bool:
     service = point.partition(".")[0]
     if fault.kind is FaultKind.FAILED_CANCEL:
         return fault.aims_at(service) and point == CANCELLATIONS.get(service)
@@ -165,20 +162,15 @@ class LiveSleeper:
     """Turns simulated delays into wall time, for one live daemon."""
 
     def __init__(self, wake: Callable[[], None], clock: StoredClock, stop: asyncio.Event) -> None:
-        self._wake = wake
+        self.wake = wake
         self._clock = clock
         self._stop = stop
 
-    def wake(self) -> None:
-        self._wake()
-
     def wake_in(self, delay: int) -> None:
-        asyncio.get_running_loop().call_later(self._seconds(delay), self._wake)
+        asyncio.get_running_loop().call_later(self._seconds(delay), self.wake)
 
     async def pause(self, duration: int) -> bool:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._stop.wait(), self._seconds(duration))
-        return not self._stop.is_set()
+        return not await is_set_within(self._stop, self._seconds(duration))
 
     def _seconds(self, duration: int) -> float:
         speed = self._clock.clock_state.speed

@@ -47,7 +47,7 @@ class Listener:
         """For the environment of a child that takes the socket over."""
         return {TOKEN: self.token or ""}
 
-    async def called(self, stop: asyncio.Event) -> bool:
+    async def wait_for_caller(self, stop: asyncio.Event) -> bool:
         """Wait until someone connects, and leave them in the queue. False if `stop` comes first."""
         loop, calling = asyncio.get_running_loop(), asyncio.Event()
         waits = [asyncio.create_task(event.wait()) for event in (calling, stop)]

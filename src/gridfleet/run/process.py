@@ -1,4 +1,4 @@
-"""Live members in this process. As a child of `up`: `python -m gridfleet.run.process NAME ...`."""
+"""Runs live components. As a child of `up`: `python -m gridfleet.run.process NAME ...`."""
 
 import asyncio
 import json
@@ -32,14 +32,14 @@ GRID = "grid"
 """The one process in which `up` advances all the services."""
 
 
-async def run_members(
+async def run_components(
     run_db: RunDatabase,
     names: Sequence[str],
     broker: Broker | None,
     until: int,
     stop: asyncio.Event,
 ) -> None:
-    """Loop until `stop` is set. Without a broker, members poll at their intervals."""
+    """Loop until `stop` is set. Without a broker, they poll at their intervals."""
     scenario, clock = run_db.scenario, StoredClock(until)
     bus = MqttBus(broker, run_db.run_id) if broker else Bus()
     async with AsyncExitStack() as stack:
@@ -52,7 +52,7 @@ async def run_members(
             interval, label = components.interval(scenario, name), components.label(name, twin=twin)
             timer = LiveTimer(label, interval, connection, polling=broker is None, until=until)
             sleeper = LiveSleeper(timer.wake, clock, stop)
-            loops.append((await factory.enlist(name, sleeper, twin=twin), timer))
+            loops.append((await factory.make_for_fleet(name, sleeper, twin=twin), timer))
         if isinstance(bus, MqttBus):
             await stack.enter_async_context(bus.connected())
         await stack.enter_async_context(diracx_forwarder.beside(scenario, names, runtime, stop))
@@ -76,7 +76,7 @@ async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) 
         names = list(SERVICES) if name == GRID else [name]
         try:
             with explaining(Path(path)):
-                await run_members(run_db, names, broker, until, stop)
+                await run_components(run_db, names, broker, until, stop)
         except (BadInput, RunFailed):
             raise
         except Exception as failure:
@@ -89,10 +89,10 @@ async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) 
 if __name__ == "__main__":
     leave_with_parent()
     protect_streams()
-    _, member_name, db_path, limit, log_options, *plugin_paths = sys.argv
+    _, child_name, db_path, limit, log_options, *plugin_paths = sys.argv
     Logging(**json.loads(log_options)).install()
     try:
-        sys.exit(asyncio.run(_supervised(member_name, db_path, int(limit), plugin_paths)))
+        sys.exit(asyncio.run(_supervised(child_name, db_path, int(limit), plugin_paths)))
     except (BadInput, RunFailed) as failure:
         print(failure)
         sys.exit(FATAL_STATUS)

@@ -5,7 +5,6 @@ killed, and then resumed, has the history of one that was not.
 """
 
 import asyncio
-import json
 import sqlite3
 import time
 from collections.abc import Callable, Collection
@@ -14,8 +13,8 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from gridfleet.analysis import history, invariants
-from gridfleet.analysis.run_db import NOTE_LEFT_OUT, RunDatabase
-from gridfleet.analysis.verdict import FORGET_END, NOTE_END, End, end_note, finished
+from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.verdict import End, finished
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import LEASE, Mode, StoredClock
 from gridfleet.common.loop import Component, serve
@@ -26,7 +25,7 @@ from gridfleet.common.units import NEVER
 from gridfleet.common.virtual_clock import Booking, Schedule, VirtualClock, VirtualTimer
 from gridfleet.core.actions import SETTING_CHANGED
 from gridfleet.daemons import SERVICES
-from gridfleet.run import components, diracx_forwarder
+from gridfleet.run import components, diracx_forwarder, metadata
 from gridfleet.run.cycle_log import LoggedDaemon, Segment
 from gridfleet.settings.faults import FaultKind
 
@@ -39,7 +38,7 @@ _CHECK_GROWTH = 1.25
 
 
 class Checkpoint(BaseModel):
-    """A soak between two turns. Members go by their names, and a duplicate by "NAME twin"."""
+    """A soak between two turns. Its keys are those of `components.label`."""
 
     now: int
     """What the stored clock showed. Once that has moved, the checkpoint is of no use."""
@@ -85,15 +84,15 @@ class Soak:
         """End the run when the current turn is over."""
         self._schedule.stopped = True
 
-    async def run(self, glance: Callable[[], None] = lambda: None) -> None:
-        """`glance` is called a few times a wall second, between two cycles."""
+    async def run(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """`on_progress` is called a few times a wall second, between two cycles."""
         self._run_db.clock_state.require_stopped("soak this database")
         tasks: list[asyncio.Task[None]] = []
         try:
             await self._claim_clock()
             tasks = await self._start()
             with schema.room_for(self._run_db.db, sum(self._run_db.scenario.farm.values())):
-                await self._run_to_end(tasks, glance)
+                await self._run_to_end(tasks, on_progress)
         except BaseException:
             await self._abandon()
             raise
@@ -106,14 +105,13 @@ class Soak:
         async with self._connection.transaction():
             await self._stored.read(self._connection)
             await self._stored.claim(self._connection, Mode.SOAK)
-            await self._connection.execute(NOTE_LEFT_OUT, {"names": json.dumps(self._left_out)})
-            await self._connection.execute(FORGET_END)
+            await metadata.record_start(self._connection, self._left_out)
 
     async def _run_to_end(
-        self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]
+        self, tasks: list[asyncio.Task[None]], on_progress: Callable[[], None]
     ) -> None:
         try:
-            await self._watch(tasks, glance)
+            await self._watch(tasks, on_progress)
         except sqlite3.OperationalError:  # such as a full disk, which may have cut a cycle short
             raise
         except BaseException:
@@ -122,7 +120,7 @@ class Soak:
         await self._commit(self._settle_clock())
 
     async def _check(self, point: str) -> None:
-        """Goes by the count of changes, so that every replay stops after the same cycle."""
+        """For `fail_fast`. It is timed by the count of changes, so every replay stops alike."""
         if self.clock.changes > self._check_at and not self._violations:
             self._check_at = self.clock.changes * _CHECK_GROWTH
             self._violations = invariants.verify(self._run_db, at_rest=False)
@@ -141,12 +139,12 @@ class Soak:
         twins = components.twins(scenario, self._daemons)
         for name in (*SERVICES, *self._daemons):
             for twin in (False, True) if name in twins else (False,):
-                loops.append(await self._enlist(factory, checkpoint, name, twin=twin))
+                loops.append(await self._make_loop(factory, checkpoint, name, twin=twin))
         if checkpoint.version != self._version():
             await self._announce_outside_change()
         return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
 
-    async def _enlist(
+    async def _make_loop(
         self, factory: components.ComponentFactory, checkpoint: Checkpoint, name: str, *, twin: bool
     ) -> tuple[Component, VirtualTimer]:
         scenario, label = self._run_db.scenario, components.label(name, twin=twin)
@@ -154,10 +152,10 @@ class Soak:
         timer = self._timers[label] = self._schedule.timer(interval, booking)
         pauses = any(fault.aims_at(name) for fault in scenario.faults_of(FaultKind.PAUSE))
         if name in SERVICES or not pauses:
-            return await factory.enlist(name, timer, twin=twin), timer
+            return await factory.make_for_fleet(name, timer, twin=twin), timer
         log = checkpoint.paused_cycles.get(label, [])
         logged = self._logged[label] = LoggedDaemon(factory, timer, log)
-        return logged.wrap(await factory.enlist(name, logged, twin=twin)), timer
+        return logged.wrap(await factory.make_for_fleet(name, logged, twin=twin)), timer
 
     async def _announce_outside_change(self) -> None:
         """Every daemon listens for a new setting, and faults on messages apply to this one too."""
@@ -166,7 +164,9 @@ class Soak:
         for name in SERVICES:
             self._timers[name].wake()
 
-    async def _watch(self, tasks: list[asyncio.Task[None]], glance: Callable[[], None]) -> None:
+    async def _watch(
+        self, tasks: list[asyncio.Task[None]], on_progress: Callable[[], None]
+    ) -> None:
         commit_at, over = 0.0, asyncio.ensure_future(self._schedule.over.wait())
         try:
             while not over.done():
@@ -181,7 +181,7 @@ class Soak:
                     task.result()
                 if self._run_db.moved:
                     self.stop()
-                glance()
+                on_progress()
         finally:
             over.cancel()
 
@@ -206,14 +206,14 @@ class Soak:
             checkpoint = self._checkpoint().model_dump_json()
             await connection.execute("REPLACE INTO meta VALUES ('checkpoint', ?)", [checkpoint])
             if end:
-                await connection.execute(NOTE_END, end_note(end, self._violations))
+                await metadata.record_end(connection, end, self._violations)
                 await stored.release(connection)
         connection.flush()
 
     async def _abandon(self) -> None:
         """Go back to the last commit, and free the clock."""
         db = self._run_db.db
-        with suppress(sqlite3.OperationalError):  # then the lease lapses by itself
+        with suppress(sqlite3.OperationalError):  # then the lease expires by itself
             db.rollback()
             await self._stored.release(InlineConnection(db))
 
@@ -225,7 +225,7 @@ class Soak:
             last_change=self.clock.last_change,
             last_turn=min(schedule.last_turn, (now, NEVER)),
         )
-        if not (schedule.in_turn or schedule.exhausted):  # else every member starts afresh
+        if not (schedule.in_turn or schedule.exhausted):  # else every component starts afresh
             checkpoint.version = self._version()
             checkpoint.bookings = {
                 label: timer.booking for label, timer in self._timers.items() if timer.booked

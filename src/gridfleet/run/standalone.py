@@ -1,4 +1,4 @@
-"""One daemon in a loop: alone on a database, or as the missing member of a live fleet."""
+"""One daemon in a loop: alone on a database, or in a live fleet that was started without it."""
 
 import asyncio
 import os
@@ -10,13 +10,14 @@ import structlog
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput
+from gridfleet.common.live_timer import is_set_within
 from gridfleet.common.logs import set_log_context
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.units import NEVER
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.run.clock_lease import RENEW_EVERY, ClockLease
-from gridfleet.run.process import run_members
+from gridfleet.run.process import run_components
 from gridfleet.run.subprocesses import stop_on_signal
 
 
@@ -31,16 +32,14 @@ async def run_daemon(
     if clock_state.owned and clock_state.mode == Mode.UP:
         names, until, companion = [name], NEVER, _follow_fleet(run_db, stop)
     else:  # the grid goes on, whichever daemons are running
-        names, until = (
-            [*SERVICES, name],
-            components.time_limit(run_db.scenario, None, clock_state.now()),
-        )
-        companion = _keep_clock(run_db, broker, speed or run_db.scenario.speed, until, stop)
+        names = [*SERVICES, name]
+        until = components.time_limit(run_db.scenario, None, clock_state.now())
+        companion = _run_clock(run_db, broker, speed or run_db.scenario.speed, until, stop)
     with stop_on_signal(stop.set):
         task = asyncio.create_task(companion)
         task.add_done_callback(lambda _: stop.set())
         try:
-            await run_members(run_db, names, broker, until, stop)
+            await run_components(run_db, names, broker, until, stop)
         finally:
             stop.set()
             await task
@@ -64,38 +63,32 @@ async def _follow_fleet(run_db: RunDatabase, stop: asyncio.Event) -> None:
     log, supervisor = structlog.get_logger(), run_db.clock_state.pid
     log.info("joined the fleet", supervisor=supervisor)
     while (clock_state := run_db.clock_state).pid == supervisor and clock_state.owner_lives:
-        if await _stopped_soon(stop):
+        if await is_set_within(stop, RENEW_EVERY):
             return
     log.info("the fleet has stopped")
 
 
-async def _keep_clock(
+async def _run_clock(
     run_db: RunDatabase, broker: Broker | None, speed: float, until: int, stop: asyncio.Event
 ) -> None:
-    """Run the clock whenever no other lone daemon does."""
+    """Run the clock whenever no other standalone daemon does."""
     log = structlog.get_logger()
     async with ClockLease.open(Path(run_db.file), until) as lease:
         try:
             while True:
                 if run_db.clock_state.pid != os.getpid() and not run_db.clock_state.owned:
                     with suppress(BadInput):  # another was quicker
-                        await lease.claim(Mode.DAEMON)
+                        await lease.claim(Mode.DAEMON, run_db.left_out)
                         if broker:
                             await lease.announce(broker)
                         log.info("running the clock", speed=speed)
                 if run_db.clock_state.pid == os.getpid():
                     await lease.renew(speed)
                 over = run_db.clock_state.now() >= until  # the last cycles get one more round
-                if await _stopped_soon(stop) or run_db.moved:
+                if await is_set_within(stop, RENEW_EVERY) or run_db.moved:
                     return
                 if over:
                     log.info("reached the scenario's `until`")
                     return
         finally:
             await lease.release()
-
-
-async def _stopped_soon(stop: asyncio.Event) -> bool:
-    with suppress(TimeoutError):
-        await asyncio.wait_for(stop.wait(), RENEW_EVERY)
-    return stop.is_set()

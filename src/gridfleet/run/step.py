@@ -1,4 +1,4 @@
-"""Single steps on a database: move its clock, cycle one daemon, or act as a person."""
+"""Single steps on a database: move its clock, cycle one daemon, or change a setting."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -24,7 +24,6 @@ from gridfleet.settings.actions import Action
 
 PERSON = "person"
 """The actor in history of what is done from the command line."""
-
 
 _DROPBOXES = {
     transfers.HANDED_OVER: "files submitted to FTS",
@@ -52,10 +51,14 @@ async def cycle_once(run_db: RunDatabase, runtime: Runtime, name: str) -> Cycle:
     set_log_context(name, lambda: component.session.now)
     await component.cycle()
     moves = [row for row in history.transitions(run_db.db, after=before) if row.actor == name]
-    told = component.session.announced
+    announced = component.session.announced
     return Cycle(
         moves,
-        {what: told[signal.topic] for signal, what in _DROPBOXES.items() if told[signal.topic]},
+        {
+            what: announced[signal.topic]
+            for signal, what in _DROPBOXES.items()
+            if announced[signal.topic]
+        },
     )
 
 

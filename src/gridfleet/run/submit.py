@@ -1,4 +1,4 @@
-"""What a person does to a fleet from outside it: submit work, and act on work that is there."""
+"""What a user does to a run from outside its fleet: submit work, and act on existing work."""
 
 import re
 from collections.abc import AsyncIterator, Sequence
@@ -87,7 +87,7 @@ async def admit_requests(
         taken = names["request"] | names["task"]
         if spec.name in taken and spec.name in read.named:
             raise BadInput(f"{path}: the name {spec.name!r} is taken; give another with --name")
-        spec = spec.replace(name=_free(spec.name, "-", taken, names))
+        spec = spec.replace(name=_unused_name(spec.name, "-", taken, names))
         if spec.resubmits:
             await _require_original(tx, path, spec.resubmits)
         try:
@@ -110,12 +110,12 @@ async def create_jobs(
     (spec,) = read.scenario.jobs
     named = spec.name in read.named
     async with as_person(run_db, "create") as (tx, loader):
-        if named and await _holder(tx, spec.name):
+        if named and await _current_job(tx, spec.name):
             raise BadInput(
                 f"{path}: a current job is called {spec.name!r}; give another name with --name"
             )
         names = await _names(tx)
-        free = _free(spec.name, "~" if named else "-", names["job"], names)
+        free = _unused_name(spec.name, "~" if named else "-", names["job"], names)
         spec = spec.replace(name=free, submit=False)
         last = await tx.value("SELECT coalesce(max(id), 0) FROM job")
         await loader.add_jobs(spec, _numbers(spec))
@@ -129,7 +129,7 @@ async def act(run_db: RunDatabase, keys: Table) -> str:
     """Do what the keys of an `[[actions]]` entry say, now. Returns the id that was acted on."""
     action = read_action(run_db, keys)
     async with as_person(run_db, "act") as (tx, _):
-        action = await _aimed(tx, action)
+        action = await _resolve_job(tx, action)
         await actions.perform(tx, action)
     return action.request or action.job or ""
 
@@ -142,16 +142,16 @@ def read_action(run_db: RunDatabase, keys: Table) -> Action:
         raise BadInput(str(error).removeprefix("actions.1.")) from None
 
 
-async def _aimed(tx: Transaction, action: Action) -> Action:
+async def _resolve_job(tx: Transaction, action: Action) -> Action:
     """A job's name means the current job of that name."""
     if not action.job:
         return action
     job = await jobs.find(tx, action.job)
-    holder = await _holder(tx, action.job) if job["removed"] else None
-    return action.replace(job=holder or job["name"])
+    current = await _current_job(tx, action.job) if job["removed"] else None
+    return action.replace(job=current or job["name"])
 
 
-async def _holder(tx: Transaction, name: str) -> str | None:
+async def _current_job(tx: Transaction, name: str) -> str | None:
     pattern = re.compile(rf"{re.escape(name)}(~\d+)?")
     current: list[str] = [row["name"] for row in await tx.rows(_CURRENT_JOBS)]
     return next(filter(pattern.fullmatch, current), None)
@@ -165,9 +165,9 @@ async def _names(tx: Transaction) -> dict[str, set[str]]:
     return names
 
 
-def _free(name: str, joint: str, taken: set[str], names: dict[str, set[str]]) -> str:
+def _unused_name(name: str, separator: str, taken: set[str], names: dict[str, set[str]]) -> str:
     """Ids are made by adding to names, so no name may begin another's ids."""
-    candidates = (name if n == 1 else f"{name}{joint}{n}" for n in count(1))
+    candidates = (name if n == 1 else f"{name}{separator}{n}" for n in count(1))
     free = next(each for each in candidates if each not in taken)
     for other in set().union(*names.values()):
         if free.startswith(f"{other}/") or other.startswith(f"{free}/"):

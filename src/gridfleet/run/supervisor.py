@@ -3,8 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -16,15 +15,16 @@ from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import End, finished
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import RunFailed
+from gridfleet.common.live_timer import is_set_within
 from gridfleet.common.logs import Logging, set_log_context
 from gridfleet.common.mqtt import EMBEDDED_PASSWORD, Broker, EmbeddedBroker
 from gridfleet.common.states import Request, among
+from gridfleet.common.units import show_duration
 from gridfleet.core import external_jobs
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.run.clock_lease import RENEW_EVERY, ClockLease
 from gridfleet.run.database import open_run
-from gridfleet.run.lag import LagMonitor
 from gridfleet.run.listener import Listener
 from gridfleet.run.peer import token_unless_users_are_known
 from gridfleet.run.process import GRID
@@ -38,7 +38,14 @@ _HEAD_START = 0.3
 _STARTUP_LIMIT = 300.0
 _REST_PER_CHECK = 4
 
-_FOR_A_PERSON = {
+_LAG_WINDOW = 5.0
+"""Wall seconds."""
+_LATE_SHARE = 0.25
+"""Of the cycles in a window, above which the fleet is not keeping up."""
+_LATE_TOLERATED = 5
+"""So many late cycles in a window are never reported."""
+
+_OPERATOR_DUTIES = {
     "assign": (Request.NEW, Request.ASSIGNMENT_APPROVED),
     "review": (Request.COMPLETED, Request.CLOSED_OUT),
 }
@@ -74,34 +81,33 @@ class Supervisor:
         self._secrets = launch.broker.secrets if launch.broker else {}
         self._stop = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._pace: LagMonitor | None = None
+        self._lag: LagMonitor | None = None
 
     def stop(self) -> None:
         self._stop.set()
 
-    async def run(self, glance: Callable[[], None]) -> None:
-        """`glance` is called about twice a wall second."""
+    async def run(self, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called about twice a wall second."""
         set_log_context("supervisor", lambda: self.run_db.clock_state.now())
         self.run_db.clock_state.require_stopped("run `gridfleet up` on this database")
         async with ClockLease.open(Path(self.run_db.file), self._until) as lease:
-            await lease.claim(Mode.UP)
-            lease.note_left_out(self.outside)
+            await lease.claim(Mode.UP, self.outside)
             end = End.STOPPED
             try:
                 await self._start_broker(lease)
                 if listener := self.launch.listener:
                     self._tasks.append(asyncio.create_task(self._serve_web(lease, listener)))
-                await self._start_daemons(lease, glance)
+                await self._start_daemons(lease, on_progress)
                 if self.launch.fail_fast:
                     self._tasks.append(asyncio.create_task(self._check_invariants()))
-                end = await self._watch(lease, glance)
+                end = await self._watch(lease, on_progress)
             finally:
                 try:
                     await lease.halt()
                 finally:
                     await self._stop_children()
-                self._check_pace(lease, last=True)
-                lease.note_end(end, self._violations)
+                self._check_lag(lease, last=True)
+                lease.record_end(end, self._violations)
                 await lease.release(at_last_change=end in (End.FINISHED, End.STUCK))
 
     def heard(self, name: str, known: Mapping[str, ComponentHealth]) -> bool:
@@ -120,7 +126,7 @@ class Supervisor:
             )
             process = await child.spawn()
             port = (await process.stdout.readline()).decode().strip() if process.stdout else ""
-            self._tasks.append(asyncio.create_task(child.keep_alive(lease.note_restart)))
+            self._tasks.append(asyncio.create_task(child.keep_alive(lease.count_restart)))
             if not port.isdecimal():
                 why = port or "see its log"
                 raise RunFailed(f"the embedded broker did not start ({why}); --broker uses another")
@@ -130,8 +136,8 @@ class Supervisor:
             await lease.announce(self.broker)
 
     async def _serve_web(self, lease: ClockLease, listener: Listener) -> None:
-        """The server starts when it is first called, so a run that nobody visits pays nothing."""
-        if await listener.called(self._stop):
+        """The server starts when it is first called, so it costs nothing if nobody visits."""
+        if await listener.wait_for_caller(self._stop):
             descriptor = listener.socket.fileno()
             child = self.children[WEB] = Child(
                 WEB,
@@ -140,10 +146,10 @@ class Supervisor:
                 secrets=listener.secrets | self._secrets,
                 descriptors=[descriptor],
             )
-            await child.keep_alive(lease.note_restart)
+            await child.keep_alive(lease.count_restart)
 
-    async def _start_daemons(self, lease: ClockLease, glance: Callable[[], None]) -> None:
-        """The clock starts when every member has sent its first heartbeat."""
+    async def _start_daemons(self, lease: ClockLease, on_progress: Callable[[], None]) -> None:
+        """The clock starts when every component has sent its first heartbeat."""
         began, names = time.monotonic(), (GRID, *self.daemons)
         shared = [self.run_db.file, str(self._until), json.dumps(asdict(self.launch.logging))]
         shared += [str(plugin.path) for plugin in self.run_db.plugins]
@@ -152,7 +158,7 @@ class Supervisor:
                 name, "gridfleet.run.process", [name, *shared], secrets=self._secrets
             )
             await child.spawn()
-            self._tasks.append(asyncio.create_task(child.keep_alive(lease.note_restart)))
+            self._tasks.append(asyncio.create_task(child.keep_alive(lease.count_restart)))
         while True:
             known = health.components(self.run_db.db)
             if not (awaited := [name for name in names if not self.heard(name, known)]):
@@ -160,22 +166,22 @@ class Supervisor:
             if time.monotonic() - began > _STARTUP_LIMIT:
                 raise RunFailed(f"not ready after {_STARTUP_LIMIT:.0f} s: {', '.join(awaited)}")
             await lease.renew(0)
-            glance()
+            on_progress()
             if await self._pause(_TICK / 2):
                 return
         await lease.renew(self.launch.speed, head_start=_HEAD_START)
         self.started = time.time() + _HEAD_START
-        self._pace = LagMonitor(self.launch.speed, self._components(), time.monotonic())
-        glance()
+        self._lag = LagMonitor(self.launch.speed, self._components(), time.monotonic())
+        on_progress()
 
-    async def _watch(self, lease: ClockLease, glance: Callable[[], None]) -> End:
+    async def _watch(self, lease: ClockLease, on_progress: Callable[[], None]) -> End:
         renewed = time.monotonic()
         while not await self._pause(self._tick()):
             if time.monotonic() - renewed >= RENEW_EVERY:
                 await lease.renew(self.launch.speed)
                 renewed = time.monotonic()
-            self._check_pace(lease)
-            glance()
+            self._check_lag(lease)
+            on_progress()
             if end := self._end():
                 return end
         return End.STOPPED
@@ -193,8 +199,7 @@ class Supervisor:
             if self._violations:
                 self.stop()
             rest = max(_TICK, (time.monotonic() - began) * _REST_PER_CHECK)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stop.wait(), rest)
+            await is_set_within(self._stop, rest)
 
     def _tick(self) -> float:
         wall_limit = self.launch.wall_limit
@@ -215,18 +220,18 @@ class Supervisor:
         if launch.keep_running or self.outside:
             return None
         idle = all(component.idle_since(clock_state.changes) for component in self._components())
-        if not idle or self._awaits_a_person() or self._awaits_an_outsider():
+        if not idle or self._needs_an_operator() or self._awaits_external_jobs():
             return None
         return End.STUCK if self.run_db.clock_state.changes == clock_state.changes else None
 
-    def _awaits_an_outsider(self) -> bool:
+    def _awaits_external_jobs(self) -> bool:
         return bool(self.run_db.db.execute(external_jobs.AWAITED).fetchone()[0])
 
-    def _awaits_a_person(self) -> bool:
+    def _needs_an_operator(self) -> bool:
         operator = self.run_db.in_force().settings_of("operator")
         statuses = [
             status
-            for duty, waiting in _FOR_A_PERSON.items()
+            for duty, waiting in _OPERATOR_DUTIES.items()
             if not (operator.enabled and getattr(operator, duty))
             for status in waiting
         ]
@@ -238,16 +243,15 @@ class Supervisor:
         unheard = ComponentHealth("", None, None, None, None, 0, 0, 0, 0)
         return [known.get(name, unheard) for name in (*SERVICES, *self.daemons)]
 
-    def _check_pace(self, lease: ClockLease, *, last: bool = False) -> None:
-        notice = self._pace and self._pace.check(self._components(), time.monotonic(), last=last)
+    def _check_lag(self, lease: ClockLease, *, last: bool = False) -> None:
+        notice = self._lag and self._lag.check(self._components(), time.monotonic(), last=last)
         if notice:
-            lease.note(notice)
+            lease.add_notice(notice)
             structlog.get_logger().warning(notice)
 
     async def _pause(self, seconds: float) -> bool:
         """Wait a little, and say whether to stop. A child that keeps crashing ends the run."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._stop.wait(), seconds)
+        await is_set_within(self._stop, seconds)
         for task in self._tasks:
             if task.done():
                 task.result()
@@ -260,3 +264,37 @@ class Supervisor:
         if broker := self.children.get(BROKER):
             await broker.stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+class LagMonitor:
+    """Tells whether a live fleet keeps up with its clock."""
+
+    def __init__(self, speed: float, fleet: Sequence[ComponentHealth], wall: float) -> None:
+        self._speed = speed
+        self._began = wall
+        self._before = _totals(fleet)
+        self._worst = (0, "")
+        self._reported = False
+
+    def check(
+        self, fleet: Sequence[ComponentHealth], wall: float, *, last: bool = False
+    ) -> str | None:
+        """Call it with every round of heartbeats. It gives a notice once at most."""
+        self._worst = max(self._worst, *((component.lag, component.name) for component in fleet))
+        if self._reported or (wall - self._began < _LAG_WINDOW and not last):
+            return None
+        totals = _totals(fleet)
+        cycles, late = (now - then for now, then in zip(totals, self._before, strict=True))
+        self._began, self._before = wall, totals
+        if late <= max(_LATE_SHARE * cycles, _LATE_TOLERATED):
+            return None
+        self._reported, (lag, name) = True, self._worst
+        return (
+            f"The fleet cannot keep up with --speed {self._speed:.10g}: {name} ran "
+            f"{show_duration(lag)} of simulated time late, so waits and latencies come "
+            "out too long. Lower the speed, or use `gridfleet soak`."
+        )
+
+
+def _totals(fleet: Sequence[ComponentHealth]) -> tuple[int, int]:
+    return sum(each.cycles for each in fleet), sum(each.late for each in fleet)

@@ -27,7 +27,17 @@ MAX_BYTES = 1_000_000
 BACKOFF_NAME = "gridfleet_backoff"
 """The attribute that marks a function as a backoff, and holds its name."""
 
-_TAKEN = {*SERVICES, MESSAGES, REPORTS, "broker", "courier", "grid", "person", "supervisor", "web"}
+_TAKEN = {
+    *SERVICES,
+    MESSAGES,
+    REPORTS,
+    "broker",
+    "diracx_forwarder",
+    "grid",
+    "person",
+    "supervisor",
+    "web",
+}
 """The names of other components, processes, actors and targets of faults."""
 
 

@@ -70,11 +70,11 @@ class ThreadedConnection(Connection):
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, path: Path, patience: float = BUSY_TIMEOUT
+        cls, path: Path, timeout: float = BUSY_TIMEOUT
     ) -> AsyncIterator["ThreadedConnection"]:
         """Only as a context: an aiosqlite connection that is left open hangs the exit."""
         uri = f"{path.absolute().as_uri()}?mode=rw"
-        async with aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=patience) as db:
+        async with aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=timeout) as db:
             db.row_factory = sqlite3.Row
             await db.executescript(pragmas())
             yield cls(db)

@@ -8,7 +8,7 @@ CREATE TABLE report (
     application TEXT
 );
 
--- The reports that a job made at one moment. Their words are stored once, as notes.
+-- The reports that a job made at one moment. Their text is stored once, as notes.
 CREATE TABLE diracx_burst (
     job     INTEGER NOT NULL,
     attempt INTEGER NOT NULL,
@@ -57,7 +57,7 @@ CREATE TABLE external_report (
     step    INTEGER NOT NULL,  -- negative for a late one
     status  INTEGER NOT NULL,
     stamp   INTEGER NOT NULL,
-    content TEXT,              -- JSON, as sent, to know a resend by; null for the server's own
+    content TEXT,              -- JSON, as sent, to recognise a resend; null for the server's own
     UNIQUE (job, stamp, content)
 );
 

@@ -2,12 +2,12 @@
 --
 -- ENTITY stands for the columns that every entity has:
 --   state, attempt   where it is; attempts count from 1
---   created, since   when it came to be, and when it entered this state
+--   created, since   when it was created, and when it entered this state
 --   due              when a daemon must next look at it; NEVER while it waits for something else;
 --                    null when no daemon has anything more to do
 --   actor, reason    who made the last move, and why
 --   error            why it was set aside
--- A `key` is the identity that chance is drawn from.
+-- A `key` is the identity that its random draws depend on.
 
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
@@ -17,7 +17,7 @@ CREATE TABLE clock (
     anchor      INTEGER NOT NULL DEFAULT 0,  -- the time that was shown at anchor_wall
     anchor_wall REAL NOT NULL DEFAULT 0,
     speed       REAL NOT NULL DEFAULT 0,
-    lease       REAL NOT NULL DEFAULT 0,     -- wall time until which the owner is believed
+    lease       REAL NOT NULL DEFAULT 0,     -- wall time at which the owner's lease expires
     pid         INTEGER,                     -- the owner, and its command
     mode        TEXT,
     broker      TEXT                         -- where the live fleet listens
@@ -25,7 +25,7 @@ CREATE TABLE clock (
 INSERT INTO clock DEFAULT VALUES;
 
 -- Heartbeats of live daemons and services.
-CREATE TABLE member (
+CREATE TABLE component (
     name     TEXT PRIMARY KEY,
     pid      INTEGER,
     beat     REAL,                        -- wall time
@@ -126,7 +126,7 @@ CREATE TABLE request (
     priority INTEGER NOT NULL,
     team     TEXT NOT NULL,
     dataset  TEXT,
-    plan     TEXT NOT NULL  -- JSON: model.plans.Plan
+    plan     TEXT NOT NULL  -- JSON: core.plans.RequestPlan
 );
 CREATE INDEX request_dataset ON request (dataset) WHERE dataset IS NOT NULL;
 
@@ -141,7 +141,7 @@ CREATE TABLE task (
     destination TEXT,
     publish     INTEGER NOT NULL,
     priority    INTEGER NOT NULL,
-    profile     TEXT NOT NULL,     -- JSON: model.tasks.Profile
+    profile     TEXT NOT NULL,     -- JSON: core.tasks.Profile
     killed      TEXT,              -- why
     published   INTEGER,           -- when its last block went to DBS
     UNIQUE (kind, name)
@@ -339,7 +339,7 @@ CROSS JOIN state target ON target.id = e.target
 LEFT JOIN state source ON source.id = e.source
 LEFT JOIN actor ON actor.id = e.actor;
 
--- The public one.
+-- The view that users may query.
 CREATE VIEW history AS
 SELECT time, entity, id, attempt, from_state, to_state, actor, reason
 FROM numbered_history ORDER BY move;

@@ -73,7 +73,7 @@ CREATE TABLE condor_site (
     reopens INTEGER            -- the end of an outage that keeps it from idle jobs
 ) WITHOUT ROWID;
 
--- One run of a job. The columns from `site` to `silent_until` are fixed at the match.
+-- One job run. The columns from `site` to `silent_until` are fixed at the match.
 CREATE TABLE condor_run (
     id           INTEGER PRIMARY KEY,
     job          INTEGER NOT NULL,

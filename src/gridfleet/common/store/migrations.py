@@ -16,7 +16,7 @@ from gridfleet.common.units import NEVER
 
 
 def _to_2(db: sqlite3.Connection) -> None:
-    """Runs on SQLite 3.34, and records how a run ended."""
+    """Runs on SQLite 3.34, records how a run ended, and renames the table of heartbeats."""
     _edit_schema(
         db,
         "DELETE FROM sqlite_schema WHERE name IN ('job_tally_created', 'job_tally_moved')",
@@ -25,6 +25,7 @@ def _to_2(db: sqlite3.Connection) -> None:
                                           'BETWEEN 44 AND 46', 'IN (44, 45, 46)')
            WHERE name = 'job'""",
     )
+    db.execute("ALTER TABLE member RENAME TO component")
     db.execute("""
         REPLACE INTO meta
         SELECT 'end', json_object('end', 'stuck', 'violations', json_array(),

@@ -56,7 +56,7 @@ def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
     return parameters
 
 
-def _in_order(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str], list[Any]]:
+def _positional(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str], list[Any]]:
     """Each column's placeholder, and each row's values for them.
 
     sqlite3 binds by position much faster than by name, and None slowest of all.
@@ -69,7 +69,7 @@ def _in_order(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str
     return dict.fromkeys(defaults, "NULL") | marks, [each + tail for each in values]
 
 
-def _alike(
+def _group_by(
     rows: Sequence[Columns], defaults: Columns, *names: str
 ) -> Iterable[tuple[tuple[Any, ...], list[int]]]:
     """The values that rows have in these columns, each with the places of the rows."""
@@ -84,7 +84,7 @@ def _alike(
 
 
 @cache
-def _movers(sources: Sources, target: State, where: str) -> str:
+def _movable_query(sources: Sources, target: State, where: str) -> str:
     """A query for the rows that can make a move, in groups that leave one state on one attempt."""
     sources = sources if isinstance(sources, tuple) else (sources,)
     for source in sources:
@@ -136,7 +136,7 @@ class Transaction:
         """Insert rows that all have the same columns; `if_new` skips those whose key exists."""
         if not rows:
             return 0
-        marks, values = _in_order(rows, defaults)
+        marks, values = _positional(rows, defaults)
         return await self.execute_many(
             f"{_INSERT} INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
             + (" ON CONFLICT DO NOTHING" if if_new else ""),
@@ -144,7 +144,7 @@ class Transaction:
         )
 
     async def create(self, state: State, rows: Sequence[Columns], **defaults: Any) -> list[int]:
-        """Bring entities into being, and return their ids."""
+        """Create entities, and return their ids."""
         if not rows:
             return []
         table = state.machine.entity
@@ -152,7 +152,9 @@ class Transaction:
         entry = {**self._entry(state), "state": state.value, "created": self.now, **defaults}
         await self.insert(table, rows, **entry)
         made = [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
-        for (attempt, reason), group in _alike(rows, {"attempt": 1} | entry, "attempt", "reason"):
+        for (attempt, reason), group in _group_by(
+            rows, {"attempt": 1} | entry, "attempt", "reason"
+        ):
             subjects = [made[place] for place in group]
             await self.record(None, state, attempt, reason, subjects)
         return made
@@ -171,10 +173,10 @@ class Transaction:
         """Move together the rows in a source state whose `by` is in `ids`. Counts them."""
         if not ids:
             return 0
-        query, moved = _movers(sources, target, f"{by} IN {IDS} AND {where}"), 0
+        query, moved = _movable_query(sources, target, f"{by} IN {IDS} AND {where}"), 0
         for source, attempt, subjects in await self._groups(query, ids=ids):
             values = self._entry(target)
-            values |= {"attempt": attempt + next_attempt, **columns}
+            values |= {"attempt": attempt + 1 if next_attempt else attempt, **columns}
             assignments = ", ".join(f"{name} = :{name}" for name in values)
             await self.execute(
                 f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
@@ -192,9 +194,9 @@ class Transaction:
         """Move rows with values of their own, made by `change`. Counts them."""
         if not changes:
             return 0
-        query, moved = _movers(sources, target, f"id IN {IDS} AND attempt = :expected"), 0
+        query, moved = _movable_query(sources, target, f"id IN {IDS} AND attempt = :expected"), 0
         values = {"attempt": None} | self._entry(target) | defaults
-        for kind, group in _alike(changes, values, "expected", "attempt", "reason"):
+        for kind, group in _group_by(changes, values, "expected", "attempt", "reason"):
             expected, attempt, reason = kind[0], kind[1] or kind[0], kind[2]
             wanted = {changes[place]["id"]: changes[place] for place in group}
             for source, _, subjects in await self._groups(
@@ -206,13 +208,13 @@ class Transaction:
                 moved += len(subjects)
         return moved
 
-    async def _groups(self, movers: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
+    async def _groups(self, query: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
         """Each group's state, attempt and ids. SQLite promises no order within an aggregate."""
-        rows = await self.rows(movers, **parameters)
+        rows = await self.rows(query, **parameters)
         return [(state, attempt, sorted(json.loads(group))) for state, attempt, group in rows]
 
     async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
-        marks, values = _in_order(changes, defaults)
+        marks, values = _positional(changes, defaults)
         where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
         assignments = ", ".join(f"{name} = {mark}" for name, mark in marks.items())
         await self.execute_many(
