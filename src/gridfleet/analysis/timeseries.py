@@ -22,7 +22,7 @@ ROUND_TIMES = [
 # A move counts from the first instant at or after it.
 _MOVES = """
     SELECT (time + :step - 1) / :step, source, target, sum(count) FROM move
-    WHERE target BETWEEN :first AND :last GROUP BY 1, 2, 3
+    WHERE target IN {} GROUP BY 1, 2, 3
 """
 _SLOTS = """
     SELECT (max(started, 0) + :step - 1) / :step, site, count(*) FROM condor_run
@@ -60,9 +60,8 @@ def active_until(db: sqlite3.Connection, machine: StateMachine, now: int) -> int
 def states(db: sqlite3.Connection, machine: StateMachine, end: int) -> TimeSeries[State]:
     """`end` is no earlier than the last move."""
     step = round_step(end, SAMPLES)
-    bounds = {"step": step, "first": min(machine.states), "last": max(machine.states)}
-    changes = []
-    for sample, source, target, count in db.execute(_MOVES, bounds):
+    query, changes = _MOVES.format(among(machine.states)), []
+    for sample, source, target, count in db.execute(query, {"step": step}):
         changes.append((sample, STATES[target], count))
         if source is not None:
             changes.append((sample, STATES[source], -count))

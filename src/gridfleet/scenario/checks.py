@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from gridfleet.common.errors import suggest
-from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
+from gridfleet.common.states import Category, Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.core import requests, resubmissions
 from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
@@ -179,7 +179,7 @@ def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
             yield key, problem + hint if key in Cost.model_fields else problem
         if any(not (cost.time_per_event or cost.cores) for cost in spec.costs):
             yield "costs", "each needs time_per_event or cores"
-        if Request.labelled(spec.state) > Request.STAGED:
+        if Request.labelled(spec.state).category is not Category.QUEUED:
             yield "state", "a Resubmission can start no later than staged"
     elif spec.initial_task:
         yield "initial_task", "needs resubmits"

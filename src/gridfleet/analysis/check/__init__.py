@@ -20,6 +20,7 @@ from gridfleet.analysis.check.results import (
 )
 from gridfleet.analysis.check.transfers import TransferTimers, transfer_daemons
 from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.states import MACHINES, Node, Publication, Transfer
 from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration, spell_duration
 from gridfleet.daemons import DAEMONS
 from gridfleet.daemons.post_job import PostJob
@@ -31,6 +32,17 @@ from gridfleet.settings.samples import Samples
 from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork
 
 MAX_PERIODS = 20
+
+# What the arithmetic allows for. It gives no bound for an entity that anything else can delay.
+_KNOWN_STATES = {
+    *(Transfer.NEW, Transfer.ACQUIRED, Transfer.RETRY),
+    *(Node.UNSUBMITTED, Node.RUNNING, Node.COOLOFF, Node.DEFERRED, Node.TRANSFERRING),
+    *(Publication.NEW, Publication.ACQUIRED, Publication.RETRY),
+}
+_KNOWN_DAEMONS = {
+    *("asynch_transfer", "fts_monitor", "reporter", "retry_manager"),
+    *("dagman", "post_job", "dbs_publisher", "agent", "operator"),
+}
 
 
 _OUTAGES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
@@ -164,6 +176,14 @@ def _why_unbounded(scenario: Scenario, entity: str, daemons: Sequence[str]) -> s
             return f"{name} is disabled"
         if plugin := scenario.plugin_of(name):
             return f"{name} comes from {plugin.name}, and only a run shows what that does"
+    machine = MACHINES[entity]
+    for state in machine.live:
+        if state not in _KNOWN_STATES:
+            return f"only a run shows how long it stays {state.label}"
+    for name, daemon in DAEMONS.items():
+        acts = not set(machine.states).isdisjoint((*daemon.owns, *daemon.listens))
+        if acts and name not in _KNOWN_DAEMONS and scenario.settings_of(name).enabled:
+            return f"only a run shows what {name} does to it"
     policy: RetryPolicy = getattr(scenario.retry, entity)
     for each in (policy, *(policy.for_error(override.error) for override in policy.overrides)):
         if not each.computable:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.states import JOB, NODE, TRANSFER, Job, Node, Request, Transfer
 from gridfleet.common.units import HORIZON, NEVER, SECOND, next_multiple, parse_rate
+from gridfleet.core.requests import UNFINISHED
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import count_arrivals, has_work, transfer_ends
 from gridfleet.settings.faults import Fault, FaultKind
@@ -242,7 +243,7 @@ def _has_run(task: TaskSpec) -> bool:
 def _jobs(scenario: Scenario) -> Iterator[_JobBatch]:
     """Only a request's first task counts, since the others depend on how it ends."""
     for request in scenario.requests:
-        if request.resubmits or Request.labelled(request.state) > Request.RUNNING_CLOSED:
+        if request.resubmits or Request.labelled(request.state) not in UNFINISHED:
             continue
         elements = scenario.plan(request).portions()
         if events := [job.events for element in elements for job in element.slices]:

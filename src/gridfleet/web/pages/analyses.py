@@ -16,11 +16,9 @@ from gridfleet.analysis.progress import Progress, progress
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.analysis.verdict import End, end_of
-from gridfleet.common.states import State
+from gridfleet.common.states import PIPELINE, State
 from gridfleet.run.database import open_run
 from gridfleet.web.pages import charts
-
-PIPELINE = ("request", "element", "node", "job", "transfer", "publication")
 
 
 class RunVersion(NamedTuple):

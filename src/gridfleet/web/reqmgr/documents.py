@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gridfleet.common.states import Request
+from gridfleet.common.states import Request, among
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import SECOND
 from gridfleet.core.plans import DEFAULT_EVENTS, RequestPlan, read_plan
@@ -21,7 +21,7 @@ REQUESTS = """
 """
 _MOVES = f"""
     SELECT subject, time, target, actor.name FROM event CROSS JOIN actor ON actor.id = event.actor
-    WHERE target BETWEEN {min(Request)} AND {max(Request)} AND subject IN {IDS} ORDER BY event.id
+    WHERE target IN {among(Request)} AND subject IN {IDS} ORDER BY event.id
 """
 _PRIORITIES = f"""
     SELECT request, at, previous, priority, actor.name
