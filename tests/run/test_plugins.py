@@ -227,7 +227,7 @@ def test_a_loaded_scenario_carries_its_plugins_without_their_files():
     Path("mine.py").unlink()
     received = pickle.loads(sent).scenario
     assert received.retry.node.wait(received.rng(1, 1), "") == 7 * MINUTE * 1000
-    assert received.settings_for("breaker").hold == HOUR * 1000
+    assert received.declared_settings("breaker").hold == HOUR * 1000
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class ComponentFactory:
         if name in SERVICES:
             component = SERVICES[name](session, scenario)
         else:
-            component = scenario.daemon(name)(session, scenario, scenario.settings_for(name))
+            component = scenario.daemon(name)(session, scenario, scenario.declared_settings(name))
         self._components.append(component)
         return component
 
@@ -111,4 +111,4 @@ class ComponentFactory:
             for component in self._components:
                 component.scenario = self._scenario
                 if isinstance(component, Daemon):
-                    component.settings = self._scenario.settings_for(component.name)
+                    component.settings = self._scenario.declared_settings(component.name)

@@ -137,7 +137,7 @@ async def act(run_db: RunDatabase, keys: Table) -> str:
 def read_action(run_db: RunDatabase, keys: Table) -> Action:
     try:
         (action,) = validate({"actions": [keys]}).actions
-        return Sites(run_db.scenario.sites).settle(action, "actions.1")
+        return Sites(run_db.scenario.sites).respell(action, "actions.1")
     except BadKey as error:
         raise BadInput(str(error).removeprefix("actions.1.")) from None
 

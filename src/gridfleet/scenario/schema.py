@@ -102,7 +102,7 @@ class Scenario(SharedSettings):
         plugin = self.plugin_of(name)
         return plugin.daemon(name) if plugin else DAEMONS[name]
 
-    def settings_for(self, name: str) -> Settings:
+    def declared_settings(self, name: str) -> Settings:
         """What a daemon is handed. A plugin's gets the keys that it has declared, as its types."""
         table, own = self.settings_of(name), self.daemon(name).settings_type
         if type(table) is own:

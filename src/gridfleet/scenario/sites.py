@@ -46,7 +46,7 @@ class Sites:
         self._add(Site(name=written), where)
         return written
 
-    def settle(self, entry: S, where: str) -> S:
+    def respell(self, entry: S, where: str) -> S:
         """The entry with each of its sites spelled as declared."""
         changes: dict[str, object] = {}
         for key, value in entry:
@@ -59,7 +59,7 @@ class Sites:
             changes["target"] = resolve_target(entry, where, self.name, self._daemons)
         return entry.replace(**changes)
 
-    def route(self, entry: S, where: str) -> S:
+    def with_default_ends(self, entry: S, where: str) -> S:
         """The entry with the ends that it leaves out filled in."""
         if not isinstance(entry, TransferWork) or getattr(entry, "resubmits", None):
             return entry  # a Resubmission falls back on its original's destination
@@ -95,7 +95,8 @@ def resolve_sites(
         entries = getattr(scenario, key)
         places = (f"{key}.{label(dict(entry), i)}" for i, entry in enumerate(entries))
         return tuple(
-            sites.route(sites.settle(e, at), at) for e, at in zip(entries, places, strict=True)
+            sites.with_default_ends(sites.respell(e, at), at)
+            for e, at in zip(entries, places, strict=True)
         )
 
     lists = {key: resolved(key) for key in _WORK}
