@@ -17,8 +17,8 @@ BACKGROUND_WORK = {
     "outgoing": "diracx_outbox WHERE NOT sent",
     "copy": "dropbox_input WHERE reported = 1",
 }
-"""What keeps a run going though it is no entity: work and actions to come, runs to be taken out
-of Condor, status reports on their way in or out, and copies that only FTS has not given up."""
+"""What keeps a run going besides its entities: future work and actions, job runs to be removed
+from Condor, status reports on their way in or out, and timed-out copies that FTS still runs."""
 
 VERSION = "json_array((SELECT coalesce(max(id), 0) FROM move), (SELECT changes FROM clock))"
 """Changes whenever the run does. A recorded end holds only for the version that it names."""
@@ -26,7 +26,7 @@ _NOTED_END = f"""
     SELECT value FROM meta WHERE name = 'end' AND json_extract(value, '$.version') = {VERSION}
 """
 
-_ANYTHING = "SELECT " + " OR ".join(
+_ANY_WORK_LEFT = "SELECT " + " OR ".join(
     f"EXISTS (SELECT 1 FROM {rows})"
     for rows in (
         *(f"{entity} WHERE due IS NOT NULL" for entity, each in MACHINES.items() if each.live),
@@ -54,8 +54,8 @@ class Verdict(NamedTuple):
 
 
 def finished(db: sqlite3.Connection) -> bool:
-    """Nothing more arrives, and everything is terminal or rests for a person."""
-    return not db.execute(_ANYTHING).fetchone()[0]
+    """Nothing more arrives, and everything is terminal or needs an operator."""
+    return not db.execute(_ANY_WORK_LEFT).fetchone()[0]
 
 
 def end_of(run_db: RunDatabase) -> End:
@@ -68,11 +68,11 @@ def end_of(run_db: RunDatabase) -> End:
 
 
 def verdict(run_db: RunDatabase) -> Verdict:
-    """Call it within a transaction, since a live fleet writes on."""
+    """Call it within a transaction, since a live fleet keeps writing."""
     end, stopped_at = end_of(run_db), _noted(run_db.db)["violations"]
     at_rest = end in (End.FINISHED, End.STUCK)
     found = [each.as_dict() for each in invariants.verify(run_db, at_rest=at_rest)]
-    # A violation can heal while the fleet is stopping.
+    # A violation that stopped the run may have cleared while the fleet was stopping.
     return Verdict(
         end, list(invariants.invariants(at_rest=at_rest)), found or stopped_at, bool(stopped_at)
     )
