@@ -27,6 +27,7 @@ _CHILDREN = {
     "job": {"report": "id", "input_file": "job", "output_file": "job", "transfer": "job"},
     "transfer": {"publication": "id"},
 }
+_REQUEST_OF = "SELECT max(r.name) FROM element e JOIN request r ON r.id = e.request WHERE e.id = ?"
 _EVENTS = """
     SELECT e.time, e.subject, e.attempt, e.source, e.target, e.reason,
            (SELECT name FROM actor WHERE id = e.actor)
@@ -84,10 +85,7 @@ class WorkTimeline:
         if top.entity not in ("element", "node"):
             return None
         element = top.row["id" if top.entity == "element" else "element"]
-        query = (
-            "SELECT max(r.name) FROM element e JOIN request r ON r.id = e.request WHERE e.id = ?"
-        )
-        name: str | None = self._db.execute(query, [element]).fetchone()[0]
+        name: str | None = self._db.execute(_REQUEST_OF, [element]).fetchone()[0]
         return name
 
     def _below(self, part: TimelineEntity) -> Iterator[TimelineEntity]:

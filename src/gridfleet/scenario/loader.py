@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -188,10 +189,9 @@ def validate(table: Table, plugins: tuple[Plugin, ...] = ()) -> Scenario:
 
 
 def _inside(value: Any, step: int | str) -> Any:
-    try:
+    """The written value at one step of an error's path, if there is one."""
+    with suppress(LookupError, TypeError):
         return value[step]
-    except (LookupError, TypeError):
-        return None
 
 
 def _with_default_names(table: Table) -> Table:

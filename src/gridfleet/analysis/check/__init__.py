@@ -85,15 +85,15 @@ class _PeriodCheck:
         self._scenario = scenario
         self._links = links
         self.daemons = _daemons(scenario, links)
-        unknown = {
-            e: why for e, ds in self.daemons.items() if (why := _why_unbounded(scenario, e, ds))
-        }
-        known = self.daemons.keys() - unknown
+        reasons = {e: _why_unbounded(scenario, e, names) for e, names in self.daemons.items()}
+        known = {entity for entity, why in reasons.items() if not why}
         self._transfer = TransferTimers(scenario, links) if "transfer" in known else None
         self._node = NodeTimers(scenario) if "node" in known else None
         self._publication = PublicationTimers(scenario) if "publication" in known else None
         self._parts = [part for part in (self._transfer, self._node, self._publication) if part]
-        self.notes = [f"A {e}'s timers are not checked: {why}." for e, why in unknown.items()]
+        self.notes = [
+            f"A {e}'s timers are not checked: {why}." for e, why in reasons.items() if why
+        ]
         self.notes += self._loose_bounds()
         if self._node and (keys := _other_limits(scenario)):
             self.notes.append(
@@ -119,7 +119,7 @@ class _PeriodCheck:
         until = self._scenario.until
         why = "a run ends after 10 years" if until is None else f"until is {show_duration(until)}"
         for part in self._parts:
-            yield from part.warnings() if isinstance(part, TransferTimers) else part.curves.flaws()
+            yield from part.warnings()
             if part.curves.worst.attempts < NEVER and not _started_part_way(self._scenario):
                 end = HORIZON if until is None else until
                 yield from part.curves.unreachable(part.starts, end + 1, why)

@@ -171,10 +171,8 @@ def _absurd(branch: Branch) -> Iterator[CheckWarning]:
             "Shorten it, set a cap, or allow fewer attempts.",
         )
     if not branch.policy.waits and len(waits) > 2 and waits[2] < waits[1]:
-        yield CheckWarning(
-            WarningCode.ABSURD_WAIT,
-            f"{branch.key}: the waits shrink, as powers of a cooloff below 1s do.",
-        )
+        message = f"{branch.key}: the waits shrink, as powers of a cooloff below 1s do."
+        yield CheckWarning(WarningCode.ABSURD_WAIT, message)
 
 
 def _cut_off(branch: Branch, base: RetryPolicy) -> Iterator[CheckWarning]:
@@ -203,11 +201,13 @@ class _Cooloffs:
     There is no latest: a job can queue for a slot, and a file can wait for its block to fill.
     """
 
+    entity: str
     daemons: tuple[str, str]
     """The daemon that begins a cooloff, and the daemon that ends it."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, retried: Callable[[str], bool]) -> None:
         self.polls = Polls(scenario, self.daemons)
+        self.curves = Curves(self.entity, getattr(scenario.retry, self.entity), retried)
         self._polled = cache(self._at_least)
 
     def starts(self, curve: Curve, attempt: int) -> Span:
@@ -217,6 +217,9 @@ class _Cooloffs:
 
     def follows(self, curve: Curve) -> bool:
         return curve.followed_to_the_end or curve.attempts >= NEVER
+
+    def warnings(self) -> Iterator[CheckWarning]:
+        return self.curves.flaws()
 
     def _at_least(self, wait: int) -> int:
         begins, ends = self.daemons
@@ -231,13 +234,8 @@ class NodeTimers(_Cooloffs):
     daemons = ("post_job", "dagman")
 
     def __init__(self, scenario: Scenario) -> None:
-        super().__init__(scenario)
-        post_job = scenario.table_of(PostJob)
-        self.curves = Curves(
-            self.entity,
-            scenario.retry.node,
-            lambda error: not error.isdecimal() or post_job.recoverable(int(error)),
-        )
+        recoverable = scenario.table_of(PostJob).recoverable
+        super().__init__(scenario, lambda error: not error.isdecimal() or recoverable(int(error)))
 
     def bounds(self) -> NodeBounds:
         return NodeBounds(self.curves.timelines(self.starts))
@@ -248,8 +246,7 @@ class PublicationTimers(_Cooloffs):
     daemons = ("dbs_publisher", "dbs_publisher")
 
     def __init__(self, scenario: Scenario) -> None:
-        super().__init__(scenario)
-        self.curves = Curves(self.entity, scenario.retry.publication, lambda error: True)
+        super().__init__(scenario, lambda error: True)
 
     def bounds(self) -> PublicationBounds:
         survived = self.survives(Fault(target="dbs"))
