@@ -22,6 +22,7 @@ from support import ROOT
 from support.commands import ask, init, run
 
 from gridfleet.common.errors import RunFailed
+from gridfleet.common.states import Node
 from gridfleet.common.store import schema
 from gridfleet.common.store.migrations import RUN
 from gridfleet.sweep import results
@@ -90,6 +91,22 @@ def test_a_run_keeps_its_history_and_carries_on(number):
     after = query("SELECT * FROM history")
     assert after[: len(before)] == before
     assert after[len(before)][0] > 100 * 60  # nobody has a second turn at the last instant
+
+
+def test_the_errors_of_retried_nodes_are_recovered_from_the_reasons_of_format_1():
+    restore("run-1")
+    expected = {
+        "exit 1: exit code 8021": ("exit code 8021", 8021),
+        "exit 1: its job was held: exit code 71306": ("its job was held: exit code 71306", 71306),
+        "exit 1: transfer failed: exit code 70": ("transfer failed: exit code 70", None),
+    }
+    query(f"UPDATE move SET reason = NULL WHERE target = {Node.COOLOFF}")
+    for attempt, reason in enumerate(expected, start=1):
+        query(f"""INSERT INTO move SELECT max(id) + 1, 0, {attempt}, {Node.RUNNING}, {Node.COOLOFF},
+                  1, 1, '{reason}', '[999999]' FROM move""")
+    RUN.open(DB, write=True).close()
+    found = query("SELECT error, exit_code FROM event_error WHERE subject = 999999 ORDER BY id")
+    assert found == list(expected.values())
 
 
 def test_a_run_that_was_stuck_in_format_1_is_judged_as_one():

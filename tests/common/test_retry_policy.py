@@ -21,10 +21,10 @@ CURVES = {
 }
 
 
-def waits(reason="", key=1, **keys):
+def waits(reason="", key=1, exit_code=None, **keys):
     """Every wait of something that always fails, in seconds."""
     policy = RetryPolicy(**{"max_attempts": 5} | keys)
-    drawn = [policy.wait(KeyedRng(1, key, attempt), reason) for attempt in range(1, 10)]
+    drawn = [policy.wait(KeyedRng(1, key, attempt), reason, exit_code) for attempt in range(1, 10)]
     return [wait / SECOND for wait in drawn[: drawn.index(None)]]
 
 
@@ -70,8 +70,7 @@ def test_jitter_lengthens_each_wait_evenly_and_repeatably():
         ("disk full, exit code 8021", [60, 60]),
         ("exit code 8021", [1, 2, 2, 2]),
         ("exit code 80210", [1, 2]),
-        ("exit code 1", []),
-        ("exit 1: exit code 8028", [1, 2]),
+        ("HTTP 1: refused", []),
         ("timeout", [1, 1]),
     ],
 )
@@ -83,6 +82,12 @@ def test_the_first_override_that_matches_changes_only_its_own_keys(reason, expec
         {"error": "timeout", "cap": "1s"},
     ]
     assert waits(reason, waits=["1s", "2s"], max_attempts=3, overrides=overrides) == expected
+
+
+def test_a_number_is_compared_with_a_jobs_exit_code_however_the_error_is_worded():
+    keys = {"cooloff": "1s", "max_attempts": 2, "overrides": [{"error": 1, "max_attempts": 1}]}
+    assert waits("the payload failed", exit_code=1, **keys) == []
+    assert waits("the payload failed after 1 hour", exit_code=8028, **keys) == [1]
 
 
 # By entity: a scenario in which it always fails, its error, and the state in which it waits.

@@ -11,12 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from sqlite3 import Row
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gridfleet.common.states import (
     JOB,
     MACHINES,
-    NODE,
     STATES,
     Job,
     Node,
@@ -125,7 +124,8 @@ def statistic(name: str, ordered: Sequence[float]) -> float | None:
 class Cooloff(NamedTuple):
     waited: float
     attempt: int
-    reason: str
+    error: str
+    exit_code: int | None
     began: int
     """The number of that event in history."""
 
@@ -219,18 +219,18 @@ class Population:
         events = self._query(f"""
             SELECT subject, iif(source IS NULL, (
                        SELECT created FROM {self.machine.entity} WHERE id = subject), time),
-                   attempt, target, reason, id
-            FROM event WHERE {state} IN (source, target)
+                   attempt, target, error, exit_code, id
+            FROM event_error WHERE {state} IN (source, target)
               AND +subject IN (SELECT x.id {self._measured} AND x.attempt > 1) ORDER BY id
         """)
-        entered, waits = {}, []
-        for subject, time, attempt, target, reason, event in events:
+        entered: dict[int, tuple[Any, ...]] = {}
+        waits = []
+        for subject, time, attempt, target, error, exit_code, event in events:
             if target == state:
-                entered[subject] = time, attempt, reason or "", event
+                entered[subject] = time, attempt, error or "", exit_code, event
             elif attempt > entered[subject][1]:
-                since, failed_attempt, cause, began = entered[subject]
-                cause = cause.removeprefix("exit 1: ") if self.machine is NODE else cause
-                waits.append(Cooloff((time - since) / SECOND, failed_attempt, cause, began))
+                since, *failure = entered[subject]
+                waits.append(Cooloff((time - since) / SECOND, *failure))
         return waits
 
     @cached_property

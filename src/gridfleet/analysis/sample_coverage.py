@@ -135,7 +135,7 @@ def _judge_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:
         return "unknown", None
     if not post_job.recoverable(code):
         return "permanent", 1
-    return "recoverable", scenario.retry.node.for_error(f"exit code {code}").max_attempts
+    return "recoverable", scenario.retry.node.for_error(f"exit code {code}", code).max_attempts
 
 
 def _unless_replaced(scenario: Scenario, daemon: str, kind: type[S]) -> S | None:

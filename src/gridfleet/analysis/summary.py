@@ -155,7 +155,7 @@ def _cooloffs(population: Population, run_db: RunDatabase) -> dict[str, Any]:
     for each in population.cooloffs:
         earlier = (change.scenario for change in reversed(changes) if change.event < each.began)
         retry = next(earlier, run_db.scenario).retry
-        policy = getattr(retry, population.machine.entity).for_error(each.reason)
+        policy = getattr(retry, population.machine.entity).for_error(each.error, each.exit_code)
         if policy.computable:
             configured.append(policy.nominal_wait(each.attempt) / SECOND)
     configured.sort()

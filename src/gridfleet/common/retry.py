@@ -1,6 +1,5 @@
 """The retry policy of nodes, transfers and publications: a value, with no clock or database."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Self
 
@@ -21,9 +20,6 @@ from gridfleet.common.settings import (
     setting,
 )
 from gridfleet.common.units import LONGEST_WAIT, SECOND
-
-_POST_JOB_EXIT = re.compile(r"^exit \d: ")
-"""History puts this before a node's error. It is not the job's exit code."""
 
 Waits = Annotated[tuple[Duration, ...], Listed, Unit("list of durations")]
 ErrorText = Annotated[Name, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
@@ -62,7 +58,7 @@ class Backoff(Choice):
 
 
 Curve = Callable[[int, int, str, float], float]
-"""A plugin's backoff: the wait, from the attempt, the cooloff, the reason and a keyed draw."""
+"""A plugin's backoff: the wait, from the attempt, the cooloff, the reason and a draw."""
 
 
 class PluginBackoff(str):
@@ -111,11 +107,12 @@ class Override(Settings):
     jitter: Share | None = setting(None, "As in the policy.")
     max_attempts: Limit | None = setting(None, "As in the policy; 1 means no retry.")
 
-    def matches(self, reason: str) -> bool:
-        cause = _POST_JOB_EXIT.sub("", reason)
-        if self.error.isdigit():
-            return self.error in cause.replace(":", " ").split()
-        return mentions(cause, [self.error])
+    def matches(self, reason: str, exit_code: int | None = None) -> bool:
+        if not self.error.isdigit():
+            return mentions(reason, [self.error])
+        if exit_code is not None:
+            return self.error == str(exit_code)
+        return self.error in reason.replace(":", " ").split()  # as in a server's "HTTP 507"
 
 
 class RetryPolicy(Settings):
@@ -127,9 +124,10 @@ class RetryPolicy(Settings):
     max_attempts: Limit = setting(3, "The first attempt counts.")
     overrides: tuple[Override, ...] = setting([], "Per error; the first that matches applies.")
 
-    def for_error(self, reason: str) -> Self:
+    def for_error(self, reason: str, exit_code: int | None = None) -> Self:
+        """The policy for an error's text and, if a job failed with one, its exit code."""
         for override in self.overrides:
-            if override.matches(reason):
+            if override.matches(reason, exit_code):
                 changes = {key: value for key, value in override if value is not None}
                 del changes["error"]
                 if changes.keys() & {"cooloff", "backoff"}:
@@ -151,9 +149,9 @@ class RetryPolicy(Settings):
             wait = self.backoff.wait(self.cooloff, attempt)
         return round(min(wait, self.cap, LONGEST_WAIT))
 
-    def wait(self, rng: KeyedRng, reason: str) -> int | None:
+    def wait(self, rng: KeyedRng, reason: str, exit_code: int | None = None) -> int | None:
         """How long to cool off after this attempt failed, or None if it was the last."""
-        policy = self.for_error(reason)
+        policy = self.for_error(reason, exit_code)
         if rng.attempt >= policy.max_attempts:
             return None
         if isinstance(policy.backoff, PluginBackoff) and not policy.waits:

@@ -1,10 +1,13 @@
 """PostJob: decides what becomes of a node when its job has ended.
 
-Its exits are CRAB's: 0 done, 1 run the node again, 2 failed, 3 abort the task, 4 look again later.
+If the job succeeded, PostJob sees that its transfers exist, waits for them, and then uploads their
+metadata. If any of that fails, the node runs again, as long as the error is recoverable and it has
+attempts left.
 """
 
 import re
 from collections import Counter, defaultdict
+from enum import IntEnum
 from sqlite3 import Row
 from typing import Annotated, NamedTuple
 
@@ -23,8 +26,8 @@ from gridfleet.common.settings import (
     Weight,
     setting,
 )
-from gridfleet.common.states import TRANSFER, Category, Job, Node, Transfer, among
-from gridfleet.common.store.transaction import IDS, Columns, Transaction, change, ids
+from gridfleet.common.states import TRANSFER, Job, Node, Transfer, among
+from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER, next_multiple, show_duration
 from gridfleet.core import jobs, tasks, transfers
 from gridfleet.core.daemon import Daemon, DaemonSettings
@@ -36,21 +39,17 @@ TIMED_OUT = "Cancelled ASO transfer after timeout"
 
 _FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
-_DUE = """
-    SELECT n.id, n.state, n.attempt, n.key, n.task, n.job, n.deadline, {}
+_DUE = f"""
+    SELECT n.id, n.state, n.attempt, n.key, n.task, n.job, n.since, n.due, n.deadline, n.deferrals,
+           job.state AS job_state, job.since AS job_since, job.reason AS job_reason, job.exit_code,
+           job.created - n.created AS before_job,
+           (SELECT min(created) FROM transfer WHERE job = n.job) AS injected,
+           EXISTS (SELECT 1 FROM transfer WHERE job = n.job AND +state IN {among(TRANSFER.live)})
+               AS pending
     FROM node n LEFT JOIN job ON job.id = n.job
     WHERE n.state = :state AND n.due <= :now
     ORDER BY n.due, n.id
 """
-_NOT_STARTED = TRANSFER.of(Category.QUEUED)
-_INJECTED = "(SELECT min(created) FROM transfer WHERE job = n.job) AS injected"
-_PENDING = f"""EXISTS (
-    SELECT 1 FROM transfer WHERE job = n.job AND +state IN {among(TRANSFER.live)}
-) AS pending"""
-_WITH_JOB = _DUE.format(f"""n.deferrals, job.state AS job_state, job.since AS job_since,
-                            job.reason AS job_reason, job.exit_code, {_INJECTED}, {_PENDING},
-                            job.created - n.created AS earlier""")
-_WAITING = _DUE.format(f"n.since, n.due, {_INJECTED}, {_PENDING}")
 _JOBS_OF = f"SELECT id, node FROM job WHERE node IN {IDS}"
 """No index serves it, so it is asked only of nodes that are old enough to be over budget."""
 _ERRORS = f"""
@@ -122,14 +121,38 @@ class PostJobSettings(DaemonSettings):
         listed = includes(self.recoverable_exit_codes, exit_code)
         return listed and exit_code not in self.fatal_exit_codes
 
+    def policy(self, default: RetryPolicy, job_type: JobType | None) -> RetryPolicy:
+        """`retry.node`, with the limit on attempts for this type of job."""
+        if job_type in self.max_attempts_by_type:
+            return default.replace(max_attempts=self.max_attempts_by_type[job_type])
+        return default
 
-class Failure(NamedTuple):
+
+class PostJobExit(IntEnum):
+    """The exit statuses of CRAB's PostJob, which tell DAGMan what to do with the node."""
+
+    DONE = 0
+    RETRY = 1
+    FAILED = 2
+    ABORT_TASK = 3
+    DEFER = 4
+
+    def reason(self, error: str | None = None) -> str:
+        """For history, and only for people to read."""
+        return f"exit {self}: {error}" if error else f"exit {self}"
+
+
+class NodeFailure(NamedTuple):
     node: Row
-    cause: str
+    error: str
     recoverable: bool = True
+    exit_code: int | None = None
+    """The job's, if that is what failed."""
 
-    def final(self, why: str) -> "Failure":
-        return Failure(self.node, f"{self.cause} {why}", False) if self.recoverable else self
+    def made_final(self, why: str) -> "NodeFailure":
+        if not self.recoverable:
+            return self
+        return self._replace(error=f"{self.error} {why}", recoverable=False)
 
 
 class PostJob(Daemon[PostJobSettings]):
@@ -148,98 +171,154 @@ class PostJob(Daemon[PostJobSettings]):
     steps = ("running", "deferred", "transferring")
 
     async def cycle(self) -> int:
-        for state, query, step in (
-            (Node.RUNNING, _WITH_JOB, self._classify),
-            (Node.DEFERRED, _WITH_JOB, self._inject),
-            (Node.TRANSFERRING, _WAITING, self._await_transfers),
-        ):
-            await self.batch(state.label.lower(), Node, query, step, state=state)
+        await self.batch("running", Node, _DUE, self._check_jobs, state=Node.RUNNING)
+        await self.batch("deferred", Node, _DUE, self._inject_transfers, state=Node.DEFERRED)
+        await self.batch("transferring", Node, _DUE, self._await_transfers, state=Node.TRANSFERRING)
         return await self.next_due(*_AT_WORK)
 
-    async def _classify(self, tx: Transaction, nodes: list[Row]) -> None:
-        task_of = await tasks.of(tx, nodes)
-        good, failures, held, looks = [], [], [], []
+    async def _check_jobs(self, tx: Transaction, nodes: list[Row]) -> None:
+        """A job that succeeded goes on to its stage-out. One that failed is retried."""
+        settings = self.settings
+        succeeded, failures, held, waiting = [], [], [], []
         for node in nodes:
             state, code = node["job_state"], node["exit_code"]
-            patience = min(node["job_since"] + self.settings.held_limit, NEVER)
+            held_until = min(node["job_since"] + settings.held_limit, NEVER)
             if state == Job.DONE:
-                good.append(node)
+                succeeded.append(node)
             elif state in (Job.ERROR, Job.KILLED):
-                cause = f"exit code {code}" if code else node["job_reason"] or "no job report"
-                failures.append(Failure(node, cause, self.settings.recoverable(code)))
-            elif state == Job.HELD and patience <= tx.now:
+                error = f"exit code {code}" if code else node["job_reason"] or "no job report"
+                failures.append(NodeFailure(node, error, settings.recoverable(code), code or None))
+            elif state == Job.HELD and held_until <= tx.now:
                 held.append(node["job"])
-                code = self.settings.held_exit_code
-                cause = f"its job was held: exit code {code}" if code else "its job was held"
-                failures.append(Failure(node, cause, self.settings.recoverable(code)))
+                code = settings.held_exit_code
+                error = f"its job was held: exit code {code}" if code else "its job was held"
+                failures.append(NodeFailure(node, error, settings.recoverable(code), code))
             else:
-                looks.append((node, patience if state == Job.HELD else NEVER))
-        await _look_again(tx, looks)
-        if held:
-            rows = await tx.rows(f"SELECT * FROM job WHERE id IN {IDS} ORDER BY id", ids=held)
-            reasons = [(job, "held for too long") for job in rows]
-            await jobs.abandon(tx, Job.KILLED, reasons, self.settings.held_exit_code)
-        silent = [node["id"] for node in good if not task_of[node["task"]].profile.outputs]
-        await tx.move(Node.RUNNING, Node.DONE, silent, reason="exit 0")
-        await self._inject(tx, [node for node in good if task_of[node["task"]].profile.outputs])
-        await self._fail(tx, await self._within_budget(tx, failures))
+                waiting.append((node, held_until if state == Job.HELD else NEVER))
+        await _look_again(tx, waiting)
+        reasons = [(job, "held for too long") for job in await tx.rows(jobs.BY_ID, ids=held)]
+        await jobs.abandon(tx, Job.KILLED, reasons, settings.held_exit_code)
+        task_of = await tasks.of(tx, succeeded)
+        with_output = [node for node in succeeded if task_of[node["task"]].profile.outputs]
+        done = [node["id"] for node in succeeded if not task_of[node["task"]].profile.outputs]
+        await tx.move(Node.RUNNING, Node.DONE, done, reason=PostJobExit.DONE.reason())
+        await self._inject_transfers(tx, with_output)
+        await self._retry_nodes(tx, await self._apply_wall_time_budget(tx, failures))
 
-    async def _inject(self, tx: Transaction, nodes: list[Row]) -> None:
-        """See that the transfers exist. The worker node has usually injected them."""
+    async def _inject_transfers(self, tx: Transaction, nodes: list[Row]) -> None:
+        """Inject the transfers that the worker node did not. If that fails, try again later."""
         settings = self.settings
-        waiting, deferred, ours, failures = [], [], [], []
+        transferring, deferred, to_inject, failures = [], [], [], []
         for node in nodes:
-            deadline = self._deadline(node, tx.now)
+            deadline, draw = self._deadline(node, tx.now), f"injection {node['deferrals']}"
             if node["injected"] is not None:
                 due = max(deadline, tx.now) if node["pending"] else tx.now
-                waiting.append(change(node, deadline=deadline, due=due))
+                transferring.append(change(node, deadline=deadline, due=due))
             elif deadline <= tx.now:
-                failures.append(Failure(node, "injection timed out", recoverable=False))
-            elif not self._rng(node).happens(
-                f"injection {node['deferrals']}", settings.injection_failure_rate
-            ):
-                ours.append(node["job"])
+                failures.append(NodeFailure(node, "injection timed out", recoverable=False))
+            elif not self._rng(node).happens(draw, settings.injection_failure_rate):
+                to_inject.append(node["job"])
                 deadline = min(tx.now + settings.timeout, NEVER)
-                waiting.append(change(node, deadline=deadline, due=tx.now))
+                transferring.append(change(node, deadline=deadline, due=tx.now))
             elif settings.defer_failed_injection or node["state"] == Node.DEFERRED:
                 again = {"due": tx.now + settings.defer, "deferrals": node["deferrals"] + 1}
-                reason = "exit 4: injection failed"
+                reason = PostJobExit.DEFER.reason("injection failed")
                 deferred.append(change(node, deadline=deadline, reason=reason, **again))
             else:
-                failures.append(Failure(node, "injection failed"))
-        await transfers.inject(tx, ours)
-        await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.TRANSFERRING, waiting)
+                failures.append(NodeFailure(node, "injection failed"))
+        await transfers.inject(tx, to_inject)
+        await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.TRANSFERRING, transferring)
         await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.DEFERRED, deferred)
-        await self._fail(tx, failures)
+        await self._retry_nodes(tx, failures)
 
     async def _await_transfers(self, tx: Transaction, nodes: list[Row]) -> None:
+        """Metadata goes up last, so that only the output of a good attempt is ever published."""
         settings = self.settings
+        poll = settings.defer if settings.defer_while_waiting else 0
         errors = defaultdict(list)
         for job, error in await tx.rows(_ERRORS, ids=ids(nodes, "job")):
             errors[job].append(error)
-        good, failures, late, looks = [], [], [], []
+        done, failures, timed_out, waiting = [], [], [], []
         for node in nodes:
-            period = settings.defer if settings.defer_while_waiting else 0
-            look = node["since"] + next_multiple(node["due"] - node["since"], period)
+            next_poll = node["since"] + next_multiple(node["due"] - node["since"], poll)
             deadline = self._deadline(node, tx.now)
-            pending = node["pending"]
-            if look > tx.now:
-                looks.append((node, look))
-            elif pending and deadline > tx.now:
-                looks.append((node, deadline))
-            elif pending:
-                late.append(node["job"])
-                failures.append(Failure(node, TIMED_OUT, recoverable=False))
-            elif failure := self._judge(node, errors.get(node["job"])):
-                failures.append(failure)
+            if next_poll > tx.now:
+                waiting.append((node, next_poll))
+            elif node["pending"] and deadline > tx.now:
+                waiting.append((node, deadline))
+            elif node["pending"]:
+                timed_out.append(node["job"])
+                failures.append(NodeFailure(node, TIMED_OUT, recoverable=False))
+            elif node["job"] in errors:
+                failures.append(self._transfer_failure(node, errors[node["job"]]))
+            elif self._rng(node).happens("metadata", settings.metadata_failure_rate):
+                failures.append(NodeFailure(node, "metadata upload failed"))
             else:
-                good.append(node)
-        await _look_again(tx, looks)
+                done.append(node)
+        await _look_again(tx, waiting)
         killable = TRANSFER.live if self.scenario.safeguards.cancel_in_flight else _NOT_STARTED
-        await transfers.kill(tx, late, TIMED_OUT, killable)
-        await tx.move(Node.TRANSFERRING, Node.DONE, ids(good), reason="exit 0")
-        await transfers.offer_for_publication(tx, ids(good, "job"), by="job")
-        await self._fail(tx, failures)
+        await transfers.kill(tx, timed_out, TIMED_OUT, killable)
+        await tx.move(Node.TRANSFERRING, Node.DONE, ids(done), reason=PostJobExit.DONE.reason())
+        await transfers.offer_for_publication(tx, ids(done, "job"), by="job")
+        await self._retry_nodes(tx, failures)
+
+    async def _retry_nodes(self, tx: Transaction, failures: list[NodeFailure]) -> None:
+        """Run a node again if its error is recoverable and it has attempts left. Else fail it."""
+        if not failures:
+            return
+        task_of = await tasks.of(tx, [failure.node for failure in failures])
+        retries, errors = [], []
+        for node, error, recoverable, exit_code in await self._apply_max_fail_time(tx, failures):
+            task = task_of[node["task"]]
+            policy = self.settings.policy(self.scenario.retry.node, task.profile.job_type)
+            if recoverable and (wait := policy.wait(self._rng(node), error, exit_code)) is not None:
+                reason = PostJobExit.RETRY.reason(error)
+                retries.append(change(node, due=tx.now + wait, reason=reason))
+                errors.append((node["id"], node["attempt"], error, exit_code))
+            else:
+                status = PostJobExit.ABORT_TASK if await _aborts(tx, task) else PostJobExit.FAILED
+                await tx.move(_AT_WORK, Node.FAILED, [node["id"]], reason=status.reason(error))
+        await tx.move_each((Node.RUNNING, Node.TRANSFERRING), Node.COOLOFF, retries)
+        await tx.execute_many("INSERT INTO node_error VALUES (?, ?, ?, ?)", errors)
+
+    def _transfer_failure(self, node: Row, errors: list[str]) -> NodeFailure:
+        permanent = [error for error in errors if mentions(error, self.settings.permanent_errors)]
+        recoverable = self.settings.retry_on_transfer_failure and not permanent
+        return NodeFailure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
+
+    async def _apply_max_fail_time(
+        self, tx: Transaction, failures: list[NodeFailure]
+    ) -> list[NodeFailure]:
+        """Make final the failures of the jobs that ran for longer than `max_fail_time`."""
+        limit = self.settings.max_fail_time
+        if limit >= NEVER:
+            return failures
+        usage = await self.grid.condor.usage(tx, [each.node["job"] for each in failures])
+        long = {job for job, used in usage.items() if (used.reported or 0) > limit}
+        why = f"after a run of over {show_duration(limit)}"
+        return [each.made_final(why) if each.node["job"] in long else each for each in failures]
+
+    async def _apply_wall_time_budget(
+        self, tx: Transaction, failures: list[NodeFailure]
+    ) -> list[NodeFailure]:
+        """Make final the failed payloads of the nodes that have spent their `wall_time_budget`."""
+        share, wall_limit = self.settings.wall_time_budget, self.scenario.grid.wrapper.wall_limit
+        if share is None or wall_limit >= NEVER or not failures:
+            return failures
+        budget, condor = round(share * wall_limit), self.grid.condor
+        nodes = [each.node for each in failures if each.recoverable and each.node["exit_code"]]
+        last, old_enough = await condor.usage(tx, ids(nodes, "job")), []
+        for node in nodes:
+            used = last.get(node["job"], Usage())
+            if used.reported is not None and used.in_slots + node["before_job"] > budget:
+                old_enough.append(node["id"])
+        spent = Counter[int]()
+        if old_enough:
+            node_of = dict(map(tuple, await tx.rows(_JOBS_OF, ids=old_enough)))
+            for job, used in (await condor.usage(tx, list(node_of))).items():
+                spent[node_of[job]] += used.in_slots
+        why = f"after over {show_duration(budget)} in all"
+        return [f.made_final(why) if spent[f.node["id"]] > budget else f for f in failures]
 
     def _rng(self, node: Row) -> KeyedRng:
         return self.scenario.rng(node["key"], node["attempt"])
@@ -249,68 +328,6 @@ class PostJob(Daemon[PostJobSettings]):
             return int(node["deadline"])
         start: int = now if node["injected"] is None else node["injected"]
         return min(start + self.settings.timeout, NEVER)
-
-    def _judge(self, node: Row, errors: list[str] | None) -> Failure | None:
-        """Metadata goes up last, so that only the output of a good attempt is ever published."""
-        settings = self.settings
-        if errors:
-            permanent = [error for error in errors if mentions(error, settings.permanent_errors)]
-            recoverable = settings.retry_on_transfer_failure and not permanent
-            return Failure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
-        if self._rng(node).happens("metadata", settings.metadata_failure_rate):
-            return Failure(node, "metadata upload failed")
-        return None
-
-    async def _within_fail_time(self, tx: Transaction, failures: list[Failure]) -> list[Failure]:
-        """Make final the failures of the jobs that ran for longer than `max_fail_time`."""
-        limit = self.settings.max_fail_time
-        if limit >= NEVER:
-            return failures
-        usage = await self.grid.condor.usage(tx, [each.node["job"] for each in failures])
-        long = {job for job, used in usage.items() if (used.reported or 0) > limit}
-        why = f"after a run of over {show_duration(limit)}"
-        return [each.final(why) if each.node["job"] in long else each for each in failures]
-
-    async def _within_budget(self, tx: Transaction, failures: list[Failure]) -> list[Failure]:
-        """Make final the failed payloads of the nodes that have spent their `wall_time_budget`."""
-        share, wall_limit = self.settings.wall_time_budget, self.scenario.grid.wrapper.wall_limit
-        if share is None or wall_limit >= NEVER or not failures:
-            return failures
-        budget, condor = round(share * wall_limit), self.grid.condor
-        nodes = [each.node for each in failures if each.recoverable and each.node["exit_code"]]
-        last, suspects = await condor.usage(tx, ids(nodes, "job")), []
-        for node in nodes:
-            used = last.get(node["job"], Usage())
-            if used.reported is not None and used.in_slots + node["earlier"] > budget:
-                suspects.append(node["id"])
-        spent = Counter[int]()
-        if suspects:
-            node_of = dict(map(tuple, await tx.rows(_JOBS_OF, ids=suspects)))
-            for job, used in (await condor.usage(tx, list(node_of))).items():
-                spent[node_of[job]] += used.in_slots
-        why = f"after over {show_duration(budget)} in all"
-        return [each.final(why) if spent[each.node["id"]] > budget else each for each in failures]
-
-    def _policy(self, task: Task) -> RetryPolicy:
-        policy, limits = self.scenario.retry.node, self.settings.max_attempts_by_type
-        if task.profile.job_type in limits:
-            return policy.replace(max_attempts=limits[task.profile.job_type])
-        return policy
-
-    async def _fail(self, tx: Transaction, failures: list[Failure]) -> None:
-        if not failures:
-            return
-        task_of = await tasks.of(tx, [failure.node for failure in failures])
-        retries: list[Columns] = []
-        for node, cause, recoverable in await self._within_fail_time(tx, failures):
-            policy = self._policy(task_of[node["task"]])
-            wait = policy.wait(self._rng(node), cause) if recoverable else None
-            if wait is not None:
-                retries.append(change(node, due=tx.now + wait, reason=f"exit 1: {cause}"))
-            else:
-                status = 3 if await _aborts(tx, task_of[node["task"]]) else 2
-                await tx.move(_AT_WORK, Node.FAILED, [node["id"]], reason=f"exit {status}: {cause}")
-        await tx.move_each((Node.RUNNING, Node.TRANSFERRING), Node.COOLOFF, retries)
 
 
 async def _aborts(tx: Transaction, task: Task) -> bool:
@@ -324,6 +341,6 @@ async def _aborts(tx: Transaction, task: Task) -> bool:
     return True
 
 
-async def _look_again(tx: Transaction, looks: list[tuple[Row, int]]) -> None:
+async def _look_again(tx: Transaction, waiting: list[tuple[Row, int]]) -> None:
     statement = "UPDATE node SET due = ? WHERE id = ?"
-    await tx.execute_many(statement, [(due, node["id"]) for node, due in looks])
+    await tx.execute_many(statement, [(due, node["id"]) for node, due in waiting])

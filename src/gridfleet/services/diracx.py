@@ -181,7 +181,8 @@ class Diracx(Service):
             await self.accept(tx, entries)
             await tx.execute_many(
                 f"""UPDATE report SET due = ?1
-                    WHERE id = ?2 AND attempt = ?3 AND state IN {among(SENDS_HEARTBEATS)} AND due != ?1""",
+                    WHERE id = ?2 AND attempt = ?3 AND state IN {among(SENDS_HEARTBEATS)}
+                      AND due != ?1""",
                 [(time, *run) for run, time in heard.items()],
             )
             await tx.execute_many(  # a due time marks a failure that submitd has yet to acknowledge

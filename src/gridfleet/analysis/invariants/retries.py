@@ -26,9 +26,9 @@ from gridfleet.common.units import HORIZON, SECOND, show_duration
 _ROUNDING = 1
 
 _MOVES = """
-    SELECT e.id, e.subject, e.attempt, e.source, e.target, e.reason,
+    SELECT e.id, e.subject, e.attempt, e.source, e.target, e.error, e.exit_code,
            iif(e.source, e.time, x.created)
-    FROM event e CROSS JOIN {entity} x ON x.id = e.subject
+    FROM event_error e CROSS JOIN {entity} x ON x.id = e.subject
     WHERE e.target = {cooloff} OR (e.source = {cooloff} AND e.target = {release})
     ORDER BY e.id
 """
@@ -92,10 +92,10 @@ class Retries:
 
         @cache
         def terms_after(
-            period: int, attempt: int, reason: str | None, limit: int | None
+            period: int, attempt: int, error: str, exit_code: int | None, limit: int | None
         ) -> _RetryTerms:
             policy = policies[period].replace(max_attempts=limit) if limit else policies[period]
-            keys = _keys(policy, re.sub(r"^exit \d: ", "", reason or ""))
+            keys = _keys(policy, error, exit_code)
             if not (keys["waits"] or isinstance(keys["backoff"], Backoff)):
                 return _RetryTerms(None, keys["max_attempts"])
             return _RetryTerms(
@@ -109,10 +109,10 @@ class Retries:
         waiting: dict[int, tuple[int, float]] = {}
         notes = self._context.tuples(_STORED_WAITS, state=machine.cooloff)
         stored = {(id_, attempt): wait for id_, attempt, wait in notes}
-        for event, id_, attempt, source, target, reason, time in self._context.tuples(query):
+        for event, id_, attempt, source, target, error, code, time in self._context.tuples(query):
             if target == machine.cooloff:
                 period = bisect_left(self._starts, event)
-                wait, limit = terms_after(period, attempt, reason, own_limits.get(id_))
+                wait, limit = terms_after(period, attempt, error or "", code, own_limits.get(id_))
                 waiting[id_] = time, stored.get((id_, attempt), 0) if wait is None else wait
                 if source and attempt >= limit:
                     message = f"attempt {attempt} was retried, but max_attempts is {limit}"
@@ -160,10 +160,12 @@ def _cut_short(
         yield Finding(message, ((machine, id_),))
 
 
-def _keys(policy: RetryPolicy, error: str) -> dict[str, Any]:
+def _keys(policy: RetryPolicy, error: str, exit_code: int | None) -> dict[str, Any]:
     """The policy's keys, as the first override that names this error leaves them."""
     for override in policy.overrides:
-        if override.error.isdigit():
+        if override.error.isdigit() and exit_code is not None:
+            applies = override.error == str(exit_code)
+        elif override.error.isdigit():
             applies = override.error in re.split(r"[\s:]+", error)
         else:
             applies = override.error.lower() in error.lower()

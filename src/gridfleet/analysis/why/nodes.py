@@ -38,6 +38,9 @@ _LIVE_TRANSFERS = f"""
     SELECT t.id, n.id FROM node n CROSS JOIN transfer t ON t.job = n.job
     WHERE n.state = {Node.TRANSFERRING} AND n.due IS NOT NULL AND +t.state IN {among(TRANSFER.live)}
 """
+_LAST_ERROR = """coalesce(
+    (SELECT error FROM node_error e WHERE e.node = node.id AND e.attempt = node.attempt), reason)
+"""
 
 
 def rules(context: WhyContext) -> Rules:
@@ -45,7 +48,7 @@ def rules(context: WhyContext) -> Rules:
     deferred = f"due, coalesce(deadline, {timeout}) >= {NEVER}, deferrals >= {LOOPING_AFTER}"
     yield Rule("node", f"SELECT id, 0 FROM ({UNWANTED_NODES})", next_cycle(Dagman.name, "kill it"))
     yield Rule("node", rows_in(Node.UNSUBMITTED, f"due + {delay}, state"), owner_acts)
-    yield Rule("node", rows_in(Node.COOLOFF, "due, reason"), partial(cooloff, Dagman.name))
+    yield Rule("node", rows_in(Node.COOLOFF, f"due, {_LAST_ERROR}"), partial(cooloff, Dagman.name))
     yield Rule("node", _JOB_ENDED, owner_acts(Node.RUNNING))
     yield Rule("node", rows_in(Node.DEFERRED, deferred), partial(_deferred, context))
     yield Rule("node", _TRANSFERS_ENDED, owner_acts(Node.TRANSFERRING))

@@ -58,7 +58,7 @@ _RATE_DEPENDS_ON = {
 
 
 def cooloff(daemon: str, error: str | None) -> Blocker:
-    after = f" after {_plain(error)!r}" if error else ""
+    after = f" after {error!r}" if error else ""
     return Blocker(Cause(CauseVerdict.WAITING, "cooloff", f"it is cooling off{after}", daemon))
 
 
@@ -104,9 +104,9 @@ def rules(context: WhyContext) -> Rules:
             limits += context.settings(PostJob).max_attempts_by_type.values()
         if NEVER in limits:
             query = f"""
-                SELECT x.id, {NEVER}, e.reason, e.attempt >= {LOOPING_AFTER},
+                SELECT x.id, {NEVER}, e.error, e.exit_code, e.attempt >= {LOOPING_AFTER},
                        {_RATE_DEPENDS_ON[entity]}
-                FROM (SELECT subject, reason, attempt, max(id) FROM event
+                FROM (SELECT subject, error, exit_code, attempt, max(id) FROM event_error
                       WHERE target = {machine.cooloff} AND +subject IN (
                           SELECT id FROM {entity} WHERE due IS NOT NULL)
                       GROUP BY subject) e
@@ -145,19 +145,23 @@ def _always_fails(context: WhyContext, entity: str, where: list[Any]) -> bool:
 
 
 def _looping(
-    context: WhyContext, machine: StateMachine, error: str | None, often: bool, where: str
+    context: WhyContext,
+    machine: StateMachine,
+    error: str | None,
+    exit_code: int | None,
+    often: bool,
+    where: str,
 ) -> Blocker | None:
-    error = _plain(error or "")
+    error = error or ""
     policy, place = getattr(context.scenario.retry, machine.entity), json.loads(where)
     if machine is NODE:
         ((profile,),) = context.tuples("SELECT profile FROM task WHERE id = :id", id=place[0])
         post_job, job_type = context.settings(PostJob), read_profile(profile).job_type
-        if job_type in post_job.max_attempts_by_type:
-            policy = policy.replace(max_attempts=post_job.max_attempts_by_type[job_type])
+        policy = post_job.policy(policy, job_type)
         wall_limit = context.scenario.grid.wrapper.wall_limit
-        if post_job.wall_time_budget is not None and wall_limit < NEVER and "exit code" in error:
+        if post_job.wall_time_budget is not None and wall_limit < NEVER and exit_code:
             return None  # PostJob gives up once the node has used its budget
-    if policy.for_error(error).max_attempts < NEVER:
+    if policy.for_error(error, exit_code).max_attempts < NEVER:
         return None
     temporary = any(f.complaint in error and f.end < NEVER for f in context.scenario.faults)
     if _always_fails(context, machine.entity, place):
@@ -175,7 +179,3 @@ def _looping(
     overridden = error != EXISTS and getattr(context.scenario.retry, machine.entity).overrides
     settings = () if overridden else (setting,)
     return Blocker(Cause(CauseVerdict.LOOPING, "endless-retries", reason, None, remedy, settings))
-
-
-def _plain(error: str) -> str:
-    return error.removeprefix("exit 1: ")

@@ -184,6 +184,21 @@ CREATE TABLE node (
 CREATE INDEX node_task ON node (task, state);
 CREATE INDEX node_element ON node (element, state) WHERE element IS NOT NULL;
 
+-- Why PostJob retried a node. History's reason says the same for people, and is never parsed.
+CREATE TABLE node_error (
+    node      INTEGER NOT NULL REFERENCES node,
+    attempt   INTEGER NOT NULL,
+    error     TEXT NOT NULL,
+    exit_code INTEGER,  -- of its job, if that is what failed
+    PRIMARY KEY (node, attempt)
+) WITHOUT ROWID;
+
+-- Each event, with the error and exit code by which a retry policy judged it.
+CREATE VIEW event_error AS
+SELECT e.*, coalesce(n.error, e.reason) AS error, n.exit_code
+FROM event e LEFT JOIN node_error n
+    ON e.target = {Node.COOLOFF} AND n.node = e.subject AND n.attempt = e.attempt;
+
 -- A job's attempt is its run: a reschedule, a restage or a reset starts the next.
 CREATE TABLE job (
     {ENTITY},

@@ -1,5 +1,6 @@
 """A run's formats, each with the migration that leads to it."""
 
+import re
 import sqlite3
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def _to_2(db: sqlite3.Connection) -> None:
         FROM meta, clock WHERE name = 'stuck'
     """)
     db.execute("DELETE FROM meta WHERE name = 'stuck'")
+    _add_node_errors(db)
     # A soak that had the database to itself stopped at the end of an instant.
     db.execute(f"""
         REPLACE INTO meta
@@ -40,6 +42,31 @@ def _to_2(db: sqlite3.Connection) -> None:
                                          'last_turn', json_array(seen, {NEVER}))
         FROM clock WHERE mode = 'soak' AND pid IS NULL AND changes = 0
     """)
+
+
+def _add_node_errors(db: sqlite3.Connection) -> None:
+    """Format 1 had a node's error only in the reason of its move to COOLOFF, which is state 32."""
+    db.execute("""
+        CREATE TABLE node_error (
+            node      INTEGER NOT NULL REFERENCES node,
+            attempt   INTEGER NOT NULL,
+            error     TEXT NOT NULL,
+            exit_code INTEGER,
+            PRIMARY KEY (node, attempt)
+        ) WITHOUT ROWID
+    """)
+    db.execute("""
+        CREATE VIEW event_error AS
+        SELECT e.*, coalesce(n.error, e.reason) AS error, n.exit_code
+        FROM event e LEFT JOIN node_error n
+            ON e.target = 32 AND n.node = e.subject AND n.attempt = e.attempt
+    """)
+    retries = "SELECT subject, attempt, reason FROM event WHERE target = 32 AND reason NOT NULL"
+    for node, attempt, reason in db.execute(retries).fetchall():
+        error = reason.removeprefix("exit 1: ")
+        code = re.fullmatch(r"(?:its job was held: )?exit code (-?\d+)", error)
+        row = node, attempt, error, int(code[1]) if code else None
+        db.execute("REPLACE INTO node_error VALUES (?, ?, ?, ?)", row)
 
 
 def _edit_schema(db: sqlite3.Connection, *statements: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.phases import Phase
-from gridfleet.common.states import MACHINES, STATES, Job
+from gridfleet.common.states import MACHINES, STATES, Job, Node
 from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMIT, pragmas
 from gridfleet.common.units import NEVER
 
@@ -82,7 +82,9 @@ def create_tables(db: sqlite3.Connection) -> None:
     script = [
         (files(__package__) / name)
         .read_text(encoding="utf-8")
-        .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, Phase=Phase, NEVER=NEVER)
+        .format(
+            ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, Node=Node, Phase=Phase, NEVER=NEVER
+        )
         for name in ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql")
     ]
     script += map(_ENTITY_INDEXES.format, MACHINES)
