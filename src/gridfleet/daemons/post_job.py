@@ -26,7 +26,7 @@ from gridfleet.common.settings import (
     Weight,
     setting,
 )
-from gridfleet.common.states import TRANSFER, Job, Node, Transfer, among
+from gridfleet.common.states import TRANSFER, Category, Job, Node, Transfer, among
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER, next_multiple, show_duration
 from gridfleet.core import jobs, tasks, transfers
@@ -39,6 +39,7 @@ TIMED_OUT = "Cancelled ASO transfer after timeout"
 
 _FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
+_NOT_STARTED = TRANSFER.of(Category.QUEUED)
 _DUE = f"""
     SELECT n.id, n.state, n.attempt, n.key, n.task, n.job, n.since, n.due, n.deadline, n.deferrals,
            job.state AS job_state, job.since AS job_since, job.reason AS job_reason, job.exit_code,

@@ -17,7 +17,7 @@ from gridfleet.common.units import NEVER
 
 
 def _to_2(db: sqlite3.Connection) -> None:
-    """Runs on SQLite 3.34, records how a run ended, and renames the table of heartbeats."""
+    """Runs on SQLite 3.34, records how a run ended and why nodes retried, and renames `member`."""
     _edit_schema(
         db,
         "DELETE FROM sqlite_schema WHERE name IN ('job_tally_created', 'job_tally_moved')",
