@@ -32,7 +32,6 @@ _TITLE_LINES = 100
 _WORD = re.compile(r"[A-Z]{2,}s?(?![a-z])|[^\W\d_][^\W\d_A-Z]*")
 _BRACKETED = re.compile(r"\s*[(\[]([^()\[\]]*)[)\]]\s*$")
 
-
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _UNIT_ALIASES = {"millis": "ms", "msecs": "ms", "millisec": "ms", "millisecs": "ms"}
 _CLOCK_REMARK = re.compile(r"h?h:mm:ss")

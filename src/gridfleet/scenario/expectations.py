@@ -13,19 +13,11 @@ from enum import Enum, auto
 from typing import Self
 
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.states import (
-    INPUT_FILE,
-    JOB,
-    MACHINES,
-    TRANSFER,
-    StateMachine,
-)
+from gridfleet.common.states import INPUT_FILE, JOB, MACHINES, TRANSFER, StateMachine
 from gridfleet.common.units import SECOND, parse_duration
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey
-from gridfleet.settings.work import (
-    KINDS,
-)
+from gridfleet.settings.work import KINDS
 
 _COMPARISONS = {
     "<": operator.lt,

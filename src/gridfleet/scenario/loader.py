@@ -37,7 +37,6 @@ _DEFAULT_NAMES = {
     "faults": "fault",
 }
 
-
 MAX_ENTRIES = 20_000
 """The most entries that ranges in names may add to one list."""
 

@@ -10,14 +10,11 @@ from gridfleet.common.units import SECOND, spell_duration, spell_size
 from gridfleet.core.resubmissions import RERECO_TASK, looks_generated
 from gridfleet.core.splitting import TARGET_JOB_LENGTH
 from gridfleet.scenario.files import Translation
-from gridfleet.scenario.reqmgr_json import (
-    Fields,
-)
+from gridfleet.scenario.reqmgr_json import Fields
 from gridfleet.scenario.tables import Table, join
 from gridfleet.settings.work import MAX_FILES_PER_JOB, Algorithm, Dataset
 
 MAX_TASKS = 100
-
 
 MAX_INPUT_FILES = 5_000_000
 

@@ -22,7 +22,6 @@ _TWICE = object()
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
-
 MAX_BYTES = 250_000_000
 """WMStats's dumps take 5 to 10 kB a request."""
 MAX_RECORDS = 100_000

@@ -9,14 +9,7 @@ from gridfleet.core.plans import DEFAULT_EVENTS
 from gridfleet.core.splitting import File, count_jobs, generator_shape
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.sites import link_name
-from gridfleet.settings.work import (
-    AnyWork,
-    JobSpec,
-    RequestSpec,
-    TaskSpec,
-    TransferSpec,
-    Work,
-)
+from gridfleet.settings.work import AnyWork, JobSpec, RequestSpec, TaskSpec, TransferSpec, Work
 
 
 def size_of(scenario: Scenario, entry: AnyWork) -> int:

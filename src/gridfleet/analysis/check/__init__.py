@@ -44,7 +44,6 @@ _KNOWN_DAEMONS = {
     *("dagman", "post_job", "dbs_publisher", "agent", "operator"),
 }
 
-
 _OUTAGES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
 
 

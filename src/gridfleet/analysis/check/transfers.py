@@ -30,7 +30,6 @@ from gridfleet.settings.faults import Effect, Fault
 MAX_GROUPS = 5
 """Measured links all differ. After the slowest few, the rest share the bounds of their slowest."""
 
-
 _AT_ONCE = 0
 
 
