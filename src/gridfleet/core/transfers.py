@@ -15,6 +15,7 @@ RESULTS = Signal("dropbox/output")
 FILE_FREED = Signal("dropbox/freed")
 
 FILE_TIMEOUT = "file_timeout"
+"""ASO's error code for a copy that fts_monitor gave up on. It is the whole of the error."""
 
 PERMANENT_ERRORS = (
     "permission denied",

@@ -18,10 +18,14 @@ class ReporterSettings(DaemonSettings):
     )
     retry_timeouts: bool = setting(False, "Retry after `file_timeout`, as the real Reporter does.")
 
-    def recoverable(self, failure: str) -> bool:
-        if failure == transfers.FILE_TIMEOUT:
-            return self.retry_timeouts
-        return not mentions(failure, self.permanent_errors)
+    def forbids_retry(self, error: str) -> str | None:
+        """The key by which this error is not retried, if there is one."""
+        if error == transfers.FILE_TIMEOUT:
+            return None if self.retry_timeouts else "retry_timeouts"
+        return "permanent_errors" if mentions(error, self.permanent_errors) else None
+
+    def recoverable(self, error: str) -> bool:
+        return self.forbids_retry(error) is None
 
 
 class Reporter(Daemon[ReporterSettings]):

@@ -305,7 +305,7 @@ def _check_transfer_overrides(scenario: Scenario) -> None:
     for place, override in enumerate(scenario.retry.transfer.overrides, start=1):
         matched = sorted(filter(override.matches, errors))
         if matched and override.max_attempts != 1 and not any(map(reporter.recoverable, matched)):
-            key = "retry_timeouts" if matched == [FILE_TIMEOUT] else "permanent_errors"
+            key = reporter.forbids_retry(matched[0])
             raise BadKey(
                 f"retry.transfer.overrides.{place}",
                 f"{matched[0]!r} is never retried; change daemons.reporter.{key} first",

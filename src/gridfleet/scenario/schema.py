@@ -13,7 +13,14 @@ from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.plugins import Plugin, curves
 from gridfleet.settings.actions import Action
 from gridfleet.settings.shared import SharedSettings
-from gridfleet.settings.work import Campaign, Dataset, JobSpec, RequestSpec, TaskSpec, TransferSpec
+from gridfleet.settings.work import (
+    CampaignSpec,
+    Dataset,
+    JobSpec,
+    RequestSpec,
+    TaskSpec,
+    TransferSpec,
+)
 
 S = TypeVar("S", bound=DaemonSettings)
 
@@ -49,7 +56,7 @@ class Scenario(SharedSettings):
     expect: Expectations = setting([], "Comparisons of metrics. One that fails gives exit 3.")
     unfinished: Unfinished = setting("error", "Whether work that is left over gives exit 4.")
     datasets: tuple[Dataset, ...] = setting([], "")
-    campaigns: tuple[Campaign, ...] = setting([], "")
+    campaigns: tuple[CampaignSpec, ...] = setting([], "")
     requests: tuple[RequestSpec, ...] = setting([], "")
     tasks: tuple[TaskSpec, ...] = setting([], "")
     jobs: tuple[JobSpec, ...] = setting([], "")

@@ -67,7 +67,7 @@ class Dataset(Settings):
         return child_key(key_of(f"dataset {self.name}"), number)
 
 
-class Campaign(Settings):
+class CampaignSpec(Settings):
     name: Name = setting("campaign", "Requests name it with `campaign`.")
     partial_copy: Share = setting(1, "The share of input files in place at which `staging` ends.")
 
