@@ -4,7 +4,7 @@ import json
 from html.parser import HTMLParser
 from unittest.mock import patch
 
-from gridfleet.web.pages import cache
+from gridfleet.web.pages import analyses
 from support import servers
 
 REQUEST = "<img src=x onerror=alert(1)>'\"&amp;</script>/../?#"
@@ -74,7 +74,7 @@ def visitor(db="t.db"):
     client = servers.client(db)
 
     def get(address, status=200):
-        with patch.object(cache, "PATIENCE", 100):
+        with patch.object(analyses, "PAGE_WAIT", 100):
             reply = client.get(f"/{address}")
         assert reply.status_code == status, reply.text
         return Page(reply.text)

@@ -10,8 +10,8 @@ from fastapi.testclient import TestClient
 
 from gridfleet.run.listener import listen
 from gridfleet.web import server
-from gridfleet.web.app import create_app
 from gridfleet.web.auth import Access
+from gridfleet.web.server import create_app
 
 TOKEN = "0123456789abcdef"
 

@@ -10,9 +10,9 @@ import pytest
 from support.commands import ask, init, run, scenario_file
 from support.html import Page
 
+from gridfleet.common.formatting import percent
 from gridfleet.common.units import parse_duration
 from gridfleet.web.pages.plots import histogram
-from gridfleet.web.pages.words import percent
 
 # The first attempts fail at once in the outage, and the second ones come after it.
 OUTAGE = """
@@ -139,10 +139,6 @@ def test_every_time_is_in_the_bin_that_names_it(sigma):
     for label, count in zip(bars["hovertext"], bars["y"], strict=True):
         low, high = (parse_duration(t) / 1000 for t in label.split(":")[0].split(" to under "))
         assert count == sum(low <= time < high for time in times)
-
-
-def test_nearly_all_is_not_written_as_all():
-    assert [percent(share) for share in (1, 0.99999, 0.00001)] == ["100%", "99.999%", "0.001%"]
 
 
 def test_nothing_is_overwritten_unasked_and_the_database_never():

@@ -13,7 +13,7 @@ from support.commands import ask, contents, init, run, scenario_file
 from support.fleets import wait_for
 from support.html import MARKUP, REQUEST, Page, visitor
 
-from gridfleet.web.pages import analyses, cache, routes
+from gridfleet.web.pages import analyses, routes
 
 TASK = """
 [[sites]]
@@ -103,7 +103,7 @@ def test_every_link_leads_to_a_page_and_no_name_becomes_markup():
 
 
 def test_long_lists_come_in_pages(monkeypatch):
-    monkeypatch.setattr(routes, "PAGE", 2)
+    monkeypatch.setattr(routes, "PAGE_SIZE", 2)
     init('[[tasks]]\nname = "t"\ncount = 3\njobs = 1')
     get = visitor()
     for address in ("requests", "list?entity=node"):
@@ -129,7 +129,7 @@ def test_a_wrong_address_gets_a_page_that_says_why():
 
 def test_a_page_does_not_wait_for_an_analysis_and_dates_an_old_one(monkeypatch):
     run("soak", scenario_file(TASK), "--force", "--until", "1h", status=4)
-    go, draw, client = threading.Event(), analyses.STUDIES["charts"], servers.client()
+    go, draw, client = threading.Event(), analyses.ANALYSES["charts"], servers.client()
 
     def slowly(run_db):
         assert go.wait(100)
@@ -138,8 +138,8 @@ def test_a_page_does_not_wait_for_an_analysis_and_dates_an_old_one(monkeypatch):
     def attempts():
         return Page(client.get("/charts").text).text("attempts")
 
-    monkeypatch.setitem(analyses.STUDIES, "charts", slowly)
-    monkeypatch.setattr(cache, "PATIENCE", 0.01)
+    monkeypatch.setitem(analyses.ANALYSES, "charts", slowly)
+    monkeypatch.setattr(analyses, "PAGE_WAIT", 0.01)
     assert "Reading the run" in attempts()
     go.set()
     wait_for(lambda: "max1" in attempts(), "the first figures")
@@ -161,20 +161,20 @@ def test_a_slow_analysis_holds_no_transaction_on_the_file(monkeypatch):
             ], run_db.clock_state.now()
 
     for name in analyses.SLOW:
-        monkeypatch.setitem(analyses.STUDIES, name, write_meanwhile)
-    assert analyses.study(Path("t.db"), "summary").value == (0, 0)
+        monkeypatch.setitem(analyses.ANALYSES, name, write_meanwhile)
+    assert analyses.analyse(Path("t.db"), "summary").value == (0, 0)
 
 
-def test_a_large_run_is_studied_in_another_process(monkeypatch):
+def test_a_large_run_is_analysed_in_another_process(monkeypatch):
     run("soak", scenario_file(TASK), "--force")
-    monkeypatch.setattr(cache, "SMALL", 0)
-    monkeypatch.setitem(analyses.STUDIES, "charts", lambda _: pytest.fail("it ran in the server"))
+    monkeypatch.setattr(analyses, "SMALL_RUN", 0)
+    monkeypatch.setitem(analyses.ANALYSES, "charts", lambda _: pytest.fail("it ran in the server"))
     assert visitor()("charts").figures["attempts-node"]["data"][0]["y"] == [0, 0, 1]
 
 
 def test_a_run_that_could_not_be_checked_is_not_called_good(monkeypatch):
     run("soak", scenario_file(TASK), "--force")
-    monkeypatch.setitem(analyses.STUDIES, "summary", lambda _: 1 / 0)
+    monkeypatch.setitem(analyses.ANALYSES, "summary", lambda _: 1 / 0)
     verdict = visitor()("").text("verdict")
     assert verdict.startswith("Finished, not yet checked")
     assert "Not checked: division by zero" in verdict

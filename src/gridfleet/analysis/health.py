@@ -1,6 +1,7 @@
 """How a fleet is doing right now: counts, cooloffs, and its members' heartbeats."""
 
 import sqlite3
+import threading
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -8,6 +9,12 @@ from typing import NamedTuple
 from gridfleet.common.live_timer import HEARTBEAT
 from gridfleet.common.states import MACHINES, STATES, State
 from gridfleet.common.units import NEVER
+
+TransitionCounts = Counter[tuple[int | None, int]]
+"""History rows, by the state left (None for a creation) and the state entered."""
+
+_MOVES_AFTER = "SELECT source, target, sum(count) FROM move WHERE id > ? GROUP BY target, source"
+_MOVE = "SELECT id, time, count, target FROM move"
 
 
 class ComponentHealth(NamedTuple):
@@ -57,3 +64,35 @@ def cooloff_counts(db: sqlite3.Connection) -> list[CooloffCount]:
             if count:
                 found.append(CooloffCount(state, count, due))
     return found
+
+
+def set_aside_rows(db: sqlite3.Connection) -> list[tuple[str, str]]:
+    """The entity and the daemon of each row that a daemon could not handle."""
+    query = " UNION ALL ".join(
+        f"""SELECT '{entity}', actor.name FROM {entity} x CROSS JOIN actor ON actor.id = x.actor
+            WHERE error IS NOT NULL"""
+        for entity in MACHINES
+    )
+    return db.execute(query).fetchall()
+
+
+class TransitionCounter:
+    """History only grows, so each count reads just the rows that came since the one before."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: TransitionCounts = Counter()
+        self._run_id = ""
+        self._last: tuple[int, ...] = (0,)
+
+    def count(self, db: sqlite3.Connection, run_id: str) -> TransitionCounts:
+        """Call it within a read transaction. Another run's history is counted from the start."""
+        with self._lock:
+            counted = db.execute(f"{_MOVE} WHERE id = ?", self._last[:1]).fetchone()
+            same = (run_id, tuple(counted or ())) == (self._run_id, self._last)
+            counts, after = (self._counts.copy(), self._last[0]) if same else (Counter(), 0)
+            for source, target, count in db.execute(_MOVES_AFTER, [after]):
+                counts[source, target] += count
+            last = db.execute(f"{_MOVE} ORDER BY id DESC LIMIT 1").fetchone()
+            self._counts, self._run_id, self._last = counts, run_id, tuple(last or (0,))
+            return counts

@@ -76,6 +76,20 @@ def slots(db: sqlite3.Connection, now: int) -> TimeSeries[str]:
     return _add_up(db.execute(_SLOTS, {"step": step, "now": now}), step, end)
 
 
+def slot_time_by_site(db: sqlite3.Connection, now: int) -> list[tuple[str, int, float]]:
+    """Each site, its number of job runs, and the time that they held slots. The busiest first."""
+    query = """
+        SELECT site, count(*), total(min(ends, :now) - max(started, 0)) FROM condor_run
+        WHERE started <= :now GROUP BY site ORDER BY 3 DESC, site
+    """
+    return db.execute(query, {"now": now}).fetchall()
+
+
+def first_strikes(db: sqlite3.Connection, most: int) -> list[tuple[str, int, int | None]]:
+    """When faults struck daemons: the fault's name, the start and the end."""
+    return db.execute("SELECT fault, at, until FROM strike ORDER BY id LIMIT ?", [most]).fetchall()
+
+
 def _add_up(changes: Iterable[tuple[int, K, int]], step: int, end: int) -> TimeSeries[K]:
     times = [*range(0, end, step), end]
     by_key: defaultdict[K, Counter[int]] = defaultdict(Counter)

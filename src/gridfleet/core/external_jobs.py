@@ -5,7 +5,7 @@ Such a job skips the queues, never enters Condor and takes no slot. It waits in 
 """
 
 from collections.abc import Sequence
-from sqlite3 import Row
+from sqlite3 import Connection, Row
 
 from gridfleet.common.states import JOB, InputFile, Job, OutputFile, Report
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
@@ -25,8 +25,6 @@ _WITHDRAWN = """
     SELECT * FROM withdrawal w WHERE EXISTS (SELECT 1 FROM external_job WHERE job = w.job)
     ORDER BY job, attempt
 """
-BEHIND = f"SELECT EXISTS ({_QUEUED}) OR EXISTS ({_WITHDRAWN})"
-"""Whether `catch_up` has anything to do."""
 
 AWAITED = """
     SELECT EXISTS (
@@ -54,6 +52,11 @@ async def hand_out(tx: Transaction, diracx: Diracx, job_ids: list[int]) -> None:
             LogEntry(*run, 2, Report.MATCHED, "Assigned", None, _MATCHER),
         ]
     await diracx.accept(tx, entries)
+
+
+def need_catching_up(db: Connection) -> bool:
+    """Whether `catch_up` has anything to do."""
+    return bool(db.execute(f"SELECT EXISTS ({_QUEUED}) OR EXISTS ({_WITHDRAWN})").fetchone()[0])
 
 
 async def catch_up(tx: Transaction, diracx: Diracx) -> None:

@@ -35,7 +35,9 @@ class Access:
             raise ValueError("a server beyond loopback needs a token")
 
 
-class Guard:
+class AccessControl:
+    """Middleware that checks the host, the origin, the caller and the size of the body."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
@@ -65,7 +67,7 @@ class Guard:
         await self._app(scope, replay, send)
 
     def _check_site(self, headers: Headers) -> None:
-        """Another site's page has its own Origin or, if its name now points here, its own Host."""
+        """Refuses other sites' pages: by their Origin or, after DNS rebinding, by their Host."""
         host = headers.get("host", "").lower()
         if self._access.on_loopback and not _is_loopback(host):
             raise HTTPException(403, "foreign Host; call this server 127.0.0.1 or localhost")
@@ -84,7 +86,7 @@ def _check_user(scope: Scope) -> None:
 
 
 def _check_token(headers: Headers, token: str) -> None:
-    offered = _offered(headers.get("authorization", ""))
+    offered = _offered_token(headers.get("authorization", ""))
     # Digests are of one length, so the time taken does not tell the token's.
     digests = (hashlib.sha256(each).digest() for each in (offered, token.encode()))
     if not hmac.compare_digest(*digests):
@@ -105,7 +107,7 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _offered(authorization: str) -> bytes:
+def _offered_token(authorization: str) -> bytes:
     scheme, _, value = authorization.partition(" ")
     if scheme.lower() == "bearer":
         return value.strip().encode()
@@ -116,7 +118,7 @@ def _offered(authorization: str) -> bytes:
 
 
 async def _read_body(scope: Scope, receive: Receive, send: Send) -> bytes:
-    """Before any route runs, since Starlette's limit does not stop one that ignores its body."""
+    """Reads it before any route runs: Starlette's limit does not stop one that ignores its body."""
     body = b""
 
     async def read(scope: Scope, within_limit: Receive, _: Send) -> None:

@@ -1,4 +1,4 @@
-"""The database that a server is about."""
+"""The path of the database that is served, as a parameter of routes."""
 
 from pathlib import Path
 from typing import Annotated

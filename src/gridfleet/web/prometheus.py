@@ -1,7 +1,6 @@
 """Metrics for Prometheus. All come from the database, so counters survive any restart."""
 
 import sqlite3
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,43 +24,7 @@ from gridfleet.common.units import SECOND
 from gridfleet.run.database import open_run
 from gridfleet.web.database import Database
 
-Moves = Counter[tuple[int | None, int]]
-"""History rows, by the state left (None for a creation) and the state entered."""
-
-_MOVES_AFTER = "SELECT source, target, sum(count) FROM move WHERE id > ? GROUP BY target, source"
-_MOVE = "SELECT id, time, count, target FROM move"
-_SET_ASIDE = " UNION ALL ".join(
-    f"""SELECT '{entity}', actor.name FROM {entity} x CROSS JOIN actor ON actor.id = x.actor
-        WHERE error IS NOT NULL"""
-    for entity in MACHINES
-)
-
-
-class _Tally:
-    """History only grows, so a scrape counts just the rows that came after the one before."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._moves: Moves = Counter()
-        self._run = ""
-        self._last: tuple[int, ...] = (0,)
-
-    def of(self, run_db: RunDatabase) -> Moves:
-        """Begins the snapshot that the rest of the scrape reads."""
-        db = run_db.db
-        with self._lock:
-            db.execute("BEGIN")
-            counted = db.execute(f"{_MOVE} WHERE id = ?", self._last[:1]).fetchone()
-            same = (run_db.run_id, tuple(counted or ())) == (self._run, self._last)
-            moves, after = (self._moves.copy(), self._last[0]) if same else (Counter(), 0)
-            for source, target, count in db.execute(_MOVES_AFTER, [after]):
-                moves[source, target] += count
-            last = db.execute(f"{_MOVE} ORDER BY id DESC LIMIT 1").fetchone()
-            self._moves, self._run, self._last = moves, run_db.run_id, tuple(last or (0,))
-            return moves
-
-
-_tally = _Tally()
+_transitions = health.TransitionCounter()
 
 router = APIRouter(tags=["Prometheus"])
 
@@ -69,18 +32,18 @@ router = APIRouter(tags=["Prometheus"])
 @router.get("/metrics", response_class=Response)
 def metrics(database: Database) -> Response:
     """Entities per state, transitions, and each daemon's cycles, errors and lag."""
-    with open_run(database) as run_db:
-        text = generate_latest(_Scrape(run_db, _tally.of(run_db)))
+    with open_run(database) as run_db, run_db.read_transaction():
+        text = generate_latest(_Scrape(run_db, _transitions.count(run_db.db, run_db.run_id)))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
 class _Scrape(Collector):
     run_db: RunDatabase
-    moves: Moves
+    moves: health.TransitionCounts
 
     def collect(self) -> Iterator[Metric]:
-        set_aside = self.run_db.db.execute(_SET_ASIDE).fetchall()
+        set_aside = health.set_aside_rows(self.run_db.db)
         yield from _run(self.run_db)
         yield from _work(self.moves, Counter(entity for entity, _ in set_aside))
         yield from _daemons(self.run_db.db, Counter(daemon for _, daemon in set_aside))
@@ -98,7 +61,7 @@ def _run(run_db: RunDatabase) -> Iterator[Metric]:
     )
 
 
-def _work(moves: Moves, set_aside: Counter[str]) -> Iterator[Metric]:
+def _work(moves: health.TransitionCounts, set_aside: Counter[str]) -> Iterator[Metric]:
     """Every legal series is there from the start, as `rate` misses the first step of a new one."""
     transitions = CounterMetricFamily(
         "gridfleet_transitions",
@@ -142,15 +105,15 @@ def _daemons(db: sqlite3.Connection, set_aside: Counter[str]) -> Iterator[Metric
     cycles = SummaryMetricFamily(
         "gridfleet_daemon_cycle_seconds", "The wall time of its cycles.", labels=["daemon"]
     )
-    members = health.components(db)
-    for name, component in members.items():
+    components = health.components(db)
+    for name, component in components.items():
         restarts.add_metric([name], component.restarts)
         if component.beat is not None:  # a soak's daemons, the broker and the web server send none
             up.add_metric([name], component.beating)
             lag.add_metric([name], component.lag / SECOND)
             late.add_metric([name], component.late)
             cycles.add_metric([name], component.cycles, component.busy)
-    failed = {name: component.errors for name, component in members.items()}
+    failed = {name: component.errors for name, component in components.items()}
     for name in failed.keys() | set_aside.keys():
         errors.add_metric([name], failed.get(name, 0) + set_aside[name])
     yield from (up, cycles, lag, late, errors, restarts)

@@ -1,32 +1,79 @@
-"""Runs the application. As a child of `up`: `python -m gridfleet.web.server DB DESCRIPTOR ...`."""
+"""The web server of `serve` and `up`.
+
+`up` starts it as a child: `python -m gridfleet.web.server DB DESCRIPTOR LOG_OPTIONS`.
+"""
 
 import asyncio
 import json
 import logging
 import os
 import socket
+import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import structlog
 import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 
 from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.logs import Logging, set_log_context
 from gridfleet.common.store.migrations import open_database
+from gridfleet.common.store.schema import explaining
 from gridfleet.common.terminal import protect_streams
 from gridfleet.run.listener import TOKEN, Listener
 from gridfleet.run.subprocesses import leave_with_parent, stop_on_signal
-from gridfleet.web.app import create_app
-from gridfleet.web.auth import Access
+from gridfleet.web import diracx, pages, prometheus, reqmgr
+from gridfleet.web.auth import Access, AccessControl
+from gridfleet.web.pages.analyses import AnalysisCache
 
-_GRACE = 2
+_SHUTDOWN_GRACE = 2
 """Wall seconds that requests get to finish when the server stops."""
 
 
-class _Server(uvicorn.Server):
+def create_app(database: Path, access: Access | None = None) -> FastAPI:
+    """Without `access`, it answers only its own user, and only under a loopback name."""
+    app = FastAPI(
+        title="gridfleet",
+        version=version("gridfleet"),
+        docs_url=None,  # those pages need a CDN
+        redoc_url=None,
+    )
+    app.state.database = database
+    app.state.analyses = AnalysisCache(database)
+    for module in (pages, diracx, reqmgr, prometheus):
+        app.include_router(module.router)
+    for kind in (RequestValidationError, BadInput, RunFailed, sqlite3.DatabaseError):
+        app.add_exception_handler(kind, _error_reply)
+    app.add_middleware(AccessControl, access=access or Access())
+    return app
+
+
+async def _error_reply(request: Request, error: Exception) -> Response:
+    """For an error that a route has not answered as the real server would."""
+    try:
+        with explaining(request.app.state.database):
+            raise error
+    except RequestValidationError as invalid:
+        # Without the input, which JSON may be unable to hold: NaN, or bytes that are not text.
+        keys = ("type", "loc", "msg")
+        return _reply(422, [{key: each[key] for key in keys} for each in invalid.errors()])
+    except BadInput as refusal:
+        return _reply(400, str(refusal))
+    except RunFailed as failure:
+        return _reply(503, str(failure), {"Retry-After": "10"})
+
+
+def _reply(status: int, detail: object, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps({"detail": detail}), status, headers, "application/json")
+
+
+class _StoppableServer(uvicorn.Server):
     """Sleeps until it is told to stop, where uvicorn's own wakes ten times a second to ask."""
 
     def __init__(self, config: uvicorn.Config, stop: asyncio.Event) -> None:
@@ -41,7 +88,7 @@ class _Server(uvicorn.Server):
         await self._stop.wait()
 
 
-class _Relay(logging.Handler):
+class _LogHandler(logging.Handler):
     """Puts uvicorn's errors into our log, in its format."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -50,7 +97,7 @@ class _Relay(logging.Handler):
 
 async def serve(database: Path, listener: Listener, stop: asyncio.Event) -> None:
     app = create_app(database, Access(listener.on_loopback, listener.token))
-    logging.getLogger("uvicorn").handlers = [_Relay()]
+    logging.getLogger("uvicorn").handlers = [_LogHandler()]
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -60,12 +107,13 @@ async def serve(database: Path, listener: Listener, stop: asyncio.Event) -> None
         log_config=None,
         log_level="error",
         access_log=False,
-        timeout_graceful_shutdown=_GRACE,
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE,
     )
-    await _Server(config, stop).serve([listener.socket])
+    with closing(app.state.analyses):
+        await _StoppableServer(config, stop).serve([listener.socket])
 
 
-async def _supervised(database: Path, descriptor: int) -> None:
+async def _serve_for_supervisor(database: Path, descriptor: int) -> None:
     stop = asyncio.Event()
     listener = Listener(socket.socket(fileno=descriptor), os.environ.get(TOKEN) or None)
 
@@ -83,4 +131,4 @@ if __name__ == "__main__":
     protect_streams()
     _, db_path, socket_number, log_options = sys.argv
     Logging(**json.loads(log_options)).install()
-    asyncio.run(_supervised(Path(db_path), int(socket_number)))
+    asyncio.run(_serve_for_supervisor(Path(db_path), int(socket_number)))

@@ -1,4 +1,4 @@
-"""The plots of a run, each with the words and figures that go beside it."""
+"""The plots of a run, each with the text and numbers that go beside it."""
 
 import sqlite3
 from collections import Counter
@@ -11,38 +11,33 @@ from gridfleet.analysis.failures import FailureCount, failures
 from gridfleet.analysis.metrics import Metrics, Population, statistic
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import RETRIED, TIMED
+from gridfleet.common.formatting import percent
 from gridfleet.common.states import MACHINES
 from gridfleet.common.units import NEVER, SECOND, show_duration
 from gridfleet.settings.faults import AT_POINTS, FaultKind
 from gridfleet.web.pages import colours, plots
 from gridfleet.web.pages.plots import Figure, Line, Mark
-from gridfleet.web.pages.words import percent
 
 _MOST_ATTEMPTS = 10
 _MOST_SITES = 12
 _MOST_STRIKES = 50
 _CONDITIONS = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
 
-_RUNS = """
-    SELECT site, count(*), total(min(ends, :now) - max(started, 0)) FROM condor_run
-    WHERE started <= :now GROUP BY site ORDER BY 3 DESC
-"""
 
-
-class States(NamedTuple):
+class StateCharts(NamedTuple):
     entity: str
     step: int
     under_way: Figure
     ended: Figure
 
 
-class Spread(NamedTuple):
+class SpreadChart(NamedTuple):
     entity: str
     figure: Figure | None
     facts: dict[str, str]
 
 
-class Site(NamedTuple):
+class SiteUse(NamedTuple):
     name: str
     colour: str
     slots: int
@@ -51,28 +46,28 @@ class Site(NamedTuple):
     failed: int
 
 
-class Reason(NamedTuple):
+class FailureReason(NamedTuple):
     text: str
     colour: str
     times: int
     example: str
 
 
-class Failures(NamedTuple):
+class FailureChart(NamedTuple):
     entity: str
     figure: Figure
-    reasons: list[Reason]
+    reasons: list[FailureReason]
 
 
 @dataclass(frozen=True)
 class Charts:
-    states: list[States]
-    latency: list[Spread]
-    cooloff: list[Spread]
-    attempts: list[Spread]
+    states: list[StateCharts]
+    latency: list[SpreadChart]
+    cooloff: list[SpreadChart]
+    attempts: list[SpreadChart]
     slots: Figure | None
-    sites: list[Site]
-    failures: list[Failures]
+    sites: list[SiteUse]
+    failures: list[FailureChart]
 
 
 def draw(run_db: RunDatabase) -> Charts:
@@ -95,21 +90,22 @@ def draw(run_db: RunDatabase) -> Charts:
 
 
 def marks(run_db: RunDatabase) -> list[Mark]:
-    """Faults, and changes of settings. What strikes single things for ever would shade it all."""
+    """Faults, and changes of settings.
+
+    An endless fault that strikes single entities gets only a line, as it would shade everything.
+    """
     found = [
         Mark(f.name, f.at, f.end if f.kind in _CONDITIONS or f.end < NEVER else None)
         for f in run_db.scenario.faults
         if f.kind not in AT_POINTS
     ]
-    strikes = "SELECT fault, at, until FROM strike ORDER BY id LIMIT ?"
-    found += [Mark(*row) for row in run_db.db.execute(strikes, [_MOST_STRIKES])]
-    changes = run_db.db.execute("SELECT key, at FROM setting_change")
-    return found + [Mark(key, at, None, colours.BLUE) for key, at in changes]
+    found += [Mark(*strike) for strike in timeseries.first_strikes(run_db.db, _MOST_STRIKES)]
+    return found + [Mark(change.key, change.at, None, colours.BLUE) for change in run_db.changes]
 
 
 def _states(
     db: sqlite3.Connection, entities: list[str], now: int, shaded: list[Mark]
-) -> Iterator[States]:
+) -> Iterator[StateCharts]:
     ends = {entity: timeseries.active_until(db, MACHINES[entity], now) for entity in entities}
     # A request waits days to be archived, which would squeeze the other plots into a corner.
     shared = max((end for entity, end in ends.items() if entity != "request"), default=0)
@@ -120,7 +116,7 @@ def _states(
             [Line(s.label, colours.of_state(s), found.counts[s]) for s in each if s in found.counts]
             for each in (machine.live, machine.settled)
         )
-        yield States(
+        yield StateCharts(
             entity,
             found.step,
             plots.over_time(found.times, under_way, shaded),
@@ -133,21 +129,21 @@ def _times(seconds: list[float], *statistics: str) -> dict[str, str]:
     return {name: show_duration(each * SECOND) for name, each in found.items() if each is not None}
 
 
-def _latency(population: Population) -> Spread:
+def _latency(population: Population) -> SpreadChart:
     seconds = population.latency
     facts = _times(seconds, "p50", "p95", "max")
     facts["did not succeed"] = percent(population.value("unsuccessful", "share"))
     figure = plots.histogram(seconds, colours.BLUE) if seconds else None
-    return Spread(population.machine.entity, figure, facts)
+    return SpreadChart(population.machine.entity, figure, facts)
 
 
-def _cooloff(population: Population) -> Spread:
+def _cooloff(population: Population) -> SpreadChart:
     seconds = population.cooloff
     facts = {"waits": f"{len(seconds):,}"} | _times(seconds, "min", "median", "max")
-    return Spread(population.machine.entity, plots.histogram(seconds, colours.AMBER), facts)
+    return SpreadChart(population.machine.entity, plots.histogram(seconds, colours.AMBER), facts)
 
 
-def _attempts(population: Population) -> Spread:
+def _attempts(population: Population) -> SpreadChart:
     attempts = population.attempts
     found = Counter(min(attempt, _MOST_ATTEMPTS) for attempt in attempts)
     counts = {
@@ -155,14 +151,14 @@ def _attempts(population: Population) -> Spread:
         for n in range(1, max(found) + 1)
     }
     facts = {"mean": f"{sum(attempts) / len(attempts):.3f}", "max": f"{attempts[-1]:,}"}
-    return Spread(population.machine.entity, plots.bars(counts, colours.VIOLET), facts)
+    return SpreadChart(population.machine.entity, plots.bars(counts, colours.VIOLET), facts)
 
 
 def _sites(
     run_db: RunDatabase, now: int, metrics: Metrics, failed: list[FailureCount]
-) -> Iterator[Site]:
-    """The busiest first. Each has its part of `job.slot_use`, which saves a query for each."""
-    farm, rows = run_db.scenario.farm, run_db.db.execute(_RUNS, {"now": now}).fetchall()
+) -> Iterator[SiteUse]:
+    """The busiest first. A site's use is worked out from `job.slot_use`, to save a query each."""
+    farm, rows = run_db.scenario.farm, timeseries.slot_time_by_site(run_db.db, now)
     use, all_time = metrics.of("job").slot_use(), sum(time for _, _, time in rows)
     failures_at: Counter[str] = Counter()
     for failure in failed:
@@ -170,11 +166,11 @@ def _sites(
     for rank, (name, runs, time) in enumerate(rows):
         colour = colours.SERIES[rank] if rank < len(colours.SERIES) else colours.GREY
         share = use and use * (time / all_time) * sum(farm.values()) / farm[name]
-        yield Site(name, colour, farm[name], share, runs, failures_at[name])
+        yield SiteUse(name, colour, farm[name], share, runs, failures_at[name])
 
 
 def _slots(
-    busy: timeseries.TimeSeries[str], sites: list[Site], slots: int, shaded: list[Mark]
+    busy: timeseries.TimeSeries[str], sites: list[SiteUse], slots: int, shaded: list[Mark]
 ) -> Figure:
     named, rest = sites[: len(colours.SERIES)], sites[len(colours.SERIES) :]
     idle = [0] * len(busy.times)
@@ -185,14 +181,14 @@ def _slots(
     return plots.over_time(busy.times, lines, shaded, ceiling=slots)
 
 
-def _failures(entity: str, found: list[FailureCount]) -> Failures:
+def _failures(entity: str, found: list[FailureCount]) -> FailureChart:
     by_site, by_reason, examples = Counter[str](), Counter[str](), dict[str, str]()
     for site, reason, times, example in found:
         by_site[site] += times
         by_reason[reason] += times
         examples.setdefault(reason, example)
-    rows = _lumped(by_site, _MOST_SITES, "sites")
-    parts = _lumped(by_reason, len(colours.SERIES), "reasons")
+    rows = _group_rare(by_site, _MOST_SITES, "sites")
+    parts = _group_rare(by_reason, len(colours.SERIES), "reasons")
     cells: Counter[tuple[str, str]] = Counter()
     for site, reason, times, _ in found:
         cells[rows[site], parts[reason]] += times
@@ -202,14 +198,14 @@ def _failures(entity: str, found: list[FailureCount]) -> Failures:
     )
     lines = [Line(part, c, [cells[site, part] for site in sites]) for part, c in colour_of.items()]
     reasons = [
-        Reason(reason, colour_of[parts[reason]], times, examples[reason])
+        FailureReason(reason, colour_of[parts[reason]], times, examples[reason])
         for reason, times in by_reason.most_common()
     ]
-    return Failures(entity, plots.stacked_rows(sites, lines), reasons)
+    return FailureChart(entity, plots.stacked_rows(sites, lines), reasons)
 
 
-def _lumped(counts: Counter[str], most: int, what: str) -> dict[str, str]:
-    """For each name, the commonest first, its label: itself, or one that all the rare share."""
+def _group_rare(counts: Counter[str], most: int, what: str) -> dict[str, str]:
+    """Maps names, the commonest first, to labels. Those after the first `most` share one label."""
     rest = f"{len(counts) - most} more {what}"
     return {
         name: name if rank < most or len(counts) == most + 1 else rest

@@ -26,7 +26,7 @@ _ONLY_TEXT = "%{hovertext}<extra></extra>"
 
 
 class Mark(NamedTuple):
-    """A stretch of time to shade, or without an end an instant."""
+    """A period to shade or, if it has no end, an instant to draw a line at."""
 
     label: str
     start: int
@@ -128,13 +128,13 @@ def over_time(
     layout = {
         "hovermode": "x unified",
         "showlegend": True,
-        "yaxis": _counting(top + (ceiling or 0)),
+        "yaxis": _count_axis(top + (ceiling or 0)),
     }
     return {"data": traces, "layout": layout | axis.layout(marks, labelled=stacked)}
 
 
-def _counting(top: float) -> Figure:
-    """There is no half of a job."""
+def _count_axis(top: float) -> Figure:
+    """An axis with ticks only at whole numbers."""
     return {"rangemode": "tozero", **({"dtick": 1} if top < 6 else {})}
 
 
@@ -157,25 +157,27 @@ def bars(counts: Mapping[str, int], colour: str, ticks: Sequence[str] = ()) -> F
     else:
         axis = {"tickvals": places, "ticktext": list(counts)}
         trace |= {"texttemplate": "%{y:,}", "textposition": "outside", "cliponaxis": False}
-    spare = max(0, 4 - len(places)) / 2  # so that a lone bar is not a wall
+    spare = max(0, 4 - len(places)) / 2  # so that a single bar does not fill the plot
     axis |= {"range": [-0.6 - spare, len(places) - 0.4 + spare], "fixedrange": True}
     layout = {
         "xaxis": axis,
-        "yaxis": _counting(max(counts.values())),
+        "yaxis": _count_axis(max(counts.values())),
         "bargap": 0.08 if ticks else 0.3,
     }
     return {"data": [trace], "layout": layout}
 
 
 def histogram(seconds: Sequence[float], colour: str) -> Figure:
-    """Of sorted times. A few distinct ones get a bar each, and a long tail gets bins that grow."""
+    """Takes sorted times. A few distinct ones get a bar each; a long tail gets bins that grow."""
     times = [round(each * SECOND) for each in seconds]
     if len(set(times)) <= 6:
         return bars(Counter(map(show_duration, times)), colour)
     least, most = times[0], times[-1]
     if most > 20 * times[len(times) // 2]:
-        ladder = [0, *ROUND_TIMES, *(2**n * 30 * DAY for n in range(1, 12))]
-        edges = ladder[bisect_right(ladder, least) - 1 : bisect_right(ladder, most) + 1]
+        round_times = [0, *ROUND_TIMES, *(2**n * 30 * DAY for n in range(1, 12))]
+        edges = round_times[
+            bisect_right(round_times, least) - 1 : bisect_right(round_times, most) + 1
+        ]
     else:
         step = round_step(most - least, _BINS)
         edges = list(range(least - least % step, most + step + 1, step))
@@ -198,13 +200,13 @@ def stacked_rows(rows: Sequence[str], lines: Sequence[Line]) -> Figure:
     layout = {
         "barmode": "stack",
         "height": 60 + 30 * len(rows),
-        "xaxis": {"showgrid": True, **_counting(top)},
-        "yaxis": _rows([plain(row, 26) for row in rows]),
+        "xaxis": {"showgrid": True, **_count_axis(top)},
+        "yaxis": _row_axis([plain(row, 26) for row in rows]),
     }
     return {"data": traces, "layout": layout}
 
 
-def _rows(labels: Sequence[str]) -> Figure:
+def _row_axis(labels: Sequence[str]) -> Figure:
     return {
         "tickvals": list(range(len(labels))),
         "ticktext": labels,
@@ -217,8 +219,8 @@ def _rows(labels: Sequence[str]) -> Figure:
 def timeline(parts: Sequence[TimelineEntity], marks: Iterable[Mark], now: int) -> Figure:
     """A row for each part: a bar for each state that it stayed in, and a dot for each ending."""
     start = min(part.moves[0].time for part in parts)
-    going = any(part.state in part.state.machine.live for part in parts)
-    end = now if going else max(part.moves[-1].time for part in parts)
+    unfinished = any(part.state in part.state.machine.live for part in parts)
+    end = now if unfinished else max(part.moves[-1].time for part in parts)
     margin = max(end - start, MINUTE) // 60
     axis = _TimeAxis(start - margin, end + margin)
     stays: list[tuple[int, TimelineEvent, int]] = []
@@ -238,7 +240,7 @@ def timeline(parts: Sequence[TimelineEntity], marks: Iterable[Mark], now: int) -
         "x": [axis.length(time) for _, _, time in stays],
         "marker": {"color": [colours.of_state(move.target) for _, move, _ in stays]},
         "text": [move.target.label for _, move, _ in stays],
-        "hovertext": [_told(move, f" for {show_duration(time)}") for _, move, time in stays],
+        "hovertext": [_hover_text(move, f" for {show_duration(time)}") for _, move, time in stays],
         "hovertemplate": _ONLY_TEXT,
     } | {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0, "width": 0.68}
     ended = {
@@ -247,19 +249,19 @@ def timeline(parts: Sequence[TimelineEntity], marks: Iterable[Mark], now: int) -
         "x": [axis.length(move.time) for _, move in endings],
         "marker": {"color": [colours.of_state(move.target) for _, move in endings], "size": 12}
         | {"line": {"color": "white", "width": 1.5}},
-        "hovertext": [_told(move, "") for _, move in endings],
+        "hovertext": [_hover_text(move, "") for _, move in endings],
         "hovertemplate": _ONLY_TEXT,
     }
     layout: Figure = axis.layout(marks) | {
         "height": 70 + 30 * len(parts),
-        "yaxis": _rows([f"<b>{part.entity}</b> {plain(part.id, 36)}" for part in parts]),
+        "yaxis": _row_axis([f"<b>{part.entity}</b> {plain(part.id, 36)}" for part in parts]),
         "uniformtext": {"minsize": 10, "mode": "hide"},
     }
     layout["xaxis"]["showgrid"] = True
     return {"data": [stayed, ended], "layout": layout}
 
 
-def _told(move: TimelineEvent, how_long: str) -> str:
+def _hover_text(move: TimelineEvent, how_long: str) -> str:
     lines = (
         f"attempt {move.attempt}, at {show_duration(move.time)}",
         move.site,

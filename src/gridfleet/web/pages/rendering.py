@@ -1,10 +1,12 @@
-"""Templates, and the files that pages load."""
+"""Rendering the pages and the HTML report from their templates."""
 
 import base64
 import hashlib
+import json
 from functools import cache
-from importlib.metadata import version
+from importlib import metadata
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
@@ -13,14 +15,25 @@ from markupsafe import Markup
 
 from gridfleet.analysis.progress import Column
 from gridfleet.analysis.run_db import RunDatabase
-from gridfleet.common.formatting import in_points, timestamp
+from gridfleet.common.formatting import (
+    counted,
+    in_points,
+    number,
+    percent,
+    plural,
+    seconds,
+    timestamp,
+)
 from gridfleet.common.redaction import redact
 from gridfleet.common.states import MACHINES, STATES
 from gridfleet.common.units import NEVER, show_duration
+from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Expectation
+from gridfleet.sweep import results
 from gridfleet.sweep.aggregate import Sweep
 from gridfleet.sweep.measures import show_value
-from gridfleet.web.pages import colours, settings, sweeps, words
+from gridfleet.web.pages import colours, settings, sweeps
+from gridfleet.web.pages.analyses import ANALYSES, AnalysisResult, RunVersion
 
 ASSETS = {
     "plotly.js": ("plotly", "package_data/plotly.min.js"),
@@ -29,8 +42,10 @@ ASSETS = {
 }
 SCRIPTS = [name for name in ASSETS if name.endswith(".js")]
 
-POLICY = "default-src 'none'; base-uri 'none'; img-src data: blob:; style-src 'unsafe-inline'"
-"""A browser that is told this loads nothing from anywhere. Plotly styles its plots inline."""
+CONTENT_POLICY = (
+    "default-src 'none'; base-uri 'none'; img-src data: blob:; style-src 'unsafe-inline'"
+)
+"""Under this policy, a browser loads nothing from anywhere. Plotly styles its plots inline."""
 
 
 @cache
@@ -54,20 +69,34 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def about_run(run_db: RunDatabase) -> dict[str, Any]:
+def render_report(database: Path) -> str:
+    """All that is known of a run or a sweep, as one page that loads nothing."""
+    if results.is_sweep(database):
+        sweep = sweep_context(results.read(database))
+        return render("sweep.html", served=False, database=database, **sweep)
+    with open_run(database) as original, original.snapshot() as run_db:
+        version = RunVersion.of(run_db)
+        found = {
+            name: AnalysisResult(version, analyse(run_db)) for name, analyse in ANALYSES.items()
+        }
+        context = run_context(run_db) | settings_context(run_db)
+        return render("report.html", served=False, run=version, **context, **found)
+
+
+def run_context(run_db: RunDatabase) -> dict[str, Any]:
     return {"name": run_db.meta("name"), "scenario": run_db.scenario, "database": run_db.path}
 
 
-def about_settings(run_db: RunDatabase) -> dict[str, Any]:
+def settings_context(run_db: RunDatabase) -> dict[str, Any]:
     return {
         "settings": settings.settings(run_db.scenario),
         "lists": list(settings.entries(run_db.scenario)),
-        "changes": run_db.db.execute("SELECT at, key, value FROM setting_change").fetchall(),
-        "plugins": run_db.db.execute("SELECT name, sha256 FROM plugin").fetchall(),
+        "changes": [(each.at, each.key, json.dumps(each.value)) for each in run_db.changes],
+        "plugins": [(each.name, each.sha256) for each in run_db.scenario.plugins],
     }
 
 
-def about_sweep(sweep: Sweep) -> dict[str, Any]:
+def sweep_context(sweep: Sweep) -> dict[str, Any]:
     return {
         "name": sweep.plan.name,
         "sweep": sweep,
@@ -76,8 +105,13 @@ def about_sweep(sweep: Sweep) -> dict[str, Any]:
     }
 
 
+def _breakable(key: str) -> Markup:
+    """A dotted key that may wrap after each dot."""
+    return Markup(".<wbr>").join(key.split("."))
+
+
 def _without_credentials(value: object) -> object:
-    """Every text in a page passes through here. Markup is made of texts that already have."""
+    """Every text in a page passes through here. Markup consists of texts that already did."""
     return redact(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -93,14 +127,15 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
-        "breakable": words.breakable,
+        "breakable": _breakable,
         "clock": timestamp,
         "colour": colours.of_state,
-        "counted": words.counted,
+        "counted": counted,
         "duration": show_duration,
-        "number": words.number,
-        "percent": words.percent,
-        "seconds": words.seconds,
+        "number": number,
+        "plural": plural,
+        "percent": percent,
+        "seconds": seconds,
     }
     environment.globals |= {
         "address": address,
@@ -109,12 +144,12 @@ def _environment() -> jinja2.Environment:
         "show_value": show_value,
         "in_points": in_points,
         "expectation": Expectation.parse,
-        "version": version("gridfleet"),
+        "version": metadata.version("gridfleet"),
         "Column": Column,
         "COLUMN_COLOURS": colours.COLUMNS,
         "MACHINES": MACHINES,
         "NEVER": NEVER,
-        "POLICY": POLICY,
+        "CONTENT_POLICY": CONTENT_POLICY,
         "SCRIPTS": SCRIPTS,
         "STATES": STATES,
     }

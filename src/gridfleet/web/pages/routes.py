@@ -1,10 +1,10 @@
-"""The pages that a server has. They only read."""
+"""The routes of the pages. They only read."""
 
 import sqlite3
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -15,21 +15,20 @@ from gridfleet.analysis import health, history, why
 from gridfleet.analysis.progress import Column, Selection
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.timeline import WorkTimeline
+from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import MACHINES
+from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.database import open_run
 from gridfleet.sweep import results
 from gridfleet.web.database import Database
 from gridfleet.web.pages import charts, plots, rendering
-from gridfleet.web.pages.analyses import RunVersion
-from gridfleet.web.pages.cache import AnalysisCache
-from gridfleet.web.pages.daemons import roll_call
+from gridfleet.web.pages.analyses import AnalysisCache, RunVersion
 
-PAGE = 100
-"""The rows of a list."""
+PAGE_SIZE = 100
 
 _HEADERS = {
-    "Content-Security-Policy": f"{rendering.POLICY} 'self'; script-src 'self'; "
+    "Content-Security-Policy": f"{rendering.CONTENT_POLICY} 'self'; script-src 'self'; "
     "connect-src 'self'; form-action 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
@@ -44,8 +43,8 @@ def _page(template: str, status: int = 200, /, **context: Any) -> Response:
     return HTMLResponse(rendering.render(template, served=True, **context), status, _HEADERS)
 
 
-class _ForPeople(APIRoute):
-    """A refusal is a page too."""
+class _PageRoute(APIRoute):
+    """Shows an error as a page, where the other routes give JSON."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -63,77 +62,76 @@ class _ForPeople(APIRoute):
         return explained
 
 
-router = APIRouter(include_in_schema=False, route_class=_ForPeople)
+router = APIRouter(include_in_schema=False, route_class=_PageRoute)
 
 
 @dataclass
-class _Visit:
+class _RunView:
+    """A run as one request for a page sees it."""
+
     run_db: RunDatabase
-    shelf: AnalysisCache
-    moment: RunVersion
+    cache: AnalysisCache
+    version: RunVersion
 
     @property
     def db(self) -> sqlite3.Connection:
         return self.run_db.db
 
-    def page(self, template: str, *studies: str, **context: Any) -> Response:
-        about = rendering.about_run(self.run_db)
-        self.db.rollback()  # no transaction lasts through a wait
-        found = self.shelf.fetch(self.moment, studies)
-        behind = any(not each or each.moment != self.moment for each in found.values())
-        return _page(template, moment=self.moment, behind=behind, **about, **found, **context)
+    def page(self, template: str, *analyses: str, **context: Any) -> Response:
+        about = rendering.run_context(self.run_db)
+        self.db.rollback()  # ends the read transaction, as the cache may wait
+        found = self.cache.fetch(self.version, analyses)
+        behind = any(not each or each.version != self.version for each in found.values())
+        return _page(template, run=self.version, behind=behind, **about, **found, **context)
 
 
 @contextmanager
-def _visiting(request: Request) -> Iterator[_Visit]:
+def _open_view(request: Request) -> Iterator[_RunView]:
     state = request.app.state
-    if not hasattr(state, "shelf"):
-        state.shelf = AnalysisCache(state.database)
-    with open_run(state.database) as run_db:
-        run_db.db.execute("BEGIN")
-        yield _Visit(run_db, state.shelf, RunVersion.of(run_db))
+    with open_run(state.database) as run_db, run_db.read_transaction():
+        yield _RunView(run_db, state.analyses, RunVersion.of(run_db))
 
 
 @router.get("/")
 def overview(request: Request, database: Database) -> Response:
     if results.is_sweep(database):
-        sweep = rendering.about_sweep(results.read(database))
+        sweep = rendering.sweep_context(results.read(database))
         return _page("sweep.html", database=database, **sweep)
-    with _visiting(request) as visit:
-        daemons = roll_call(visit.run_db) if visit.moment.live else []
-        studies = "counts", "diagnosis", "charts", "summary"
-        return visit.page(
-            "overview.html", *studies, daemons=daemons, cooling=health.cooloff_counts(visit.db)
+    with _open_view(request) as view:
+        daemons = _component_statuses(view.run_db) if view.version.live else []
+        analyses = "counts", "diagnosis", "charts", "summary"
+        return view.page(
+            "overview.html", *analyses, daemons=daemons, cooling=health.cooloff_counts(view.db)
         )
 
 
 @router.get("/requests")
 def requests(request: Request, name: Text = "", skip: Count = 0) -> Response:
-    with _visiting(request) as visit:
-        return visit.page("requests.html", "counts", wanted=name.strip(), skip=skip, size=PAGE)
+    with _open_view(request) as view:
+        return view.page("requests.html", "counts", wanted=name.strip(), skip=skip, size=PAGE_SIZE)
 
 
 @router.get("/charts")
 def all_charts(request: Request) -> Response:
-    with _visiting(request) as visit:
-        return visit.page("charts.html", "charts")
+    with _open_view(request) as view:
+        return view.page("charts.html", "charts")
 
 
 @router.get("/why")
 def diagnosis(request: Request) -> Response:
-    with _visiting(request) as visit:
-        return visit.page("why.html", "diagnosis")
+    with _open_view(request) as view:
+        return view.page("why.html", "diagnosis")
 
 
 @router.get("/settings")
 def settings(request: Request) -> Response:
-    with _visiting(request) as visit:
-        return visit.page("settings.html", **rendering.about_settings(visit.run_db))
+    with _open_view(request) as view:
+        return view.page("settings.html", **rendering.settings_context(view.run_db))
 
 
 @router.get("/list")
 def listing(
-    visitor: Request,
+    http_request: Request,
     entity: Text,
     state: Text = "",
     column: Column | None = None,
@@ -146,36 +144,36 @@ def listing(
     if state and not machine.find(state):
         raise BadInput(f"{state!r} is not a state of a {machine.entity}")
     selection = Selection(machine.entity, machine.find(state), column, request, task, retried)
-    with _visiting(visitor) as visit:
-        rows = selection.rows(visit.db, after, PAGE + 1)
-        owner = selection.owner(visit.db)
-        return visit.page("list.html", selection=selection, owner=owner, rows=rows, size=PAGE)
+    with _open_view(http_request) as view:
+        rows = selection.rows(view.db, after, PAGE_SIZE + 1)
+        owner = selection.owner(view.db)
+        return view.page("list.html", selection=selection, owner=owner, rows=rows, size=PAGE_SIZE)
 
 
 @router.get("/timeline")
-def timeline(request: Request, entity: Text, id: Text) -> Response:
-    with _visiting(request) as visit:
-        story = WorkTimeline(visit.db, entity, id)
-        subject = story.subject
+def entity_timeline(request: Request, entity: Text, id: Text) -> Response:
+    with _open_view(request) as view:
+        timeline = WorkTimeline(view.db, entity, id)
+        subject = timeline.subject
         drawn = [
-            part for part in story.parts if not part.entity.endswith("_file") or part is subject
+            part for part in timeline.parts if not part.entity.endswith("_file") or part is subject
         ]
-        return visit.page(
+        return view.page(
             "timeline.html",
             *(["counts"] if subject.entity == "request" else []),
-            story=story,
-            figure=plots.timeline(drawn, charts.marks(visit.run_db), visit.moment.now),
-            explanation=why.explain(visit.run_db, subject.entity, subject.id),
+            timeline=timeline,
+            figure=plots.timeline(drawn, charts.marks(view.run_db), view.version.now),
+            explanation=why.explain(view.run_db, subject.entity, subject.id),
         )
 
 
 @router.get("/find")
 def find(request: Request, id: Text = "") -> Response:
-    """The first entity, from the top down, that has this id."""
+    """Redirects to the entity with this id, or else to the requests whose name contains it."""
     id = id.strip()
-    with _visiting(request) as visit:
+    with _open_view(request) as view:
         for entity in ("request", "node", "job", "transfer", "element"):
-            if row := history.lookup(visit.db, MACHINES[entity], id):
+            if row := history.lookup(view.db, MACHINES[entity], id):
                 name = row["public_id"]
                 return RedirectResponse(rendering.address("timeline", entity=entity, id=name))
     return RedirectResponse(rendering.address("requests", name=id))
@@ -188,3 +186,29 @@ def static(name: str) -> Response:
     kind = "text/javascript" if name in rendering.SCRIPTS else "text/css"
     forever = {"Cache-Control": "private, max-age=31536000"}  # its address holds its hash
     return Response(rendering.asset(name), media_type=kind, headers=forever)
+
+
+class ComponentStatus(NamedTuple):
+    name: str
+    tone: str
+    note: str
+
+
+def _component_statuses(run_db: RunDatabase) -> list[ComponentStatus]:
+    """A soak shows none, as its daemons are tasks of one process and send no heartbeats."""
+    if run_db.clock_state.mode == Mode.SOAK:
+        return []
+    known = health.components(run_db.db)
+    names = dict.fromkeys([*DAEMONS, *SERVICES, *known])
+    return [ComponentStatus(name, *_tone_and_note(known.get(name))) for name in names]
+
+
+def _tone_and_note(component: health.ComponentHealth | None) -> tuple[str, str]:
+    if component is None or component.beat is None:
+        return "idle", "not started"
+    if not component.beating:
+        return "bad", "silent"
+    troubles = {"restarts": component.restarts, "errors": component.errors, "late": component.late}
+    if notes := [f"{what} {count:,}" for what, count in troubles.items() if count]:
+        return "warn", ", ".join(notes)
+    return "good", f"cycles {component.cycles:,}"

@@ -14,7 +14,7 @@ _ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
 _SHOWN_ELSEWHERE = ("description", "expect")
 
 
-class Setting(NamedTuple):
+class SettingRow(NamedTuple):
     key: str
     """As `--set` takes it."""
     value: str
@@ -26,7 +26,7 @@ class Setting(NamedTuple):
         return self.value != self.default
 
 
-class Entries(NamedTuple):
+class EntryTable(NamedTuple):
     """A list such as `sites`, with the keys that some entry sets."""
 
     name: str
@@ -35,33 +35,33 @@ class Entries(NamedTuple):
     more: int
 
 
-def settings(scenario: Scenario) -> list[Setting]:
+def settings(scenario: Scenario) -> list[SettingRow]:
     defaults = {key: value for key, value, _ in _leaves(Scenario())}
     left_out = (*_SHOWN_ELSEWHERE, *_lists(scenario))
     return [
-        Setting(key, value, defaults.get(key, "-"), meaning)
+        SettingRow(key, value, defaults.get(key, "-"), meaning)
         for key, value, meaning in _leaves(scenario)
         if key.partition(".")[0] not in left_out
     ]
 
 
-def entries(scenario: Scenario) -> Iterator[Entries]:
+def entries(scenario: Scenario) -> Iterator[EntryTable]:
     for name, listed in _lists(scenario).items():
         if shown := listed[:_MOST_ENTRIES]:
-            wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_chosen, shown))
-            rows = [entry.model_dump(mode="json") | _chosen(entry) for entry in shown]
+            wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_non_default, shown))
+            rows = [entry.model_dump(mode="json") | _non_default(entry) for entry in shown]
             columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
             cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
-            yield Entries(name, columns, cells, len(listed) - len(shown))
+            yield EntryTable(name, columns, cells, len(listed) - len(shown))
 
 
-def _chosen(entry: BaseModel) -> dict[str, Any]:
+def _non_default(entry: BaseModel) -> dict[str, Any]:
     """The keys that do not have their default, also in a list of entries such as a chain."""
     written, chosen = entry.model_dump(mode="json"), {}
     for name, field in type(entry).model_fields.items():
         key, value = field.alias or name, getattr(entry, name)
         if written.get(key, field.default) != field.default:
-            chosen[key] = list(map(_chosen, value)) if _are_entries(value) else written[key]
+            chosen[key] = list(map(_non_default, value)) if _are_entries(value) else written[key]
     return chosen
 
 
@@ -99,4 +99,6 @@ def _spell(value: Any) -> str:
         return ", ".join(map(_spell, value)) or "-"
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -19,13 +19,13 @@ Grid = dict[str, list[Cell]]
 """A row for each combination of the other keys, with a cell for each value along x."""
 
 
-class Plots(NamedTuple):
+class MetricPlots(NamedTuple):
     metric: str
     curves: Figure
     heat: Figure | None
 
 
-def draw(sweep: Sweep) -> Iterator[Plots]:
+def draw(sweep: Sweep) -> Iterator[MetricPlots]:
     axes = sweep.plan.axes
     if not axes:
         return
@@ -40,8 +40,8 @@ def draw(sweep: Sweep) -> Iterator[Plots]:
     across = " · ".join(axis.key for axis in others)
     for metric in sweep.plan.metrics:
         if any(cell.metrics[metric].mean is not None for cell in sweep.cells):
-            heat = _heat(metric, along, across, grid) if others else None
-            yield Plots(metric, _curves(metric, along, across, grid), heat)
+            heat = _heat_map(metric, along, across, grid) if others else None
+            yield MetricPlots(metric, _curves(metric, along, across, grid), heat)
 
 
 def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
@@ -54,7 +54,7 @@ def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
     traces = []
     for number, (name, row) in enumerate(grid.items()):
         found, colour = [cell.metrics[metric] for cell in row], colours.of_series(number)
-        dodge = (number - (len(grid) - 1) / 2) * min(0.04, 0.4 / len(grid))
+        offset = (number - (len(grid) - 1) / 2) * min(0.04, 0.4 / len(grid))
         hollow = [cell.verdict not in (SettingVerdict.MEETS, SettingVerdict.RAN) for cell in row]
         dash = _DASHES[number // len(colours.SERIES) % len(_DASHES)]
         traces.append(
@@ -62,7 +62,7 @@ def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
                 "name": plain(name, 40),
                 "mode": "lines+markers",
                 "cliponaxis": False,
-                "x": [place + dodge for place in range(len(row))],
+                "x": [place + offset for place in range(len(row))],
                 "y": [scaled(each.mean) for each in found],
                 "error_y": {
                     "array": [scaled(each.high, each.mean) for each in found],
@@ -74,7 +74,7 @@ def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
                 "line": {"color": colour, "width": 2, "dash": dash},
                 "marker": {"size": 9, "line": {"color": colour, "width": 2}}
                 | {"color": ["white" if each else colour for each in hollow]},
-                "hovertext": [_told(metric, cell) for cell in row],
+                "hovertext": [_hover_text(metric, cell) for cell in row],
                 "hovertemplate": "%{hovertext}<extra></extra>",
             }
         )
@@ -82,33 +82,33 @@ def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
         "height": 330,
         "showlegend": bool(across),
         "legend": {"title": {"text": plain(across, 60)}, "y": 1.02, "yanchor": "bottom"},
-        "xaxis": _labelled(along.key, along.values),
+        "xaxis": _category_axis(along.key, along.values),
         "yaxis": {"ticksuffix": suffix, "rangemode": "tozero"},
     }
     return {"data": traces, "layout": layout}
 
 
-def _heat(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
+def _heat_map(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
     rows = list(grid.values())
     trace = {
         "type": "heatmap",
         "z": [[cell.metrics[metric].mean for cell in row] for row in rows],
-        "text": [[_face(metric, cell) for cell in row] for row in rows],
+        "text": [[_cell_text(metric, cell) for cell in row] for row in rows],
         "texttemplate": "%{text}",
         "textfont": {"size": 12},
-        "hovertext": [[_told(metric, cell) for cell in row] for row in rows],
+        "hovertext": [[_hover_text(metric, cell) for cell in row] for row in rows],
         "hovertemplate": "%{hovertext}<extra></extra>",
     } | {"colorscale": _HEAT, "zmin": 0, "showscale": False, "xgap": 3, "ygap": 3}
     trace["zmax"] = max(cell.metrics[metric].mean or 0 for row in rows for cell in row) or 1
     layout = {
         "height": max(330, 90 + 26 * len(rows)),
-        "xaxis": _labelled(along.key, along.values) | {"showline": False},
-        "yaxis": _labelled(across, list(grid)) | {"range": [len(rows) - 0.5, -0.5]},
+        "xaxis": _category_axis(along.key, along.values) | {"showline": False},
+        "yaxis": _category_axis(across, list(grid)) | {"range": [len(rows) - 0.5, -0.5]},
     }
     return {"data": [trace], "layout": layout}
 
 
-def _labelled(title: str, values: Sequence[str]) -> Figure:
+def _category_axis(title: str, values: Sequence[str]) -> Figure:
     """Values are evenly spaced, in the order given: they need not be numbers."""
     return {
         "title": {"text": plain(title, 60)},
@@ -131,13 +131,12 @@ def _unit(metric: str, top: float) -> tuple[float, str]:
             return 1, ""
 
 
-def _face(metric: str, cell: Cell) -> str:
-    return show_value(metric, cell.metrics[metric].mean) + " ✓" * (
-        cell.verdict is SettingVerdict.MEETS
-    )
+def _cell_text(metric: str, cell: Cell) -> str:
+    mean = show_value(metric, cell.metrics[metric].mean)
+    return f"{mean} ✓" if cell.verdict is SettingVerdict.MEETS else mean
 
 
-def _told(metric: str, cell: Cell) -> str:
+def _hover_text(metric: str, cell: Cell) -> str:
     found = cell.metrics[metric]
     mean, low, high = (show_value(metric, each) for each in (found.mean, found.low, found.high))
     interval = "" if found.low is None else f" ({low} to {high})"

@@ -1,18 +1,33 @@
-"""A PUT: which of its keys ReqMgr2 refuses, drops or acts on, in each status."""
+"""Creating and changing requests: which keys ReqMgr2 refuses, drops or acts on, in each status."""
 
+import json
+import re
+import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.errors import suggest
 from gridfleet.common.states import REQUEST, Request
 from gridfleet.common.store.transaction import Transaction
-from gridfleet.core import requests
+from gridfleet.core import request_documents, requests
 from gridfleet.daemons.agent import AgentSettings
-from gridfleet.run.submit import as_person, read_action
+from gridfleet.daemons.operator import OperatorSettings
+from gridfleet.run.submit import admit_requests, as_person, read_action, read_requests
 from gridfleet.scenario.reqmgr_json import Fields
 from gridfleet.scenario.tables import BadKey, Table
 from gridfleet.web.reqmgr import documents
-from gridfleet.web.reqmgr.bodies import Document
+from gridfleet.web.reqmgr.documents import Document, overlaid
+
+_SOURCE = Path("request")
+_TICKS_PER_SECOND = 10_000
+"""A request's name ends in the fraction of a second at which it was made, in ticks."""
+_PART_OF_A_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,100}")
+"""WMCore's client puts a name into URLs and file names as it is."""
+_OPERATOR_ASSIGNS = (
+    "The operator daemon approves and assigns new requests by itself. "
+    "To leave that to a client, set daemons.operator.assign = false."
+)
 
 _MODELLED = {
     "RequestPriority": "priority",
@@ -40,27 +55,48 @@ _EDITABLE: dict[str, Iterable[Request]] = {
 _SPELLING = {key.lower(): key for key in (*_EDITABLE, "RequestName", "RequestStatus", "cascade")}
 _CASCADING = (Request.REJECTED, Request.CLOSED_OUT, Request.ANNOUNCED)
 
-_RESUBMISSIONS = """
-    WITH RECURSIVE line (name) AS (
-        SELECT :name
-        UNION SELECT r.name FROM request r
-        JOIN line ON json_extract(r.plan, '$.spec.resubmits') = line.name
-    )
-    SELECT name, state FROM request WHERE name IN line AND name != :name ORDER BY id
-"""
+
+async def create(run_db: RunDatabase, bodies: list[Document]) -> tuple[list[str], list[str]]:
+    """A POST. Creates all requests or none, and returns the names it gave them and the notices."""
+    first = int(time.time() * _TICKS_PER_SECOND)
+    names = [_new_name(keys, tick) for tick, keys in enumerate(bodies, first)]
+    named = [overlaid(k, {"RequestName": name}) for k, name in zip(bodies, names, strict=True)]
+    read = read_requests(run_db, _SOURCE, text=json.dumps(named))
+    async with as_person(run_db, "submit") as (tx, loader):
+        await admit_requests(tx, loader, read, _SOURCE)
+        for name, keys in zip(names, bodies, strict=True):
+            await request_documents.store(tx, name, keys)
+    operator = run_db.in_force().settings_of("operator")
+    assert isinstance(operator, OperatorSettings)
+    if operator.enabled and operator.assign:
+        return names, [*read.notices, _OPERATOR_ASSIGNS]
+    return names, read.notices
 
 
-async def apply(run_db: RunDatabase, bodies: list[Document]) -> tuple[list[str], list[str]]:
-    """All or none. Returns the names of the requests, and the notices."""
-    changes = [_Change(run_db, keys) for keys in bodies]
+def _new_name(keys: Document, tick: int) -> str:
+    fields = Fields(keys.items())
+    if "createRequest" in fields or "RequestType" not in fields:
+        raise fields.refuse("RequestType", "is missing; of a template, send only createRequest")
+    parts = []
+    for key, default in (("Requestor", "user"), ("RequestString", "request")):
+        parts.append(fields.text(key) or default)
+        if not _PART_OF_A_NAME.fullmatch(parts[-1]):
+            raise fields.refuse(key, "takes up to 100 letters, digits and any of _ . : -")
+    seconds, rest = divmod(tick, _TICKS_PER_SECOND)
+    return "_".join([*parts, time.strftime("%y%m%d_%H%M%S", time.gmtime(seconds)), str(rest)])
+
+
+async def change(run_db: RunDatabase, bodies: list[Document]) -> tuple[list[str], list[str]]:
+    """A PUT. Makes all changes or none, and returns the names of the requests and the notices."""
+    changes = [_RequestChange(run_db, keys) for keys in bodies]
     async with as_person(run_db, "act") as (tx, _):
-        for change in changes:
-            await change.make(tx)
+        for each in changes:
+            await each.make(tx)
     notices = [f"{each.name}: {notice}." for each in changes for notice in each.notices]
-    return [change.name for change in changes], notices
+    return [each.name for each in changes], notices
 
 
-class _Change:
+class _RequestChange:
     def __init__(self, run_db: RunDatabase, body: Document) -> None:
         self._run_db = run_db
         self._fields = fields = Fields(body.items())
@@ -81,16 +117,16 @@ class _Change:
 
     async def make(self, tx: Transaction) -> None:
         request = await requests.find(tx, self.name)
-        taken = self._taken(Request(request["state"]))
-        await requests.update(tx, self.name, self._status, self._edits(taken))
-        if recorded := {key: self._keys[key] for key in taken if key not in _MODELLED}:
+        accepted = self._accepted_keys(Request(request["state"]))
+        await requests.update(tx, self.name, self._status, self._edits(accepted))
+        if recorded := {key: self._keys[key] for key in accepted if key not in _MODELLED}:
             await documents.amend(tx, self.name, recorded)
             self.notices.append(f"recorded, without effect on the run: {', '.join(recorded)}")
         if self._cascade and self._status in _CASCADING:
             await self._move_resubmissions(tx, self._status)
 
-    def _taken(self, current: Request) -> list[str]:
-        """The keys that count. Those that ReqMgr2 drops in silence get a notice."""
+    def _accepted_keys(self, current: Request) -> list[str]:
+        """ReqMgr2 silently drops the others. We drop them with a notice."""
         if self._status in (None, Request.ASSIGNED):
             for key in self._keys.keys() - _EDITABLE.keys():
                 raise BadKey(key, f"unknown key; {suggest(key, _SPELLING.values())}")
@@ -102,18 +138,18 @@ class _Change:
                     raise BadKey(key, "only RequestPriority can come with assignment-approved")
                 return list(self._keys)
             case None:
-                taken = [key for key in self._keys if current in _EDITABLE[key]]
+                accepted = [key for key in self._keys if current in _EDITABLE[key]]
                 when = f"while it is {current.label}"
             case status:
-                taken, when = [], f"with {status.label}"
-        if dropped := [key for key in self._keys if key not in taken]:
+                accepted, when = [], f"with {status.label}"
+        if dropped := [key for key in self._keys if key not in accepted]:
             self.notices.append(f"dropped, as they cannot be changed {when}: {dropped!a:.500}")
-        return taken
+        return accepted
 
-    def _edits(self, taken: list[str]) -> Table:
+    def _edits(self, accepted: list[str]) -> Table:
         """An assignment replaces the site lists and the trust in them, also those it leaves out."""
         fields, assigning = self._fields, self._status is Request.ASSIGNED
-        if not (taken or assigning):
+        if not (accepted or assigning):
             return {}
         values = {
             "RequestPriority": fields.integer("RequestPriority", 0, 999_999),
@@ -122,7 +158,7 @@ class _Change:
             "SiteBlacklist": fields.items("SiteBlacklist"),
             "TrustSitelists": bool(fields.flag("TrustSitelists")),
         }
-        given = {key: value for key, value in values.items() if assigning or key in taken}
+        given = {key: value for key, value in values.items() if assigning or key in accepted}
         for key in ("Team", "SiteWhitelist"):
             if key in given and not given[key]:
                 raise BadKey(key, "is missing, empty or a placeholder")
@@ -138,8 +174,8 @@ class _Change:
             self.notices.append(f"it will wait in acquired, as no agent pulls for team {team!r}")
 
     async def _move_resubmissions(self, tx: Transaction, status: Request) -> None:
-        for name, state in await tx.rows(_RESUBMISSIONS, name=self.name):
-            if status in REQUEST.targets(Request(state)):
+        for name, current in await request_documents.resubmissions_of(tx, self.name):
+            if status in REQUEST.targets(current):
                 await requests.update(tx, name, status, {})
             else:
-                self.notices.append(f"its Resubmission {name} stays {Request(state).label}")
+                self.notices.append(f"its Resubmission {name} stays {current.label}")

@@ -1,52 +1,37 @@
-"""A request as ReqMgr2 shows it: the keys that clients sent, under what the fleet knows now."""
+"""A request as ReqMgr2 shows it: the keys that clients sent, updated with its state now."""
 
 import json
 import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-from gridfleet.common.states import Request, among
-from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.states import Request
+from gridfleet.common.store.transaction import Transaction, ids
 from gridfleet.common.units import SECOND
+from gridfleet.core import request_documents
 from gridfleet.core.plans import DEFAULT_EVENTS, RequestPlan, read_plan
 from gridfleet.scenario.reqmgr import ONLY_TASK, RequestType
-from gridfleet.web.reqmgr.bodies import Document, overlaid
 
-REQUESTS = """
-    SELECT request.*, keys,
-           (SELECT sum(jobs) FROM element e
-            WHERE e.request = request.id AND e.attempt = request.attempt) AS jobs
-    FROM request LEFT JOIN request_document ON request_document.request = request.id
-"""
-_MOVES = f"""
-    SELECT subject, time, target, actor.name FROM event CROSS JOIN actor ON actor.id = event.actor
-    WHERE target IN {among(Request)} AND subject IN {IDS} ORDER BY event.id
-"""
-_PRIORITIES = f"""
-    SELECT request, at, previous, priority, actor.name
-    FROM priority_change c JOIN actor ON actor.id = c.actor WHERE request IN {IDS} ORDER BY c.id
-"""
+Document = dict[str, Any]
 
 
-async def remember(tx: Transaction, name: str, keys: Document) -> None:
-    await tx.execute(
-        "REPLACE INTO request_document SELECT id, :keys FROM request WHERE name = :name",
-        name=name,
-        keys=json.dumps(keys),
-    )
+def overlaid(keys: Document, newer: Document) -> Document:
+    """Keys are read in any letter case, so a newer one replaces all its spellings."""
+    replaced = {key.lower() for key in newer}
+    return {k: v for k, v in keys.items() if k.strip().lower() not in replaced} | newer
 
 
 async def amend(tx: Transaction, name: str, keys: Document) -> None:
-    (request,) = await tx.rows(f"{REQUESTS} WHERE name = :name", name=name)
-    await remember(tx, name, overlaid(_sent(request), keys))
+    request = await request_documents.find(tx, name)
+    await request_documents.store(tx, name, overlaid(_client_keys(request), keys))
 
 
-def outline(request: sqlite3.Row) -> Document:
-    """All but its history, which takes longer to find."""
+def without_history(request: sqlite3.Row) -> Document:
     spec = read_plan(request["plan"]).spec
     return overlaid(
-        _sent(request),
+        _client_keys(request),
         {
             "_id": request["name"],
             "RequestName": request["name"],
@@ -62,15 +47,14 @@ def outline(request: sqlite3.Row) -> Document:
     )
 
 
-def in_full(db: sqlite3.Connection, requests: Sequence[sqlite3.Row]) -> list[Document]:
-    chosen = {"ids": json.dumps(ids(requests))}
+def with_history(db: sqlite3.Connection, requests: Sequence[sqlite3.Row]) -> list[Document]:
     moves, priorities = defaultdict(list), defaultdict(list)
-    for request, at, status, actor in db.execute(_MOVES, chosen):
-        moves[request].append({"Status": Request(status).label, **_stamp(at, actor)})
+    for id_, at, status, actor in request_documents.status_changes(db, ids(requests)):
+        moves[id_].append({"Status": Request(status).label, **_stamp(at, actor)})
     initial: dict[int, int] = {}
-    for request, at, previous, priority, actor in db.execute(_PRIORITIES, chosen):
-        initial.setdefault(request, previous)
-        priorities[request].append({"Priority": priority, **_stamp(at, actor)})
+    for id_, at, previous, priority, actor in request_documents.priority_changes(db, ids(requests)):
+        initial.setdefault(id_, previous)
+        priorities[id_].append({"Priority": priority, **_stamp(at, actor)})
     found = []
     for request in requests:
         id_ = request["id"]
@@ -82,7 +66,7 @@ def in_full(db: sqlite3.Connection, requests: Sequence[sqlite3.Row]) -> list[Doc
             "RequestTransition": moves[id_],
             "PriorityTransition": [first, *priorities[id_]],
         }
-        found.append(overlaid(outline(request), history))
+        found.append(overlaid(without_history(request), history))
     return found
 
 
@@ -91,13 +75,15 @@ def _stamp(at: int, actor: str) -> Document:
     return {"UpdateTime": at // SECOND, "DN": actor}
 
 
-def _sent(request: sqlite3.Row) -> Document:
-    keys: Document = json.loads(request["keys"] or "null") or _as_run(read_plan(request["plan"]))
+def _client_keys(request: sqlite3.Row) -> Document:
+    keys: Document = json.loads(request["keys"] or "null") or _keys_from_plan(
+        read_plan(request["plan"])
+    )
     return keys
 
 
-def _as_run(plan: RequestPlan) -> Document:
-    """Stands in for the keys of a request that no client has created."""
+def _keys_from_plan(plan: RequestPlan) -> Document:
+    """The keys of a request that no client has created."""
     spec = plan.spec
     if spec.resubmits:
         return {"RequestType": RequestType.RESUBMISSION, "OriginalRequestName": spec.resubmits}

@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import Request
+from gridfleet.core import request_documents
 from gridfleet.core.requests import ARCHIVED
 from gridfleet.web.reqmgr import documents
-from gridfleet.web.reqmgr.bodies import Document
+from gridfleet.web.reqmgr.documents import Document
 
 _KEYS = {
     "team": "Team",
@@ -24,7 +25,7 @@ _STATUSES = {status.label: status for status in Request}
 _TASK = re.compile(r"(task|step)\d+", re.IGNORECASE)
 
 
-class Search(BaseModel):
+class RequestSearch(BaseModel):
     """A request must match every parameter, and any of a parameter's values."""
 
     model_config = ConfigDict(extra="forbid")
@@ -55,12 +56,11 @@ class Search(BaseModel):
             raise BadInput("archived requests are listed by status only with detail=false")
         if not any(getattr(self, key) for key in ("name", "status", *_KEYS)):
             return []
-        db.execute("BEGIN")  # so that a status is the last of its transitions
-        rows = list(filter(self._selects, db.execute(f"{documents.REQUESTS} ORDER BY id")))
+        rows = list(filter(self._selects, request_documents.all_requests(db)))
         names = [row["name"] for row in rows]
         if not (rows and self.detail):
             return names
-        found = list(map(self._masked, documents.in_full(db, rows)))
+        found = list(map(self._masked, documents.with_history(db, rows)))
         return found if self.common_dict else [dict(zip(names, found, strict=True))]
 
     def _selects(self, request: sqlite3.Row) -> bool:
@@ -71,13 +71,13 @@ class Search(BaseModel):
         if self.name and request["name"] not in self.name:
             return False
         return all(
-            any(value in wanted for value in _values(documents.outline(request), key))
+            any(value in wanted for value in _values(documents.without_history(request), key))
             for parameter, key in _KEYS.items()
             if (wanted := getattr(self, parameter))
         )
 
     def _masked(self, document: Document) -> Document:
-        return {key: _gathered(document, key) for key in self.mask} or document
+        return {key: _masked_value(document, key) for key in self.mask} or document
 
 
 def _tasks(document: Document) -> list[Document]:
@@ -90,7 +90,7 @@ def _values(document: Document, key: str) -> list[Any]:
     return [value for each in tables for k, value in each.items() if k.lower() == key.lower()]
 
 
-def _gathered(document: Document, key: str) -> Any:
+def _masked_value(document: Document, key: str) -> Any:
     """In a chain, a key that differs from task to task is masked to the list of its values."""
     tasks, shared = _tasks(document), document.get(key)
     by_task = isinstance(shared, dict) and key != "LumiList" and not _TASK.fullmatch(key)

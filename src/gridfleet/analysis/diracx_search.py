@@ -1,26 +1,34 @@
-"""DiracX's table of jobs, as a query on ours. A client's text is only ever a bound value."""
+"""DiracX's search and summary of jobs, as queries on our tables.
+
+The parameters have DiracX's own names. A client's text is only ever a bound value.
+"""
 
 import json
 import re
 import sqlite3
+from bisect import bisect_right
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Annotated, Any, Literal
 
 import re2
+from pydantic import BaseModel, Field
 
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.states import REPORT, Report, among
-from gridfleet.web.diracx.logging_info import logging_info
-from gridfleet.web.diracx.schemas import (
-    MAX_TERMS,
-    SearchParams,
-    SearchSpec,
-    SummaryParams,
-    VectorSearchSpec,
-    spelled,
-)
+from gridfleet.core.diracx_api import FORCE, StatusUpdate
 
+MAX_TERMS = 100
+"""Columns, conditions or sort keys in one search."""
+MAX_VALUES = 100_000
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Text = Annotated[str, Field(max_length=10_000)]
 Document = dict[str, Any]
 
 _LOGGING_INFO = "LoggingInfo"
@@ -31,10 +39,10 @@ _JOBS = """
 """
 
 
-def _time(outside: str, pick: str, lines: str) -> str:
+def _time(external: str, aggregate: str, lines: str) -> str:
     """An external job has the times that it was given, and any other those of its log."""
-    logged = f"SELECT {pick}(at) * 1000 FROM diracx_log WHERE job = r.id AND {lines}"
-    return f"iif(e.job IS NULL, ({logged}), e.{outside})"
+    logged = f"SELECT {aggregate}(at) * 1000 FROM diracx_log WHERE job = r.id AND {lines}"
+    return f"iif(e.job IS NULL, ({logged}), e.{external})"
 
 
 _NUMBERS = {
@@ -64,15 +72,65 @@ _TIMES = {
     "HeartBeatTime": _time("heard", "max", "source IN ('JobWrapper', 'Heartbeat')"),
     "EndExecTime": _time("ended", "min", f"status IN {among((*REPORT.settled, Report.COMPLETED))}"),
 }
-_COLUMNS = _NUMBERS | _TEXTS | {name: f"spelled({time})" for name, time in _TIMES.items()}
+_COLUMNS = _NUMBERS | _TEXTS | {name: f"iso_time({time})" for name, time in _TIMES.items()}
 
 _OPERATORS = {"eq": "=", "neq": "!=", "gt": ">", "lt": "<", "regex": "REGEXP"}
 _PATTERNS = ("like", "not like", "regex")
 _REGEX_MEMORY = 2**20
 """Bytes. It bounds the size of a compiled pattern, and so the work for each character."""
-_MOMENT = re.compile(
+_TIME_TEXT = re.compile(
     r"(\d{4}(?:-\d\d(?:-\d\d(?:[T ]\d\d(?::\d\d(?::\d\d(?:\.\d{1,6})?)?)?)?)?)?)(?:Z|\+00:00)?"
 )
+
+_LOG = """
+    SELECT l.*, x.stamp, x.content
+    FROM diracx_log l LEFT JOIN external_report x USING (job, attempt, step, status)
+    WHERE l.job = :job AND (l.source != :force OR x.stamp IS NOT NULL)
+    ORDER BY l.attempt, l.at, l.step, l.status
+"""
+
+
+def microseconds(time: datetime) -> int:
+    return (time - EPOCH) // _MICROSECOND
+
+
+def iso_time(time: int | None) -> str | None:
+    """Writes microseconds since 1970 at a fixed width, so that the texts sort by time."""
+    if time is None:
+        return None
+    return (EPOCH + time * _MICROSECOND).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+class ScalarSearchSpec(BaseModel):
+    parameter: Text
+    operator: Literal["eq", "neq", "gt", "lt", "like", "not like", "regex"]
+    value: Text | Integer
+
+
+class VectorSearchSpec(BaseModel):
+    parameter: Text
+    operator: Literal["in", "not in"]
+    values: list[Text | Integer] = Field(max_length=MAX_VALUES)
+
+
+SearchSpec = ScalarSearchSpec | VectorSearchSpec
+
+
+class SortSpec(BaseModel):
+    parameter: Text
+    direction: Literal["asc", "desc"]
+
+
+class SearchParams(BaseModel):
+    parameters: Annotated[list[Text], Field(max_length=MAX_TERMS)] | None = None
+    search: list[SearchSpec] = Field(default=[], max_length=MAX_TERMS)
+    sort: list[SortSpec] = Field(default=[], max_length=MAX_TERMS)
+    distinct: bool = False
+
+
+class SummaryParams(BaseModel):
+    grouping: list[Text] = Field(max_length=MAX_TERMS)
+    search: list[SearchSpec] = Field(default=[], max_length=MAX_TERMS)
 
 
 def search(
@@ -90,8 +148,9 @@ def search(
     found = list(map(_document, db.execute(page, values)))
     counted = f"FROM ({distinct})" if params.distinct else rows
     (total,) = db.execute(f"SELECT count(*) {counted}", values).fetchone()
-    for job in found if with_log else ():
-        job[_LOGGING_INFO] = logging_info(db, job["JobID"])
+    if with_log:
+        for job in found:
+            job[_LOGGING_INFO] = _logging_info(db, job["JobID"])
     return found, total
 
 
@@ -100,7 +159,7 @@ def summary(db: sqlite3.Connection, params: SummaryParams) -> list[Document]:
     names = list(dict.fromkeys(params.grouping))
     places = ", ".join(str(place) for place, _ in enumerate(names, start=1))
     query = (
-        f"SELECT {_selection(names)}, count(*) AS count {rows} GROUP BY {places}"
+        f"SELECT {_selection(names)}, count(*) AS count {rows} GROUP BY {places} ORDER BY {places}"
         if names
         else f"SELECT count(*) AS count {rows}"
     )
@@ -122,7 +181,7 @@ def _selection(names: Sequence[str]) -> str:
 
 
 def _matching(db: sqlite3.Connection, specs: Sequence[SearchSpec]) -> tuple[str, list[object]]:
-    db.create_function("spelled", 1, spelled, deterministic=True)
+    db.create_function("iso_time", 1, iso_time, deterministic=True)
     db.create_function("regexp", 2, _matches, deterministic=True)
     conditions = list(map(_condition, specs))
     where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
@@ -156,9 +215,9 @@ def _typed(name: str, value: str | int) -> str | int:
             raise BadInput(f"{name}: {value!r} is not a whole number of up to 18 digits")
         return int(text)
     if name in _TIMES:
-        if not (moment := _MOMENT.fullmatch(text)):
+        if not (match := _TIME_TEXT.fullmatch(text)):
             raise BadInput(f"{name}: {value!r} is not a time in UTC, such as 2026-01-05 10:00")
-        return moment[1].replace(" ", "T")
+        return match[1].replace(" ", "T")
     return text
 
 
@@ -179,3 +238,46 @@ def _compile(pattern: str) -> Any:
 
 def _matches(pattern: str, value: object) -> bool:
     return value is not None and _compile(pattern).search(str(value)) is not None
+
+
+def _logging_info(db: sqlite3.Connection, job: int) -> list[dict[str, str | None]]:
+    """A job's log, as DiracX shows it. What a report left out is taken from the line before."""
+    status, minor, application, latest = "", "", "Unknown", 0
+    entries = []
+    for line in _in_order(db.execute(_LOG, {"job": job, "force": FORCE}).fetchall()):
+        update = line["content"] and StatusUpdate(line["stamp"], *json.loads(line["content"]))
+        illegal = line["ignored"] == "illegal"
+        if update and line["ignored"]:
+            status = update.status or status
+        elif not illegal:
+            status = Report(line["status"]).label
+        minor = (update.minor if update else line["minor"]) or minor
+        application = line["application"] or application
+        # An outside wrapper's times are far ahead of the simulated clock. Ours must not go back.
+        if (time := line["stamp"]) is None:
+            time = max(line["at"] * 1000, latest)
+        else:
+            latest = max(latest, time)
+        entries.append(
+            {
+                "Status": status,
+                "MinorStatus": minor,
+                "ApplicationStatus": application,
+                "StatusTime": iso_time(time),
+                "Source": line["source"] + ("(SM)" if illegal else ""),
+            }
+        )
+    return entries
+
+
+def _in_order(lines: list[sqlite3.Row]) -> list[sqlite3.Row]:
+    """In the order that they took effect, but a late report from outside is placed by its time."""
+    timely = [line for line in lines if line["step"] >= 0]
+    stamps = (line["stamp"] if line["content"] else float("-inf") for line in timely)
+    latest_so_far = list(accumulate(stamps, max))
+    placed = [(place, True, 0, line) for place, line in enumerate(timely)] + [
+        (bisect_right(latest_so_far, line["stamp"]), False, line["stamp"], line)
+        for line in lines
+        if line["step"] < 0
+    ]
+    return [line for *_, line in sorted(placed, key=lambda each: each[:3])]

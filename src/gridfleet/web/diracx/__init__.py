@@ -1,5 +1,0 @@
-"""DiracX's job routes."""
-
-from gridfleet.web.diracx.routes import router
-
-__all__ = ["router"]
