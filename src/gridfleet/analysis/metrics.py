@@ -1,6 +1,6 @@
-"""Metrics: `ENTITY[filter].what`, such as `transfer[destination=T2_US_MIT].latency.p95`.
+"""Measures the metrics that scenario/expectations.py defines.
 
-Times are in seconds and shares run from 0 to 1. A statistic of nothing is None. Shares and
+Times are in seconds and shares run from 0 to 1. A statistic of no rows is None. Shares and
 statistics leave out a request's log collection and cleanup, unless a filter names that task.
 """
 
@@ -10,7 +10,6 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from sqlite3 import Row
 from typing import Any, NamedTuple
 
 from gridfleet.common.states import (
@@ -69,7 +68,7 @@ WITH_AUXILIARIES = {
 }
 """The entities that log collection and cleanup have, each with the way to a row's task."""
 
-# A whole run is wasted once it is known that its output is not the one accepted.
+# A whole job run is wasted once it is known that its output will not be used.
 _BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
 _BAD_NODE = among((Node.COOLOFF, Node.FAILED, Node.KILLED))
 _RUNS = f"""
@@ -154,7 +153,8 @@ class Population:
         if what in ("latency", "attempts", "cooloff", "recalls"):
             return statistic(how, getattr(self, what))
         if what in ("core_hours", "wasted_core_hours"):
-            return self._core_hours[what != "core_hours"]
+            used, wasted = self._core_hours
+            return used if what == "core_hours" else wasted
         if what == "bytes":
             done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
             return float(self._query(done)[0][0])
@@ -163,12 +163,14 @@ class Population:
         if what in ("count", "measured"):
             return total
         if self._filters and not total:
-            return None  # else "== 0" would hold of a filter that misses
+            return None  # otherwise "== 0" would pass when the filter matches nothing
         if what == "unsuccessful":
             count = total - states[self.machine.success]
         else:
             count = states[self.machine.states.labelled(what)]
-        return count if not how else count / total if total else None
+        if how != "share":
+            return count
+        return count / total if total else None
 
     def slot_use(self) -> float | None:
         """The share of slots that these jobs held, from the first's arrival to the last's end."""
@@ -236,7 +238,7 @@ class Population:
     @cached_property
     def _core_hours(self) -> tuple[float, float]:
         used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
-        stalls = Stalls(self._scenario)
+        stalls = _Stalls(self._scenario)
         suspects = self._query(
             _MAYBE_STALLED.format(runs=self._runs), hung=json.dumps(stalls.sites)
         )
@@ -249,12 +251,12 @@ class Population:
 
     @property
     def _runs(self) -> str:
-        """A run `r` counts at the site where it ran, which need not be its job's last."""
+        """A job run `r` counts at the site where it ran, which need not be its job's last."""
         at_site = self._matching({"site": "r.site"})
         return f"r.job IN (SELECT x.id {self._jobs_anywhere}) AND {at_site}"
 
     def _matching(self, columns: dict[str, str], but: str = "") -> str:
-        """A name also selects what is numbered or named below it, and a site its endpoint."""
+        """A filter also matches ids that begin with its value and "/", and a _Disk endpoint."""
         conditions = [
             f"({columns[key]} IN (:f{i}, :f{i} || '{DISK}') "
             f"OR instr({columns[key]}, :f{i} || '/') = 1)"
@@ -264,7 +266,7 @@ class Population:
         return " AND ".join(conditions) or "TRUE"
 
     def _not_auxiliary(self) -> str:
-        """A filter asks for log collection or cleanup by the task's whole name."""
+        """Leaves out log collection and cleanup, unless a filter gives that task's whole name."""
         if not (task := WITH_AUXILIARIES.get(self.machine.entity)):
             return "TRUE"
         named = ", ".join(f":f{i}" for i, (key, _) in enumerate(self._filters) if key == "task")
@@ -304,7 +306,7 @@ class Metrics:
 
 
 def compute_outages(scenario: SharedSettings, site: str, effect: Effect) -> list[Fault]:
-    """Those of the site's compute and of Condor that have this effect, the earliest first."""
+    """The outages of Condor and of the site's compute with this effect, the earliest first."""
     outages = sorted(scenario.faults_of(FaultKind.OUTAGE), key=lambda fault: fault.at)
     return [
         fault
@@ -314,7 +316,9 @@ def compute_outages(scenario: SharedSettings, site: str, effect: Effect) -> list
     ]
 
 
-class Stalls:
+class _Stalls:
+    """The time for which a job run held its slot and made no progress."""
+
     def __init__(self, scenario: SharedSettings) -> None:
         self._scenario = scenario
         self._hangs = {site: compute_outages(scenario, site, Effect.HANG) for site in scenario.farm}
@@ -322,10 +326,10 @@ class Stalls:
 
     @property
     def sites(self) -> list[str]:
-        """Those at which an outage can hold a run up."""
+        """The sites at which an outage can stall a job run."""
         return [site for site, hangs in self._hangs.items() if hangs or self._storage_hangs]
 
-    def of(self, run: Row) -> int:
+    def of(self, run: sqlite3.Row) -> int:
         """`run` is a row of `condor_run`, with the time `ended` up to which it is counted."""
         hangs, start, end = self._hangs[run["site"]], run["started"], run["ended"]
         stalled = _covered(hangs, start, end)
