@@ -69,7 +69,7 @@ def failures(db: sqlite3.Connection) -> dict[str, list[FailureCount]]:
     """By entity, the commonest first: failed attempts, and for nodes those that failed for good."""
     return {
         entity: [
-            FailureCount(*row) for row in db.execute(f"{query} GROUP BY 1, 2 ORDER BY 3 DESC, 1")
+            FailureCount(*row) for row in db.execute(f"{query} GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2")
         ]
         for entity, query in _FAILURES.items()
     }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gridfleet.analysis import history
-from gridfleet.common.states import JOB, REQUEST, STATES, State
+from gridfleet.common.states import JOB, REQUEST, STATES, State, among
 from gridfleet.common.units import SECOND
 from gridfleet.core.plans import read_plan
 from gridfleet.core.tasks import read_profile
@@ -54,7 +54,7 @@ def list_jobs(db: sqlite3.Connection, states: Sequence[State], removed: bool) ->
 
 
 def jobs_numbered(db: sqlite3.Connection, numbers: range) -> list[Document]:
-    query = "SELECT * FROM job WHERE id >= ? AND id < ?"
+    query = "SELECT * FROM job WHERE id >= ? AND id < ? ORDER BY id"
     return list(map(job_line, db.execute(query, [numbers.start, numbers.stop])))
 
 
@@ -94,11 +94,13 @@ def show_job(db: sqlite3.Connection, id_: str) -> Document:
     return job_line(job) | {
         "inputs": [
             _file(job, "in", row) | {"path": paths.get(row["number"]), "tape": bool(row["tape"])}
-            for row in db.execute("SELECT * FROM input_file WHERE job = ?", [job["id"]])
+            for row in db.execute("SELECT * FROM input_file WHERE job = ? ORDER BY id", [job["id"]])
         ],
         "outputs": [
             _file(job, "out", row)
-            for row in db.execute("SELECT * FROM output_file WHERE job = ?", [job["id"]])
+            for row in db.execute(
+                "SELECT * FROM output_file WHERE job = ? ORDER BY id", [job["id"]]
+            )
         ],
         "commands": profile.commands,
         "log": [
@@ -134,4 +136,4 @@ def _columns(row: sqlite3.Row, *names: str) -> Document:
 
 
 def _in(states: Sequence[State]) -> str:
-    return f"state IN ({', '.join(str(state.value) for state in states)})" if states else "TRUE"
+    return f"state IN {among(states)}" if states else "TRUE"
