@@ -97,7 +97,7 @@ def test_a_job_of_a_thousand_events_takes_the_lumis_that_fit_file_by_file(files,
 )
 def test_a_job_that_is_split_by_lumis_never_crosses_runs(keys, lumis):
     spec = {"events_per_job": 10**6} | keys
-    (portion,) = RequestPlan(spec=spec, dataset={"files": 3}).portions()
+    (portion,) = RequestPlan(spec=spec, dataset={"files": 3}).element_work()
     assert [job.lumis for job in portion.slices] == lumis
 
 
@@ -141,7 +141,7 @@ async def test_a_later_task_joins_files_of_unlike_sizes():
 )
 def test_an_element_is_a_thousand_jobs_or_a_block_or_a_dataset(spec, files, jobs):
     plan = RequestPlan(spec=spec, dataset=None if files is None else {"files": files})
-    assert [len(portion.slices) for portion in plan.portions()] == jobs
+    assert [len(portion.slices) for portion in plan.element_work()] == jobs
 
 
 @pytest.mark.parametrize(("events", "end"), [(14400, "DONE"), (14401, "FAILED")])

@@ -186,7 +186,7 @@ def test_a_file_past_the_size_limit_is_refused(monkeypatch):
 
 def first_jobs(loaded):
     plan = loaded.scenario.plan(loaded.scenario.requests[0])
-    return [job for portion in plan.portions() for job in portion.slices]
+    return [job for portion in plan.element_work() for job in portion.slices]
 
 
 ONE_FILE = {"name": "/Muon/Run-v1/RAW", "files": 1}

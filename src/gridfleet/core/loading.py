@@ -149,7 +149,7 @@ class WorkLoader:
         tx, plan = self._tx, read_plan(request["plan"])
         if status.category is Category.QUEUED:
             return
-        work = list(plan.portions())
+        work = list(plan.element_work())
         if status is Request.ACQUIRED:
             await elements.create(tx, request, work)
         elif status is Request.RUNNING_OPEN:

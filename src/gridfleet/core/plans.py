@@ -51,7 +51,7 @@ class RequestPlan(Settings):
             level = [i for i, step in enumerate(self.steps) if step.parent in level]
         return level
 
-    def portions(self) -> Iterator[ElementWork]:
+    def element_work(self) -> Iterator[ElementWork]:
         """The elements that the first task makes."""
         spec, dataset = self.spec, self.dataset
         if dataset is None:

@@ -100,7 +100,7 @@ async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) 
             work = await _failed_work(tx, original, plan)
             empty_reason = f"{original['name']} has no failed node to run again"
         else:
-            work, empty_reason = list(plan.portions()), "splitting gave no element"
+            work, empty_reason = list(plan.element_work()), "splitting gave no element"
         splits[request["id"]] = _Split(request["attempt"], work, empty_reason)
 
 

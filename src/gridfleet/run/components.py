@@ -54,7 +54,9 @@ def time_limit(scenario: Scenario, until: int | None, now: int) -> int:
 def twins(scenario: Scenario, daemons: Collection[str]) -> list[str]:
     """Those of the daemons that a fault runs twice."""
     faults = scenario.faults_of(FaultKind.DUPLICATE)
-    return [n for n in daemons if n not in SERVICES and any(fault.aims_at(n) for fault in faults)]
+    return [
+        n for n in daemons if n not in SERVICES and any(fault.has_target(n) for fault in faults)
+    ]
 
 
 def label(name: str, *, twin: bool) -> str:

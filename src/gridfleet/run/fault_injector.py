@@ -54,13 +54,13 @@ class FaultInjector(Component):
         self._twin = twin
         self._passes = 0
         faults = () if name in SERVICES else scenario.faults
-        self._own = [fault for fault in faults if fault.aims_at(name)]
+        self._own = [fault for fault in faults if fault.has_target(name)]
         self._on_messages = [fault for fault in faults if fault.target == MESSAGES]
         self._at_points = [
             fault
             for fault in faults
             if fault.kind in (FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
-            or (fault.kind in (FaultKind.CRASH, FaultKind.PAUSE) and fault.aims_at(name))
+            or (fault.kind in (FaultKind.CRASH, FaultKind.PAUSE) and fault.has_target(name))
         ]
 
     @property
@@ -140,7 +140,7 @@ class FaultInjector(Component):
         structlog.get_logger().info("fault", fault=fault.name, kind=fault.kind.value, point=point)
         if fault.kind in (FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL):
             raise CallFailed(point)
-        if crash or not await self._sleeper.pause(fault.hold_up):
+        if crash or not await self._sleeper.pause(fault.effective_delay):
             raise _Crash
 
     def _rng(self, what: str, passes: int = 0) -> KeyedRng:
@@ -151,10 +151,10 @@ class FaultInjector(Component):
 def _applies_at(fault: Fault, point: str) -> bool:
     service = point.partition(".")[0]
     if fault.kind is FaultKind.FAILED_CANCEL:
-        return fault.aims_at(service) and point == CANCELLATIONS.get(service)
+        return fault.has_target(service) and point == CANCELLATIONS.get(service)
     if fault.kind is FaultKind.LOST_REPLY:
         called = fault.point in (None, point.removesuffix(REPLY))
-        return point.endswith(REPLY) and fault.aims_at(service) and called
+        return point.endswith(REPLY) and fault.has_target(service) and called
     return fault.point in (None, point)
 
 

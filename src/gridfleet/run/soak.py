@@ -150,7 +150,7 @@ class Soak:
         scenario, label = self._run_db.scenario, components.label(name, twin=twin)
         interval, booking = components.interval(scenario, name), checkpoint.bookings.get(label)
         timer = self._timers[label] = self._schedule.timer(interval, booking)
-        pauses = any(fault.aims_at(name) for fault in scenario.faults_of(FaultKind.PAUSE))
+        pauses = any(fault.has_target(name) for fault in scenario.faults_of(FaultKind.PAUSE))
         if name in SERVICES or not pauses:
             return await factory.make_for_fleet(name, timer, twin=twin), timer
         log = checkpoint.paused_cycles.get(label, [])

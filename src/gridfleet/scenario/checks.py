@@ -301,7 +301,9 @@ def _check_transfer_overrides(scenario: Scenario) -> None:
     reporter = scenario.table_of(Reporter)
     errors = {FILE_TIMEOUT, EXPIRED, *scenario.grid.fts.errors}
     errors.update(error for link in scenario.links for error in link.errors or ())
-    errors.update(f.complaint for f in scenario.faults_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL))
+    errors.update(
+        f.error_text for f in scenario.faults_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
+    )
     for place, override in enumerate(scenario.retry.transfer.overrides, start=1):
         matched = sorted(filter(override.matches, errors))
         if matched and override.max_attempts != 1 and not any(map(reporter.recoverable, matched)):

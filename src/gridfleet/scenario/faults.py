@@ -104,12 +104,12 @@ def check_fault(scenario: Scenario, fault: Fault) -> None:
 
 def _check_point(scenario: Scenario, fault: Fault, point: str) -> None:
     lost_reply = fault.kind is FaultKind.LOST_REPLY
-    names = [name for name in scenario.daemon_names if lost_reply or fault.aims_at(name)]
+    names = [name for name in scenario.daemon_names if lost_reply or fault.has_target(name)]
     daemons = list(map(scenario.daemon, names))
     known = [each for daemon in daemons for each in (*daemon.points(), *daemon.unsafe_steps)]
     if lost_reply:
         calls = (each.removesuffix(REPLY) for each in known if each.endswith(REPLY))
-        known = [call for call in calls if fault.aims_at(call.partition(".")[0])]
+        known = [call for call in calls if fault.has_target(call.partition(".")[0])]
     elif any(daemon.steps is None for daemon in daemons):
         return  # only the run can tell, and its summary names a fault that has not struck
     if point not in known:

@@ -115,12 +115,12 @@ class Fault(Settings):
         source, arrow, destination = self.target.partition("->")
         return (source.strip(), destination.strip()) if arrow else None
 
-    def aims_at(self, name: str) -> bool:
+    def has_target(self, name: str) -> bool:
         return self.target in ("*", name)
 
     def covers(self, id_: str) -> bool:
         """Whether the target is this id, or what this id is a part or an attempt of."""
-        return self.aims_at(id_) or id_.startswith((f"{self.target}/", f"{self.target}."))
+        return self.has_target(id_) or id_.startswith((f"{self.target}/", f"{self.target}."))
 
     def on(self, source: str, destination: str) -> bool:
         """Whether the target is this link, or a site at either end."""
@@ -133,7 +133,7 @@ class Fault(Settings):
         return self.at <= time < self.end and rng.happens(f"fault {self.name}", probability)
 
     @property
-    def hold_up(self) -> int:
+    def effective_delay(self) -> int:
         """How long it pauses a daemon, or holds back a message or a report."""
         return 10 * MINUTE if self.delay is None else self.delay
 
@@ -141,11 +141,11 @@ class Fault(Settings):
         """The delay of each copy that arrives of a message or report that it strikes."""
         match self.kind:
             case FaultKind.DELAY:
-                return [self.hold_up]
+                return [self.effective_delay]
             case FaultKind.REORDER:
-                return [round(self.hold_up * rng.uniform("reorder"))]
+                return [round(self.effective_delay * rng.uniform("reorder"))]
             case FaultKind.DUPLICATE:
-                return [0, self.hold_up]
+                return [0, self.effective_delay]
         return []
 
     def hits_site(self, site: str, resource: SiteResource) -> bool:
@@ -162,7 +162,7 @@ class Fault(Settings):
         return any(self.hits_site(site, SiteResource.STORAGE) for site in (source, destination))
 
     @property
-    def complaint(self) -> str:
+    def error_text(self) -> str:
         """The error of the work that it stops."""
         if self.kind is FaultKind.STORAGE_FULL:
             return self.error or "HTTP 507: the destination does not have enough space"
@@ -197,7 +197,7 @@ class Outages:
         """The first moment at which work that lasts from `start` to `end` is made to fail."""
         for fault in self._fails:
             if start < fault.end and fault.at < max(end, start + 1):
-                return WorkOutcome(max(start, fault.at), fault.complaint)
+                return WorkOutcome(max(start, fault.at), fault.error_text)
         return None
 
     def outcome(self, start: int, work: int) -> WorkOutcome:

@@ -91,7 +91,7 @@ class SharedSettings(Settings):
         """The numbers of a dataset's files that have been lost for good by this time."""
         lost: set[int] = set()
         for fault in self.faults_of(FaultKind.LOST_FILE):
-            if fault.aims_at(dataset) and fault.at <= time:
+            if fault.has_target(dataset) and fault.at <= time:
                 first = int(self.rng(key_of(dataset), 0).uniform(f"fault {fault.name}") * files)
                 lost.update((first + n) % files for n in range(min(fault.files or 1, files)))
         return lost

@@ -254,7 +254,7 @@ class PublicationTimers(_Cooloffs):
 
     def survives(self, outage: Fault) -> int:
         """The longest such outage of DBS: it is over when the last attempt starts."""
-        curve = self.curves.of(outage.complaint)
+        curve = self.curves.of(outage.error_text)
         if outage.effect is Effect.HANG or curve.attempts >= NEVER:
             return NEVER
         return self.starts(curve, curve.followed).least

@@ -244,7 +244,7 @@ def _jobs(scenario: Scenario) -> Iterator[_JobBatch]:
     for request in scenario.requests:
         if request.resubmits or Request.labelled(request.state) not in UNFINISHED:
             continue
-        elements = scenario.plan(request).portions()
+        elements = scenario.plan(request).element_work()
         if events := [job.events for element in elements for job in element.slices]:
             mean = fmean(events)
             runtimes = [time * mean for time in quantiles(request.time_per_event)]
@@ -379,6 +379,6 @@ def _largest_output(scenario: Scenario, request: RequestSpec) -> int:
         return 0  # sizes do not matter, and splitting is slow
     if request.chain or request.resubmits:
         return NEVER
-    jobs = (job for portion in scenario.plan(request).portions() for job in portion.slices)
+    jobs = (job for portion in scenario.plan(request).element_work() for job in portion.slices)
     events = max((job.events for job in jobs), default=0)
     return round(request.size_per_event * request.filter_efficiency * events)

@@ -223,7 +223,7 @@ class TransferTimers:
         """The longest such outage that the transfers on these routes survive."""
         hangs = outage.effect is Effect.HANG
         bound = StageOut.hang_survived if hangs else StageOut.outage_survived
-        curve = self.curves.of(FILE_TIMEOUT if hangs else outage.complaint)
+        curve = self.curves.of(FILE_TIMEOUT if hangs else outage.error_text)
         return min(
             bound(self._stage_out_of(each), curve, each.copy) for each in _slowest_by_kind(routes)
         )
@@ -298,7 +298,7 @@ class TransferTimers:
         stage_out, copy = self._stage_out_of(slowest), slowest.copy
         # An outage's error names its target, and an override may match that.
         targets = {"fts", "*"}.union(*((r.source, r.destination, r.link) for r in routes))
-        curves = {self.curves.of(Fault(target=target).complaint) for target in targets}
+        curves = {self.curves.of(Fault(target=target).error_text) for target in targets}
         return LinkBounds(
             links=sorted(route.link for route in routes),
             of_jobs=slowest.of_jobs,

@@ -116,7 +116,7 @@ def _cancelling(context: WhyContext, service: str, otherwise: Blocker) -> Blocke
     refusing = [
         fault.name
         for fault in context.scenario.faults_of(FaultKind.FAILED_CANCEL)
-        if fault.aims_at(service) and fault.at <= context.now < fault.end
+        if fault.has_target(service) and fault.at <= context.now < fault.end
     ]
     if not refusing:
         return otherwise

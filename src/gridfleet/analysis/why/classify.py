@@ -275,7 +275,7 @@ def _not_running(context: WhyContext, name: str, beating: bool) -> _Absence | No
 
 
 def _stopped_by_fault(context: WhyContext, name: str) -> _Absence | None:
-    own = [fault for fault in context.scenario.faults if fault.aims_at(name)]
+    own = [fault for fault in context.scenario.faults if fault.has_target(name)]
     if any(f.kind is FaultKind.DUPLICATE and f.at <= context.now < f.end for f in own):
         return None  # the second copy keeps working
     found = [
@@ -308,7 +308,7 @@ def _interrupted(context: WhyContext, name: str, own: list[Fault]) -> Iterator[_
         elif fault.kind is FaultKind.CRASH and context.now < (restart or 0):
             reason = f"{name} crashed {where}, and restarts at {show_duration(restart)}"
             yield _Absence(Cause(CauseVerdict.ORPHANED, "crashed", reason, name), restart)
-        elif fault.kind is FaultKind.PAUSE and context.now < (back := at + fault.hold_up):
+        elif fault.kind is FaultKind.PAUSE and context.now < (back := at + fault.effective_delay):
             reason = f"{name} is paused {where} until {show_duration(back)}"
             yield _Absence(Cause(CauseVerdict.ORPHANED, "paused", reason, name), back)
 

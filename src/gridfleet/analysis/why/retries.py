@@ -68,7 +68,7 @@ def into_outage(
     """The attempt after `attempt` is `due` while an outage still fails all work."""
     assert machine.cooloff
     entity = machine.entity
-    policy = getattr(context.scenario.retry, entity).for_error(outage.faults[0].complaint)
+    policy = getattr(context.scenario.retry, entity).for_error(outage.faults[0].error_text)
     cause = outage.cause("each attempt fails", OWNERS[machine.cooloff].name, escapes=True)
     if outage.endless or not policy.computable or policy.max_attempts > _MOST_ATTEMPTS:
         return Blocker(cause)
@@ -163,7 +163,7 @@ def _looping(
             return None  # PostJob gives up once the node has used its budget
     if policy.for_error(error, exit_code).max_attempts < NEVER:
         return None
-    temporary = any(f.complaint in error and f.end < NEVER for f in context.scenario.faults)
+    temporary = any(f.error_text in error and f.end < NEVER for f in context.scenario.faults)
     if _always_fails(context, machine.entity, place):
         failures = "every attempt fails"
     elif often and not temporary:
