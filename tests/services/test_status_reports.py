@@ -45,7 +45,7 @@ async def test_late_and_illegal_reports_are_recorded_once_and_leave_the_status(
 ):
     async with gridfleet.load(one_job(submit=False), db="x.db") as fleet:
         await fleet.soak()
-    with open_run(Path("x.db")) as run_db:
+    with open_run(Path("x.db"), write=True) as run_db:
         connection = InlineConnection(run_db.db)
         session = await Runtime(connection, StoredClock(), Bus()).session("job_wrapper")
         for batch in [lines] if together else [[each] for each in lines]:
@@ -100,7 +100,7 @@ async def test_dying_after_any_commit_changes_no_path_and_repeats_no_report(grid
     async with gridfleet.load(source, db="crashing.db"):
         pass
     crashes, last, finished = set(), None, False
-    with open_run(Path("crashing.db")) as run_db:
+    with open_run(Path("crashing.db"), write=True) as run_db:
 
         async def die_after_a_change(step):
             nonlocal last

@@ -154,7 +154,7 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
 
 
 def test_the_monitoring_page_lists_every_topic_that_is_not_a_state():
-    source = "".join(file.read_text() for file in (ROOT / "gridfleet").rglob("*.py"))
+    source = "".join(file.read_text() for file in (ROOT / "src" / "gridfleet").rglob("*.py"))
     page = (ROOT / "docs" / "monitoring.md").read_text()
     topics = set(re.findall(r'Signal\("(.+?)"\)', source))
     assert topics
