@@ -12,7 +12,7 @@ from gridfleet.common.units import DAY, parse_duration
 K = TypeVar("K", bound=Hashable)
 
 SAMPLES = 1000
-"""The most instants at which a curve is read."""
+"""The most points in a series."""
 
 ROUND_TIMES = [
     parse_duration(text)
@@ -42,7 +42,7 @@ class TimeSeries(NamedTuple, Generic[K]):
 
 
 def round_step(span: float, parts: int) -> int:
-    """The shortest round time of which so many cover the span."""
+    """The shortest round time of which `parts` steps cover the span."""
     years = -(-int(span) // (parts * 365 * DAY)) * 365 * DAY
     return next((step for step in ROUND_TIMES if step * parts >= span), years)
 
