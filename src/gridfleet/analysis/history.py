@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.states import MACHINES, STATES, StateMachine, among
+from gridfleet.common.states import STATES, StateMachine, among, machine_of
 from gridfleet.common.units import NEVER, SECOND
 
 _OWN_NAME = "x.name", ""
@@ -44,13 +44,6 @@ class Entity(NamedTuple):
     reason: str | None
     error: str | None
     """Why it was set aside."""
-
-
-def machine_of(entity: str) -> StateMachine:
-    key = entity.strip().lower().replace("-", "_")
-    if machine := MACHINES.get(key) or MACHINES.get(key.removesuffix("s")):
-        return machine
-    raise BadInput(f"unknown entity {entity!r}; {suggest(entity, MACHINES)}")
 
 
 def named(machine: StateMachine) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gridfleet.analysis import history
-from gridfleet.common.states import MACHINES, STATES, State
+from gridfleet.common.states import MACHINES, STATES, State, machine_of
 
 LATEST = 12
 """Of a node's jobs, so many are told. Unlimited retries make thousands."""
@@ -67,7 +67,7 @@ class TimelineEntity:
 class WorkTimeline:
     def __init__(self, db: sqlite3.Connection, entity: str, id_: str) -> None:
         self._db = db
-        machine = history.machine_of(entity)
+        machine = machine_of(entity)
         top = self.subject = TimelineEntity(machine.entity, history.find(db, machine, id_))
         self._line = {(top.entity, top.row["id"]): top}
         while (link := _PARENT.get(top.entity)) and top.row[link[1]]:

@@ -10,6 +10,7 @@ from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Self
 
+from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.units import NEVER
 
 
@@ -384,3 +385,10 @@ STATES: Mapping[int, State] = {
 }
 PIPELINE = tuple(name for name, each in MACHINES.items() if each.live and each is not REPORT)
 """The entities that are work, from the top down. The others only describe a job."""
+
+
+def machine_of(entity: str) -> StateMachine:
+    key = entity.strip().lower().replace("-", "_")
+    if machine := MACHINES.get(key) or MACHINES.get(key.removesuffix("s")):
+        return machine
+    raise BadInput(f"unknown entity {entity!r}; {suggest(entity, MACHINES)}")

@@ -15,6 +15,7 @@ from gridfleet.common.clock import StoredClock
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
 from gridfleet.common.session import Runtime
+from gridfleet.common.states import machine_of
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.units import SECOND, parse_duration
@@ -51,7 +52,7 @@ class Fleet:
             self._commit()
 
     async def get(self, entity: str, id: str | int) -> Entity:
-        return history.describe(history.find(self._run_db.db, history.machine_of(entity), str(id)))
+        return history.describe(history.find(self._run_db.db, machine_of(entity), str(id)))
 
     async def history(
         self, entity: str | None = None, id: str | int | None = None

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Self
 
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.states import INPUT_FILE, JOB, MACHINES, TRANSFER, StateMachine
+from gridfleet.common.states import INPUT_FILE, JOB, TRANSFER, StateMachine, machine_of
 from gridfleet.common.units import SECOND, parse_duration
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey
@@ -83,9 +83,7 @@ class Metric:
             raise BadInput(
                 f"unknown metric {text.strip()!r}; there are daemon.restarts and run.duration"
             )
-        machine = MACHINES.get(subject) or MACHINES.get(subject.removesuffix("s"))
-        if machine is None:
-            raise BadInput(f"unknown entity {subject!r}; {suggest(subject, MACHINES)}")
+        machine = machine_of(subject)
         filters = _filters(machine, match[2])
         if (state := machine.find(what)) and how in ("", "share"):
             return cls(machine.entity, filters, state.label, how)

@@ -22,7 +22,7 @@ from gridfleet.analysis.why.context import (
     WhyContext,
 )
 from gridfleet.analysis.why.outages import outage_notes
-from gridfleet.common.states import MACHINES, STATES, Node, Transfer
+from gridfleet.common.states import MACHINES, STATES, Node, Transfer, machine_of
 from gridfleet.common.units import NEVER, SECOND, next_multiple
 from gridfleet.daemons import DAEMONS
 
@@ -119,7 +119,7 @@ def diagnose(run_db: RunDatabase) -> Diagnosis:
 
 def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
     """One entity, followed down its chain. Raises BadInput if there is none."""
-    machine = history.machine_of(entity)
+    machine = machine_of(entity)
     with _snapshot(run_db) as context:
         row = history.find(context.db, machine, id)
         subject = _step(context, key := (machine.entity, row["id"]))

@@ -17,7 +17,7 @@ from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.timeline import WorkTimeline
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput, RunFailed
-from gridfleet.common.states import MACHINES
+from gridfleet.common.states import MACHINES, machine_of
 from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.database import open_run
 from gridfleet.sweep import results
@@ -140,7 +140,7 @@ def listing(
     retried: bool = False,
     after: Count = 0,
 ) -> Response:
-    machine = history.machine_of(entity)
+    machine = machine_of(entity)
     if state and not machine.find(state):
         raise BadInput(f"{state!r} is not a state of a {machine.entity}")
     selection = Selection(machine.entity, machine.find(state), column, request, task, retried)
