@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple, Self
 
 from gridfleet.common.distributions import Distribution
-from gridfleet.common.states import JOB, NODE, TRANSFER, Category, Job, Node, Request, Transfer
+from gridfleet.common.states import JOB, NODE, TRANSFER, Job, Node, Request, Transfer
 from gridfleet.common.units import HORIZON, NEVER, SECOND, next_multiple, parse_rate
 from gridfleet.core.requests import UNFINISHED
 from gridfleet.scenario.schema import Scenario
@@ -30,7 +30,6 @@ from gridfleet.settings.work import (
 
 _SHARES = [(n + 0.5) / 200 for n in range(200)]
 """The quantiles by which a distribution is approximated."""
-_JOBS_TO_COME = (Category.QUEUED, Category.PENDING, Category.ACTIVE)
 QUANTILE = 0.999
 """Used as the longest draw of a distribution that has no upper limit."""
 
