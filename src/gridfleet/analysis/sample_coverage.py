@@ -1,4 +1,4 @@
-"""How far users' samples cover a scenario, and what the fleet would make of their errors."""
+"""Which links and sites users' samples cover, and how daemons would classify their errors."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,22 +8,23 @@ from typing import TypeVar
 
 from gridfleet.common.retry import mentions
 from gridfleet.common.units import NEVER, SECOND, spell_duration
-from gridfleet.daemons.job_wrapper import JobWrapperSettings
-from gridfleet.daemons.post_job import PostJobSettings
-from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.core.daemon import Daemon, DaemonSettings
+from gridfleet.daemons.job_wrapper import JobWrapper
+from gridfleet.daemons.post_job import PostJob
+from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.samples import split_by_coverage
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.job_run import RESCHEDULE_CODES
 from gridfleet.settings.samples import LeftOut, Measured, Sampled, Samples
 
-S = TypeVar("S")
+S = TypeVar("S", bound=DaemonSettings)
 
 _REPLAYED = ("duration", "throughput", "failure_rate", "errors")
 """The keys of a link that samples stand in for."""
 
 
 @dataclass(frozen=True)
-class Place:
+class SampledPlace:
     """A link or site, and what was measured there. Times are seconds."""
 
     name: str
@@ -36,7 +37,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Classified:
+class ClassifiedError:
     error: str | int
     rows: int
     verdict: str
@@ -55,12 +56,12 @@ class Coverage:
     unit: str
     """What a duration of 1 in the file stands for, such as `1m`."""
     left_out: list[LeftOut]
-    sampled: list[Place]
+    sampled: list[SampledPlace]
     unsampled: list[str]
-    """Those that work can use, and that have no samples."""
+    """The links or sites that work can use, and that have no samples."""
     unused: list[str]
-    """Those of the file's that no work uses."""
-    errors: list[Classified]
+    """The links or sites in the file that no work uses."""
+    errors: list[ClassifiedError]
     """All in the file, the commonest first."""
 
 
@@ -85,7 +86,7 @@ def coverage(scenario: Scenario, files: Iterable[Samples]) -> list[Coverage]:
     return found
 
 
-def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) -> Place:
+def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) -> SampledPlace:
     if service is Sampled.FTS:
         overridden = [key for key in scenario.overrides(*name.split("->")) if key in _REPLAYED]
     else:
@@ -93,21 +94,23 @@ def _place(scenario: Scenario, service: Sampled, name: str, measured: Measured) 
         overridden = [] if next(rates, None) is None else ["failure_rate"]
     times = sorted(measured.durations)
     p50, p95 = (times[ceil(len(times) * percent / 100) - 1] / SECOND for percent in (50, 95))
-    return Place(name, len(times), measured.failure_share, p50, p95, overridden)
+    return SampledPlace(name, len(times), measured.failure_share, p50, p95, overridden)
 
 
-def _classify(scenario: Scenario, error: str | int, rows: int) -> Classified:
+def _classify(scenario: Scenario, error: str | int, rows: int) -> ClassifiedError:
     if isinstance(error, str):
-        verdict, attempts = _judge_error(scenario, error)
+        verdict, attempts = _classify_error(scenario, error)
         node_retried = _retries_node(scenario, error)
     else:
-        verdict, attempts = _judge_exit_code(scenario, error)
+        verdict, attempts = _classify_exit_code(scenario, error)
         node_retried = None
-    return Classified(error, rows, verdict, None if attempts == NEVER else attempts, node_retried)
+    return ClassifiedError(
+        error, rows, verdict, None if attempts == NEVER else attempts, node_retried
+    )
 
 
-def _judge_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
-    if not (reporter := _unless_replaced(scenario, "reporter", ReporterSettings)):
+def _classify_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
+    if not (reporter := _unless_replaced(scenario, Reporter)):
         return "unknown", None
     if not reporter.recoverable(error):
         return "permanent", 1
@@ -115,7 +118,7 @@ def _judge_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
 
 
 def _retries_node(scenario: Scenario, error: str) -> bool | None:
-    if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
+    if not (post_job := _unless_replaced(scenario, PostJob)):
         return None
     return (
         post_job.retry_on_transfer_failure
@@ -124,21 +127,20 @@ def _retries_node(scenario: Scenario, error: str) -> bool | None:
     )
 
 
-def _judge_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:
+def _classify_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:
     if code in RESCHEDULE_CODES:
-        wrapper = _unless_replaced(scenario, "job_wrapper", JobWrapperSettings)
+        wrapper = _unless_replaced(scenario, JobWrapper)
         if not wrapper:
             return "unknown", None
         if wrapper.max_reschedules:
             return "rescheduled", wrapper.max_reschedules + 1
-    if not (post_job := _unless_replaced(scenario, "post_job", PostJobSettings)):
+    if not (post_job := _unless_replaced(scenario, PostJob)):
         return "unknown", None
     if not post_job.recoverable(code):
         return "permanent", 1
     return "recoverable", scenario.retry.node.for_error(f"exit code {code}", code).max_attempts
 
 
-def _unless_replaced(scenario: Scenario, daemon: str, kind: type[S]) -> S | None:
-    """A plugin's daemon may have the same keys and judge by other rules."""
-    settings = scenario.settings_of(daemon)
-    return settings if isinstance(settings, kind) and not scenario.plugin_of(daemon) else None
+def _unless_replaced(scenario: Scenario, daemon: type[Daemon[S]]) -> S | None:
+    """The daemon's settings, or None if a plugin replaces it and may follow other rules."""
+    return None if scenario.plugin_of(daemon.name) else scenario.table_of(daemon)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gridfleet.analysis import history
 from gridfleet.common.states import MACHINES, STATES, State, machine_of
 
-LATEST = 12
-"""Of a node's jobs, so many are told. Unlimited retries make thousands."""
-FIRST = 12
-"""Likewise of a request's elements, and of a job's inputs, outputs and transfers."""
+LATEST_SHOWN = 12
+"""How many of a node's jobs are shown. Unlimited retries make thousands."""
+FIRST_SHOWN = 12
+"""How many of a request's elements are shown, and of a job's inputs, outputs and transfers."""
 
 _PARENT = {
     "publication": ("transfer", "id"),
@@ -69,17 +69,17 @@ class WorkTimeline:
         self._db = db
         machine = machine_of(entity)
         top = self.subject = TimelineEntity(machine.entity, history.find(db, machine, id_))
-        self._line = {(top.entity, top.row["id"]): top}
+        self._ancestry = {(top.entity, top.row["id"]): top}
         while (link := _PARENT.get(top.entity)) and top.row[link[1]]:
             (top,) = self._parts(link[0], "id", top.row[link[1]])
-            self._line[top.entity, top.row["id"]] = top
+            self._ancestry[top.entity, top.row["id"]] = top
         self.omitted = 0
         """How many children were left out, with all that is below them."""
         self.parts = list(self._below(top))
-        """From the top down."""
-        self.moves = list(self._tell())
+        """The entities, each parent before its children."""
+        self.moves = list(self._events())
         self.request = self._request_of(top)
-        """The name of the one that it is a part of."""
+        """The name of the request that it belongs to, if any."""
 
     def _request_of(self, top: TimelineEntity) -> str | None:
         if top.entity not in ("element", "node"):
@@ -92,11 +92,11 @@ class WorkTimeline:
         yield part
         for entity, column in _CHILDREN.get(part.entity, {}).items():
             children = self._parts(entity, column, part.row["id"])
-            told = children[-LATEST:] if entity == "job" else children[:FIRST]
+            shown = children[-LATEST_SHOWN:] if entity == "job" else children[:FIRST_SHOWN]
             for child in children:
-                if own := self._line.get((entity, child.row["id"])):
+                if own := self._ancestry.get((entity, child.row["id"])):
                     yield from self._below(own)
-                elif child in told:
+                elif child in shown:
                     yield from self._below(child)
                 else:
                     self.omitted += 1
@@ -105,7 +105,7 @@ class WorkTimeline:
         query = f"{history.named(MACHINES[entity])} WHERE x.{column} = ? ORDER BY x.id"
         return [TimelineEntity(entity, row) for row in self._db.execute(query, [value])]
 
-    def _tell(self) -> Iterator[TimelineEvent]:
+    def _events(self) -> Iterator[TimelineEvent]:
         """In one pass over the history, which has no index by subject: that would slow a soak."""
         parts = {(part.state.machine, part.row["id"]): part for part in self.parts}
         query = _EVENTS.format(history.concerning(parts, "target"))

@@ -31,7 +31,7 @@ class _Syntax(NamedTuple):
     words: tuple[str, ...] = ()
     """Targets that are always valid."""
     daemons: bool = False
-    """Whether each daemon's name is one of a fixed list of names too."""
+    """Whether the name of any daemon is a valid target too."""
 
 
 _SYNTAX = {

@@ -81,7 +81,7 @@ def load_samples(
 
 
 def _notice(scenario: Scenario, samples: Samples) -> str:
-    """What every run says, so that nobody takes a default for a measurement."""
+    """Printed by every run, so that nobody takes a default for a measurement."""
     sampled, unsampled = split_by_coverage(scenario, samples)
     kind = "link" if samples.service is Sampled.FTS else "site"
     rows = sum(len(each.durations) for each in sampled.values())
