@@ -31,8 +31,8 @@ from gridfleet.scenario.expectations import (
 from gridfleet.services.condor import Condor
 from gridfleet.services.job_run import Ending
 from gridfleet.settings.faults import Effect, Fault, FaultKind, SiteResource
+from gridfleet.settings.grid import DISK
 from gridfleet.settings.shared import SharedSettings
-from gridfleet.settings.sites import DISK
 
 _COLUMNS = {
     "task": "task.name",

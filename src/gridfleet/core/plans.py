@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gridfleet.common.settings import Settings
 from gridfleet.core.splitting import File, Slice, divide_into_runs, generate, split
 from gridfleet.services.rucio import ReplicationRule
+from gridfleet.settings.grid import host_of
 from gridfleet.settings.shared import SharedSettings
-from gridfleet.settings.sites import host_of
 from gridfleet.settings.work import Algorithm, Dataset, Processing, RequestSpec
 
 ALL_BLOCKS = -1

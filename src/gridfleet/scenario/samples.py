@@ -23,9 +23,8 @@ from gridfleet.scenario.csv_reader import (
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table
 from gridfleet.scenario.workload import has_work, usable_links, usable_sites
-from gridfleet.settings.grid import CondorSettings, FtsSettings
+from gridfleet.settings.grid import DISK, CondorSettings, FtsSettings
 from gridfleet.settings.samples import LeftOut, Measured, Sampled, Samples
-from gridfleet.settings.sites import DISK
 
 _MOST_LISTED = 5
 _REPLACED = {

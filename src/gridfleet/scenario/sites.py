@@ -10,7 +10,7 @@ from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
 from gridfleet.services.grid import SERVICES
 from gridfleet.settings.faults import Fault
-from gridfleet.settings.sites import DEFAULT_SLOTS, DISK, Site, host_of
+from gridfleet.settings.grid import DEFAULT_SLOTS, DISK, Site, host_of
 from gridfleet.settings.work import TransferSpec, TransferWork
 
 DEFAULT_SITE = "T2_XX_Default"

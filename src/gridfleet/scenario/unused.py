@@ -15,8 +15,7 @@ from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import join, label, shapes
 from gridfleet.settings.faults import Fault, FaultKind
-from gridfleet.settings.grid import Link
-from gridfleet.settings.sites import Site, host_of
+from gridfleet.settings.grid import Link, Site, host_of
 from gridfleet.settings.work import (
     Algorithm,
     Dataset,

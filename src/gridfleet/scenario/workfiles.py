@@ -17,7 +17,7 @@ from gridfleet.scenario.reqmgr import translate
 from gridfleet.scenario.reqmgr_json import MAX_BYTES, RequestFile
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table, errors_from
-from gridfleet.settings.sites import DISK
+from gridfleet.settings.grid import DISK
 from gridfleet.settings.work import KINDS, ChainStep, Dataset, JobSpec, Processing, RequestSpec
 
 KIND_OF_SUFFIX = {".json": "requests", ".jdf": "jobs", ".job": "jobs", ".ini": "jobs"}

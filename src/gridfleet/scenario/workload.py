@@ -8,7 +8,7 @@ from gridfleet.common.units import parse_rate
 from gridfleet.core.plans import DEFAULT_EVENTS
 from gridfleet.core.splitting import File, count_jobs, generator_shape
 from gridfleet.scenario.schema import Scenario
-from gridfleet.settings.sites import link_name
+from gridfleet.settings.grid import link_name
 from gridfleet.settings.work import AnyWork, JobSpec, RequestSpec, TaskSpec, TransferSpec, Work
 
 

@@ -12,8 +12,7 @@ from gridfleet.common.units import NEVER, SECOND
 from gridfleet.services.sampling import draw_transfer
 from gridfleet.services.slot_queue import OPEN, SlotQueues
 from gridfleet.settings.faults import Fault, FaultKind, Outages, TargetEntity, WorkOutcome
-from gridfleet.settings.grid import FtsSettings
-from gridfleet.settings.sites import link_name
+from gridfleet.settings.grid import FtsSettings, link_name
 
 FILE_ENDED = Signal("fts/ended")
 

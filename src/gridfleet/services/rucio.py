@@ -11,7 +11,7 @@ from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.services.slot_queue import OPEN, SlotQueues
 from gridfleet.settings.faults import FaultKind, Outages, WorkOutcome
-from gridfleet.settings.sites import host_of
+from gridfleet.settings.grid import host_of
 from gridfleet.settings.work import Dataset
 
 COPIED = Signal("rucio/copied")

@@ -11,9 +11,9 @@ from gridfleet.common.rng import KeyedRng
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import SECOND
 from gridfleet.services.job_run import Payload
+from gridfleet.settings.grid import link_name
 from gridfleet.settings.samples import F, Sample, Sampled
 from gridfleet.settings.shared import SharedSettings
-from gridfleet.settings.sites import link_name
 
 _PLACE = """
     SELECT first, successes, failures FROM sample_place WHERE service = :service AND place = :place

@@ -20,7 +20,7 @@ from gridfleet.common.settings import (
     setting,
 )
 from gridfleet.common.units import MINUTE, NEVER
-from gridfleet.settings.sites import host_of, on_link
+from gridfleet.settings.grid import host_of, on_link
 
 
 class FaultKind(Choice):

@@ -1,4 +1,4 @@
-"""How the simulated services behave: the `[grid.*]` tables and `[[links]]`."""
+"""The grid: `[[sites]]` and `[[links]]`, and the `[grid.*]` tables of the services."""
 
 from typing import Annotated
 
@@ -7,6 +7,7 @@ from pydantic import Field, PlainSerializer, WrapValidator
 from gridfleet.common.distributions import Distribution
 from gridfleet.common.settings import (
     Choice,
+    Count,
     Duration,
     Listed,
     Mix,
@@ -42,6 +43,30 @@ _HASH = "Of the samples' content. A run records it; if it is given, other conten
 def includes(codes: ExitCodeFilter, exit_code: int | None) -> bool:
     """A shell keeps only the low 8 bits of an exit code, so those match too."""
     return codes == _ANY or any(exit_code in (code, code & 255) for code in codes)
+
+
+DISK = "_Disk"
+DEFAULT_SLOTS = 100
+
+
+def host_of(endpoint: str) -> str:
+    """The site that an endpoint stores for: T1_US_FNAL_Disk is T1_US_FNAL's, and runs no job."""
+    return endpoint.removesuffix(DISK)
+
+
+def link_name(source: str, destination: str) -> str:
+    return f"{host_of(source)}->{host_of(destination)}"
+
+
+def on_link(pattern: tuple[str, str], source: str, destination: str) -> bool:
+    ends = zip(pattern, (source, destination), strict=True)
+    return all(wanted == "*" or host_of(wanted) == host_of(end) for wanted, end in ends)
+
+
+class Site(Settings):
+    name: Name = setting("T2_XX_Default", "A name that ends in `_Disk` is storage only.")
+    slots: Count | None = setting(None, f"Jobs that can run at once; {DEFAULT_SLOTS} if left out.")
+    failure_rate: Share | None = setting(None, "Overrides `grid.condor.failure_rate` here.")
 
 
 class FtsColumns(Settings):

@@ -11,7 +11,7 @@ from hashlib import blake2b
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from gridfleet.settings.sites import Site, host_of
+from gridfleet.settings.grid import Site, host_of
 
 F = TypeVar("F", str, int)
 

@@ -10,8 +10,7 @@ from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
 from gridfleet.settings.faults import Fault, FaultKind, SiteResource, TargetEntity
-from gridfleet.settings.grid import FtsSettings, GridSettings, Link
-from gridfleet.settings.sites import Site, on_link
+from gridfleet.settings.grid import FtsSettings, GridSettings, Link, Site, on_link
 
 
 def _policy(meaning: str, **defaults: Any) -> Any:

@@ -15,9 +15,8 @@ from gridfleet.core.requests import UNFINISHED
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import count_arrivals, has_work, transfer_ends
 from gridfleet.settings.faults import Fault, FaultKind
-from gridfleet.settings.grid import FtsSettings, GridSettings
+from gridfleet.settings.grid import FtsSettings, GridSettings, link_name
 from gridfleet.settings.samples import Measured, Sampled, Samples
-from gridfleet.settings.sites import link_name
 from gridfleet.settings.work import (
     Input,
     JobWork,

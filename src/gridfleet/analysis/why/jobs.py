@@ -35,7 +35,7 @@ from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, read_ad
 from gridfleet.services.negotiator import HOLDERS
 from gridfleet.settings.faults import Effect, SiteResource
-from gridfleet.settings.sites import host_of
+from gridfleet.settings.grid import host_of
 from gridfleet.settings.work import JobSpec, JobWork
 
 _THRASHING = 2
