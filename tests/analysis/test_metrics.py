@@ -12,8 +12,7 @@ from gridfleet.cli import output
 from gridfleet.cli.status import print_summary
 from gridfleet.common.errors import BadInput
 from gridfleet.scenario.expectations import Expectation
-from gridfleet.sweep import runs as sweep
-from gridfleet.sweep.aggregate import _mean
+from gridfleet.sweep.aggregate import RunResult, _mean
 from gridfleet.sweep.intervals import unseen_share
 
 # One slot to B, so its four files take 10, 20, 30 and 40 minutes. The file to C fails three times.
@@ -263,7 +262,7 @@ def test_the_report_and_a_sweep_take_their_shares_of_the_processing_nodes_too():
     run("report", "--db", "run.db", "-o", "run.html")
     assert "<dt>nodes done</dt><dd>0%</dd><dd>0 of 4</dd>" in Path("run.html").read_text()
     runs = [
-        sweep.Run(seed, 0, metrics={"node.DONE.share": 0, "node.measured": 4}) for seed in (1, 2)
+        RunResult(seed, 0, metrics={"node.DONE.share": 0, "node.measured": 4}) for seed in (1, 2)
     ]
     assert _mean(runs, "node.DONE.share").high == unseen_share(2 * 4)
 

@@ -13,7 +13,7 @@ from support.commands import run
 from support.sweeps import COOLOFF, ONE_FILE, OUTAGE, sweep, swept
 
 from gridfleet.analysis.summary import summarise
-from gridfleet.sweep.arguments import read_axis
+from gridfleet.sweep.plan import read_axis
 from gridfleet.sweep.results import Results
 
 pytestmark = pytest.mark.xdist_group("sweep")
@@ -178,7 +178,7 @@ def test_a_run_that_crashes_is_reported_and_the_others_go_on(monkeypatch, added)
         return summarise(run_db) if run_db.scenario.seed == 1 else 1 / 0
 
     with monkeypatch.context() as patch:
-        patch.setattr("gridfleet.sweep.trial.summarise", brittle)
+        patch.setattr("gridfleet.sweep.runner.summarise", brittle)
         shown = sweep(*ONE_RUN, "--seeds", 2, status=1).stdout
     assert "Row 1 (1 of 2 seeds): crashed with ZeroDivisionError" in shown
     assert "--seed 2" in shown

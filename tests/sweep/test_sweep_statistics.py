@@ -7,20 +7,19 @@ from pathlib import Path
 import pytest
 
 from gridfleet.cli.sweep import print_sweep
-from gridfleet.sweep.aggregate import tabulate
+from gridfleet.sweep.aggregate import RunResult, tabulate
 from gridfleet.sweep.intervals import estimate, student_t
 from gridfleet.sweep.plan import Axis, SweepPlan
-from gridfleet.sweep.runs import Run
 
 HOURS, SHARE = "job.core_hours", "job.ERROR.share"
-MET = Run(1, 0, "finished", metrics={HOURS: 1}, expectations={"e": True})
+MET = RunResult(1, 0, "finished", metrics={HOURS: 1}, expectations={"e": True})
 RUNS = {
     "meets": [MET],
     "misses": [replace(MET, exit_status=3, expectations={"e": False})],
     "violates": [replace(MET, exit_status=3, violations=["cooloff"])],
     "unfinished": [replace(MET, exit_status=4, end="stuck")],
     "ran": [replace(MET, expectations={})],
-    "crashed": [Run(1, 1, error="oops")],
+    "crashed": [RunResult(1, 1, error="oops")],
     "incomplete": [],
 }
 

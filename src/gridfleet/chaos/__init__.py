@@ -1,1 +1,1 @@
-"""Seeded campaigns of faults against the fleet, each run judged by the checker."""
+"""Seeded campaigns of faults against the fleet, each run verified by the invariant checker."""

@@ -4,18 +4,31 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import tomli_w
 
-from gridfleet.chaos.cases import NET, Case, CaseInputs, RandomCases, ScenarioCases, as_written
+from gridfleet.chaos.cases import (
+    TIME_LIMIT,
+    Case,
+    CaseInputs,
+    RandomCases,
+    ScenarioCases,
+    as_written,
+)
 from gridfleet.chaos.crash_points import ALL_POINTS, Moment, Point
-from gridfleet.chaos.trial import RESUMED, ROW_ORDER, CaseResult, Failure, judge, rehearse
+from gridfleet.chaos.trial import (
+    RESUMED,
+    ROW_ORDER,
+    CaseResult,
+    RunFailure,
+    run_and_shrink,
+    run_case,
+)
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import HORIZON, HOUR, spell_duration
-from gridfleet.run.database import PRIVATE, RUNS
+from gridfleet.run.database import RUNS, new_file
 from gridfleet.run.workers import WorkerPool
 from gridfleet.scenario.loader import Loaded
 
@@ -35,7 +48,7 @@ class CaseFailure:
     command: str
 
 
-class Campaign:
+class ChaosCampaign:
     """Its results can be read at any time, also after `run` was cancelled."""
 
     def __init__(
@@ -49,11 +62,9 @@ class Campaign:
         """`arguments` give the source on the command line."""
         self._arguments = arguments
         loaded = source.case(seeds.start).load() if isinstance(source, RandomCases) else source
-        self._supplies = CaseInputs(loaded.scenario.plugins, loaded.samples)
+        self._inputs = CaseInputs(loaded.scenario.plugins, loaded.samples)
         self._source = (
-            RandomCases(source.changes, self._supplies)
-            if isinstance(source, RandomCases)
-            else source
+            RandomCases(source.changes, self._inputs) if isinstance(source, RandomCases) else source
         )
         self.seeds = seeds
         self.crash_points = crash_points
@@ -66,10 +77,10 @@ class Campaign:
         self._crashed: set[Point] = set()
         self._moments: defaultdict[Point, list[tuple[Moment, int]]] = defaultdict(list)
 
-    async def run(self, pool: WorkerPool, glance: Callable[[], None]) -> None:
-        """`glance` is called a few times a second."""
-        source = await self._cases(pool, glance)
-        await pool.map(judge, map(source.case, self.seeds), self._note, glance)
+    async def run(self, pool: WorkerPool, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called a few times a second."""
+        source = await self._cases(pool, on_progress)
+        await pool.map(run_and_shrink, map(source.case, self.seeds), self._add_result, on_progress)
         if self.crash_points:
             crashes = [
                 source.case(seed).crashing(point, moment.time, delay)
@@ -78,7 +89,7 @@ class Campaign:
                 for moment, seed in [moments[n % len(moments)]]
             ]
             self.crashes_planned = len(crashes)
-            await pool.map(judge, crashes, self._note, glance)
+            await pool.map(run_and_shrink, crashes, self._add_result, on_progress)
 
     @property
     def most_runs_at_once(self) -> int:
@@ -88,7 +99,7 @@ class Campaign:
     @property
     def points(self) -> list[Point]:
         """Those of a plugin's daemon are the ones that some run has passed."""
-        plugged = {name for plugin in self._supplies.plugins for name in plugin.daemons}
+        plugged = {name for plugin in self._inputs.plugins for name in plugin.daemons}
         declared = [point for point in ALL_POINTS if point.daemon not in plugged]
         return declared + sorted(point for point in self._reached if point.daemon in plugged)
 
@@ -106,20 +117,20 @@ class Campaign:
         return [point for point in self.points if point not in self._crashed]
 
     async def _cases(
-        self, pool: WorkerPool, glance: Callable[[], None]
+        self, pool: WorkerPool, on_progress: Callable[[], None]
     ) -> RandomCases | ScenarioCases:
         """A given scenario is first run as it is, to learn when faults would meet its work."""
         if isinstance(self._source, RandomCases):
             return self._source
-        table, calm = as_written(self._source.scenario), []
-        case = Case(1, table, self._supplies)
-        await pool.map(rehearse, [case], lambda _, outcome: calm.append(outcome), glance)
-        span = max(calm[0].busy_until, HOUR)
-        net = min(10 * max(calm[0].ended, span) + NET, HORIZON)
-        return ScenarioCases(table | {"until": spell_duration(net)}, span, self._supplies)
+        table, outcomes = as_written(self._source.scenario), []
+        case = Case(1, table, self._inputs)
+        await pool.map(run_case, [case], lambda _, outcome: outcomes.append(outcome), on_progress)
+        span = max(outcomes[0].busy_until, HOUR)
+        limit = min(10 * max(outcomes[0].ended, span) + TIME_LIMIT, HORIZON)
+        return ScenarioCases(table | {"until": spell_duration(limit)}, span, self._inputs)
 
-    def _note(self, case: Case, verdict: CaseResult) -> None:
-        outcome = verdict.outcome
+    def _add_result(self, case: Case, result: CaseResult) -> None:
+        outcome = result.outcome
         self._moves |= outcome.moves
         self._reached |= outcome.reached
         if case.crash or not self.crash_points:
@@ -128,8 +139,8 @@ class Campaign:
             self.crashes_run += 1
         else:
             self.seeds_run += 1
-        if verdict.shrunk:
-            self.found.append(_keep(case, *verdict.shrunk, self._arguments))
+        if result.shrunk:
+            self.found.append(_save_failure(case, *result.shrunk, self._arguments))
         elif not case.crash:
             for point, moment in outcome.moments.items():
                 best = [*self._moments[point], (moment, case.seed)]
@@ -146,14 +157,18 @@ def legal_transitions() -> Sequence[tuple[State, State]]:
     ]
 
 
-def _keep(drawn: Case, case: Case, failure: Failure, arguments: Sequence[str]) -> CaseFailure:
+def _save_failure(
+    drawn: Case, case: Case, failure: RunFailure, arguments: Sequence[str]
+) -> CaseFailure:
     about = f"Seed {case.seed} of gridfleet chaos. {failure.kind}: {failure.message}"
     path = _write(f"chaos-{case.seed}", tomli_w.dumps(case.table | {"description": about}))
-    plugins = [word for each in case.supplies.plugins for word in ("--plugin", str(each.path))]
+    plugins = [word for each in case.inputs.plugins for word in ("--plugin", str(each.path))]
     if failure.kind in (RESUMED, ROW_ORDER):  # a single soak cannot show these
         command = ["chaos", *arguments, *plugins, "--seed", str(case.seed), "--seeds", "1"]
     else:
-        command = ["soak", str(path), *plugins, *(["--fail-fast"] if case.fail_fast else [])]
+        command = ["soak", str(path), *plugins]
+        if case.fail_fast:
+            command.append("--fail-fast")
     return CaseFailure(
         seed=case.seed,
         crash_point=" at ".join(case.crash) if case.crash else None,
@@ -169,10 +184,7 @@ def _keep(drawn: Case, case: Case, failure: Failure, arguments: Sequence[str]) -
 def _write(stem: str, text: str) -> Path:
     """To a new file under runs/."""
     try:
-        RUNS.mkdir(exist_ok=True)
-        names = (RUNS / f"{stem}{f'-{n}' if n > 1 else ''}.toml" for n in count(1))
-        path = next(name for name in names if not name.exists())
-        path.touch(PRIVATE, exist_ok=False)
+        path = new_file(stem, ".toml")
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise BadInput(f"{RUNS}: cannot keep the failing {stem}: {error.strerror}") from None

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gridfleet.chaos.crash_points import Point
-from gridfleet.chaos.faults import draw_faults
-from gridfleet.chaos.rng import CaseRng
-from gridfleet.chaos.settings import draw_settings
-from gridfleet.chaos.workload import SPAN, draw_workload
+from gridfleet.chaos.random_scenarios import (
+    SPAN,
+    CaseRng,
+    draw_faults,
+    draw_settings,
+    draw_workload,
+)
 from gridfleet.common.units import DAY, SECOND, spell_duration
 from gridfleet.core.resubmissions import INHERITED
 from gridfleet.scenario import tables
@@ -23,10 +26,10 @@ from gridfleet.settings.work import KINDS
 
 PLANNED_CRASH = "chaos-crash-point"
 
-NET = 60 * DAY
-"""A run that has not come to rest this long after its work and its faults never will."""
+TIME_LIMIT = 60 * DAY
+"""A run that has not ended this long after its work and its faults never will."""
 
-_WATCHED = 10
+_FAIL_FAST_EVERY = 10
 """One seed in so many is checked while it runs, which is slower."""
 
 
@@ -42,21 +45,19 @@ class CaseInputs:
 class Case:
     seed: int
     table: Table
-    supplies: CaseInputs = CaseInputs()
+    inputs: CaseInputs = CaseInputs()
     crash: Point | None = None
 
     @property
     def fail_fast(self) -> bool:
-        return self.seed % _WATCHED == 0
+        return self.seed % _FAIL_FAST_EVERY == 0
 
     @property
     def faults(self) -> list[Table]:
         return list(self.table.get("faults", []))
 
     def load(self) -> Loaded:
-        return load_scenario(
-            self.table, samples=self.supplies.samples, plugins=self.supplies.plugins
-        )
+        return load_scenario(self.table, samples=self.inputs.samples, plugins=self.inputs.plugins)
 
     def with_faults(self, faults: list[Table]) -> "Case":
         return replace(self, table=self.table | {"faults": faults})
@@ -73,11 +74,11 @@ class RandomCases:
     """Cases whose settings and workload are drawn too. `changes` are as `--set` gives them."""
 
     changes: Sequence[tuple[str, object]] = ()
-    supplies: CaseInputs = CaseInputs()
+    inputs: CaseInputs = CaseInputs()
 
     def case(self, seed: int) -> Case:
-        rng, plugins = CaseRng(f"scenario {seed}"), self.supplies.plugins
-        table = {"until": spell_duration(NET)} | draw_settings(rng)
+        rng, plugins = CaseRng(f"scenario {seed}"), self.inputs.plugins
+        table = {"until": spell_duration(TIME_LIMIT)} | draw_settings(rng)
         with errors_from("--set"):
             for key, value in self.changes:
                 table = tables.assign(scenario_model(plugins), table, key, value)
@@ -85,7 +86,7 @@ class RandomCases:
             table = with_absolute_paths(
                 tables.merge(scenario_model(plugins), table, workload), Path()
             )
-        return ScenarioCases(table, SPAN * SECOND, self.supplies).case(seed)
+        return ScenarioCases(table, SPAN * SECOND, self.inputs).case(seed)
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,12 @@ class ScenarioCases:
 
     table: Table
     span: int
-    supplies: CaseInputs = CaseInputs()
+    inputs: CaseInputs = CaseInputs()
 
     def case(self, seed: int) -> Case:
-        scenario = validate(self.table, self.supplies.plugins)
+        scenario = validate(self.table, self.inputs.plugins)
         faults = draw_faults(CaseRng(f"faults {seed}"), scenario, self.span // SECOND)
-        case = Case(seed, self.table | {"seed": seed}, self.supplies)
+        case = Case(seed, self.table | {"seed": seed}, self.inputs)
         taken = {fault.get("name") for fault in case.faults}  # as in a file that chaos wrote
         for fault in faults:
             while fault["name"] in taken:

@@ -67,7 +67,7 @@ class PointRecorder:
         return self._moments
 
     def _credit(self, clock: VirtualClock) -> None:
-        """Members take turns, so a change belongs to the transaction after the latest point."""
+        """Components take turns, so a change belongs to the transaction after the latest point."""
         if clock.changes != self._changes and self._instant:
             self._instant[-1].changed = self._instant[-1].time == clock.last_change
         self._changes = clock.changes

@@ -1,4 +1,4 @@
-"""Runs one case in memory, judges it, and shrinks it if it fails."""
+"""Runs one case in memory, checks it, and shrinks it if it fails."""
 
 import asyncio
 import sqlite3
@@ -15,7 +15,7 @@ from gridfleet.analysis.verdict import End, verdict
 from gridfleet.analysis.why import diagnose
 from gridfleet.chaos.cases import PLANNED_CRASH, Case
 from gridfleet.chaos.crash_points import Moment, Point, PointRecorder
-from gridfleet.chaos.rng import CaseRng
+from gridfleet.chaos.random_scenarios import CaseRng
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import MACHINES
 from gridfleet.common.store import schema
@@ -34,15 +34,15 @@ _BUSY_UNTIL = """
 """
 
 
-class Failure(NamedTuple):
+class RunFailure(NamedTuple):
     kind: str
     """An invariant, the type of an exception, or one of the four kinds above."""
     message: str
 
 
 @dataclass(frozen=True)
-class Outcome:
-    failures: list[Failure]
+class RunOutcome:
+    failures: list[RunFailure]
     moves: set[tuple[int, int]]
     reached: set[Point]
     crashed: set[Point]
@@ -55,50 +55,49 @@ class Outcome:
 
 
 class CaseResult(NamedTuple):
-    outcome: Outcome
-    shrunk: tuple[Case, Failure] | None
+    outcome: RunOutcome
+    shrunk: tuple[Case, RunFailure] | None
 
 
-def rehearse(case: Case) -> Outcome:
-    """For a worker, like `judge`."""
+def run_case(case: Case) -> RunOutcome:
     return asyncio.run(attempt(case))
 
 
-def judge(case: Case) -> CaseResult:
-    outcome = rehearse(case)
+def run_and_shrink(case: Case) -> CaseResult:
+    outcome = run_case(case)
     shrunk = asyncio.run(shrink(case, outcome.failures[0])) if outcome.failures else None
     return CaseResult(outcome, shrunk)
 
 
-async def attempt(case: Case) -> Outcome:
+async def attempt(case: Case) -> RunOutcome:
     loaded = case.load()
-    survey = PointRecorder(loaded.scenario.daemon_names)
+    recorder = PointRecorder(loaded.scenario.daemon_names)
 
     async def note(point: str) -> None:
-        survey.note(point, soak.clock)
+        recorder.note(point, soak.clock)
 
     with closing(schema.connect(None)) as db:
-        run_db, moments = RunDatabase(db, None, case.supplies.plugins), {}
+        run_db, moments = RunDatabase(db, None, case.inputs.plugins), {}
         try:
             await database.fill(db, loaded)
             soak = Soak(run_db, hook=note, fail_fast=case.fail_fast)
             await soak.run()
-            failures = _judge(run_db)
+            failures = _failures(run_db)
             if not failures and not case.crash:
                 failures = await _repeat(case, run_db)
-            moments = dict(survey.moments(soak.clock))
+            moments = dict(recorder.moments(soak.clock))
         except BadInput:
             raise
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1].name
-            failures = [Failure(type(error).__name__, f"{error} (in {where})")]
+            failures = [RunFailure(type(error).__name__, f"{error} (in {where})")]
         rng = CaseRng(f"moments {case.seed}")
         moves = db.execute("SELECT DISTINCT source, target FROM move WHERE source IS NOT NULL")
         crashes = {fault.name for fault in loaded.scenario.faults_of(FaultKind.CRASH)}
-        return Outcome(
+        return RunOutcome(
             failures=failures,
             moves={(source, target) for source, target in moves},
-            reached=survey.reached,
+            reached=recorder.reached,
             crashed=_struck(db, {PLANNED_CRASH} if case.crash else crashes),
             moments={
                 point: rng.choice([each for each in found if each.adjacent] or found)
@@ -109,7 +108,7 @@ async def attempt(case: Case) -> Outcome:
         )
 
 
-async def shrink(case: Case, failure: Failure) -> tuple[Case, Failure]:
+async def shrink(case: Case, failure: RunFailure) -> tuple[Case, RunFailure]:
     """Drop faults until the failure needs each one that is left."""
     dropped = True
     while dropped:
@@ -122,32 +121,32 @@ async def shrink(case: Case, failure: Failure) -> tuple[Case, Failure]:
     return case, failure
 
 
-def _judge(run_db: RunDatabase) -> list[Failure]:
+def _failures(run_db: RunDatabase) -> list[RunFailure]:
     db, (end, _, violations, _) = run_db.db, verdict(run_db)
     failures = [
-        Failure(SET_ASIDE, f"a {entity}: {error}")
+        RunFailure(SET_ASIDE, f"a {entity}: {error}")
         for entity in MACHINES
         for (error,) in db.execute(f"SELECT error FROM {entity} WHERE error IS NOT NULL LIMIT 1")
     ]
     for violation in violations:
         about = "".join(f"{each['entity']} {each['id']}: " for each in violation["entities"][:1])
-        failures.append(Failure(violation["invariant"], about + violation["message"]))
+        failures.append(RunFailure(violation["invariant"], about + violation["message"]))
     if end is End.LIMIT:
         left = "; ".join(group.cause.reason for group in diagnose(run_db).groups)
-        failures.append(Failure(NEVER_RESTS, f"at its time limit work is left: {left}"))
+        failures.append(RunFailure(NEVER_RESTS, f"at its time limit work is left: {left}"))
     return failures
 
 
-async def _repeat(case: Case, first: RunDatabase) -> list[Failure]:
+async def _repeat(case: Case, first: RunDatabase) -> list[RunFailure]:
     """Run it again, stopped and resumed, on a SQLite that gives unordered rows in reverse."""
     stops = _draw_stops(CaseRng(f"stops {case.seed}"), first)
     if not await _difference(case, first, stops, reverse=True):
         return []
     if difference := await _difference(case, first, [], reverse=True):
-        return [Failure(ROW_ORDER, f"under PRAGMA reverse_unordered_selects, {difference}")]
+        return [RunFailure(ROW_ORDER, f"under PRAGMA reverse_unordered_selects, {difference}")]
     times = ", ".join(spell_duration(stop.time) for stop in stops)
     difference = await _difference(case, first, stops, reverse=False)
-    return [Failure(RESUMED, f"stopped at {times} and resumed, {difference}")]
+    return [RunFailure(RESUMED, f"stopped at {times} and resumed, {difference}")]
 
 
 class _Stop(NamedTuple):
@@ -174,7 +173,7 @@ async def _difference(case: Case, first: RunDatabase, stops: list[_Stop], *, rev
         db.execute(f"PRAGMA reverse_unordered_selects = {reverse}")
         await database.fill(db, case.load())
         for stop in (*stops, _Stop(first.scenario.until or HORIZON, None)):
-            await _soak_until(RunDatabase(db, None, case.supplies.plugins), stop)
+            await _soak_until(RunDatabase(db, None, case.inputs.plugins), stop)
         db.execute("PRAGMA reverse_unordered_selects = OFF")
         pairs = zip_longest(history.transitions(first.db), history.transitions(db))
         for number, (was, now) in enumerate(pairs, start=1):

@@ -10,7 +10,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from gridfleet.chaos.campaign import Campaign, legal_transitions
+from gridfleet.chaos.campaign import ChaosCampaign, legal_transitions
 from gridfleet.chaos.cases import CaseInputs, RandomCases
 from gridfleet.cli import batch, options
 from gridfleet.cli.output import Parts, print_json, show, table
@@ -61,7 +61,7 @@ async def chaos(
     )
     arguments = [scenario] if scenario else []
     arguments += [word for change in changes for word in ("--set", change)]
-    campaign = Campaign(
+    campaign = ChaosCampaign(
         source, range(seed, seed + seeds), crash_points=crash_points, arguments=arguments
     )
     began = time.monotonic()
@@ -81,7 +81,7 @@ def _change(text: str) -> tuple[str, object]:
     return key, value
 
 
-async def _with_progress(campaign: Campaign, jobs: int | None, scheduler: str | None) -> None:
+async def _with_progress(campaign: ChaosCampaign, jobs: int | None, scheduler: str | None) -> None:
     def refresh() -> None:
         done = campaign.seeds_run + campaign.crashes_run
         total = len(campaign.seeds) + campaign.crashes_planned
@@ -92,7 +92,7 @@ async def _with_progress(campaign: Campaign, jobs: int | None, scheduler: str | 
             await campaign.run(pool, refresh)
 
 
-def _report(campaign: Campaign, finished: bool, seconds: float) -> dict[str, Any]:
+def _report(campaign: ChaosCampaign, finished: bool, seconds: float) -> dict[str, Any]:
     found = sorted(campaign.found, key=lambda each: (each.seed, each.crash_point or ""))
     return {
         "finished": finished,

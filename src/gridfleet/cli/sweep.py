@@ -26,15 +26,27 @@ from gridfleet.common.formatting import counted, in_points, plural
 from gridfleet.common.units import spell_duration
 from gridfleet.run.workers import open_pool
 from gridfleet.scenario.plugins import Plugin
-from gridfleet.sweep import export, results
-from gridfleet.sweep.aggregate import Cell, Change, Difference, SettingVerdict, Sweep
-from gridfleet.sweep.arguments import MAX_RUNS, SEEDS, SweepArguments, prepare, read_axis
+from gridfleet.sweep import aggregate, results
+from gridfleet.sweep.aggregate import (
+    Cell,
+    Change,
+    Difference,
+    RunResult,
+    SettingVerdict,
+    Sweep,
+    show_value,
+)
 from gridfleet.sweep.intervals import Estimate
-from gridfleet.sweep.measures import show_value
-from gridfleet.sweep.plan import SweepPlan, spell
-from gridfleet.sweep.runner import complete
-from gridfleet.sweep.runs import Run
-from gridfleet.sweep.trial import fingerprint
+from gridfleet.sweep.plan import (
+    MAX_RUNS,
+    SEEDS,
+    SweepArguments,
+    SweepPlan,
+    prepare,
+    read_axis,
+    spell,
+)
+from gridfleet.sweep.runner import complete, fingerprint
 
 _MARKS = {
     SettingVerdict.MEETS: Text("✓", "green"),
@@ -145,9 +157,9 @@ def _how_to_resume(plan: SweepPlan, db: Path, jobs: int | None, scheduler: str |
 
 def _print_and_exit(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> NoReturn:
     if as_json:
-        print_json(export.document(found, db))
+        print_json(aggregate.as_json(found, db))
     elif as_csv:
-        header, *rows = export.rows(found)
+        header, *rows = aggregate.as_csv_rows(found)
         print_csv(map(str, header), rows)
     else:
         print_sweep(found, db)
@@ -244,7 +256,7 @@ def _with_interval(name: str, found: Estimate) -> str:
     return f"{mean} ({show_value(name, found.low)} to {show_value(name, found.high)})"
 
 
-def _remarks(sweep: Sweep, about: Callable[[Run], Iterable[str]]) -> Iterator[str]:
+def _remarks(sweep: Sweep, about: Callable[[RunResult], Iterable[str]]) -> Iterator[str]:
     """Each distinct remark about a run, with the rows that it applies to."""
     rows: dict[str, dict[int, int]] = defaultdict(dict)
     for number, cell in enumerate(sweep.cells, 1):
@@ -260,7 +272,7 @@ def _remarks(sweep: Sweep, about: Callable[[Run], Iterable[str]]) -> Iterator[st
             yield f"{_rows(where)}: {remark}"
 
 
-def _problems(run: Run) -> Iterator[str]:
+def _problems(run: RunResult) -> Iterator[str]:
     if run.error:
         yield f"crashed with {run.error}"
     for invariant in run.violations:

@@ -13,22 +13,22 @@ from gridfleet.common.formatting import timestamp
 from gridfleet.common.terminal import escape, verbatim
 from gridfleet.common.units import SECOND
 
-_speaker: ContextVar[tuple[str, Callable[[], int]]] = ContextVar(
-    "speaker", default=("gridfleet", lambda: 0)
+_context: ContextVar[tuple[str, Callable[[], int]]] = ContextVar(
+    "log_context", default=("gridfleet", lambda: 0)
 )
 
 
 def set_log_context(daemon: str, now: Callable[[], int]) -> None:
     """Attribute the current task's log lines, and those of tasks that it starts."""
-    _speaker.set((daemon, now))
+    _context.set((daemon, now))
 
 
-def _add_speaker(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
-    daemon, now = _speaker.get()
+def _add_context(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+    daemon, now = _context.get()
     return {"daemon": daemon, "sim_time": now() / SECOND, **event}
 
 
-def _lead_with_speaker(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+def _lead_with_context(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
     event["timestamp"] = timestamp(event.pop("sim_time") * SECOND)
     event["logger"] = event.pop("daemon")
     return event
@@ -72,10 +72,10 @@ class Logging:
                 sort_keys=False,
                 exception_formatter=structlog.dev.plain_traceback,
             )
-            render += [_lead_with_speaker, _escape_values, console]
+            render += [_lead_with_context, _escape_values, console]
         level = logging.getLevelNamesMapping()[self.level.upper()]
         structlog.configure(
-            processors=[structlog.processors.add_log_level, _add_speaker, *render],
+            processors=[structlog.processors.add_log_level, _add_context, *render],
             wrapper_class=structlog.make_filtering_bound_logger(level),
             logger_factory=lambda *_: _Stderr(),
         )

@@ -156,10 +156,15 @@ def _require_replaceable(path: Path, force: bool) -> None:
 
 
 def reserve(name: str) -> Path:
-    """A name under runs/ that no other run has, even one that starts in the same second."""
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    """An empty database under runs/, with the time in its name."""
+    return new_file(f"{name}-{time.strftime('%Y%m%d-%H%M%S')}", ".db")
+
+
+def new_file(stem: str, suffix: str) -> Path:
+    """An empty file under runs/. It is numbered if the name is taken."""
+    RUNS.mkdir(exist_ok=True)
     for number in count(1):
-        path = RUNS / f"{stem}{f'-{number}' if number > 1 else ''}.db"
+        path = RUNS / (f"{stem}-{number}{suffix}" if number > 1 else f"{stem}{suffix}")
         with suppress(FileExistsError):
             path.touch(PRIVATE, exist_ok=False)
             break

@@ -67,7 +67,7 @@ async def beside(
         yield
         return
     session = await Runtime(runtime.connection, runtime.clock, Bus()).session("diracx_forwarder")
-    forwarder = _Forwarder(session, _Server(url))
+    forwarder = _Forwarder(session, _RemoteServer(url))
     task = asyncio.create_task(forwarder.run())
     task.add_done_callback(lambda _: stop.set())
     try:
@@ -87,7 +87,7 @@ class _Unreachable(Exception):
     """The call may or may not have happened, and is worth making again."""
 
 
-class _Server:
+class _RemoteServer:
     def __init__(self, url: str) -> None:
         try:
             from diracx.client.aio import AsyncDiracClient
@@ -184,7 +184,7 @@ def _status_update(line: Row) -> tuple[str, dict[str, str | None]]:
 
 
 class _Forwarder:
-    def __init__(self, session: Session, server: _Server) -> None:
+    def __init__(self, session: Session, server: _RemoteServer) -> None:
         self._session = session
         self._server = server
         self._log = structlog.get_logger().bind(diracx=server.url)

@@ -2,16 +2,48 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from itertools import islice
+from pathlib import Path
 
+from gridfleet.common.formatting import MISSING, number, percent
+from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
 from gridfleet.scenario.expectations import Dimension, Metric
 from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
-from gridfleet.sweep.measures import sibling
-from gridfleet.sweep.plan import Setting, SweepPlan
-from gridfleet.sweep.runs import Run
+from gridfleet.sweep.plan import Setting, SweepPlan, sibling_metric
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What is kept of one run."""
+
+    seed: int
+    exit_status: int
+    """The one that `gridfleet soak` gives it."""
+    end: str | None = None
+    digest: str | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    expectations: dict[str, bool] = field(default_factory=dict)
+    """Whether each was met."""
+    violations: list[str] = field(default_factory=list)
+    """The invariants that it broke."""
+    notices: list[str] = field(default_factory=list)
+    error: str | None = None
+    """Why there is no result."""
+
+    @property
+    def trusted(self) -> bool:
+        return not self.error and not self.violations
+
+    @property
+    def unfinished(self) -> bool:
+        return self.end not in (None, "finished")
+
+    def has_metrics(self, metrics: Iterable[str]) -> bool:
+        """False if one of them was first asked for after the run was made."""
+        return bool(self.error) or all(name in self.metrics for name in metrics)
 
 
 class SettingVerdict(StrEnum):
@@ -55,7 +87,7 @@ class Difference(Estimate):
 class Cell:
     setting: Setting
     verdict: SettingVerdict
-    runs: list[Run]
+    runs: list[RunResult]
     metrics: dict[str, Estimate]
     """Over the runs that gave a result and broke no invariant."""
     baseline: Setting | None
@@ -96,8 +128,10 @@ class Sweep:
         verdicts = {cell.verdict for cell in self.cells}
         if SettingVerdict.CRASHED in verdicts:
             return 1
-        hope = verdicts & {SettingVerdict.MEETS, SettingVerdict.INCOMPLETE}
-        if SettingVerdict.VIOLATES in verdicts or (SettingVerdict.MISSES in verdicts and not hope):
+        may_meet = verdicts & {SettingVerdict.MEETS, SettingVerdict.INCOMPLETE}
+        if SettingVerdict.VIOLATES in verdicts or (
+            SettingVerdict.MISSES in verdicts and not may_meet
+        ):
             return 3
         answered = SettingVerdict.MEETS in verdicts or verdicts == {SettingVerdict.RAN}
         return 0 if self.finished and answered else 4
@@ -114,7 +148,7 @@ class Sweep:
         ]
 
 
-def tabulate(plan: SweepPlan, runs_of: Callable[[Setting], Sequence[Run]]) -> Sweep:
+def tabulate(plan: SweepPlan, runs_of: Callable[[Setting], Sequence[RunResult]]) -> Sweep:
     cells = []
     for first, *others in plan.groups:
         baseline = _cell(plan, first, runs_of(first), None)
@@ -122,8 +156,10 @@ def tabulate(plan: SweepPlan, runs_of: Callable[[Setting], Sequence[Run]]) -> Sw
     return Sweep(plan, cells)
 
 
-def _cell(plan: SweepPlan, setting: Setting, stored: Sequence[Run], baseline: Cell | None) -> Cell:
-    runs = [run for run in stored if run.seed in plan.seeds and run.answers(plan.metrics)]
+def _cell(
+    plan: SweepPlan, setting: Setting, stored: Sequence[RunResult], baseline: Cell | None
+) -> Cell:
+    runs = [run for run in stored if run.seed in plan.seeds and run.has_metrics(plan.metrics)]
     missed = Counter(text for run in runs for text, met in run.expectations.items() if not met)
     return Cell(
         setting=setting,
@@ -140,7 +176,7 @@ def _cell(plan: SweepPlan, setting: Setting, stored: Sequence[Run], baseline: Ce
     )
 
 
-def _verdict(runs: list[Run], seeds: int) -> SettingVerdict:
+def _verdict(runs: list[RunResult], seeds: int) -> SettingVerdict:
     if any(run.error for run in runs):
         return SettingVerdict.CRASHED
     if any(run.violations for run in runs):
@@ -154,18 +190,18 @@ def _verdict(runs: list[Run], seeds: int) -> SettingVerdict:
     return SettingVerdict.MEETS if runs[0].expectations else SettingVerdict.RAN
 
 
-def _values(runs: list[Run], name: str) -> dict[int, float]:
+def _values(runs: list[RunResult], name: str) -> dict[int, float]:
     return {
         run.seed: value for run in runs if run.trusted and (value := run.metrics[name]) is not None
     }
 
 
-def _mean(runs: list[Run], name: str) -> Estimate:
+def _mean(runs: list[RunResult], name: str) -> Estimate:
     metric, found = Metric.parse(name), estimate(list(_values(runs, name).values()))
     if metric.how == "share" and found.seeds > 1 and found.mean in (0, 1):
         # Without spread, t would claim that the rare outcome is impossible.
         # In a run that was stored without `measured`, a share is of all rows.
-        measured, count = sibling(name, "measured"), sibling(name, "count")
+        measured, count = sibling_metric(name, "measured"), sibling_metric(name, "count")
         rows = (run.metrics.get(measured, run.metrics.get(count)) for run in runs if run.trusted)
         margin = unseen_share(sum(filter(None, rows)))
         found = replace(found, low=found.mean - margin, high=found.mean + margin)
@@ -183,8 +219,83 @@ def _difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Diffe
         change = Change.UNKNOWN
     elif not any(steps):
         change = Change.SAME
+    elif found.low > 0:
+        change = Change.HIGHER
     else:
-        change = (
-            Change.HIGHER if found.low > 0 else Change.LOWER if found.high < 0 else Change.NOISE
-        )
+        change = Change.LOWER if found.high < 0 else Change.NOISE
     return Difference(found.seeds, found.mean, found.low, found.high, change)
+
+
+def as_json(sweep: Sweep, path: Path) -> dict[str, object]:
+    """Here and in CSV, times are in seconds, and shares run from 0 to 1."""
+    plan = sweep.plan
+    return {
+        "db": str(path),
+        "scenario": plan.name,
+        "vary": {axis.key: axis.values for axis in plan.axes},
+        "by": plan.by,
+        "first_seed": plan.seeds.start,
+        "seeds": len(plan.seeds),
+        "metrics": plan.metrics,
+        "finished": sweep.finished,
+        "settings": [
+            {
+                "setting": cell.setting,
+                "verdict": cell.verdict,
+                "missed": cell.missed,
+                "metrics": {name: asdict(each) for name, each in cell.metrics.items()},
+                "baseline": cell.baseline,
+                "differences": {name: asdict(each) for name, each in cell.differences.items()},
+            }
+            for cell in sweep.cells
+        ],
+        "runs": [
+            {
+                "setting": cell.setting,
+                **asdict(run),
+                "command": plan.command(cell.setting, run.seed),
+            }
+            for cell in sweep.cells
+            for run in cell.runs
+        ],
+        "exit_status": sweep.exit_status,
+    }
+
+
+def as_csv_rows(sweep: Sweep) -> Iterator[list[object]]:
+    """The header, then a row for each run."""
+    plan = sweep.plan
+    yield [
+        *(axis.key for axis in plan.axes),
+        "seed",
+        *plan.metrics,
+        *("verdict", "exit_status", "end", "missed", "violations", "error", "digest", "command"),
+    ]
+    for cell in sweep.cells:
+        for run in cell.runs:
+            missed = [text for text, met in run.expectations.items() if not met]
+            yield [
+                *cell.setting.values(),
+                run.seed,
+                *map(run.metrics.get, plan.metrics),
+                *(cell.verdict, run.exit_status, run.end),
+                *("; ".join(missed), "; ".join(run.violations), run.error, run.digest),
+                plan.command(cell.setting, run.seed),
+            ]
+
+
+def show_value(name: str, value: float | None) -> str:
+    """A metric's value, or a difference of two, to about three figures."""
+    if value is None:
+        return MISSING
+    if value < 0:
+        return f"-{show_value(name, -value)}"
+    match Metric.parse(name).dimension:
+        case Dimension.TIME:
+            time = value * SECOND
+            step = HOUR if time >= 10 * DAY else MINUTE if time >= 10 * MINUTE else 1
+            return show_duration(round(time / step) * step)
+        case Dimension.SHARE:
+            return percent(value)
+        case Dimension.NUMBER:
+            return number(value)

@@ -1,9 +1,26 @@
-"""What a sweep is asked to do: the settings that it tries, over which seeds, and what it shows."""
+"""What a sweep is asked to do: the settings that it tries, over which seeds, and its metrics.
 
+Bad input is found here, before any run.
+"""
+
+import math
 import shlex
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
+
+from gridfleet.common.errors import BadInput, suggest
+from gridfleet.scenario.expectations import Expectation, Metric, misspelt_filters
+from gridfleet.scenario.loader import Loaded, load_scenario
+from gridfleet.scenario.plugins import Plugin
+from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.tables import read_change, read_value
+from gridfleet.settings.samples import Samples
+
+SEEDS = 10
+MAX_SETTINGS = 2_000
+MAX_RUNS = 100_000
 
 Setting = Mapping[str, str]
 """One value of each varied key, as it was typed."""
@@ -67,3 +84,168 @@ def _each(option: str, values: Iterable[str]) -> list[str]:
 def _product(axes: list[Axis]) -> list[dict[str, str]]:
     keys = [axis.key for axis in axes]
     return [dict(zip(keys, each, strict=True)) for each in product(*(a.values for a in axes))]
+
+
+@dataclass(frozen=True)
+class SweepArguments:
+    """The command line's part of a sweep. What it leaves out is None or empty."""
+
+    scenario: str | None = None
+    changes: tuple[str, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    by: tuple[str, ...] = ()
+    seed: int | None = None
+    seeds: int | None = None
+    metrics: tuple[str, ...] = ()
+
+    def continuing(self, plan: SweepPlan) -> "SweepArguments":
+        """With what it leaves out taken from an earlier plan."""
+        return SweepArguments(
+            scenario=self.scenario or plan.scenario,
+            changes=self.changes or plan.changes,
+            axes=self.axes or plan.axes,
+            by=self.by or plan.by,
+            seed=plan.seeds.start if self.seed is None else self.seed,
+            seeds=self.seeds or len(plan.seeds),
+            metrics=self.metrics or plan.metrics,
+        )
+
+
+def read_axis(text: str) -> Axis:
+    """`KEY=A,B`. A comma inside a TOML list, table or string is part of its value."""
+    key, equals, listed = map(str.strip, text.partition("="))
+    values, value = [], ""
+    for piece in listed.split(","):
+        value = f"{value},{piece}" if value else piece.lstrip()
+        if value and _is_whole(value):
+            values.append(value.strip())
+            value = ""
+    if value:
+        raise BadInput(f"--vary {key}: {value[:200]!r} is not a whole TOML list, table or string")
+    if not (key and equals and values):
+        raise BadInput(f"--vary takes KEY=A,B, not {text[:200]!r}")
+    if len(set(values)) < len(values):
+        raise BadInput(f"--vary {key}: {max(values, key=values.count)} is given twice")
+    return Axis(key, tuple(values))
+
+
+def prepare(
+    arguments: SweepArguments, plugins: tuple[Plugin, ...]
+) -> tuple[SweepPlan, list[Loaded]]:
+    """The plan, and the scenario of each of its settings."""
+    _check_arguments(arguments)
+    count = arguments.seeds or SEEDS
+    draft = SweepPlan(
+        name="",
+        scenario=arguments.scenario or "demo",
+        changes=arguments.changes,
+        plugins=tuple(str(plugin.path) for plugin in plugins),
+        axes=arguments.axes,
+        by=tuple(dict.fromkeys(_varied(key, arguments.axes) for key in arguments.by)),
+        seeds=range(count),
+        metrics=(),
+    )
+    loaded: list[Loaded] = []
+    samples: dict[int, Samples] = {}  # so that a large file is read once
+    for setting in draft.settings:
+        loaded.append(_load(draft, setting, [*samples.values()], plugins))
+        samples |= {id(each): each for each in loaded[-1].samples}
+    first = loaded[0].scenario.seed if arguments.seed is None else arguments.seed
+    metrics = choose_metrics(arguments.metrics, [each.scenario for each in loaded])
+    seeds = range(first, first + count)
+    return replace(draft, name=loaded[0].name, seeds=seeds, metrics=metrics), loaded
+
+
+def _is_whole(value: str) -> bool:
+    try:
+        return value[0] not in "[{\"'" or bool(tomllib.loads(f"value = {value}"))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _normal_key(key: str) -> str:
+    """The loader reads keys in any letter case, with either kind of dash."""
+    return key.strip().lower().replace("-", "_")
+
+
+def _check_arguments(arguments: SweepArguments) -> None:
+    varied = [_normal_key(axis.key) for axis in arguments.axes]
+    fixed = {_normal_key(change.partition("=")[0]) for change in arguments.changes}
+    for axis, key in zip(arguments.axes, varied, strict=True):
+        if key == "seed":
+            raise BadInput("--vary seed: every setting is run on each seed; use --seed and --seeds")
+        if key in fixed or varied.count(key) > 1:
+            raise BadInput(f"--vary {axis.key}: the key is given twice; list all its values once")
+    settings = math.prod(len(axis.values) for axis in arguments.axes)
+    if settings > MAX_SETTINGS:
+        raise BadInput(f"--vary: {settings:,} settings are more than the limit of {MAX_SETTINGS:,}")
+    if (runs := settings * (arguments.seeds or SEEDS)) > MAX_RUNS:
+        raise BadInput(f"--seeds: {runs:,} runs are more than the limit of {MAX_RUNS:,}")
+
+
+def _varied(key: str, axes: Sequence[Axis]) -> str:
+    keys = {_normal_key(axis.key): axis.key for axis in axes}
+    if _normal_key(key) not in keys:
+        raise BadInput(f"--by {key}: is not a key of --vary; {suggest(key, keys.values())}")
+    return keys[_normal_key(key)]
+
+
+def _load(
+    plan: SweepPlan, setting: Setting, samples: list[Samples], plugins: tuple[Plugin, ...]
+) -> Loaded:
+    fixed = list(map(read_change, plan.changes))
+    varied = [(key, read_value(value)) for key, value in setting.items()]
+    try:
+        return load_scenario(plan.scenario, [*fixed, *varied], samples=samples, plugins=plugins)
+    except BadInput as error:
+        problem = str(error)
+    load_scenario(plan.scenario, fixed, samples=samples, plugins=plugins)  # may fail by itself
+    raise BadInput(f"with {spell(setting)}: {problem.removeprefix('--set: ')}")
+
+
+def choose_metrics(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple[str, ...]:
+    """Those asked for; or else those of the expectations, and a few that suit the work.
+
+    A latency counts only what succeeded, so the share that did not is always beside it.
+    """
+    for name in asked:
+        problems = [next(misspelt_filters(each, Metric.parse(name)), None) for each in scenarios]
+        if all(problems):
+            raise BadInput(f"--metric {name}: {problems[0]}")
+    expected = [Expectation.parse(text).name for each in scenarios for text in each.expect]
+    chosen: dict[Metric, str] = {}
+    for name in asked or [
+        *expected,
+        *(name for each in scenarios for name in _default_metrics(each)),
+    ]:
+        for each in _with_its_share(name.strip()):
+            chosen.setdefault(Metric.parse(each), each)
+    return tuple(chosen.values())
+
+
+def metrics_to_measure(shown: Iterable[str]) -> list[str]:
+    """What a run measures: a share's interval can need the number that it is a share of."""
+    counts = [
+        sibling_metric(name, "measured") for name in shown if Metric.parse(name).how == "share"
+    ]
+    return [*shown, *counts]
+
+
+def sibling_metric(name: str, what: str) -> str:
+    """Another metric of the same entity, with the same filters."""
+    subject = name[: name.rindex("]") + 1] if "]" in name else name.partition(".")[0]
+    return f"{subject}.{what}"
+
+
+def _default_metrics(scenario: Scenario) -> list[str]:
+    """How long the work takes, and what its retries cost."""
+    if scenario.requests or scenario.tasks:
+        return ["node.latency.p95", "job.wasted_core_hours", "transfer.attempts.mean"]
+    jobs = ["job.latency.p95", "job.wasted_core_hours"] if scenario.jobs else []
+    transfers = ["transfer.latency.p95", "transfer.attempts.mean"] if scenario.transfers else []
+    return [*jobs, *transfers] or ["run.duration"]
+
+
+def _with_its_share(name: str) -> list[str]:
+    timed = Metric.parse(name).what == "latency"
+    return [name, sibling_metric(name, "unsuccessful.share")] if timed else [name]

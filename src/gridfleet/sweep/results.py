@@ -14,9 +14,8 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.store.formats import SWEEP_APPLICATION_ID, Format, application_of
 from gridfleet.common.store.schema import explaining
 from gridfleet.run.database import PRIVATE, RUNS, reserve
-from gridfleet.sweep.aggregate import Sweep, tabulate
+from gridfleet.sweep.aggregate import RunResult, Sweep, tabulate
 from gridfleet.sweep.plan import Axis, Setting, SweepPlan
-from gridfleet.sweep.runs import Run
 
 _TABLES = """
     BEGIN IMMEDIATE;
@@ -97,7 +96,7 @@ class Results:
         )
 
     def begin(self, plan: SweepPlan, fingerprints: Sequence[str], *, afresh: bool) -> None:
-        """Take up a plan. Runs that are here count toward it, so they must be of its scenarios."""
+        """Store a plan. Runs that are here count toward it, so they must be of its scenarios."""
         stored = asdict(plan) | {"seeds": [plan.seeds.start, plan.seeds.stop]}
         with self._db:
             if afresh:
@@ -129,14 +128,16 @@ class Results:
         raise BadInput(f"{self.path}: {why}; name another file, or add --force to start afresh")
 
     def tabulate(self, plan: SweepPlan) -> Sweep:
-        names, runs = [each.name for each in fields(Run)], defaultdict(list)
+        names, runs = [each.name for each in fields(RunResult)], defaultdict(list)
         rows = self._db.execute(f"SELECT setting, {', '.join(names)} FROM run ORDER BY seed")
         for setting, *values in rows:
             row = dict(zip(names, values, strict=True))
-            runs[setting].append(Run(**row | {name: json.loads(row[name]) for name in _IN_JSON}))
+            runs[setting].append(
+                RunResult(**row | {name: json.loads(row[name]) for name in _IN_JSON})
+            )
         return tabulate(plan, lambda setting: runs[_key(setting)])
 
-    def add(self, setting: Setting, run: Run, command: str) -> None:
+    def add(self, setting: Setting, run: RunResult, command: str) -> None:
         row = asdict(run) | {"setting": _key(setting), "command": command}
         row |= {name: json.dumps(row[name]) for name in _IN_JSON}
         with self._db:

@@ -30,8 +30,7 @@ from gridfleet.common.units import NEVER, show_duration
 from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep import results
-from gridfleet.sweep.aggregate import Sweep
-from gridfleet.sweep.measures import show_value
+from gridfleet.sweep.aggregate import Sweep, show_value
 from gridfleet.web.pages import colours, settings, sweeps
 from gridfleet.web.pages.analyses import ANALYSES, AnalysisResult, RunVersion
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND
 from gridfleet.scenario.expectations import Dimension, Metric
-from gridfleet.sweep.aggregate import Cell, SettingVerdict, Sweep
-from gridfleet.sweep.measures import show_value
+from gridfleet.sweep.aggregate import Cell, SettingVerdict, Sweep, show_value
 from gridfleet.sweep.plan import Axis
 from gridfleet.web.pages import colours
 from gridfleet.web.pages.plots import Figure, plain
