@@ -19,3 +19,9 @@ def _isolated(tmp_path, monkeypatch):
     for name in ("GRIDFLEET_DB", "GRIDFLEET_TOKEN", "GRIDFLEET_BROKER_PASSWORD"):
         monkeypatch.delenv(name, raising=False)
     Logging().install()
+
+
+@pytest.fixture(params=["bus", pytest.param("polled", marks=pytest.mark.campaign)])
+def polled_in_campaign(request, monkeypatch):
+    """Leaves the second soak of `soak_jobs` and `soak_requests`, the slower, to the campaign."""
+    monkeypatch.setattr("support.also_polled", request.param == "polled")

@@ -1,5 +1,7 @@
 """The bundled scenarios show what they promise, and together reach every state."""
 
+import asyncio
+
 import pytest
 from support import HOUR, soak
 
@@ -27,24 +29,28 @@ def reached(run):
     }
 
 
-async def test_demo_and_unhappy_paths_reach_every_state():
+@pytest.fixture(scope="module")
+def demo():
+    return asyncio.run(soak("demo"))
+
+
+async def test_demo_and_unhappy_paths_reach_every_state(demo):
     every = {(entity, s.label) for entity, machine in MACHINES.items() for s in machine.states}
-    left = every - reached(await soak("demo"))
+    left = every - reached(demo)
     run = await soak("unhappy-paths")
     assert run.summary.exit_status == 0
     assert left - reached(run) == set()
 
 
-async def test_the_demo_shows_every_stage_and_archives_every_request():
-    run = await soak("demo")
-    assert run.summary.exit_status == 0
-    assert run.states["request"] == {"normal-archived": 3}
-    assert run.summary.simulated_seconds < 18 * HOUR
-    assert run.path("job", "rereco-muon/1/1.1")[:7] == [
+def test_the_demo_shows_every_stage_and_archives_every_request(demo):
+    assert demo.summary.exit_status == 0
+    assert demo.states["request"] == {"normal-archived": 3}
+    assert demo.summary.simulated_seconds < 18 * HOUR
+    assert demo.path("job", "rereco-muon/1/1.1")[:7] == [
         *("CREATED", "QUEUED", "STAGING", "SUBMITTED", "IMPORTING", "RUNNING", "EXPORTING")
     ]
-    assert run.rows("node", to="COOLOFF") and run.rows("transfer", to="RETRY")
-    assert run.states["publication"]["PUBLISHED"] == 150 + 60 + 20 + 10 + 120
+    assert demo.rows("node", to="COOLOFF") and demo.rows("transfer", to="RETRY")
+    assert demo.states["publication"]["PUBLISHED"] == 150 + 60 + 20 + 10 + 120
 
 
 async def test_retry_soak_loses_the_files_whose_three_attempts_all_meet_the_outage():

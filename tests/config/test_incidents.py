@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from support import HOUR, ROOT, soak
+from support import HOUR, ROOT, quick_slice, soak
 from support.commands import run
 
 from gridfleet.cli.status import print_summary
@@ -30,7 +30,9 @@ CAUGHT = {
 
 
 def seeded(names):
-    return [(name, seed) for name in names for seed in (SEEDS if name in SEED_DEPENDENT else [1])]
+    first = [(name, SEEDS[0]) for name in names]
+    others = [(name, seed) for name in names if name in SEED_DEPENDENT for seed in SEEDS[1:]]
+    return first + [pytest.param(*case, marks=pytest.mark.campaign) for case in others]
 
 
 def violated(run):
@@ -133,7 +135,7 @@ async def test_with_overwriting_no_number_of_attempts_is_a_futile_loop(changes):
     assert violated(run) == set()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", quick_slice(SEEDS))
 @pytest.mark.parametrize(("fraction", "status"), [(1, "staging"), (0.9, "running-open")])
 async def test_a_request_that_waits_for_lost_files_cannot_finish(seed, fraction, status, capsys):
     changes = {"seed": seed, "campaigns.rereco.partial_copy": fraction}
@@ -165,7 +167,7 @@ async def test_a_lost_file_is_not_blamed_for_a_request_that_is_not_waiting_for_i
     assert "lost-input" not in [each["cause"]["code"] for each in run.summary.why]
 
 
-@pytest.mark.parametrize("seed", SEEDS[:2])
+@pytest.mark.parametrize("seed", quick_slice(SEEDS[:2]))
 @pytest.mark.parametrize(("ahead", "fails"), [(100, "recalls.mean"), (5, "slot_use")])
 async def test_staging_far_ahead_costs_recalls_and_too_little_costs_slots(seed, ahead, fails):
     changes = {"daemons.submitd.q_empty": ahead, "daemons.submitd.q_full": ahead, "seed": seed}

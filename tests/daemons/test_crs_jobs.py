@@ -4,6 +4,8 @@ import pytest
 from support import MINUTE
 from support.job_runs import commands, one_job, outage, site, soak_jobs
 
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
+
 NORMAL = ["CREATED", "QUEUED", "SUBMITTED", "IMPORTING", "RUNNING", "EXPORTING", "DONE"]
 TAPE = [{"type": "HPSS"}]
 LIVE = ["CREATED", "QUEUED", "STAGING", "SUBMITTED", "IMPORTING", "RUNNING", "EXPORTING", "RETRY"]

@@ -6,6 +6,8 @@ from support.job_runs import one_job, reports, soak_jobs
 
 import gridfleet
 
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
+
 MATCHED = [("Matched", "Assigned")]
 SANDBOX = [*MATCHED, ("Running", "Job Initialization"), ("Running", "Downloading InputSandbox")]
 LFN = ("Running", "Downloading InputSandbox LFN(s)")

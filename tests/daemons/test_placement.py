@@ -6,6 +6,8 @@ import pytest
 from support import HOUR, MINUTE, query
 from support.requests import MAIN_LINE, act, assert_stuck, reason, request, soak_requests, when
 
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
+
 SITES = [{"name": name} for name in ("T1_A", "T1_A_Disk", "T2_B", "T2_C", "T3_D")]
 ONE_AT_A_TIME = {"rucio": {"slots_per_site": 1}}
 DB = "run.db"

@@ -21,6 +21,8 @@ import gridfleet
 from gridfleet.common.states import REQUEST, Element, Request
 from gridfleet.daemons.reqmgr import path
 
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
+
 # WMCore's table, from src/python/WMCore/ReqMgr/DataStructs/RequestStatus.py.
 LEGAL = {
     "new": "assignment-approved rejected",

@@ -1,9 +1,12 @@
 """Heartbeats, and what the stalled job agent makes of their absence."""
 
+import pytest
 from support import HOUR, MINUTE
 from support.job_runs import one_job, outage, site, soak_jobs
 
 import gridfleet
+
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
 
 # The run freezes in its first six minutes, so its only heartbeat is that at the start.
 FROZEN = {"grid.condor.stall_rate": 1}

@@ -1,5 +1,7 @@
 """Each kind of fault does what it says, and the fleet comes through it."""
 
+import asyncio
+
 import pytest
 from support import HOUR, MINUTE, ROOT, query, soak
 
@@ -158,9 +160,13 @@ async def test_a_hang_that_never_ends_leaves_the_run_stuck():
     assert (run.summary.end, run.states["job"]) == ("stuck", {"RUNNING": 1})
 
 
+@pytest.fixture(scope="module")
+def calm():
+    return asyncio.run(survive(MIXED))
+
+
 @pytest.mark.parametrize("daemon", DAEMONS)
-async def test_the_outcomes_are_the_same_however_often_a_daemon_crashes(daemon):
-    calm = await survive(MIXED)
+async def test_the_outcomes_are_the_same_however_often_a_daemon_crashes(daemon, calm):
     run = await survive(MIXED, {"kind": "crash", "target": daemon, "rate": 0.1})
     assert run.states == calm.states
 

@@ -4,6 +4,8 @@ import pytest
 from support import MINUTE
 from support.job_runs import one_job, outage, peak, site, soak_jobs
 
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
+
 
 async def test_a_free_slot_goes_to_the_highest_priority_and_then_to_the_oldest():
     idle = {"state": "SUBMITTED", "runtime": "1m"}

@@ -4,6 +4,8 @@ import pytest
 from support import MINUTE
 from support.job_runs import one_job, outage, site, soak_jobs
 
+pytestmark = pytest.mark.usefixtures("polled_in_campaign")
+
 FILE = {"type": "HPSS", "size": "15GB"}
 RECALL = 4 * MINUTE  # 3 minutes to mount, and 15 GB at 250 MB/s
 STAGED = ["NULL", "REQUESTED", "STAGING", "READY"]

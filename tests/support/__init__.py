@@ -18,6 +18,9 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 PATIENCE = 120
 """Wall seconds to wait for another process. Only a failing test waits so long."""
 
+also_polled = True
+"""Whether `soak_jobs` and `soak_requests` soak again without the bus. See `polled_in_campaign`."""
+
 
 class Run:
     """A finished soak. Times are simulated seconds."""

@@ -3,6 +3,7 @@
 from itertools import accumulate
 from pathlib import Path
 
+import support
 from gridfleet.common.states import MACHINES, Report
 from gridfleet.daemons import DAEMONS
 from support import Run, query, scenario, soak
@@ -59,7 +60,7 @@ async def soak_jobs(source, overrides=None, *, polled=True, finished=True):
     _assert_legal(run.history)
     for each in scenario(source).get("sites", []):
         assert peak(run, each["name"]) <= each["slots"]
-    if polled:
+    if polled and support.also_polled:
         again = await soak(source, overrides | {"bus.enabled": False})
         assert set(again.history) == set(run.history)
         assert again.summary.digest == run.summary.digest

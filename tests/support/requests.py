@@ -1,5 +1,6 @@
 """Small request scenarios, each soaked both with the bus and by polling."""
 
+import support
 from support import soak
 
 MAIN_LINE = [
@@ -30,8 +31,9 @@ async def soak_requests(*requests, overrides=None, db=None, **tables):
     """A difference between the two means a missing `listens`, or an idle cycle that acts."""
     scenario, overrides = {"requests": list(requests), **tables}, SHORT_WAITS | (overrides or {})
     run = await soak(scenario, overrides, db)
-    polled = await soak(scenario, overrides | {"bus.enabled": False})
-    assert (polled.summary.digest, polled.summary.end) == (run.summary.digest, run.summary.end)
+    if support.also_polled:
+        polled = await soak(scenario, overrides | {"bus.enabled": False})
+        assert (polled.summary.digest, polled.summary.end) == (run.summary.digest, run.summary.end)
     return run
 
 
