@@ -11,7 +11,7 @@ from gridfleet.analysis.metrics import statistic
 from gridfleet.cli import output
 from gridfleet.cli.status import print_summary
 from gridfleet.common.errors import BadInput
-from gridfleet.scenario.expectations import Expectation
+from gridfleet.scenario.expectations import FILTER_KEYS, Expectation
 from gridfleet.sweep.aggregate import RunResult, _mean
 from gridfleet.sweep.intervals import unseen_share
 
@@ -338,6 +338,24 @@ async def test_an_expectation_on_a_filter_that_selects_nothing_fails():
         "expect": ["job[task=t].ERROR == 0", "job[task=t].count == 0"],
     }
     assert [each["ok"] for each in (await soak(work)).summary.expectations] == [False, True]
+
+
+async def test_every_filter_that_an_expectation_may_name_selects_its_entity():
+    request = {"name": "r", "events": 100, "user": "ann", "team": "blue", "destination": "A"}
+    work = {
+        "sites": [{"name": "A"}],
+        "requests": [request],
+        "daemons": {"agent": {"teams": "blue"}},
+    }
+    values = {"task": "r", "request": "r", "user": "ann", "team": "blue", "queue": "default"}
+    filtered = {
+        f"{entity}[{key}={values.get(key, 'A')}].measured": f"{entity}.measured"
+        for entity, keys in FILTER_KEYS.items()
+        for key in keys
+    }
+    counts = await measure(work, {*filtered, *filtered.values()})
+    assert counts["publication.measured"] > 0
+    assert [name for name, whole in filtered.items() if counts[name] != counts[whole]] == []
 
 
 async def test_a_sites_filter_includes_its_disk_endpoint():
