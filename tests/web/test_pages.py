@@ -1,5 +1,6 @@
 """The served pages: what they count, where they lead, and what they leave alone."""
 
+import multiprocessing
 import sqlite3
 import threading
 import time
@@ -7,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 
+import httpx
 import pytest
 from support import servers
 from support.commands import ask, contents, init, run, scenario_file
@@ -170,6 +172,22 @@ def test_a_large_run_is_analysed_in_another_process(monkeypatch):
     monkeypatch.setattr(analyses, "SMALL_RUN", 0)
     monkeypatch.setitem(analyses.ANALYSES, "charts", lambda _: pytest.fail("it ran in the server"))
     assert visitor()("charts").figures["attempts-node"]["data"][0]["y"] == [0, 0, 1]
+
+
+def never_ends(database, name):
+    Path("began").touch()
+    time.sleep(600)
+
+
+def test_a_server_that_stops_ends_the_analysis_in_progress(monkeypatch):
+    init(TASK)
+    monkeypatch.setattr(analyses, "SMALL_RUN", -1)
+    monkeypatch.setattr(analyses, "analyse", never_ends)
+    with servers.serving() as url:
+        assert "Reading the run" in httpx.get(f"{url}/charts", timeout=100).text
+        wait_for(Path("began").exists, "the analysis to begin")
+        assert multiprocessing.active_children()
+    wait_for(lambda: not multiprocessing.active_children(), "the worker to end")
 
 
 def test_a_run_that_could_not_be_checked_is_not_called_good(monkeypatch):
