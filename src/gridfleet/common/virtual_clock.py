@@ -16,6 +16,16 @@ from gridfleet.common.units import NEVER, next_multiple
 MAX_TURNS_PER_INSTANT = 50_000
 
 
+def next_slot(earliest: int, interval: int, place: int, last_turn: tuple[int, int]) -> int:
+    """The time of a component's first cycle from `earliest` on.
+
+    It cycles at multiples of its interval. Within an instant, components take turns by their
+    `place`, so one whose turn has passed waits for its next multiple.
+    """
+    slot = next_multiple(earliest, interval)
+    return slot + interval if (slot, place) <= last_turn else slot
+
+
 class VirtualClock:
     def __init__(self, now: int) -> None:
         self.now = now
@@ -77,9 +87,7 @@ class Schedule:
         return timer
 
     def book(self, timer: "VirtualTimer", earliest: int, interval: int) -> None:
-        slot = next_multiple(max(earliest, self.clock.now), interval)
-        if (slot, timer.place) <= self.last_turn:
-            slot += interval
+        slot = next_slot(max(earliest, self.clock.now), interval, timer.place, self.last_turn)
         if slot < timer.booking.slot:
             timer.booking.slot = slot
             heapq.heappush(self._turns, (slot, timer.place))

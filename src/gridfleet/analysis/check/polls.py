@@ -1,8 +1,4 @@
-"""When a daemon acts on something, and the least and the most that its polling can add.
-
-As in common/virtual_clock.py, a daemon cycles at multiples of its interval, and within an instant
-the daemons take their turns in the order of the registry.
-"""
+"""When a daemon acts on something, and the least and the most that its polling can add."""
 
 import math
 from bisect import bisect_right
@@ -10,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gridfleet.common.units import NEVER, SECOND, next_multiple
+from gridfleet.common.virtual_clock import next_slot
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.schema import Scenario
 
@@ -65,10 +62,8 @@ class Polls:
     def _next(self, daemon: str, cause: Instant) -> Instant:
         if cause.time >= NEVER:
             return cause
-        interval, turn = self.intervals[daemon], self._turns[daemon]
-        slot = next_multiple(cause.time, interval)
-        if (slot, turn) <= cause:
-            slot += interval
+        turn = self._turns[daemon]
+        slot = next_slot(cause.time, self.intervals[daemon], turn, cause)
         return max(cause, Instant(slot, turn))
 
     def _at_worst(self, daemon: str, cause: Instant) -> Instant:
