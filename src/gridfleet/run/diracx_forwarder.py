@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from sqlite3 import Row
-from typing import Any, cast
+from typing import Any
 
 import structlog
 from pydantic import AnyHttpUrl
@@ -24,7 +24,7 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.session import Runtime, Session
 from gridfleet.common.states import Report
 from gridfleet.common.store.connection import is_busy
-from gridfleet.daemons.job_wrapper import JobWrapperSettings
+from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.run.metadata import add_notice
 from gridfleet.scenario.schema import Scenario
 
@@ -80,7 +80,7 @@ async def beside(
 
 
 def _url(scenario: Scenario) -> str:
-    return cast(JobWrapperSettings, scenario.settings_of("job_wrapper")).diracx_url
+    return scenario.table_of(JobWrapper).diracx_url
 
 
 class _Unreachable(Exception):

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from fastapi import APIRouter, Body, Depends, HTTPException, Query
 from fastapi.responses import JSONResponse
@@ -28,7 +28,7 @@ from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import Report
 from gridfleet.core import external_jobs
 from gridfleet.core.diracx_api import STATUSES, JobStatusApi, StatusUpdate, UpdatedFields
-from gridfleet.daemons.job_wrapper import JobWrapperSettings
+from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.run.database import open_run
 from gridfleet.run.step import attach
 from gridfleet.services.diracx import Diracx
@@ -146,7 +146,7 @@ async def reschedule_jobs(
         }
 
     with _open_unless_in_outage(database) as run_db:
-        wrapper = cast(JobWrapperSettings, run_db.in_force().settings_of("job_wrapper"))
+        wrapper = run_db.in_force().table_of(JobWrapper)
         limit = wrapper.max_reschedules
         return await _for_each(run_db, list(dict.fromkeys(body.job_ids)), reschedule, if_none=400)
 
