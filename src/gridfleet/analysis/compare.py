@@ -15,7 +15,7 @@ from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import STANDARD_METRICS
 from gridfleet.analysis.verdict import finished
 from gridfleet.common.redaction import HIDDEN, is_private, redact
-from gridfleet.common.states import STATES
+from gridfleet.common.states import PIPELINE, STATES
 from gridfleet.common.units import SECOND, show_duration, spell_duration
 from gridfleet.scenario.expectations import Expectation, Metric
 
@@ -30,7 +30,6 @@ _ARRIVED = """
 _KEYS_NAMED = 3
 
 
-ENTITIES = ("request", "element", "node", "job", "transfer", "publication")
 EXAMPLES = 5
 
 # A row that was set aside counts as the negative of its state.
@@ -243,7 +242,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
 
 def outcome_changes(a: sqlite3.Connection, b: Path) -> list[OutcomeChange]:
     with _attached(a, b):
-        return [change for entity in ENTITIES for change in _changes(a, entity)]
+        return [change for entity in PIPELINE for change in _changes(a, entity)]
 
 
 def _changes(db: sqlite3.Connection, entity: str) -> Iterator[OutcomeChange]:

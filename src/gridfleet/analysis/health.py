@@ -7,7 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from gridfleet.common.live_timer import HEARTBEAT
-from gridfleet.common.states import MACHINES, STATES, State
+from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import NEVER
 
 TransitionCounts = Counter[tuple[int | None, int]]
@@ -51,8 +51,8 @@ def components(db: sqlite3.Connection) -> dict[str, ComponentHealth]:
 
 
 def state_counts(db: sqlite3.Connection, entity: str) -> Counter[State]:
-    rows = db.execute(f"SELECT state, count(*) FROM {entity} GROUP BY state ORDER BY state")
-    return Counter({STATES[state]: count for state, count in rows})
+    counts = dict(map(tuple, db.execute(f"SELECT state, count(*) FROM {entity} GROUP BY state")))
+    return Counter({state: counts[state] for state in MACHINES[entity].states if state in counts})
 
 
 def cooloff_counts(db: sqlite3.Connection) -> list[CooloffCount]:
