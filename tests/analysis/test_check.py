@@ -7,6 +7,11 @@ import pytest
 from support import DAY, HOUR, MINUTE, ROOT
 from support.commands import run, scenario_file
 
+from gridfleet.analysis.check import examine
+from gridfleet.common.states import Transfer
+from gridfleet.daemons import DAEMONS
+from gridfleet.scenario.loader import load_scenario
+
 BARE = '[[transfers]]\nsource = "A"\ndestination = "B"\n'
 TASK = '[[tasks]]\ndestination = "B"\nsite_whitelist = ["A"]\n'
 EXAMPLES = ROOT / "examples"
@@ -209,3 +214,11 @@ def test_no_bound_is_given_that_rests_on_a_plugin(plugin, changes, unknown):
 def test_a_daemon_that_a_plugin_adds_may_do_anything():
     report = check(TASK, options=["--plugin", str(EXAMPLES / "circuit_breaker.py")])
     assert report["periods"] == [{"start": 0, "transfer": None, "node": None, "publication": None}]
+
+
+def test_no_bound_is_given_for_an_entity_that_an_unknown_daemon_acts_on(monkeypatch):
+    monkeypatch.setattr(DAEMONS["reqmgr"], "listens", (Transfer.NEW,))
+    result = examine(load_scenario("demo"))
+    assert result.periods[0].transfer is None
+    assert result.periods[0].node
+    assert any("what reqmgr does" in note for note in result.notes)

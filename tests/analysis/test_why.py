@@ -14,6 +14,7 @@ from gridfleet.chaos.cases import RandomCases
 from gridfleet.common.states import MACHINES
 from gridfleet.common.units import SECOND
 from gridfleet.run.soak import Soak
+from gridfleet.scenario.loader import load_scenario
 from gridfleet.scenario.tables import read_change
 from gridfleet.settings.faults import FaultKind
 
@@ -276,3 +277,13 @@ async def test_what_is_predicted_of_a_drawn_run_comes_true(seed):
             assert later[0].time >= group.until or later[0].actor == "operator", (
                 f"{group} {later[0]}"
             )
+
+
+@pytest.mark.parametrize(("stream", "until"), [({"rate": "1/h", "count": 5}, None), ({}, 6 * HOUR)])
+async def test_a_block_has_a_time_only_once_no_more_files_can_come(stream, until):
+    files = {"name": "f", "source": "T1_A", "destination": "T2_B", "publish": True, "state": "DONE"}
+    sites = [{"name": "T1_A"}, {"name": "T2_B"}]
+    run_db = await in_memory(load_scenario({"sites": sites, "transfers": [files | stream]}))
+    await Soak(run_db, until=90 * MINUTE * SECOND).run()
+    (group,) = [each for each in diagnose(run_db).groups if each.cause.code == "block-filling"]
+    assert group.until == until

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import ROOT, query
 
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -51,6 +52,15 @@ def gridfleet(command, status=0):
     return result.stdout
 
 
+def test_the_edits_of_the_guide_apply_and_check_declines_to_bound_the_new_state():
+    follow_the_guide()
+    Path("task.toml").write_text(TASK)
+    (period,) = json.loads(gridfleet("check task.toml --json"))["periods"]
+    assert period["transfer"] is None
+    assert period["node"]
+
+
+@pytest.mark.campaign
 def test_the_throttler_of_the_guide_works_and_every_answer_allows_for_its_state():
     sessions = follow_the_guide()
     assert sessions
