@@ -57,9 +57,7 @@ _WAKE_NODES = f"""
     UPDATE node SET due = min(due, :now)
     WHERE +state = {Node.RUNNING} AND id IN (SELECT node FROM job WHERE id IN {IDS})
 """
-_STAGED = f"""
-    SELECT job, id, attempt FROM input_file WHERE job IN {IDS} AND tape ORDER BY job, id
-"""
+_STAGED = f"SELECT job, id, attempt FROM input_file WHERE job IN {IDS} AND tape ORDER BY job, id"
 
 
 class NewJob(NamedTuple):

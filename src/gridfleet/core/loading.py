@@ -26,7 +26,7 @@ from gridfleet.core import elements, external_jobs, jobs, nodes, requests, tasks
 from gridfleet.core.plans import RequestPlan, read_plan
 from gridfleet.core.tasks import Profile, Task, TaskKind
 from gridfleet.services.grid import Grid
-from gridfleet.services.job_run import Milestone, Payload
+from gridfleet.services.job_run import Milestone
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.work import JobSpec, TaskSpec, TransferSpec
 
@@ -74,10 +74,10 @@ class WorkLoader:
             await self._add_publications(made, spec)
 
     async def add_jobs(self, spec: JobSpec, numbers: range) -> None:
-        profile = Profile(
-            payload=_payload(spec),
-            queue=spec.queue,
-            max_tries=spec.max_tries,
+        profile = Profile.of(
+            spec,
+            spec.runtime,
+            spec.cores,
             inputs=spec.inputs,
             outputs=spec.outputs,
             local=spec.local,
@@ -102,26 +102,18 @@ class WorkLoader:
 
     async def add_tasks(self, spec: TaskSpec, numbers: range) -> None:
         tx, state = self._tx, Node.labelled(spec.state)
-        profile = Profile(
-            payload=_payload(spec),
-            queue=spec.queue,
-            max_tries=spec.max_tries,
+        profile = Profile.of(
+            spec,
+            spec.runtime,
+            spec.cores,
             inputs=spec.inputs,
             outputs=spec.outputs_per_job,
             output_size=spec.output_size,
             failure_limit=spec.failure_limit,
         )
+        columns = spec.model_dump(include={"user", "destination", "publish", "priority"})
         for name in map(spec.id_of, numbers):
-            task = await tasks.create(
-                tx,
-                TaskKind.CRAB,
-                name,
-                profile,
-                user=spec.user,
-                destination=spec.destination,
-                publish=spec.publish,
-                priority=spec.priority,
-            )
+            task = await tasks.create(tx, TaskKind.CRAB, name, profile, **columns)
             common = {"task": task, "pool": await self._pool(spec), "attempt": spec.attempt}
             key, rows = key_of(f"task {name}"), []
             for n in range(1, spec.jobs + 1):
@@ -293,12 +285,3 @@ class WorkLoader:
     async def _pool(self, spec: JobSpec | TaskSpec) -> int:
         sites = self._scenario.eligible(spec.site_whitelist, spec.site_blacklist)
         return await tasks.pool(self._tx, sites)
-
-
-def _payload(spec: JobSpec | TaskSpec) -> Payload:
-    return Payload(
-        runtime=spec.runtime,
-        cores=spec.cores,
-        failure_rate=spec.failure_rate,
-        exit_codes=spec.exit_codes,
-    )

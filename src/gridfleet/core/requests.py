@@ -73,17 +73,13 @@ async def create(tx: Transaction, name: str, plan: RequestPlan, status: Request)
         "plan": plan.model_dump_json(),
     }
     (request,) = await tx.create(status, [row])
+    common = {"request": request, "priority": spec.priority}
     for number, (step, _, processing) in enumerate(plan.steps):
         harvests = processing.splitting is Algorithm.HARVEST
-        profile = Profile(
-            payload=Payload(
-                runtime=processing.time_per_event,
-                cores=processing.cores,
-                failure_rate=spec.failure_rate,
-                exit_codes=spec.exit_codes,
-            ),
-            queue=spec.queue,
-            max_tries=spec.max_tries,
+        profile = Profile.of(
+            spec,
+            processing.time_per_event,
+            processing.cores,
             dataset=None if number else plan.dataset,
             outputs=1,
             output_size=processing.size_per_event * processing.filter_efficiency,
@@ -97,27 +93,18 @@ async def create(tx: Transaction, name: str, plan: RequestPlan, status: Request)
             user=spec.user,
             destination=spec.destination,
             publish=spec.publish and processing.keep_output,
-            priority=spec.priority,
-            request=request,
             step=number,
+            **common,
         )
     payload = Payload(runtime=spec.cleanup_time, sampled=False)
     for number, step in enumerate((JobType.LOG_COLLECT, JobType.CLEANUP)):
-        await tasks.create(
-            tx,
-            TaskKind.AUXILIARY,
-            f"{name}/{step}",
-            Profile(payload=payload, queue=spec.queue, max_tries=0, job_type=step),
-            priority=spec.priority,
-            request=request,
-            step=number,
-        )
+        profile = Profile(payload=payload, queue=spec.queue, max_tries=0, job_type=step)
+        await tasks.create(tx, TaskKind.AUXILIARY, f"{name}/{step}", profile, step=number, **common)
     return await find(tx, name)
 
 
 async def unpublished(tx: Transaction, request: Row) -> int:
-    count: int = await tx.value(_UNPUBLISHED, request=request["id"])
-    return count
+    return int(await tx.value(_UNPUBLISHED, request=request["id"]))
 
 
 async def update(
@@ -184,7 +171,8 @@ PLANNED = """
     ORDER BY state, id
 """
 MADE = f"""
-    SELECT element, step, sum(events), sum(events * done), sum(events * (done AND NOT lost))
+    SELECT element, step, sum(events), sum(iif(done, events, 0)),
+           sum(iif(done AND NOT lost, events, 0))
     FROM (
         SELECT n.element, task.step, max(n.events, 1) AS events, n.state = {Node.DONE} AS done,
                EXISTS (SELECT 1 FROM transfer t CROSS JOIN publication p ON p.id = t.id

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from enum import StrEnum, auto
 from functools import lru_cache
 from sqlite3 import Row
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gridfleet.common.bus import Signal
+from gridfleet.common.distributions import Distribution
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.settings import Choice, Settings
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.services.job_run import Payload
-from gridfleet.settings.work import Dataset, Input
+from gridfleet.settings.work import Dataset, Input, JobWork
 
 TASK_KILLED = Signal("task/killed")
 
@@ -53,6 +54,14 @@ class Profile(Settings):
     job_type: JobType | None = None
     commands: dict[str, str] = {}
 
+    @classmethod
+    def of(cls, work: JobWork, runtime: Distribution, cores: int, **others: Any) -> Self:
+        """With the keys that all work which runs jobs has."""
+        payload = Payload(
+            runtime=runtime, cores=cores, failure_rate=work.failure_rate, exit_codes=work.exit_codes
+        )
+        return cls(payload=payload, queue=work.queue, max_tries=work.max_tries, **others)
+
 
 class Task(NamedTuple):
     id: int
@@ -62,35 +71,15 @@ class Task(NamedTuple):
 
 
 async def create(
-    tx: Transaction,
-    kind: TaskKind,
-    name: str,
-    profile: Profile | None,
-    *,
-    user: str = "",
-    destination: str | None = None,
-    publish: bool = False,
-    priority: int = 0,
-    request: int | None = None,
-    step: int | None = None,
+    tx: Transaction, kind: TaskKind, name: str, profile: Profile | None, **columns: object
 ) -> int:
     """Returns the task's id, also if it exists already: a stream's arrivals share one task."""
     identity = {"kind": kind, "name": name}
-    query = "SELECT id FROM task WHERE kind = :kind AND name = :name"
-    if await tx.value(query, **identity) is None:
-        row = {
-            **identity,
-            "request": request,
-            "step": step,
-            "user": user,
-            "destination": destination,
-            "publish": publish,
-            "priority": priority,
-            "profile": profile.model_dump_json() if profile else "",
-        }
-        await tx.insert("task", [row])
-    task: int = await tx.value(query, **identity)
-    return task
+    row = {**identity, "profile": profile.model_dump_json() if profile else "", **columns}
+    await tx.insert("task", [row], if_new=True, user="", publish=False, priority=0)
+    return int(
+        await tx.value("SELECT id FROM task WHERE kind = :kind AND name = :name", **identity)
+    )
 
 
 async def of(tx: Transaction, rows: Iterable[Row]) -> dict[int, Task]:
@@ -116,8 +105,7 @@ async def pool(tx: Transaction, sites: list[str]) -> int:
     """The id of the site pool that has exactly these sites."""
     text = json.dumps(sites)
     await tx.insert("pool", [{"sites": text}], if_new=True)
-    id_: int = await tx.value("SELECT id FROM pool WHERE sites = :sites", sites=text)
-    return id_
+    return int(await tx.value("SELECT id FROM pool WHERE sites = :sites", sites=text))
 
 
 async def sites_of(tx: Transaction, pool: int) -> list[str]:

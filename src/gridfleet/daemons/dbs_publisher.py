@@ -27,10 +27,12 @@ class PublisherSettings(DaemonSettings):
     interval: Duration = every("10m")
     files_per_block: Positive = setting(100, "A dataset with this many ready files publishes them.")
     max_wait: Duration = setting(
-        "6h", "So does one whose last publication, or else first ready file, is this old."
+        "6h", "A dataset publishes this long after its last publication, or its first ready file."
     )
-    flush_when_task_ends: bool = setting(False, "So does one whose task has ended.")
-    flush_first_files: bool = setting(False, "So does one that has never published.")
+    flush_when_task_ends: bool = setting(
+        False, "A dataset publishes as soon as its task has ended."
+    )
+    flush_first_files: bool = setting(False, "A dataset's first ready files are published at once.")
 
     def publishable(self, dataset: Row, now: int, *, flush: bool) -> int:
         """How many of a dataset's ready files are to be published now."""

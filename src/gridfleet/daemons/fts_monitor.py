@@ -27,9 +27,10 @@ class FtsMonitorSettings(DaemonSettings):
         False, "`timeout` begins again whenever a file of the same FTS job starts or ends."
     )
     job_timeout: Timeout = setting(
-        "never", "The same failure, once an FTS job has been queued, or active, for this long."
+        "never",
+        "Files fail with `file_timeout` once their FTS job is queued, or active, this long.",
     )
-    cancel_on_timeout: bool = setting(True, "Cancel those files in FTS. The real monitor does not.")
+    cancel_on_timeout: bool = setting(True, "Cancel timed-out files in FTS. ASO itself does not.")
 
     @property
     def earliest_timeout(self) -> int:

@@ -24,7 +24,9 @@ class OperatorSettings(DaemonSettings):
     assign: bool = setting(True, "Approve and assign new requests. If false, you do.")
     review: bool = setting(True, "Close out or reject, and announce. If false, you do.")
     success_threshold: Share = setting(0.9, "A request with less of its output is rejected.")
-    delay: Duration = setting("0s", "How long each of those steps takes.")
+    delay: Duration = setting(
+        "0s", "How long each approval, assignment, review or announcement takes."
+    )
 
 
 class Operator(Daemon[OperatorSettings]):

@@ -74,8 +74,10 @@ class PostJobSettings(DaemonSettings):
         False, "Look at a node's transfers only every `defer`, as the real PostJob does."
     )
     held_limit: Timeout = setting("7m", "A job held for longer is killed, and its node retried.")
-    held_exit_code: Positive | None = setting(None, "The exit code of a job that is killed so.")
-    injection_failure_rate: Share = setting(0, "Its own injections that fail.")
+    held_exit_code: Positive | None = setting(
+        None, "The exit code of a job killed at `held_limit`."
+    )
+    injection_failure_rate: Share = setting(0, "PostJob's injections of transfers that fail.")
     defer_failed_injection: bool = setting(
         True, "A failed injection is exit 4. If false, it costs an attempt, as in the real PostJob."
     )
@@ -85,13 +87,14 @@ class PostJobSettings(DaemonSettings):
         "These and their low 8 bits retry the node, as does a job with no exit code.",
     )
     fatal_exit_codes: ExitCodeList = setting(
-        _FATAL, "These never do, nor any unlisted code. Listing a default above takes it from here."
+        _FATAL,
+        "These never retry the node. A default is dropped if `recoverable_exit_codes` lists it.",
     )
     max_fail_time: Timeout = setting(
         "never", "A node is not retried if its job reported a longer run, whatever the error."
     )
     wall_time_budget: Weight | None = setting(
-        None, "Nor if a payload fails once the node's jobs have used this many wall limits in all."
+        None, "A failed payload is not retried once its node has used this many wall limits."
     )
     max_attempts_by_type: AttemptsByType = setting(
         {}, "Replaces `retry.node.max_attempts` for `Harvesting`, `LogCollect` or `Cleanup` jobs."

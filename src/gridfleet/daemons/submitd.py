@@ -55,7 +55,7 @@ class JobEnd(NamedTuple):
 
 class SubmitdSettings(DaemonSettings):
     q_empty: Percentage = setting(80, "Idle and staging jobs on an empty farm, in % of its slots.")
-    q_full: Percentage = setting(4, "The same on a full farm.")
+    q_full: Percentage = setting(4, "Idle and staging jobs on a full farm, in % of its slots.")
     max_stage_requests: Positive = setting(3, "A file whose requests are all lost is an `ERROR`.")
 
 

@@ -46,10 +46,10 @@ class Dataset(Settings):
     """Input of requests. Its files are all alike."""
 
     name: Name = setting("dataset", "Requests name it with `input_dataset`.")
-    files: Annotated[Count, Field(le=5_000_000)] = setting(100, "How many it has.")
+    files: Annotated[Count, Field(le=5_000_000)] = setting(100, "How many files it has.")
     files_per_block: Positive = setting(25, "A block is placed, and made an element, as a whole.")
-    events_per_file: Positive = setting(10_000, "Events in each.")
-    lumis_per_file: Positive = setting(10, "Luminosity sections in each.")
+    events_per_file: Positive = setting(10_000, "Events in each file.")
+    lumis_per_file: Positive = setting(10, "Luminosity sections in each file.")
     file_size: Size = setting("2GB", "What HPSS has to read and to cache.")
     sites: Names = setting([], "Where it is to begin with. If empty: somewhere off these sites.")
     tape: bool = setting(False, "Jobs must stage their input files from HPSS.")
@@ -105,7 +105,7 @@ class JobWork(Work):
     """Work that runs jobs."""
 
     site_whitelist: Names = setting([], "Where its jobs may run. Empty means anywhere.")
-    site_blacklist: Names = setting([], "Where they may not.")
+    site_blacklist: Names = setting([], "Where its jobs may not run.")
     priority: Priority = setting(8000, "Higher goes first.")
     queue: Name = setting("default", "Its CRS queue.")
     failure_rate: Share | None = setting(None, "Overrides that of the site and of `grid.condor`.")
