@@ -122,6 +122,16 @@ ENDLESS = ("looping", "endless-retries")
             ("waiting", "cooloff"),
         ),
         (UNLIMITED.format("node") + "tasks = [{ jobs = 1, failure_rate = 1 }]", ENDLESS),
+        (  # A budget limits failed payloads only, whatever the words of another error.
+            """
+            tasks = [{ jobs = 1, runtime = "1m" }]
+            retry = { node.max_attempts = "unlimited", transfer.max_attempts = 1 }
+            grid.fts = { duration = "1m", failure_rate = 1, errors = { "exit code 70" = 1 } }
+            grid.wrapper.wall_limit = "1d"
+            daemons.post_job.wall_time_budget = 2
+            """,
+            ENDLESS,
+        ),
         (
             FILE
             + UNLIMITED.format("publication")
