@@ -1,4 +1,4 @@
-"""How a fleet is doing right now: counts, cooloffs, and its members' heartbeats."""
+"""How a fleet is doing right now: counts, cooloffs, and its components' heartbeats."""
 
 import sqlite3
 import threading
@@ -36,7 +36,7 @@ class ComponentHealth(NamedTuple):
         return self.beat is not None and time.time() - self.beat < 3 * HEARTBEAT
 
     def idle_since(self, changes: int) -> bool:
-        """It has looked at everything up to this change, and has nothing due."""
+        """Whether it has looked at everything up to this change, and has nothing due."""
         return self.seen == changes and self.due is not None and self.due >= NEVER
 
 
