@@ -1,4 +1,4 @@
-"""What a database says about itself."""
+"""A run's database as its readers see it: scenario, plugins, changed settings and notices."""
 
 import json
 import sqlite3
@@ -31,7 +31,7 @@ class RunDatabase:
     db: sqlite3.Connection
     path: str | None
     plugins: tuple[Plugin, ...] = ()
-    """The code that the caller has brought, to run it with. A reader needs none."""
+    """The plugins that the caller has loaded. They are needed to run it, not to read it."""
 
     def __post_init__(self) -> None:
         self._inode = self._inode_now()
@@ -113,7 +113,8 @@ class RunDatabase:
 
     def in_force(self, time: int = NEVER) -> Scenario:
         """The scenario as it stood at the end of that instant, or else as it stands."""
-        return [self.scenario, *(each.scenario for each in self.changes if each.at <= time)][-1]
+        earlier = (each.scenario for each in reversed(self.changes) if each.at <= time)
+        return next(earlier, self.scenario)
 
     def require_plugins(self) -> None:
         """Refuse to run it without the code that it has run with."""
@@ -154,12 +155,12 @@ class RunDatabase:
         refusals = self.db.execute("SELECT refusal FROM action WHERE refusal NOTNULL ORDER BY id")
         refused = [f"An action was refused: {why}." for (why,) in refusals]
         struck = {name for (name,) in self.db.execute("SELECT DISTINCT fault FROM strike")}
-        spared = [
+        idle = [
             f"The fault {fault.name!r} has not struck."
             for fault in self.scenario.faults_of(*AT_POINTS)
             if fault.name not in struck
         ]
-        return [*json.loads(self.meta("notices")), *self.departures(), *refused, *spared]
+        return [*json.loads(self.meta("notices")), *self.departures(), *refused, *idle]
 
     def departures(self) -> Iterator[str]:
         """A notice for each way in which the run is not that of its scenario alone."""

@@ -87,8 +87,7 @@ class Summary:
 
 def summarise(run_db: RunDatabase) -> Summary:
     db, scenario = run_db.db, run_db.scenario
-    db.execute("BEGIN")  # one snapshot, though a live fleet writes on
-    try:
+    with run_db.read_transaction():
         now, diagnosis = run_db.clock_state.now(), diagnose(run_db)
         done = diagnosis.finished
         metrics = Metrics(db, now, scenario)
@@ -132,17 +131,15 @@ def summarise(run_db: RunDatabase) -> Summary:
             expectations=expectations,
             notices=[
                 *run_db.notices,
-                *_timers_that_do_not_nest(run_db),
+                *_nesting_warnings(run_db),
                 *diagnosis.notes,
                 *([_FAILED_FAST] if failed_fast else []),
             ],
             exit_status=status,
         )
-    finally:
-        db.rollback()
 
 
-def _timers_that_do_not_nest(run_db: RunDatabase) -> list[str]:
+def _nesting_warnings(run_db: RunDatabase) -> list[str]:
     scenarios = (run_db.scenario, *(change.scenario for change in run_db.changes))
     warnings = list(filter(None, dict.fromkeys(map(nesting_warning, scenarios))))
     awaited = "SELECT 1 FROM transfer WHERE job IS NOT NULL LIMIT 1"
@@ -167,14 +164,15 @@ def _cooloffs(population: Population, run_db: RunDatabase) -> dict[str, Any]:
 
 
 def digest(db: sqlite3.Connection) -> str:
-    """The sum, over all transitions, of the hash of the move times the hash of its subject's name.
+    """A hash of the history that depends neither on row ids nor on the order within an instant.
 
-    A sum has no order, and does not depend on which rows moved together. So a batch costs one hash.
+    It is the sum, over all transitions, of the hash of the move times the hash of its subject's
+    name. A sum does not depend on which rows moved together, so a batch costs one hash.
     """
     cursor = db.cursor()
     cursor.row_factory = None
     size = history.length(db)
-    names = {e: _names(cursor, MACHINES[e], size) for e in MACHINES if e not in _NAMED_AFTER}
+    names = {e: _name_hashes(cursor, MACHINES[e], size) for e in MACHINES if e not in _NAMED_AFTER}
     names |= {entity: names[other] for entity, other in _NAMED_AFTER.items()}
     by_state = {code: names[state.machine.entity] for code, state in STATES.items()}
     total = 0
@@ -186,7 +184,7 @@ def digest(db: sqlite3.Connection) -> str:
     return f"{total % _PRIME:032x}"
 
 
-def _names(cursor: sqlite3.Cursor, machine: StateMachine, most: int) -> "array[int]":
+def _name_hashes(cursor: sqlite3.Cursor, machine: StateMachine, most: int) -> "array[int]":
     """By id, the hash of each row's name."""
     rows = f"FROM ({history.named(machine)}) WHERE id BETWEEN 0 AND {most}"
     ((highest,),) = cursor.execute(f"SELECT coalesce(max(id), 0) {rows}")
