@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TypeVar
 
-from gridfleet.common.retry import mentions
 from gridfleet.common.units import NEVER, SECOND, spell_duration
 from gridfleet.core.daemon import Daemon, DaemonSettings
 from gridfleet.daemons.job_wrapper import JobWrapper
@@ -120,11 +119,8 @@ def _classify_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
 def _retries_node(scenario: Scenario, error: str) -> bool | None:
     if not (post_job := _unless_replaced(scenario, PostJob)):
         return None
-    return (
-        post_job.retry_on_transfer_failure
-        and not mentions(error, post_job.permanent_errors)
-        and scenario.retry.node.for_error(f"transfer failed: {error}").max_attempts > 1
-    )
+    policy = scenario.retry.node.for_error(f"transfer failed: {error}")
+    return post_job.recoverable_transfer(error) and policy.max_attempts > 1
 
 
 def _classify_exit_code(scenario: Scenario, code: int) -> tuple[str, int | None]:

@@ -119,6 +119,14 @@ class PostJobSettings(DaemonSettings):
             return table | {"fatal_exit_codes": [c for c in _FATAL if str(c) not in listed]}
         return table
 
+    @property
+    def transfer_poll(self) -> int:
+        """How often it looks at a node's transfers. 0 is in every cycle."""
+        return self.defer if self.defer_while_waiting else 0
+
+    def recoverable_transfer(self, error: str) -> bool:
+        return self.retry_on_transfer_failure and not mentions(error, self.permanent_errors)
+
     def recoverable(self, exit_code: int | None) -> bool:
         if not exit_code:
             return True
@@ -238,7 +246,7 @@ class PostJob(Daemon[PostJobSettings]):
     async def _await_transfers(self, tx: Transaction, nodes: list[Row]) -> None:
         """Metadata goes up last, so that only the output of a good attempt is ever published."""
         settings = self.settings
-        poll = settings.defer if settings.defer_while_waiting else 0
+        poll = settings.transfer_poll
         errors = defaultdict(list)
         for job, error in await tx.rows(_ERRORS, ids=ids(nodes, "job")):
             errors[job].append(error)
@@ -287,7 +295,7 @@ class PostJob(Daemon[PostJobSettings]):
 
     def _transfer_failure(self, node: Row, errors: list[str]) -> NodeFailure:
         permanent = [error for error in errors if mentions(error, self.settings.permanent_errors)]
-        recoverable = self.settings.retry_on_transfer_failure and not permanent
+        recoverable = all(map(self.settings.recoverable_transfer, errors))
         return NodeFailure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
 
     async def _apply_max_fail_time(

@@ -52,7 +52,7 @@ class StageOut:
         self.reporter = scenario.table_of(Reporter)
         self.post_job = post_job = scenario.table_of(PostJob)
         timeout = post_job.timeout if awaited else NEVER
-        lag = post_job.interval + (post_job.defer if post_job.defer_while_waiting else 0)
+        lag = post_job.interval + post_job.transfer_poll
         self.kill_after = Span(timeout, min(timeout + lag, NEVER))
         """The time until PostJob kills a transfer. A result in that very instant is too late."""
         self._overwrite = scenario.safeguards.overwrite
