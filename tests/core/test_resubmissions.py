@@ -6,7 +6,7 @@ from support.request_files import ACDC, CHAIN, HARVEST, RERECO, STEPS, load, sav
 from support.requests import payloads, request
 
 from gridfleet.common.errors import BadInput
-from gridfleet.core.resubmissions import complete
+from gridfleet.core.plans import complete_resubmission
 from gridfleet.scenario.loader import load_scenario
 
 MERGE_IN_NAME = CHAIN | {"Task2": CHAIN["Task2"] | {"TaskName": "GenMergeStudy"}}
@@ -20,7 +20,7 @@ def recovery(original, *recoveries):
     scenario = load(dump).scenario
     plan, *later = map(scenario.plan, scenario.requests)
     for own in later:
-        plan = complete(own, plan)
+        plan = complete_resubmission(own, plan)
     return plan
 
 

@@ -13,7 +13,7 @@ from gridfleet.chaos.random_scenarios import (
     draw_workload,
 )
 from gridfleet.common.units import DAY, SECOND, spell_duration
-from gridfleet.core.resubmissions import INHERITED
+from gridfleet.core.plans import INHERITED
 from gridfleet.scenario import tables
 from gridfleet.scenario.loader import Loaded, load_scenario, validate
 from gridfleet.scenario.plugins import Plugin

@@ -12,8 +12,8 @@ from gridfleet.common.rng import key_of
 from gridfleet.common.states import REQUEST, Category, Job, Node, Publication, Request
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
-from gridfleet.core import resubmissions, tasks
-from gridfleet.core.plans import RequestPlan, read_plan
+from gridfleet.core import tasks
+from gridfleet.core.plans import RequestPlan, complete_resubmission, read_plan
 from gridfleet.core.tasks import JobType, Profile, TaskKind
 from gridfleet.services.job_run import Payload
 from gridfleet.settings.work import Algorithm
@@ -61,7 +61,7 @@ async def create(tx: Transaction, name: str, plan: RequestPlan, status: Request)
     """Make a request and its tasks."""
     if plan.spec.resubmits:
         original = await find(tx, plan.spec.resubmits)
-        plan = resubmissions.complete(plan, read_plan(original["plan"]))
+        plan = complete_resubmission(plan, read_plan(original["plan"]))
     spec = plan.spec
     row = {
         "name": name,

@@ -14,8 +14,7 @@ from gridfleet.common.logs import Logging
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.core import actions, jobs
 from gridfleet.core.loading import WorkLoader
-from gridfleet.core.plans import read_plan
-from gridfleet.core.resubmissions import UnknownTask
+from gridfleet.core.plans import UnknownTask, read_plan
 from gridfleet.core.tasks import TaskKind
 from gridfleet.run.step import PERSON, attach
 from gridfleet.scenario.loader import validate

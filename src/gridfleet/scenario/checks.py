@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from gridfleet.common.errors import suggest
 from gridfleet.common.states import Category, Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
-from gridfleet.core import requests, resubmissions
+from gridfleet.core import requests
 from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
-from gridfleet.core.plans import RequestPlan
+from gridfleet.core.plans import INHERITED, RequestPlan, UnknownTask, complete_resubmission
 from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.reporter import Reporter
@@ -173,7 +173,7 @@ def _task_problems(spec: TaskSpec) -> Problems:
 
 def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
     if spec.resubmits:
-        for key in sorted(resubmissions.INHERITED & spec.model_fields_set):
+        for key in sorted(INHERITED & spec.model_fields_set):
             hint = f"; to change it, give costs = [{{ {key} = ... }}]"
             problem = "a Resubmission takes this from its original"
             yield key, problem + hint if key in Cost.model_fields else problem
@@ -241,8 +241,8 @@ def _check_resubmissions(scenario: Scenario) -> None:
             raise BadKey(f"{where}.resubmits", f"{problem} must have arrived before it")
         plan = plans.get(original.name) or scenario.plan(original)
         try:
-            plans[spec.name] = resubmissions.complete(scenario.plan(spec), plan)
-        except resubmissions.UnknownTask as error:
+            plans[spec.name] = complete_resubmission(scenario.plan(spec), plan)
+        except UnknownTask as error:
             raise BadKey(f"{where}.{error.key}", str(error)) from None
 
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from fractions import Fraction
 
 from gridfleet.common.units import SECOND, spell_duration, spell_size
-from gridfleet.core.resubmissions import RERECO_TASK, looks_generated
+from gridfleet.core.plans import RERECO_TASK, looks_generated
 from gridfleet.core.splitting import TARGET_JOB_LENGTH
 from gridfleet.scenario.files import Translation
 from gridfleet.scenario.reqmgr_json import Fields
