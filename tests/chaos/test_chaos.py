@@ -15,6 +15,7 @@ import pytest
 import tomli_w
 from support import quick_slice
 from support.commands import argv, ask, refusal
+from support.fleets import ASO
 
 from gridfleet.chaos import trial
 from gridfleet.chaos.cases import Case, RandomCases, ScenarioCases, as_written
@@ -51,6 +52,14 @@ def test_seeds_draw_every_level_and_kind_of_fault_but_never_all_at_once():
         assert not scenario.settings_of("asynch_transfer").pick_up_retry
         passing = [fault for fault in scenario.faults if fault.kind is not FaultKind.LOST_FILE]
         assert all(fault.end <= 6 * HOUR for fault in passing)
+
+
+def test_a_fault_aims_only_at_daemons_that_the_work_passes_through():
+    cases = ScenarioCases(as_written(load_scenario(ONE_RETRY).scenario), HOUR)
+    targets = {
+        fault.get("target") for seed in range(50) for fault in cases.case(seed).table["faults"]
+    }
+    assert targets & set(DAEMONS) == set(ASO)
 
 
 @pytest.mark.parametrize("seeds", quick_slice([3, 25]))

@@ -371,12 +371,14 @@ def draw_faults(rng: CaseRng, scenario: Scenario, span: int) -> list[Table]:
 
 def _busy_daemons(scenario: Scenario) -> list[str]:
     """Those that the work passes through, and any that a plugin adds."""
-    packages = {"aso"} if scenario.transfers else set()
-    if scenario.jobs:
-        packages |= {"crs", "dirac"}
+    needed: set[str] = set()
     if scenario.tasks:
-        packages |= {"crab", "crs", "dirac", "aso"}
-    busy = [name for name, daemon in DAEMONS.items() if packages & {*daemon.__module__.split(".")}]
+        needed |= {"dagman", "post_job"}
+    if scenario.tasks or scenario.jobs:
+        needed |= {"submitd", "job_wrapper", "stalled_job_agent"}
+    if scenario.tasks or scenario.transfers:
+        needed |= {"asynch_transfer", "fts_monitor", "reporter", "retry_manager", "dbs_publisher"}
+    busy = [name for name in DAEMONS if name in needed]
     added = [name for name in scenario.daemon_names if name not in DAEMONS]
     return [*(DAEMONS if scenario.requests or not busy else busy), *added]
 
