@@ -48,6 +48,7 @@ destination = "T2_US_MIT"
 """
 
 
+@pytest.mark.campaign
 async def test_the_whole_fleet_starts_together_and_ends_where_a_soak_does():
     expected = await soak(PIPELINE)
     assert expected.states["request"] == {"normal-archived": 1}
