@@ -7,7 +7,7 @@ import pytest
 from support import DAY, HOUR, MINUTE, ROOT
 from support.commands import run, scenario_file
 
-from gridfleet.analysis.check import examine
+from gridfleet.analysis.check import check_timers
 from gridfleet.common.states import Transfer
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.loader import load_scenario
@@ -218,7 +218,7 @@ def test_a_daemon_that_a_plugin_adds_may_do_anything():
 
 def test_no_bound_is_given_for_an_entity_that_an_unknown_daemon_acts_on(monkeypatch):
     monkeypatch.setattr(DAEMONS["reqmgr"], "listens", (Transfer.NEW,))
-    result = examine(load_scenario("demo"))
+    result = check_timers(load_scenario("demo").scenario)
     assert result.periods[0].transfer is None
     assert result.periods[0].node
     assert any("what reqmgr does" in note for note in result.notes)
