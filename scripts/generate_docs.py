@@ -22,7 +22,7 @@ from gridfleet.settings.shared import RetrySettings
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 _BANNER = "<!-- Written by scripts/generate_docs.py. Change the code, and run that. -->"
-_GUARD = 10**15
+_OVERFLOW_BOUND = 10**15
 """An upper bound of this size only keeps arithmetic safe, and is not worth a reader's time."""
 
 _REFERENCE = """\
@@ -41,14 +41,14 @@ begins in the first state shown, unless its scenario gives it a
 [starting state](scenarios.md#starting-states)."""
 
 _ABOUT = {
-    "request": "A ReqMgr2 request. `failed` rests until a person reassigns or rejects it.",
+    "request": "A ReqMgr2 request. `failed` needs an operator to reassign or reject it.",
     "element": "A part of a request, which an agent pulls from the global work queue.",
     "node": "A DAG node: one piece of work, of which each attempt is a job.",
-    "job": "A CRS job. `HELD` rests for a person; a reset leads back to `CREATED`.",
+    "job": "A CRS job. `HELD` needs an operator; a reset leads back to `CREATED`.",
     "input_file": "It follows its job, so none of its states keeps a run from finishing.",
     "output_file": "It follows its job, so none of its states keeps a run from finishing.",
     "report": "A job's DIRAC status. Besides these moves, a report may repeat the status, and a "
-    "new run of the job forces `Received`.",
+    "new job run forces `Received`.",
     "transfer": "One output file on its way through ASO and FTS.",
     "publication": "A transferred file on its way into DBS.",
 }
@@ -77,8 +77,8 @@ def _default(field: FieldInfo) -> str:
 def _bounds(metadata: Iterable[Any]) -> str:
     limits = [limit for each in metadata for limit in getattr(each, "metadata", [each])]
     above = [f", above {limit.gt}" for limit in limits if hasattr(limit, "gt")]
-    most = min((limit.le for limit in limits if hasattr(limit, "le")), default=_GUARD)
-    return "".join(above[:1]) + (f", at most {most:,.0f}" if most < _GUARD else "")
+    most = min((limit.le for limit in limits if hasattr(limit, "le")), default=_OVERFLOW_BOUND)
+    return "".join(above[:1]) + (f", at most {most:,.0f}" if most < _OVERFLOW_BOUND else "")
 
 
 def _type(annotation: Any, metadata: Sequence[Any] = ()) -> str:

@@ -241,7 +241,7 @@ class _Dashboard:
                 yield (name, _HEALTHY, "runs outside") if beating else (name, _QUIET, "is awaited")
             elif not child.alive:
                 yield name, _DEAD, "died"
-            elif has_heartbeat and not supervisor.heard(name, known):
+            elif has_heartbeat and not supervisor.has_heartbeat(name, known):
                 yield name, _QUIET, "is restarting" if supervisor.started else ""
             elif has_heartbeat and not beating:
                 yield name, _QUIET, "is silent"

@@ -9,7 +9,7 @@ import socket
 import ssl
 import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote, unquote
@@ -19,6 +19,7 @@ import structlog
 
 from gridfleet.common.bus import Bus
 from gridfleet.common.errors import BadInput
+from gridfleet.common.live_timer import is_set_within
 
 PASSWORD = "GRIDFLEET_BROKER_PASSWORD"
 EMBEDDED_PASSWORD = "_GRIDFLEET_EMBEDDED_PASSWORD"
@@ -180,8 +181,7 @@ class MqttBus(Bus):
         _ignore_stray_errors()
         task = asyncio.create_task(self._keep_connected())
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._tried.wait(), _TIMEOUT)
+            await is_set_within(self._tried, _TIMEOUT)
             yield
         finally:
             # A flag, because a publish can swallow a cancellation. What is unsent goes out first.

@@ -52,7 +52,7 @@ def open_run(
 
 @contextmanager
 def open_to_continue(path: Path, plugins: tuple[Plugin, ...]) -> Iterator[RunDatabase]:
-    """Open it with the code of every plugin that it has recorded."""
+    """Open a run to carry it on, which needs the code of every plugin that it has recorded."""
     with open_run(path, plugins, write=True) as run_db:
         run_db.require_plugins()
         try:

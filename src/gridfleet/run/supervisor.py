@@ -110,8 +110,8 @@ class Supervisor:
                 lease.record_end(end, self._violations)
                 await lease.release(at_last_change=end in (End.FINISHED, End.STUCK))
 
-    def heard(self, name: str, known: Mapping[str, ComponentHealth]) -> bool:
-        """Whether this child's present process has sent a heartbeat."""
+    def has_heartbeat(self, name: str, known: Mapping[str, ComponentHealth]) -> bool:
+        """Whether this child's current process has sent a heartbeat."""
         process = self.children[name].process
         return process is not None and all(
             component in known and known[component].pid == process.pid
@@ -161,7 +161,7 @@ class Supervisor:
             self._tasks.append(asyncio.create_task(child.keep_alive(lease.count_restart)))
         while True:
             known = health.components(self.run_db.db)
-            if not (awaited := [name for name in names if not self.heard(name, known)]):
+            if not (awaited := [name for name in names if not self.has_heartbeat(name, known)]):
                 break
             if time.monotonic() - began > _STARTUP_LIMIT:
                 raise RunFailed(f"not ready after {_STARTUP_LIMIT:.0f} s: {', '.join(awaited)}")

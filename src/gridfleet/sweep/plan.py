@@ -35,9 +35,9 @@ class Axis:
 @dataclass(frozen=True)
 class SweepPlan:
     name: str
-    """The scenario's."""
+    """The scenario's name."""
     scenario: str
-    """As it was typed, like the two that follow."""
+    """As it was typed, like `changes` and `plugins`."""
     changes: tuple[str, ...]
     plugins: tuple[str, ...]
     axes: tuple[Axis, ...]
@@ -45,11 +45,11 @@ class SweepPlan:
     """The varied keys that are conditions. The others make up a policy."""
     seeds: range
     metrics: tuple[str, ...]
-    """Those to show."""
+    """The metrics to show."""
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """Those of `gridfleet soak` that all runs share."""
+        """The arguments of `gridfleet soak` that all runs share."""
         return (self.scenario, *_each("--plugin", self.plugins), *_each("--set", self.changes))
 
     @property
@@ -204,7 +204,7 @@ def _load(
 
 
 def choose_metrics(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple[str, ...]:
-    """Those asked for; or else those of the expectations, and a few that suit the work.
+    """The metrics asked for; or else those of the expectations, and a few that suit the work.
 
     A latency counts only what succeeded, so the share that did not is always beside it.
     """

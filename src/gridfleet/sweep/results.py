@@ -31,11 +31,7 @@ _TABLES = """
 _IN_JSON = ("metrics", "expectations", "violations", "notices")
 
 
-def _create_tables(db: sqlite3.Connection) -> None:
-    db.executescript(_TABLES)
-
-
-SWEEP = Format(SWEEP_APPLICATION_ID, _create_tables)
+SWEEP = Format(SWEEP_APPLICATION_ID, lambda db: db.executescript(_TABLES))
 
 
 def is_sweep(path: Path) -> bool:

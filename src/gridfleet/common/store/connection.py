@@ -16,7 +16,7 @@ from gridfleet.common.units import parse_size
 Parameters = Mapping[str, Any] | Sequence[Any]
 
 ONCE = "LIMIT -1 OFFSET 0"
-"""Ends a subquery that is to be worked out once. SQLite has MATERIALIZED only from 3.35."""
+"""Ends a subquery that is to be evaluated only once. SQLite has MATERIALIZED only from 3.35."""
 
 BUSY_TIMEOUT = 15.0
 PAGE_SIZE = 4096

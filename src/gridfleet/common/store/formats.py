@@ -23,7 +23,7 @@ from gridfleet.common.store.connection import pragmas
 RUN_APPLICATION_ID = int.from_bytes(b"GrFl")
 SWEEP_APPLICATION_ID = int.from_bytes(b"GrSw")
 
-Step = Callable[[sqlite3.Connection], None]
+Step = Callable[[sqlite3.Connection], object]
 
 _DERIVED = """
     SELECT name, type, sql FROM sqlite_schema WHERE type != 'table' AND sql IS NOT NULL
