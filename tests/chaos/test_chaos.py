@@ -23,7 +23,7 @@ from gridfleet.chaos.crash_points import ALL_POINTS, Point
 from gridfleet.common.units import HOUR
 from gridfleet.daemons import DAEMONS, asynch_transfer, reporter, retry_manager
 from gridfleet.scenario.loader import load_scenario
-from gridfleet.services.grid import SERVICES
+from gridfleet.services import SERVICES
 from gridfleet.settings.faults import FaultKind
 from gridfleet.settings.shared import Safeguards
 from gridfleet.settings.work import KINDS

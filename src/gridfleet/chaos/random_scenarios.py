@@ -14,7 +14,7 @@ from gridfleet.core.requests import BY_A_PERSON
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import Table
-from gridfleet.services.grid import SERVICES
+from gridfleet.services import SERVICES
 from gridfleet.settings.faults import MESSAGES, REPORTS, FaultKind, TargetEntity
 from gridfleet.settings.grid import WrapperFailures
 from gridfleet.settings.work import Algorithm

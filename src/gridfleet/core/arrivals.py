@@ -10,7 +10,7 @@ from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER, parse_rate
 from gridfleet.core.loading import WorkLoader
 from gridfleet.core.plans import RequestPlan
-from gridfleet.services.grid import Grid
+from gridfleet.services import Grid
 from gridfleet.services.service import Service
 from gridfleet.settings.work import JobSpec, Spacing, TaskSpec, TransferSpec, Work
 

@@ -13,7 +13,7 @@ from gridfleet.common.settings import Duration, Settings, setting
 from gridfleet.common.states import State
 from gridfleet.common.store.transaction import Handler, Transaction
 from gridfleet.core import transfers
-from gridfleet.services.grid import SERVICES, Grid
+from gridfleet.services import SERVICES, Grid
 from gridfleet.services.service import REPLY
 from gridfleet.settings.shared import SharedSettings
 

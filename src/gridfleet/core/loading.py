@@ -25,7 +25,7 @@ from gridfleet.common.units import NEVER
 from gridfleet.core import elements, external_jobs, jobs, nodes, requests, tasks, transfers
 from gridfleet.core.plans import RequestPlan, read_plan
 from gridfleet.core.tasks import Profile, Task, TaskKind
-from gridfleet.services.grid import Grid
+from gridfleet.services import Grid
 from gridfleet.services.job_run import Milestone
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.work import JobSpec, TaskSpec, TransferSpec

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gridfleet import services
 from gridfleet.core.arrivals import Arrivals
 from gridfleet.core.daemon import Daemon
 from gridfleet.daemons.agent import Agent
@@ -21,11 +22,10 @@ from gridfleet.daemons.reqmgr import ReqMgr
 from gridfleet.daemons.retry_manager import RetryManager
 from gridfleet.daemons.stalled_job_agent import StalledJobAgent
 from gridfleet.daemons.submitd import Submitd
-from gridfleet.services import grid
 from gridfleet.services.service import Service
 
 SERVICES: dict[str, type[Service]] = {
-    service.name: service for service in (Arrivals, *grid.SERVICES)
+    service.name: service for service in (Arrivals, *services.SERVICES)
 }
 
 _DAEMONS: tuple[type[Daemon[Any]], ...] = (

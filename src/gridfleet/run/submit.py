@@ -22,7 +22,7 @@ from gridfleet.scenario.reqmgr import WORDS
 from gridfleet.scenario.sites import Sites
 from gridfleet.scenario.submission import Submission, read_submission
 from gridfleet.scenario.tables import BadKey, Table
-from gridfleet.services.grid import Grid
+from gridfleet.services import Grid
 from gridfleet.settings.actions import Action
 from gridfleet.settings.work import Work
 

@@ -8,7 +8,7 @@ from gridfleet.common.errors import suggest
 from gridfleet.common.units import NEVER
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey
-from gridfleet.services.grid import SERVICES
+from gridfleet.services import SERVICES
 from gridfleet.services.service import REPLY
 from gridfleet.settings.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, TargetEntity
 

@@ -8,7 +8,7 @@ from gridfleet.common.settings import Settings
 from gridfleet.scenario.faults import resolve_target
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
-from gridfleet.services.grid import SERVICES
+from gridfleet.services import SERVICES
 from gridfleet.settings.faults import Fault
 from gridfleet.settings.grid import DEFAULT_SLOTS, DISK, Site, host_of
 from gridfleet.settings.work import TransferSpec, TransferWork
