@@ -10,7 +10,7 @@ from gridfleet.common.retry import Backoff, RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import parse_duration, spell_duration
 from gridfleet.core.loading import IN_A_SLOT
-from gridfleet.core.requests import BY_A_PERSON
+from gridfleet.core.requests import SET_BY_OPERATOR
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import Table
@@ -311,7 +311,7 @@ class _Workload:
         if rng.happens(_LATER_STATE):
             entry["state"] = rng.one(*Request).label
         self._add("requests", entry)
-        statuses = (*BY_A_PERSON, Request.ABORTED, Request.FORCE_COMPLETE, Request.REJECTED)
+        statuses = (*SET_BY_OPERATOR, Request.ABORTED, Request.FORCE_COMPLETE, Request.REJECTED)
         for _ in range(rng.one(0, 0, 1, 3)):
             self._act(entry, request=name, status=rng.choice(statuses).label)
         if rng.happens(0.3):  # refused, unless it has failed by then

@@ -20,7 +20,7 @@ from gridfleet.settings.work import Algorithm
 
 EDITED = Signal("request/edited")
 
-BY_A_PERSON = (
+SET_BY_OPERATOR = (
     *(Request.ASSIGNMENT_APPROVED, Request.ASSIGNED, Request.STAGED, Request.FORCE_COMPLETE),
     *(Request.CLOSED_OUT, Request.ANNOUNCED, Request.REJECTED, Request.ABORTED),
 )
@@ -133,7 +133,7 @@ async def update(
 
 async def _check_move(tx: Transaction, request: Row, status: Request) -> None:
     name, current = request["name"], Request(request["state"])
-    legal = [target for target in REQUEST.targets(current) if target in BY_A_PERSON]
+    legal = [target for target in REQUEST.targets(current) if target in SET_BY_OPERATOR]
     if status not in legal:
         choices = " or ".join(target.label for target in legal)
         raise BadInput(

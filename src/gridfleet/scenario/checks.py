@@ -268,8 +268,8 @@ def _action_problems(scenario: Scenario, action: Action) -> Problems:
     if action.request:
         if action.command or not (action.status or action.edits):
             yield "", "for a request, give a status, a priority or site lists"
-        if action.status and Request.labelled(action.status) not in requests.BY_A_PERSON:
-            choices = ", ".join(status.label for status in requests.BY_A_PERSON)
+        if action.status and Request.labelled(action.status) not in requests.SET_BY_OPERATOR:
+            choices = ", ".join(status.label for status in requests.SET_BY_OPERATOR)
             yield "status", f"a person can only set {choices}"
     elif action.status or action.edits or not action.command:
         yield "", "for a task or a job, give a command and nothing else"

@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from gridfleet.common.errors import BadInput
-from gridfleet.core.requests import BY_A_PERSON
+from gridfleet.core.requests import SET_BY_OPERATOR
 from gridfleet.run.database import open_run
 from gridfleet.scenario import reqmgr_json
 from gridfleet.scenario.reqmgr import RequestType
@@ -61,7 +61,7 @@ _CREATION_SCHEMA = _openapi_body(
 _CHANGE_SCHEMA = _openapi_body(
     {
         "RequestName": _TEXT,
-        "RequestStatus": {"enum": [status.label for status in BY_A_PERSON]},
+        "RequestStatus": {"enum": [status.label for status in SET_BY_OPERATOR]},
         "RequestPriority": _PRIORITY,
         "Team": _TEXT,
         "SiteWhitelist": _NAMES,
