@@ -51,11 +51,13 @@ class RunDatabase:
     @contextmanager
     def read_transaction(self) -> Iterator[None]:
         """Within it, every query sees the same moment, though a live fleet writes on."""
-        self.db.execute("BEGIN")
+        if outermost := not self.db.in_transaction:
+            self.db.execute("BEGIN")
         try:
             yield
         finally:
-            self.db.rollback()
+            if outermost:
+                self.db.rollback()
 
     @contextmanager
     def snapshot(self) -> Iterator["RunDatabase"]:

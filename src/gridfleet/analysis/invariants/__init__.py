@@ -59,9 +59,7 @@ def verify(run_db: RunDatabase, *, at_rest: bool) -> list[Violation]:
     `at_rest` says that the run has finished or is stuck, which adds what must hold in the end.
     """
     db = run_db.db
-    if own_snapshot := not db.in_transaction:
-        db.execute("BEGIN")
-    try:
+    with run_db.read_transaction():
         periods = [
             SettingsPeriod(0, run_db.scenario),
             *(SettingsPeriod(c.event, c.scenario) for c in run_db.changes),
@@ -73,9 +71,6 @@ def verify(run_db: RunDatabase, *, at_rest: bool) -> list[Violation]:
             count = len(examples) + sum(1 for _ in findings[invariant])
             violations += [_describe(db, invariant, each, count) for each in examples]
         return violations
-    finally:
-        if own_snapshot:
-            db.rollback()
 
 
 def _findings(context: CheckContext) -> dict[str, Findings]:

@@ -7,7 +7,6 @@ of the answers are the keys of `--json`, and their times are simulated seconds.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from sqlite3 import Row
 
@@ -111,7 +110,8 @@ class Explanation:
 
 def diagnose(run_db: RunDatabase) -> Diagnosis:
     """All unfinished work, grouped by root cause."""
-    with _snapshot(run_db) as context:
+    with run_db.read_transaction():
+        context = WhyContext(run_db)
         groups = _Grouper(context, Classification(context)).everything()
         notes = tuple(_notes(context)) if groups else ()
         return Diagnosis(context.time / SECOND, finished(context.db), groups, notes)
@@ -120,7 +120,8 @@ def diagnose(run_db: RunDatabase) -> Diagnosis:
 def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
     """One entity, followed down its chain. Raises BadInput if there is none."""
     machine = machine_of(entity)
-    with _snapshot(run_db) as context:
+    with run_db.read_transaction():
+        context = WhyContext(run_db)
         row = history.find(context.db, machine, id)
         subject = _step(context, key := (machine.entity, row["id"]))
         groups = _waits(context, key)
@@ -152,19 +153,6 @@ def _scope(context: WhyContext, key: Key) -> Scope | None:
             query = f"SELECT id FROM {part} WHERE job = :job"
             scope[part] = [row for (row,) in context.tuples(query, job=jobs[0])]
     return scope
-
-
-@contextmanager
-def _snapshot(run_db: RunDatabase) -> Iterator[WhyContext]:
-    """One consistent view of the run, even while a live fleet writes to it."""
-    db = run_db.db
-    if own := not db.in_transaction:
-        db.execute("BEGIN")
-    try:
-        yield WhyContext(run_db)
-    finally:
-        if own:
-            db.rollback()
 
 
 def _step(context: WhyContext, key: Key) -> Step:

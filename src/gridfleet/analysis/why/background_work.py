@@ -10,8 +10,10 @@ from gridfleet.analysis.why.context import (
     Rule,
     Rules,
     WhyContext,
+    blocked,
     first_few,
     next_cycle,
+    waiting,
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service, on_link
 from gridfleet.common.phases import Phase
@@ -83,17 +85,13 @@ def rules(context: WhyContext) -> Rules:
 def _delivery(context: WhyContext) -> Blocker:
     if outage := Outage(of_service(context, Diracx.name), context.now):
         return Blocker(outage.cause("status reports wait", Diracx.name), outage.end)
-    return Blocker(
-        Cause(CauseVerdict.WAITING, "reporting", "a status report is on its way", Diracx.name)
-    )
+    return waiting("reporting", "a status report is on its way", Diracx.name)
 
 
 def _outgoing() -> Blocker:
     reason = "the outside DiracX server has not taken these status reports"
     remedy = "see that daemons.job_wrapper.diracx_url answers; only a live fleet sends to it"
-    return Blocker(
-        Cause(CauseVerdict.WAITING, "outside-server", reason, JobWrapper.name, remedy), NEVER
-    )
+    return waiting("outside-server", reason, JobWrapper.name, remedy, until=NEVER)
 
 
 def _abandoned(context: WhyContext, cancel: bool, link: str | None) -> Blocker:
@@ -107,9 +105,7 @@ def _abandoned(context: WhyContext, cancel: bool, link: str | None) -> Blocker:
     ):
         return Blocker(outage.cause(effect, Fts.name, escapes=True))
     remedy, settings = "cancel them", ("daemons.fts_monitor.cancel_on_timeout=true",)
-    return Blocker(
-        Cause(CauseVerdict.WAITING, "abandoned-copy", effect, Fts.name, remedy, settings)
-    )
+    return waiting("abandoned-copy", effect, Fts.name, remedy, settings)
 
 
 def _cancelling(context: WhyContext, service: str, otherwise: Blocker) -> Blocker:
@@ -123,6 +119,4 @@ def _cancelling(context: WhyContext, service: str, otherwise: Blocker) -> Blocke
     reason = (
         f"{service} refuses to cancel (fault {first_few(refusing)}), and is asked until it does"
     )
-    return Blocker(
-        Cause(CauseVerdict.BLOCKED, "cancel-refused", reason, otherwise.cause.daemon), NEVER
-    )
+    return blocked("cancel-refused", reason, otherwise.cause.daemon, until=NEVER)

@@ -30,6 +30,7 @@ from gridfleet.analysis.why.context import (
     WhyContext,
     owner_acts,
     rows_in,
+    waiting,
 )
 from gridfleet.common.clock import Mode
 from gridfleet.common.states import MACHINES, PIPELINE, STATES, among
@@ -175,11 +176,11 @@ class Classification:
                 taken.update(times)
                 self.causes[cause].setdefault(entity, {}).update(times)
         if entity in PIPELINE:
-            waiting = (
+            parents = (
                 p for each, pairs in self.dependencies if each.parent == entity for _, p in pairs
             )
             live = self._select(entity, f"SELECT id FROM {entity} WHERE due IS NOT NULL")
-            if lost := {row for (row,) in live}.difference(taken, waiting):
+            if lost := {row for (row,) in live}.difference(taken, parents):
                 self.causes[_UNEXPLAINED][entity] = dict.fromkeys(lost, NEVER)
 
 
@@ -189,7 +190,7 @@ def _by_owner(code: int, has_due_time: bool) -> Blocker:
     state = STATES[code]
     owner = OWNERS[state]
     reason = f"it stays {state.label} until {owner.name} can {owner.owns[state]}"
-    return Blocker(Cause(CauseVerdict.WAITING, "awaiting-daemon", reason, owner.name))
+    return waiting("awaiting-daemon", reason, owner.name)
 
 
 def _set_aside(error: str) -> Blocker:

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from gridfleet.analysis.run_db import RunDatabase
@@ -98,6 +99,18 @@ class Blocker(NamedTuple):
     """The daemon does not decide this. It only passes on what a service does."""
 
 
+def _blocker(verdict: CauseVerdict, *cause: Any, until: int = 0, relayed: bool = False) -> Blocker:
+    return Blocker(Cause(verdict, *cause), until, relayed)
+
+
+# Each takes the other fields of a cause, in their order.
+impossible = partial(_blocker, CauseVerdict.IMPOSSIBLE, until=NEVER)
+resting = partial(_blocker, CauseVerdict.RESTING, until=NEVER)
+looping = partial(_blocker, CauseVerdict.LOOPING)
+blocked = partial(_blocker, CauseVerdict.BLOCKED)
+waiting = partial(_blocker, CauseVerdict.WAITING)
+
+
 class Rule(NamedTuple):
     """Rows that have the same facts have the same cause, so each set of facts is judged once."""
 
@@ -159,8 +172,7 @@ class WhyContext:
 
 def next_cycle(daemon: str, to_do: str) -> Blocker:
     """Nothing is in the way: the daemon acts when it next cycles."""
-    reason = f"{daemon} has yet to {to_do}"
-    return Blocker(Cause(CauseVerdict.WAITING, "next-cycle", reason, daemon))
+    return waiting("next-cycle", f"{daemon} has yet to {to_do}", daemon)
 
 
 def owner_acts(state: int) -> Blocker:

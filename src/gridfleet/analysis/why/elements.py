@@ -6,14 +6,14 @@ from functools import cached_property
 
 from gridfleet.analysis.why.context import (
     Blocker,
-    Cause,
-    CauseVerdict,
     Dependency,
     Rule,
     Rules,
     WhyContext,
     assignment,
+    blocked,
     first_few,
+    impossible,
     largest_first,
     next_cycle,
     owner_acts,
@@ -118,8 +118,7 @@ class _Pull:
         )
         remedy = "resubmit it for one of those teams, or have the agent work for this one"
         settings = (assignment("daemons.agent.teams", [*teams, team]),)
-        cause = Cause(CauseVerdict.IMPOSSIBLE, "wrong-team", reason, Agent.name, remedy, settings)
-        return Blocker(cause, NEVER)
+        return impossible("wrong-team", reason, Agent.name, remedy, settings)
 
     def _no_input(self, plan: RequestPlan, dataset: str, block: int) -> Blocker:
         data = self._inputs[dataset]
@@ -149,10 +148,7 @@ class _Pull:
         reason = f"its input is at {first_few(holders) or 'no one site'}, where it may not run"
         remedy = "whitelist a site that has the input and runs jobs, or let jobs read it from afar"
         settings = self._context.entry_setting("requests", plan.spec.name, trust_sitelists=True)
-        cause = Cause(
-            CauseVerdict.IMPOSSIBLE, "input-elsewhere", reason, Agent.name, remedy, settings
-        )
-        return Blocker(cause, NEVER)
+        return impossible("input-elsewhere", reason, Agent.name, remedy, settings)
 
     def _no_room(self, priority: int, sites: list[str]) -> Blocker:
         ahead = sum((self._load.ahead(site, priority) for site in sites), Counter[str]())
@@ -162,4 +158,4 @@ class _Pull:
             f"priority {priority} or higher it has those of {largest_first(+ahead)}"
         )
         remedy = "raise its priority above theirs, give it more sites, or raise the queue_depth"
-        return Blocker(Cause(CauseVerdict.BLOCKED, "agent-full", reason, Agent.name, remedy), NEVER)
+        return blocked("agent-full", reason, Agent.name, remedy, until=NEVER)

@@ -14,10 +14,15 @@ from gridfleet.analysis.why.context import (
     Rule,
     Rules,
     WhyContext,
+    blocked,
     first_few,
+    impossible,
     largest_first,
+    looping,
     next_cycle,
     owner_acts,
+    resting,
+    waiting,
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service
 from gridfleet.common.phases import Phase
@@ -173,9 +178,7 @@ class _Slots:
         if closed:
             reason += f", and {first_few(dict.fromkeys(map(str, closed)), 1)}"
         remedy = "more slots or more sites; a higher priority or queue share only changes who waits"
-        return Blocker(
-            Cause(CauseVerdict.BLOCKED, "sites-full", reason, Condor.name, remedy), until
-        )
+        return blocked("sites-full", reason, Condor.name, remedy, until=until)
 
     @cached_property
     def _use(self) -> tuple[dict[str, Counter[str]], dict[str, int]]:
@@ -217,9 +220,7 @@ class _Queues:
             f"{first_few(sites)}, and those places {places}"
         )
         remedy = "raise daemons.submitd.q_empty and q_full, or the priority of its queue"
-        return Blocker(
-            Cause(CauseVerdict.BLOCKED, "queue-limit", reason, Submitd.name, remedy), NEVER
-        )
+        return blocked("queue-limit", reason, Submitd.name, remedy, until=NEVER)
 
     @cached_property
     def _sites(self) -> dict[int, list[str]]:
@@ -241,13 +242,9 @@ def _on_tape(context: WhyContext, phase: int | None) -> Blocker:
     if outage := Outage(having(Effect.HANG, of_service(context, Hpss.name)), context.now):
         return Blocker(outage.cause("no file comes from tape", Hpss.name), outage.end)
     if phase == Phase.ACTIVE:
-        cause = Cause(
-            CauseVerdict.WAITING, "recalling", "its input is read from tape", Submitd.name
-        )
-        return Blocker(cause, relayed=True)
+        return waiting("recalling", "its input is read from tape", Submitd.name, relayed=True)
     reason = f"its input is on tape, and all {context.scenario.grid.hpss.drives:,} drives are busy"
-    cause = Cause(CauseVerdict.BLOCKED, "drives-busy", reason, Hpss.name, "raise grid.hpss.drives")
-    return Blocker(cause, NEVER)
+    return blocked("drives-busy", reason, Hpss.name, "raise grid.hpss.drives", until=NEVER)
 
 
 def _thrashing(context: WhyContext) -> Blocker:
@@ -255,7 +252,7 @@ def _thrashing(context: WhyContext) -> Blocker:
     reason = f"its input keeps being evicted from the {spell_size(cache)} tape cache before it runs"
     remedy = "stage less far ahead, by daemons.submitd.q_empty and q_full, or enlarge the cache"
     settings = ("grid.hpss.cache=unlimited",)
-    return Blocker(Cause(CauseVerdict.LOOPING, "tape-thrash", reason, None, remedy, settings))
+    return looping("tape-thrash", reason, None, remedy, settings)
 
 
 def _idle(context: WhyContext, slots: _Slots, cluster: int) -> Blocker:
@@ -277,9 +274,7 @@ def _matched(slots: _Slots, site: str, event: str | None, limited: bool) -> Bloc
         return Blocker(outage.cause("no job runs there", Condor.name, escapes=limited))
     if event == "frozen":
         return None
-    return Blocker(
-        Cause(CauseVerdict.WAITING, "running", "it is running", JobWrapper.name), relayed=True
-    )
+    return waiting("running", "it is running", JobWrapper.name, relayed=True)
 
 
 def _storage_hangs(
@@ -310,14 +305,10 @@ def _frozen(context: WhyContext, for_good: bool, limited: bool, local: bool) -> 
         patience = show_duration(context.settings(StalledJobAgent).failed_after)
         reason += f", and is failed once it has been silent for {patience}"
         daemon = StalledJobAgent.name if for_good else JobWrapper.name
-        return Blocker(
-            Cause(CauseVerdict.BLOCKED, "frozen", reason, daemon, "`gridfleet job kill`")
-        )
+        return blocked("frozen", reason, daemon, "`gridfleet job kill`")
     if limited:
         reason += ", and Condor removes it once it has run for too long"
-        return Blocker(
-            Cause(CauseVerdict.BLOCKED, "frozen", reason, Condor.name, "`gridfleet job kill`")
-        )
+        return blocked("frozen", reason, Condor.name, "`gridfleet job kill`")
     if for_good:
         reason += " for good"
     if local:
@@ -339,21 +330,19 @@ def _external(context: WhyContext, unstarted: bool, watched: bool) -> Blocker:
     if watched and not unstarted and _has_stall_timers(context):
         reason += ", or for stalled_job_agent to fail it for its silence"
     remedy = "send its reports to the DiracX routes of `gridfleet serve` or `up`"
-    return Blocker(Cause(CauseVerdict.WAITING, "outside-wrapper", reason, None, remedy))
+    return waiting("outside-wrapper", reason, None, remedy)
 
 
 def _needs_operator(held_limit: int, state: int, has_node: bool) -> Blocker:
     if state == Job.CREATED:
         reason, remedy = "nobody has submitted it", "`gridfleet job submit`"
-        return Blocker(Cause(CauseVerdict.RESTING, "unsubmitted", reason, None, remedy), NEVER)
+        return resting("unsubmitted", reason, None, remedy)
     if has_node and held_limit < NEVER:
         reason = f"Condor has held it, and PostJob kills it after {show_duration(held_limit)}"
-        return Blocker(Cause(CauseVerdict.WAITING, "held", reason, PostJob.name))
+        return waiting("held", reason, PostJob.name)
     remedy = "`gridfleet job reset` and then `job submit`, or `job kill`"
     settings = ("daemons.post_job.held_limit=7m",) if has_node else ()
-    return Blocker(
-        Cause(CauseVerdict.RESTING, "held", "Condor has held it", None, remedy, settings), NEVER
-    )
+    return resting("held", "Condor has held it", None, remedy, settings)
 
 
 def nowhere_to_run(context: WhyContext, kind: str, work: JobWork, daemon: str) -> Blocker:
@@ -373,4 +362,4 @@ def nowhere_to_run(context: WhyContext, kind: str, work: JobWork, daemon: str) -
         remedy = f"allow a site that runs jobs: {first_few(farm) or 'there is none'}"
         lists = {"site_whitelist": [], "site_blacklist": []} if farm else {}
     settings = context.entry_setting(kind, work.name, **lists)
-    return Blocker(Cause(CauseVerdict.IMPOSSIBLE, code, reason, daemon, remedy, settings), NEVER)
+    return impossible(code, reason, daemon, remedy, settings)

@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from gridfleet.analysis.why.context import (
     Blocker,
-    Cause,
-    CauseVerdict,
     Dependency,
     Rule,
     Rules,
     WhyContext,
     first_few,
+    impossible,
     owner_acts,
+    resting,
     rows_in,
+    waiting,
 )
 from gridfleet.analysis.why.outages import Outage, on_link
 from gridfleet.common.formatting import plural
@@ -135,7 +136,7 @@ class Placement:
         files = f"{plural('file', len(lost))} {first_few(lost, _FILES_NAMED)}"
         reason = f"no replica is left of {files} of {self._dataset} (counting from 0)"
         remedy = "no setting brings a file back: abort the request, and resubmit it without them"
-        return Blocker(Cause(CauseVerdict.IMPOSSIBLE, "lost-input", reason, daemon, remedy), NEVER)
+        return impossible("lost-input", reason, daemon, remedy)
 
     def awaited(self, needed: Iterable[Copies], daemon: str) -> Blocker:
         """What these wait for, given that enough of them will arrive."""
@@ -143,8 +144,9 @@ class Placement:
         if hung := [each for each in coming if self.outage(each)]:
             return self._stopped(hung, daemon)._replace(until=NEVER)
         reason = f"Rucio is copying {self._dataset} into place"
-        cause = Cause(CauseVerdict.WAITING, "placing-input", reason, daemon)
-        return Blocker(cause, min(each.ends for each in coming), relayed=True)
+        return waiting(
+            "placing-input", reason, daemon, until=min(each.ends for each in coming), relayed=True
+        )
 
     def _stopped(self, hung: list[Copies], daemon: str) -> Blocker:
         outage = Outage((f for each in hung for f in self.outage(each).faults), self._context.now)
@@ -186,9 +188,7 @@ def _by_operator(context: WhyContext, id_: int) -> Blocker | None:
         remedy = f"run `gridfleet request {command}`, or leave it to the operator daemon"
         setting = f"daemons.operator.{duty}=true"
         reason = f"a person has to {Operator.owns[status]}"
-        return Blocker(
-            Cause(CauseVerdict.RESTING, "person", reason, None, remedy, (setting,)), NEVER
-        )
+        return resting("person", reason, None, remedy, (setting,))
     if status is Request.COMPLETED and _awaits_publication(context, request):
         return None
     return owner_acts(status)
@@ -214,10 +214,7 @@ def _assigned(context: WhyContext, text: str) -> Blocker:
         remedy += f", such as {first_few(stores, 1)}"
     lists = {"site_whitelist": stores[:1], "site_blacklist": []}
     settings = context.entry_setting("requests", plan.spec.name, **lists) if stores else ()
-    cause = Cause(
-        CauseVerdict.IMPOSSIBLE, "no-storage", reason, MsTransferor.name, remedy, settings
-    )
-    return Blocker(cause, NEVER)
+    return impossible("no-storage", reason, MsTransferor.name, remedy, settings)
 
 
 def _staging(context: WhyContext, plan: RequestPlan, rule: str, placement: Placement) -> Blocker:
@@ -240,4 +237,4 @@ def _out_of_date(state: int, elements: str) -> Blocker | None:
 def _failed(why: str | None) -> Blocker:
     reason = f"the request failed{f': {why}' if why else ''}"
     remedy = "mend it and run `gridfleet request assign`, or give it up with `request reject`"
-    return Blocker(Cause(CauseVerdict.RESTING, "failed-request", reason, None, remedy), NEVER)
+    return resting("failed-request", reason, None, remedy)

@@ -13,6 +13,9 @@ from gridfleet.analysis.why.context import (
     Rule,
     Rules,
     WhyContext,
+    blocked,
+    looping,
+    waiting,
 )
 from gridfleet.analysis.why.outages import Outage
 from gridfleet.common.states import JOB, NODE, PUBLICATION, TRANSFER, Job, StateMachine, among
@@ -59,7 +62,7 @@ _RATE_DEPENDS_ON = {
 
 def cooloff(daemon: str, error: str | None) -> Blocker:
     after = f" after {error!r}" if error else ""
-    return Blocker(Cause(CauseVerdict.WAITING, "cooloff", f"it is cooling off{after}", daemon))
+    return waiting("cooloff", f"it is cooling off{after}", daemon)
 
 
 def into_outage(
@@ -123,7 +126,7 @@ def rules(context: WhyContext) -> Rules:
 def _endless_cooloff(entity: str, end: int) -> Blocker:
     reason = f"its cooloff lasts beyond {show_duration(end)}, where a run ends"
     remedy = f"shorten the waits of retry.{entity}, or set its cap"
-    return Blocker(Cause(CauseVerdict.BLOCKED, "endless-cooloff", reason, None, remedy))
+    return blocked("endless-cooloff", reason, None, remedy)
 
 
 def _always_fails(context: WhyContext, entity: str, where: list[Any]) -> bool:
@@ -178,4 +181,4 @@ def _looping(
         setting = f"retry.{machine.entity}.max_attempts={LOOPING_AFTER}"
     overridden = error != EXISTS and getattr(context.scenario.retry, machine.entity).overrides
     settings = () if overridden else (setting,)
-    return Blocker(Cause(CauseVerdict.LOOPING, "endless-retries", reason, None, remedy, settings))
+    return looping("endless-retries", reason, None, remedy, settings)

@@ -11,8 +11,10 @@ from gridfleet.analysis.why.context import (
     Rule,
     Rules,
     WhyContext,
+    blocked,
     first_few,
     largest_first,
+    looping,
     next_cycle,
     owner_acts,
     rows_in,
@@ -112,15 +114,13 @@ def _new(has_a_writer: bool) -> Blocker:
     if not has_a_writer:
         return owner_acts(Transfer.NEW)
     reason = "FTS still has an earlier copy to the same destination file, which has one writer"
-    return Blocker(Cause(CauseVerdict.BLOCKED, "earlier-copy", reason, FtsMonitor.name), NEVER)
+    return blocked("earlier-copy", reason, FtsMonitor.name, until=NEVER)
 
 
 def _picked_up() -> Blocker:
     reason = "asynch_transfer takes RETRY transfers too, so it is tried again with no cooloff"
     remedy, settings = "let it cool off", ("daemons.asynch_transfer.pick_up_retry=false",)
-    return Blocker(
-        Cause(CauseVerdict.LOOPING, "no-cooloff", reason, AsynchTransfer.name, remedy, settings)
-    )
+    return looping("no-cooloff", reason, AsynchTransfer.name, remedy, settings)
 
 
 def _in_fts(
