@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support import DAY, HOUR, soak
+from support import DAY, HOUR, quick_slice, soak
 from support.commands import argv, ask, run, run_in_subprocess
 
 import gridfleet
@@ -19,10 +19,11 @@ from gridfleet.common.errors import RunFailed
 from gridfleet.daemons import DAEMONS
 
 
-def test_one_seed_gives_one_digest_across_processes_and_hash_seeds():
+@pytest.mark.parametrize("name", quick_slice(["late-report", "demo"]))
+def test_one_seed_gives_one_digest_across_processes_and_hash_seeds(name):
     def digest(hash_seed, *arguments):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-        done = run_in_subprocess("soak", "demo", *arguments, "--json", env=environment)
+        done = run_in_subprocess("soak", name, *arguments, "--json", env=environment)
         return json.loads(done.stdout)["digest"]
 
     assert (first := digest("1")) == digest("2") == digest("3", "--set", "bus.enabled=false")
