@@ -69,6 +69,7 @@ def test_random_faults_break_no_invariant(seeds):
     assert not Path("runs").exists()
 
 
+@pytest.mark.campaign
 def test_every_boundary_that_a_scenario_works_at_is_crashed_and_the_rest_is_reported():
     Path("s.toml").write_text(tomli_w.dumps(ONE_RETRY))
     found = ask("chaos", "s.toml", "--seeds", 2, "--crash-points", db=None)
@@ -225,6 +226,7 @@ def test_the_declared_points_are_those_in_the_daemons_source():
         assert {*daemon.points(), *daemon.unsafe_steps} == found, name
 
 
+@pytest.mark.campaign
 async def test_a_run_passes_no_point_that_is_not_declared():
     table = as_written(load_scenario("unhappy-paths").scenario)
     assert (await trial.attempt(Case(1, table))).reached <= set(ALL_POINTS)
