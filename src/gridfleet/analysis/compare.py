@@ -14,6 +14,7 @@ from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import STANDARD_METRICS
 from gridfleet.analysis.verdict import finished
+from gridfleet.common.formatting import listed
 from gridfleet.common.redaction import HIDDEN, is_private, redact
 from gridfleet.common.states import PIPELINE, STATES
 from gridfleet.common.units import SECOND, show_duration, spell_duration
@@ -171,7 +172,7 @@ def _unequal_terms(
             "luck. `gridfleet sweep` pairs runs by seed.",
         )
     if work := [key for key in keys if key.partition(".")[0] in _WORKLOAD] or _unshared_work(a, b):
-        named = ", ".join(work[:_KEYS_NAMED]) + ", ..." * (len(work) > _KEYS_NAMED)
+        named = listed(work, _KEYS_NAMED)
         yield Caveat(
             CaveatCode.WORKLOADS,
             f"The workloads differ ({named}), so one id may not be the same work.",
@@ -259,7 +260,9 @@ def _rows(schema: str, entity: str) -> str:
 
 
 def _label(state: int | None) -> str | None:
-    return None if state is None else STATES[abs(state)].label + " (set aside)" * (state < 0)
+    if state is None:
+        return None
+    return f"{STATES[-state].label} (set aside)" if state < 0 else STATES[state].label
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from gridfleet.common.errors import BadInput
-from gridfleet.common.formatting import counted, listed
+from gridfleet.common.formatting import counted, listed, percent
 from gridfleet.common.units import SECOND, spell_duration
 from gridfleet.scenario.csv_reader import (
     EMPTY,
@@ -88,7 +88,7 @@ def _notice(scenario: Scenario, samples: Samples) -> str:
     if rows:
         in_file = samples.rows + sum(each.rows for each in samples.left_out)
         says = [
-            f"{rows:,} of its {in_file:,} rows ({failed / rows:.1%} failures) replace "
+            f"{rows:,} of its {in_file:,} rows ({percent(failed / rows)} failures) replace "
             f"{_REPLACED[samples.service]} on {counted(len(sampled), kind)}."
         ]
     else:

@@ -14,6 +14,7 @@ from gridfleet.analysis.invariants.context import (
     input_of,
     placed_files,
 )
+from gridfleet.common.formatting import percent
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import (
     JOB,
@@ -139,6 +140,6 @@ def staged_fraction(context: CheckContext) -> Findings:
             if placed / files < fraction:
                 yield Finding(
                     f"it was staged with {placed} of {files} input files in place, "
-                    f"and its campaign needs {fraction:.1%}",
+                    f"and its campaign needs {percent(fraction)}",
                     ((REQUEST, id_),),
                 )
