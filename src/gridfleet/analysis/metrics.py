@@ -70,7 +70,7 @@ WITH_AUXILIARIES = {
 
 # A whole job run is wasted once it is known that its output will not be used.
 _BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
-_BAD_NODE = among((Node.COOLOFF, Node.FAILED, Node.KILLED))
+_BAD_NODE = among((Node.UNSUBMITTED, Node.COOLOFF, Node.FAILED, Node.KILLED))
 _RUNS = f"""
     SELECT r.*, min(r.ends, :now) AS ended,
            json_extract(c.ad, '$.payload.cores') AS cores,
@@ -123,6 +123,7 @@ def statistic(name: str, ordered: Sequence[float]) -> float | None:
 class Cooloff(NamedTuple):
     waited: float
     attempt: int
+    """As the policy counts it: from 1 again once a node is resubmitted."""
     error: str
     exit_code: int | None
     began: int
@@ -218,21 +219,24 @@ class Population:
         state = self.machine.cooloff
         if state is None or not self.attempts or self.attempts[-1] == 1:
             return []
+        resubmitted = f"source = {Node.FAILED}" if state is Node.COOLOFF else "FALSE"
         events = self._query(f"""
             SELECT subject, iif(source IS NULL, (
                        SELECT created FROM {self.machine.entity} WHERE id = subject), time),
                    attempt, target, error, exit_code, id
-            FROM event_error WHERE {state} IN (source, target)
+            FROM event_error WHERE ({state} IN (source, target) OR {resubmitted})
               AND +subject IN (SELECT x.id {self._measured} AND x.attempt > 1) ORDER BY id
         """)
         entered: dict[int, tuple[Any, ...]] = {}
-        waits = []
+        waits, earlier = [], Counter[int]()
         for subject, time, attempt, target, error, exit_code, event in events:
             if target == state:
                 entered[subject] = time, attempt, error or "", exit_code, event
+            elif target == Node.UNSUBMITTED:
+                earlier[subject] = attempt - 1
             elif attempt > entered[subject][1]:
-                since, *failure = entered[subject]
-                waits.append(Cooloff((time - since) / SECOND, *failure))
+                since, failed, *failure = entered[subject]
+                waits.append(Cooloff((time - since) / SECOND, failed - earlier[subject], *failure))
         return waits
 
     @cached_property

@@ -29,6 +29,7 @@ _COMMANDS = {
     "verify": "Check that nothing was lost or done twice.",
     "chaos": "Break the fleet with seeded faults, and check every run.",
     "request": "Submit, drive and show requests.",
+    "task": "Resubmit or kill a CRAB task.",
     "job": "Create, drive and show CRS jobs.",
     "scenarios": "List the bundled scenarios and presets.",
 }

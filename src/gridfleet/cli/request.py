@@ -45,7 +45,7 @@ async def submit(file: Path, name: str | None, changes: Changes, db: Path, as_js
 
 async def _change(db: Path, as_json: bool, **keys: object) -> None:
     with open_run(db, write=True) as run_db:
-        name = await act(run_db, {key: value for key, value in keys.items() if value is not None})
+        name = await act(run_db, keys)
         line = listings.request_line(history.find(run_db.db, REQUEST, name))
     if as_json:
         print_json(line)
@@ -70,8 +70,7 @@ for _verb, (_status, _about) in _STATUS_COMMANDS.items():
 @request.command()
 @click.argument("name")
 @click.option("--team", help="The team whose agent is to pull it.")
-@click.option("--site-whitelist", multiple=True, metavar="SITES", help='With commas; "" for any.')
-@click.option("--site-blacklist", multiple=True, metavar="SITES", help='With commas; "" for none.')
+@work.site_lists
 @click.option("--priority", type=int, metavar="N", help="From 0 to 999999.")
 @options.db_to_change
 @options.json_output
@@ -79,8 +78,8 @@ for _verb, (_status, _about) in _STATUS_COMMANDS.items():
 async def assign(
     name: str,
     team: str | None,
-    site_whitelist: tuple[str, ...],
-    site_blacklist: tuple[str, ...],
+    site_whitelist: str | None,
+    site_blacklist: str | None,
     priority: int | None,
     db: Path,
     as_json: bool,
@@ -93,8 +92,8 @@ async def assign(
         status=Request.ASSIGNED.label,
         team=team,
         priority=priority,
-        site_whitelist=",".join(site_whitelist) if site_whitelist else None,
-        site_blacklist=",".join(site_blacklist) if site_blacklist else None,
+        site_whitelist=site_whitelist,
+        site_blacklist=site_blacklist,
     )
 
 

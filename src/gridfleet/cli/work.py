@@ -1,4 +1,4 @@
-"""What `gridfleet request` and `gridfleet job` have in common."""
+"""What `gridfleet request`, `task` and `job` have in common."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +32,19 @@ from_file = options.combined(
     ),
     options.db_to_change,
     options.json_output,
+)
+
+site_lists = options.combined(
+    *(
+        click.option(
+            name,
+            multiple=True,
+            metavar="SITES",
+            callback=lambda _context, _option, texts: ",".join(texts) if texts else None,
+            help=f'With commas; "" for {empty}.',
+        )
+        for name, empty in (("--site-whitelist", "any"), ("--site-blacklist", "none"))
+    )
 )
 
 

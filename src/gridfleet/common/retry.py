@@ -66,8 +66,8 @@ class PluginBackoff(str):
 
     curve: Curve
 
-    def wait(self, cooloff: int, rng: KeyedRng, reason: str) -> float:
-        wait = self.curve(rng.attempt, cooloff, reason, rng.uniform("backoff"))
+    def wait(self, cooloff: int, attempt: int, rng: KeyedRng, reason: str) -> float:
+        wait = self.curve(attempt, cooloff, reason, rng.uniform("backoff"))
         if not isinstance(wait, int | float) or not wait >= 0:
             raise ValueError(f"the backoff {self} gave {wait!r}, and not a number from 0")
         return wait
@@ -149,15 +149,22 @@ class RetryPolicy(Settings):
             wait = self.backoff.wait(self.cooloff, attempt)
         return round(min(wait, self.cap, LONGEST_WAIT))
 
-    def wait(self, rng: KeyedRng, reason: str, exit_code: int | None = None) -> int | None:
-        """How long to cool off after this attempt failed, or None if it was the last."""
-        policy = self.for_error(reason, exit_code)
-        if rng.attempt >= policy.max_attempts:
+    def wait(
+        self, rng: KeyedRng, reason: str, exit_code: int | None = None, earlier: int = 0
+    ) -> int | None:
+        """How long to cool off after this attempt failed, or None if it was the last.
+
+        The `earlier` attempts, from before a node was resubmitted, do not count.
+        """
+        policy, attempt = self.for_error(reason, exit_code), rng.attempt - earlier
+        if attempt >= policy.max_attempts:
             return None
         if isinstance(policy.backoff, PluginBackoff) and not policy.waits:
-            wait = round(min(policy.backoff.wait(policy.cooloff, rng, reason), LONGEST_WAIT))
+            wait = round(
+                min(policy.backoff.wait(policy.cooloff, attempt, rng, reason), LONGEST_WAIT)
+            )
         else:
-            wait = policy.nominal_wait(rng.attempt)
+            wait = policy.nominal_wait(attempt)
         if policy.jitter:
             return policy.jittered(wait, rng.uniform("jitter"))
         return min(wait, policy.cap)

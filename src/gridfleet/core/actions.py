@@ -5,8 +5,9 @@ import json
 from gridfleet.common.bus import Signal
 from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import Transaction
-from gridfleet.core import jobs, requests, tasks
+from gridfleet.core import jobs, nodes, requests, tasks
 from gridfleet.settings.actions import Action, Command
+from gridfleet.settings.shared import SharedSettings
 
 SETTING_CHANGED = Signal("setting/changed")
 
@@ -19,7 +20,7 @@ _SET = """
 _JOB_COMMANDS = {Command.KILL: jobs.kill, Command.RESET: jobs.reset, Command.SUBMIT: jobs.submit}
 
 
-async def perform(tx: Transaction, action: Action) -> None:
+async def perform(tx: Transaction, scenario: SharedSettings, action: Action) -> None:
     """Raises BadInput, having changed nothing, if the action is refused."""
     if action.set:
         for key, value in action.set.items():
@@ -28,6 +29,10 @@ async def perform(tx: Transaction, action: Action) -> None:
     elif action.request:
         status = Request.labelled(action.status) if action.status else None
         await requests.update(tx, action.request, status, action.edits)
+    elif action.task and action.command is Command.RESUBMIT:
+        await nodes.resubmit(
+            tx, scenario, action.task, action.site_whitelist, action.site_blacklist
+        )
     elif action.task:
         await tasks.kill(tx, action.task, "its task was killed")
     elif action.job and action.command:

@@ -91,14 +91,20 @@ async def of(tx: Transaction, rows: Iterable[Row]) -> dict[int, Task]:
     return {id_: Task(id_, to, priority, read_profile(text)) for id_, to, priority, text in found}
 
 
+async def find(tx: Transaction, name: str) -> Row:
+    """A CRAB task by its name."""
+    crab = f"FROM task WHERE kind = '{TaskKind.CRAB}'"
+    for task in await tx.rows(f"SELECT * {crab} AND name = :name", name=name):
+        return task
+    names = [row["name"] for row in await tx.rows(f"SELECT name {crab} ORDER BY name")]
+    raise BadInput(f"no task {name!r}; {suggest(name, names)}")
+
+
 async def kill(tx: Transaction, name: str, reason: str) -> None:
     """Mark a CRAB task as killed. dagman then kills its nodes."""
-    known = await tx.rows(f"SELECT name FROM task WHERE kind = '{TaskKind.CRAB}'")
-    if name not in (names := [row["name"] for row in known]):
-        raise BadInput(f"no task {name!r}; {suggest(name, names)}")
-    statement = f"""UPDATE task SET killed = :reason
-                    WHERE kind = '{TaskKind.CRAB}' AND name = :name AND killed IS NULL"""
-    tx.announce(TASK_KILLED, await tx.execute(statement, name=name, reason=reason))
+    task = await find(tx, name)
+    statement = "UPDATE task SET killed = :reason WHERE id = :id AND killed IS NULL"
+    tx.announce(TASK_KILLED, await tx.execute(statement, id=task["id"], reason=reason))
 
 
 async def pool(tx: Transaction, sites: list[str]) -> int:

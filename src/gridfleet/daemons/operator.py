@@ -14,6 +14,7 @@ from gridfleet.core import actions, requests
 from gridfleet.core.daemon import Daemon, DaemonSettings, every
 from gridfleet.core.requests import output_share
 from gridfleet.settings.actions import Action
+from gridfleet.settings.shared import SharedSettings
 
 _WAITING = "SELECT * FROM request WHERE state = :status AND due <= :now - :delay ORDER BY due, id"
 _NEXT = "SELECT min(due) + :delay FROM request WHERE state = :status AND due > :now - :delay"
@@ -48,7 +49,7 @@ class Operator(Daemon[OperatorSettings]):
     async def cycle(self) -> int:
         delay = self.settings.delay
         async with self.transaction("actions") as tx:
-            await _perform_actions(tx)
+            await _perform_actions(tx, self.scenario)
         dues = await self.read("SELECT min(due) FROM action WHERE due IS NOT NULL")
         for status, handle in self._handlers().items():
             await self.batch(status.label, Request, _WAITING, handle, status=status, delay=delay)
@@ -82,11 +83,11 @@ async def _move_to(target: Request, tx: Transaction, waiting: list[Row]) -> None
     await tx.move(Request(waiting[0]["state"]), target, ids(waiting))
 
 
-async def _perform_actions(tx: Transaction) -> None:
+async def _perform_actions(tx: Transaction, scenario: SharedSettings) -> None:
     for row in await tx.rows("SELECT * FROM action WHERE due <= :now ORDER BY due, id"):
         refusal = None
         try:
-            await actions.perform(tx, Action.model_validate_json(row["spec"]))
+            await actions.perform(tx, scenario, Action.model_validate_json(row["spec"]))
         except BadInput as error:
             refusal = str(error)
             structlog.get_logger().warning("action refused", reason=refusal)

@@ -42,6 +42,7 @@ _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
 _NOT_STARTED = TRANSFER.of(Category.QUEUED)
 _DUE = f"""
     SELECT n.id, n.state, n.attempt, n.key, n.task, n.job, n.since, n.due, n.deadline, n.deferrals,
+           n.earlier_attempts,
            job.state AS job_state, job.since AS job_since, job.reason AS job_reason, job.exit_code,
            job.created - n.created AS before_job,
            (SELECT min(created) FROM transfer WHERE job = n.job) AS injected,
@@ -283,7 +284,8 @@ class PostJob(Daemon[PostJobSettings]):
         for node, error, recoverable, exit_code in await self._apply_max_fail_time(tx, failures):
             task = task_of[node["task"]]
             policy = self.settings.policy(self.scenario.retry.node, task.profile.job_type)
-            if recoverable and (wait := policy.wait(self._rng(node), error, exit_code)) is not None:
+            rng, earlier = self._rng(node), node["earlier_attempts"]
+            if recoverable and (wait := policy.wait(rng, error, exit_code, earlier)) is not None:
                 reason = PostJobExit.RETRY.reason(error)
                 retries.append(change(node, due=tx.now + wait, reason=reason))
                 errors.append((node["id"], node["attempt"], error, exit_code))

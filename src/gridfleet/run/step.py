@@ -72,7 +72,7 @@ async def change_settings(
             before = run_db.in_force()
             with errors_from("set"):
                 after = check_change(before, values, tx.now)
-            await actions.perform(tx, Action(set=dict(values)))
+            await actions.perform(tx, before, Action(set=dict(values)))
     return tx.now, before, after
 
 

@@ -126,11 +126,11 @@ async def create_jobs(
 
 async def act(run_db: RunDatabase, keys: Table) -> str:
     """Do what the keys of an `[[actions]]` entry say, now. Returns the id that was acted on."""
-    action = read_action(run_db, keys)
+    action = read_action(run_db, {key: value for key, value in keys.items() if value is not None})
     async with as_person(run_db, "act") as (tx, _):
         action = await _resolve_job(tx, action)
-        await actions.perform(tx, action)
-    return action.request or action.job or ""
+        await actions.perform(tx, run_db.scenario, action)
+    return action.request or action.task or action.job or ""
 
 
 def read_action(run_db: RunDatabase, keys: Table) -> Action:

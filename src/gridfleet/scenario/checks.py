@@ -271,10 +271,15 @@ def _action_problems(scenario: Scenario, action: Action) -> Problems:
         if action.status and Request.labelled(action.status) not in requests.SET_BY_OPERATOR:
             choices = ", ".join(status.label for status in requests.SET_BY_OPERATOR)
             yield "status", f"a person can only set {choices}"
+    elif action.command is Command.RESUBMIT:
+        if action.job:
+            yield "command", "only a task can be resubmitted; a job is reset and then submitted"
+        if action.status or action.edits.keys() - {"site_whitelist", "site_blacklist"}:
+            yield "", "to resubmit a task, give nothing else but site lists"
     elif action.status or action.edits or not action.command:
         yield "", "for a task or a job, give a command and nothing else"
     elif action.task and action.command is not Command.KILL:
-        yield "command", "a task can only be killed"
+        yield "command", "a task can only be killed or resubmitted"
     for key, entries in (("request", scenario.requests), ("task", scenario.tasks)):
         id_ = getattr(action, key)
         if id_ and not any(entry.makes(id_) for entry in entries):

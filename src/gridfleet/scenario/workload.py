@@ -83,8 +83,13 @@ def transfer_ends(
     for task in scenario.tasks:
         if task.count != 0 and task.jobs and task.outputs_per_job:
             sites = scenario.eligible(task.site_whitelist, task.site_blacklist)
+            for action in scenario.actions:
+                if action.task and task.makes(action.task) and action.site_whitelist is not None:
+                    later = scenario.eligible(action.site_whitelist, action.site_blacklist or ())
+                    sites = sorted({*sites, *later})
             yield task, [(site, str(task.destination)) for site in sites]
-    moved = any({"site_whitelist", "site_blacklist"} & a.edits.keys() for a in scenario.actions)
+    lists = {"site_whitelist", "site_blacklist"}
+    moved = any(lists & action.edits.keys() for action in scenario.actions if action.request)
     # A Resubmission with no destination has its original's, which is one of these.
     inherited = sorted({each.destination for each in scenario.requests if each.destination})
     for request in scenario.requests:

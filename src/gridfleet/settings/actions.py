@@ -32,6 +32,7 @@ class Command(Choice):
     KILL = "kill"
     RESET = "reset"
     SUBMIT = "submit"
+    RESUBMIT = "resubmit"
 
 
 class Action(Settings):
@@ -43,9 +44,13 @@ class Action(Settings):
     status: RequestStatus | None = setting(None, "Its new status.")
     priority: Priority | None = setting(None, "Its new priority.")
     team: Name | None = setting(None, 'Its new team, with `status = "assigned"`.')
-    site_whitelist: Names | None = setting(None, "Its new whitelist.")
-    site_blacklist: Names | None = setting(None, "Its new blacklist.")
-    task: Name | None = setting(None, "The CRAB task to kill.")
+    site_whitelist: Names | None = setting(
+        None, "The new whitelist of a request, or of resubmitted nodes."
+    )
+    site_blacklist: Names | None = setting(
+        None, "The new blacklist of a request, or sites that resubmitted nodes lose."
+    )
+    task: Name | None = setting(None, "The CRAB task to kill or resubmit.")
     job: Name | None = setting(None, "The job to kill, reset or submit.")
     command: Command | None = setting(None, "What to do with the task or job.")
     set: NewValues | None = setting(None, "[Settings to change](changing-settings.md), by key.")

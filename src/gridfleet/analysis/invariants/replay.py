@@ -29,6 +29,7 @@ from gridfleet.common.states import (
 _NEXT_ATTEMPT: set[tuple[State, State]] = {
     (Request.FAILED, Request.ASSIGNED),
     (Node.COOLOFF, Node.RUNNING),
+    (Node.FAILED, Node.UNSUBMITTED),
     (Job.RETRY, Job.QUEUED),
     *((state, Job.CREATED) for state in Job),
     (InputFile.UNKNOWN, InputFile.REQUESTED),

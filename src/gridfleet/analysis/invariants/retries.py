@@ -19,6 +19,7 @@ from gridfleet.common.states import (
     PUBLICATION,
     TRANSFER,
     Job,
+    Node,
     StateMachine,
 )
 from gridfleet.common.units import HORIZON, SECOND, show_duration
@@ -30,6 +31,7 @@ _MOVES = """
            iif(e.source, e.time, x.created)
     FROM event_error e CROSS JOIN {entity} x ON x.id = e.subject
     WHERE e.target = {cooloff} OR (e.source = {cooloff} AND e.target = {release})
+       OR (e.source = {failed} AND e.target = {resubmitted})
     ORDER BY e.id
 """
 """A row that starts in its cooloff has waited since `created`, which shows its age."""
@@ -105,18 +107,31 @@ class Retries:
         assert machine.cooloff
         own_limits = self._limits_by_type() if machine is NODE else {}
         release = machine.targets(machine.cooloff)[0]
-        query = _MOVES.format(entity=machine.entity, cooloff=machine.cooloff, release=release)
+        query = _MOVES.format(
+            entity=machine.entity,
+            cooloff=machine.cooloff,
+            release=release,
+            failed=Node.FAILED if machine is NODE else "NULL",
+            resubmitted=Node.UNSUBMITTED,
+        )
+        round_began: dict[int, int] = {}
+        """The first attempt of a node's latest round, from which its policy counts again."""
         waiting: dict[int, tuple[int, float]] = {}
         notes = self._context.tuples(_STORED_WAITS, state=machine.cooloff)
         stored = {(id_, attempt): wait for id_, attempt, wait in notes}
         for event, id_, attempt, source, target, error, code, time in self._context.tuples(query):
             if target == machine.cooloff:
                 period = bisect_left(self._starts, event)
-                wait, limit = terms_after(period, attempt, error or "", code, own_limits.get(id_))
+                nth = attempt - round_began.get(id_, 1) + 1
+                wait, limit = terms_after(period, nth, error or "", code, own_limits.get(id_))
                 waiting[id_] = time, stored.get((id_, attempt), 0) if wait is None else wait
-                if source and attempt >= limit:
+                if source and nth >= limit:
                     message = f"attempt {attempt} was retried, but max_attempts is {limit}"
+                    if id_ in round_began:
+                        message += f" from attempt {round_began[id_]} on"
                     self._beyond.append(Finding(message, ((machine, id_),)))
+            elif source == Node.FAILED:
+                round_began[id_] = attempt
             elif id_ in waiting:
                 self._early += _cut_short(machine, id_, time, *waiting.pop(id_))
 

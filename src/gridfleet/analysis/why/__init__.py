@@ -5,6 +5,7 @@ row that waits only for other rows has no cause of its own: it is counted behind
 of the answers are the keys of `--json`, and their times are simulated seconds.
 """
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from gridfleet.analysis.why.context import (
 from gridfleet.analysis.why.outages import outage_notes
 from gridfleet.common.states import MACHINES, STATES, Node, Transfer, machine_of
 from gridfleet.common.units import NEVER, SECOND, next_multiple
+from gridfleet.core.tasks import TaskKind
 from gridfleet.daemons import DAEMONS
 
 __all__ = [
@@ -280,7 +282,8 @@ def _how_it_ended(context: WhyContext, row: Row, subject: Step) -> tuple[Group, 
         if entity == "request" and not why:
             why = request_verdicts(context.db).get(row["id"])
         reason = f"it ended {state.label}: {why}" if why else f"it ended {state.label}"
-        cause = Cause(CauseVerdict.FAILED, "failed", reason)
+        remedy = _resubmission(context, row["task"]) if state is Node.FAILED else None
+        cause = Cause(CauseVerdict.FAILED, "failed", reason, None, remedy)
         below = _below_failed_node(context, row["id"]) if state is Node.FAILED else []
     own = Group(cause, {entity: 1}, {}, None, (subject, *(_step(context, key) for key in below)))
     if entity not in ("request", "element") or cause.verdict is CauseVerdict.SUCCEEDED:
@@ -296,6 +299,14 @@ def _how_it_ended(context: WhyContext, row: Row, subject: Step) -> tuple[Group, 
         cause = Cause(CauseVerdict.FAILED, "failed", f"it ended FAILED: {why}")
         groups.append(Group(cause, {"node": count}, {}, None, chain))
     return tuple(groups)
+
+
+def _resubmission(context: WhyContext, task: int) -> str | None:
+    """How a failed node of this task gets more attempts, if it can."""
+    query = f"SELECT name FROM task WHERE id = :id AND kind = '{TaskKind.CRAB}' AND killed IS NULL"
+    for (name,) in context.tuples(query, id=task):
+        return f"`gridfleet task resubmit {shlex.quote(name)}` gives it a new round of attempts"
+    return None
 
 
 def _below_failed_node(context: WhyContext, node: int) -> list[Key]:

@@ -179,7 +179,8 @@ CREATE TABLE node (
     files      INTEGER NOT NULL DEFAULT 0,
     job        INTEGER REFERENCES job,      -- of the current attempt
     deadline   INTEGER,                     -- when PostJob gives up; set at its first look
-    deferrals  INTEGER NOT NULL DEFAULT 0   -- of the current attempt
+    deferrals  INTEGER NOT NULL DEFAULT 0,  -- of the current attempt
+    earlier_attempts INTEGER NOT NULL DEFAULT 0  -- those before it was last resubmitted
 );
 CREATE INDEX node_task ON node (task, state);
 CREATE INDEX node_element ON node (element, state) WHERE element IS NOT NULL;

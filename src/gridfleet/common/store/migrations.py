@@ -35,6 +35,7 @@ def _to_2(db: sqlite3.Connection) -> None:
     """)
     db.execute("DELETE FROM meta WHERE name = 'stuck'")
     _add_node_errors(db)
+    db.execute("ALTER TABLE node ADD COLUMN earlier_attempts INTEGER NOT NULL DEFAULT 0")
     # A soak that had the database to itself stopped at the end of an instant.
     db.execute(f"""
         REPLACE INTO meta
