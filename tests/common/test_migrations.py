@@ -130,6 +130,7 @@ def _read_without_rights(folder):
         os.setuid(65534)
     for command in READERS:
         run(*command)
+    run("compare", DB, DB, db=None)
     assert "must both be writable" in run("soak", "--resume", status=2).stderr
 
 
@@ -140,6 +141,7 @@ def test_readers_work_on_a_file_and_in_a_folder_that_are_read_only(number, monke
         restore(f"run-{number}")
         for command in (*READERS, ["soak", "--help"]):  # imports them, while that is allowed
             run(*command)
+        run("compare", DB, DB, db=None)
         DB.chmod(0o444)
         Path(folder).chmod(0o555)
         os.utime(DB)  # so that no copy of it is reused

@@ -348,3 +348,9 @@ async def test_a_resubmission_leaves_out_the_nodes_of_an_earlier_assignment():
 async def test_a_resubmission_of_an_absent_request_is_refused_by_name():
     with pytest.raises(gridfleet.BadInput, match="'gone'"):
         await soak({"requests": [{"name": "acdc", "resubmits": "gone"}]})
+
+
+async def test_a_requests_cleanup_belongs_to_its_user():
+    expect = ["job[user=ann].count > 0", "job[request=r].count > 0"]
+    run = await soak({"requests": [{"name": "r", "user": "ann"}], "expect": expect})
+    assert run.metrics["job[user=ann].count"] == run.metrics["job[request=r].count"]

@@ -17,6 +17,7 @@ from gridfleet.analysis.verdict import finished
 from gridfleet.common.formatting import listed
 from gridfleet.common.redaction import HIDDEN, is_private, redact
 from gridfleet.common.states import PIPELINE, STATES
+from gridfleet.common.store.formats import access
 from gridfleet.common.units import SECOND, show_duration, spell_duration
 from gridfleet.scenario.expectations import Expectation, Metric
 
@@ -149,16 +150,13 @@ def _settings(run_db: RunDatabase) -> dict[str, object]:
 
 def _measure(run_db: RunDatabase, names: list[str]) -> tuple[ComparedRun, list[float | None]]:
     db, scenario = run_db.db, run_db.scenario
-    db.execute("BEGIN")  # one snapshot, though a live fleet writes on
-    try:
+    with run_db.read_transaction():
         now = run_db.clock_state.now()
         metrics = Metrics(db, now, scenario)
         run = ComparedRun(
             run_db.path, run_db.meta("name"), scenario.seed, finished(db), now / SECOND
         )
         return run, [metrics.value(Metric.parse(name)) for name in names]
-    finally:
-        db.rollback()
 
 
 def _unequal_terms(
@@ -169,7 +167,7 @@ def _unequal_terms(
         yield Caveat(
             CaveatCode.SEEDS,
             f"The seeds differ ({a.scenario.seed} and {b.scenario.seed}), so any difference may be "
-            "luck. `gridfleet sweep` pairs runs by seed.",
+            "chance. `gridfleet sweep` pairs runs by seed.",
         )
     if work := [key for key in keys if key.partition(".")[0] in _WORKLOAD] or _unshared_work(a, b):
         named = listed(work, _KEYS_NAMED)
@@ -267,7 +265,7 @@ def _label(state: int | None) -> str | None:
 
 @contextmanager
 def _attached(db: sqlite3.Connection, other: Path) -> Iterator[None]:
-    db.execute("ATTACH ? AS other", [f"{other.as_uri()}?mode=rw"])
+    db.execute("ATTACH ? AS other", [f"{other.as_uri()}?{access(other, write=False)}"])
     try:
         db.execute("BEGIN")  # one snapshot, though a live fleet writes on
         yield

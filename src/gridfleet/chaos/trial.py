@@ -41,7 +41,7 @@ class RunFailure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RunOutcome:
+class CaseOutcome:
     failures: list[RunFailure]
     moves: set[tuple[int, int]]
     reached: set[Point]
@@ -55,11 +55,11 @@ class RunOutcome:
 
 
 class CaseResult(NamedTuple):
-    outcome: RunOutcome
+    outcome: CaseOutcome
     shrunk: tuple[Case, RunFailure] | None
 
 
-def run_case(case: Case) -> RunOutcome:
+def run_case(case: Case) -> CaseOutcome:
     return asyncio.run(attempt(case))
 
 
@@ -69,7 +69,7 @@ def run_and_shrink(case: Case) -> CaseResult:
     return CaseResult(outcome, shrunk)
 
 
-async def attempt(case: Case) -> RunOutcome:
+async def attempt(case: Case) -> CaseOutcome:
     loaded = case.load()
     recorder = PointRecorder(loaded.scenario.daemon_names)
 
@@ -94,7 +94,7 @@ async def attempt(case: Case) -> RunOutcome:
         rng = CaseRng(f"moments {case.seed}")
         moves = db.execute("SELECT DISTINCT source, target FROM move WHERE source IS NOT NULL")
         crashes = {fault.name for fault in loaded.scenario.faults_of(FaultKind.CRASH)}
-        return RunOutcome(
+        return CaseOutcome(
             failures=failures,
             moves={(source, target) for source, target in moves},
             reached=recorder.reached,

@@ -73,7 +73,7 @@ async def create(tx: Transaction, name: str, plan: RequestPlan, status: Request)
         "plan": plan.model_dump_json(),
     }
     (request,) = await tx.create(status, [row])
-    common = {"request": request, "priority": spec.priority}
+    common = {"request": request, "priority": spec.priority, "user": spec.user}
     for number, (step, _, processing) in enumerate(plan.steps):
         harvests = processing.splitting is Algorithm.HARVEST
         profile = Profile.of(
@@ -90,7 +90,6 @@ async def create(tx: Transaction, name: str, plan: RequestPlan, status: Request)
             TaskKind.PRODUCTION,
             f"{name}/{step}",
             profile,
-            user=spec.user,
             destination=spec.destination,
             publish=spec.publish and processing.keep_output,
             step=number,

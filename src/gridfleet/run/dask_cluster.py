@@ -16,7 +16,7 @@ _CONNECT_SECONDS = 10
 _SETTINGS = {"distributed.admin.large-graph-warning-threshold": "10GB"}  # samples are large
 
 
-class Cluster:
+class DaskCluster:
     def __init__(self, client: Any, address: str) -> None:
         self._client = client
         self._address = address
@@ -47,7 +47,7 @@ class Cluster:
 
 
 @asynccontextmanager
-async def connect(address: str) -> AsyncIterator[Cluster]:
+async def connect(address: str) -> AsyncIterator[DaskCluster]:
     for name in ("distributed", "distributed.client"):  # each has a level of its own
         logging.getLogger(name).setLevel(logging.CRITICAL)  # their failures are explained here
     async with AsyncExitStack() as stack:
@@ -63,4 +63,4 @@ async def connect(address: str) -> AsyncIterator[Cluster]:
                 f"--scheduler: no Dask scheduler at {address!r}, which should be like "
                 f"tcp://HOST:8786: {error}"
             ) from None
-        yield Cluster(client, address)
+        yield DaskCluster(client, address)

@@ -60,7 +60,7 @@ def rules(context: WhyContext) -> Rules:
     yield Dependency("element", "node", _NODES)
 
 
-class _Input:
+class _BlockLocations:
     """Where a dataset's blocks are whole, where they will be, and where they were meant to be."""
 
     def __init__(self, context: WhyContext, dataset: str) -> None:
@@ -85,7 +85,7 @@ class _Pull:
         self._context = context
         self._scenario = context.scenario
         self._settings = context.settings(Agent)
-        self._inputs: dict[str, _Input] = {}
+        self._inputs: dict[str, _BlockLocations] = {}
         self._full: dict[tuple[int, tuple[str, ...]], Blocker] = {}
 
     def judge(self, text: str, block: int | None) -> Blocker:
@@ -97,7 +97,7 @@ class _Pull:
             return nowhere_to_run(self._context, "requests", spec, Agent.name)
         if plan.input and block is not None:
             if (name := plan.input.name) not in self._inputs:
-                self._inputs[name] = _Input(self._context, name)
+                self._inputs[name] = _BlockLocations(self._context, name)
             if not (sites := plan.sites(self._scenario, block, self._inputs[name].now)):
                 return self._no_input(plan, name, block)
         if any(self._load.has_room(site, spec.priority) for site in sites):

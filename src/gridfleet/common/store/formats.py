@@ -60,7 +60,7 @@ class Format:
     def open(self, path: Path, *, write: bool) -> sqlite3.Connection:
         """To write, a file of an older format is migrated. To read, a copy of it is."""
         with schema.explaining(path):
-            with closing(schema.connect_unread(path, _access(path, write))) as db:
+            with closing(schema.connect_unread(path, access(path, write=write))) as db:
                 number = _number(db)
                 if number > self.number:
                     raise BadInput(
@@ -74,7 +74,7 @@ class Format:
                     copy = _migrated_copy(self, path.resolve(), _stamp(path))
                     db = schema.connect(Path(copy.name))
             else:
-                db = schema.connect(path, _access(path, write))
+                db = schema.connect(path, access(path, write=write))
         db.execute(f"PRAGMA query_only = {not write}")
         return db
 
@@ -121,7 +121,7 @@ def _number(db: sqlite3.Connection) -> int:
     return max(int(db.execute("PRAGMA user_version").fetchone()[0]), 1)
 
 
-def _access(path: Path, write: bool) -> str:
+def access(path: Path, *, write: bool) -> str:
     """SQLite makes two files beside a database even to read it, unless it is called immutable."""
     if write or (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)):
         return "mode=rw"
@@ -143,7 +143,7 @@ def _stamp(path: Path) -> tuple[tuple[int, int], ...]:
 @lru_cache(maxsize=2)
 def _migrated_copy(format_: Format, path: Path, stamp: object) -> IO[bytes]:
     """It is kept for a server's next request, and deleted when it leaves the cache."""
-    with closing(schema.connect_unread(path, _access(path, write=False))) as original:
+    with closing(schema.connect_unread(path, access(path, write=False))) as original:
         try:
             file = NamedTemporaryFile(prefix="gridfleet-", suffix=".db")  # noqa: SIM115
             with closing(schema.connect_unread(Path(file.name), "mode=rw")) as copy:
