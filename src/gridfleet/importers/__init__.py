@@ -1,0 +1,89 @@
+"""`gridfleet import`: makes a scenario of users' own logs and configuration. Nothing is run."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import listed
+from gridfleet.importers.draft import Draft
+from gridfleet.importers.output import require_replaceable, staging, write_csv
+from gridfleet.importers.reader import Reader
+from gridfleet.importers.source import Source
+from gridfleet.scenario.loader import load_scenario
+
+READERS: list[type[Reader]] = []
+"""In the order in which they write, so that a configuration overrides what a log suggests."""
+
+OnProgress = Callable[[str, float | None], None]
+"""Is told what is being done, and the share of it that is done, if that is known."""
+
+
+class Report(NamedTuple):
+    read: list[str]
+    inferred: list[str]
+    left_out: list[str]
+    written: list[str]
+
+
+def import_files(
+    inputs: Sequence[Path],
+    target: Path,
+    *,
+    force: bool = False,
+    on_progress: OnProgress = lambda doing, share: None,
+) -> Report:
+    require_replaceable([target], inputs, force=force)
+    readers, read = _read(inputs, on_progress)
+    on_progress("working out the scenario", None)
+    starts = [reader.start for reader in readers if reader.start is not None]
+    draft = Draft(target.stem, min(starts, default=None))
+    for reader in readers:
+        reader.write(draft)
+
+    written = [target, *(target.parent / name for name in draft.side_files)]
+    require_replaceable(written, inputs, force=force)
+    on_progress(f"writing {target.name}", None)
+    with staging(target) as folder:
+        for name, content in draft.side_files.items():
+            write_csv(folder / name, content)
+        staged = folder / target.name
+        staged.write_text(draft.text(["Made by `gridfleet import` from:", *read]), encoding="utf-8")
+        try:
+            load_scenario(staged)
+        except BadInput as error:
+            problem = str(error).removeprefix(f"{staged}: ").replace(f"{folder.absolute()}/", "")
+            raise BadInput(f"{listed(inputs)}: no valid scenario follows: {problem}") from None
+    return Report(read, draft.inferred, draft.left_out, list(map(str, written)))
+
+
+def _read(inputs: Sequence[Path], on_progress: OnProgress) -> tuple[list[Reader], list[str]]:
+    """A reader for each kind among the inputs, and a line about each input."""
+    kinds = [_kind_of(Source(path)) for path in inputs]
+    for place, path in enumerate(inputs):
+        if any(map(path.samefile, inputs[:place])):
+            raise BadInput(f"{path}: is given twice")
+    readers = {kind: kind() for kind in READERS if kind in kinds}
+    sizes = [path.stat().st_size for path in inputs]
+
+    def show_position(place: int, position: int) -> None:
+        on_progress(f"reading {inputs[place].name}", (sum(sizes[:place]) + position) / sum(sizes))
+
+    read = []
+    for place, (path, kind) in enumerate(zip(inputs, kinds, strict=True)):
+        held = readers[kind].read(Source(path, partial(show_position, place)))
+        read.append(f"{path.name}: {held}")
+    return list(readers.values()), read
+
+
+def _kind_of(source: Source) -> type[Reader]:
+    if not source.head.strip(" \t\n[]"):
+        raise source.error(None, "is empty")
+    for reader in READERS:
+        if reader.recognises(source):
+            return reader
+    lines = enumerate(source.head.split("\n"), start=1)
+    number, line = next((number, line) for number, line in lines if line.strip(" \t[]"))
+    known = listed((reader.kind for reader in READERS), conjunction="or")
+    raise source.error(number, f"{line.strip()!r:.60} is of an unknown kind; expected {known}")
