@@ -1,6 +1,7 @@
 """The `gridfleet` command."""
 
 import importlib
+import keyword
 import sqlite3
 import sys
 from typing import Any
@@ -15,6 +16,7 @@ from gridfleet.common.terminal import protect_streams
 _COMMANDS = {
     "up": "Launch the whole fleet, one process per daemon.",
     "soak": "Run the fleet on virtual time, and report on its timings.",
+    "import": "Write a scenario from your own logs and configuration.",
     "init": "Make a test database: loaded, clock stopped, nothing run.",
     "daemon": "Run one daemon against a database.",
     "status": "Summarise a database, live or stopped.",
@@ -42,8 +44,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"gridfleet.cli.{cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
+        name = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name
+        command: click.Command = getattr(importlib.import_module(f"gridfleet.cli.{name}"), name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -7,6 +7,7 @@ from operator import itemgetter
 from sqlite3 import Row
 from typing import NamedTuple
 
+from gridfleet.common.distributions import Distribution
 from gridfleet.common.errors import BadInput
 from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.states import JOB, InputFile, Job, Node, OutputFile, Report, State
@@ -14,10 +15,11 @@ from gridfleet.common.store.transaction import IDS, Columns, Transaction, change
 from gridfleet.core import tasks
 from gridfleet.core.tasks import Task
 from gridfleet.services.condor import JobSubmission
-from gridfleet.services.job_run import FILE_OPEN_ERROR, Ad, Reads
+from gridfleet.services.job_run import FILE_OPEN_ERROR, Ad, Payload, Reads
 from gridfleet.services.status_log import RESCHEDULED, LogEntry
 from gridfleet.settings.faults import FaultKind, TargetEntity
 from gridfleet.settings.shared import SharedSettings
+from gridfleet.settings.traces import TracedJob
 from gridfleet.settings.work import StorageType
 
 IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
@@ -37,6 +39,7 @@ STAGE_REQUESTS = f"""
 """The files that are meant for HPSS and may not have reached it, as HPSS takes them."""
 
 _FILE_READ_ERROR = 8021
+_MILLISECOND = Distribution.model_validate("1ms")
 _UNDER_WAY = (InputFile.REQUESTED, InputFile.STAGING, InputFile.UNKNOWN, InputFile.IMPORTING)
 _ON_SITE_STORAGE = (StorageType.DCACHE, StorageType.NFS)
 
@@ -57,6 +60,7 @@ _WAKE_NODES = f"""
     UPDATE node SET due = min(due, :now)
     WHERE +state = {Node.RUNNING} AND id IN (SELECT node FROM job WHERE id IN {IDS})
 """
+_TRACED = f"SELECT job, {', '.join(TracedJob._fields)} FROM trace_job WHERE job IN {IDS}"
 _STAGED = f"SELECT job, id, attempt FROM input_file WHERE job IN {IDS} AND tape ORDER BY job, id"
 
 
@@ -67,6 +71,8 @@ class NewJob(NamedTuple):
     pool: int
     node: Row | None = None
     avoid: str | None = None
+    trace_row: tuple[str, int] | None = None
+    """Its entry's name, and its number in that entry's trace."""
 
 
 async def create(
@@ -89,6 +95,11 @@ async def create(
         for new in new_jobs
     ]
     jobs = await tx.create(state, rows)
+    traced = [
+        (job, *new.trace_row) for job, new in zip(jobs, new_jobs, strict=True) if new.trace_row
+    ]
+    if traced:
+        await tx.execute_many("UPDATE trace_job SET job = ? WHERE entry = ? AND number = ?", traced)
     if state is Job.DONE:
         removable = [j for j, d in zip(jobs, new_jobs, strict=True) if d.task.profile.auto_remove]
         await tx.set_due(JOB, removable, tx.now)
@@ -182,14 +193,22 @@ async def submissions(
     }
     forced = await _forced_exit_codes(tx, scenario, jobs, task_of)
     reads = await _reads(tx, jobs, task_of) if scenario.storage_outages else {}
+    bare = [job["id"] for job in jobs if job["node"] is None]
+    rows = await tx.rows(_TRACED, ids=bare) if bare else []
+    traced = {job: TracedJob(*row) for job, *row in rows}
     ads: dict[tuple[object, ...], str] = {}
     result = []
     for job in jobs:
-        kind = job["task"], job["pool"], job["avoid"], forced.get(job["id"]), reads.get(job["id"])
+        kind: tuple[object, ...] = job["task"], job["pool"], job["avoid"]
+        kind += (forced.get(job["id"]), reads.get(job["id"]))
+        events = job["events"]
+        if row := traced.get(job["id"]):
+            kind += (row.cores, row.exit_code, row.runtime is None)
+            events = events if row.runtime is None else row.runtime
         if kind not in ads:
             task = task_of[job["task"]]
             sites = await tasks.sites_of(tx, job["pool"])
-            payload = task.profile.payload
+            payload = traced_payload(task.profile.payload, row) if row else task.profile.payload
             if code := forced.get(job["id"]):
                 payload = payload.replace(failure_rate=1.0, exit_codes={code: 1.0})
             ads[kind] = Ad(
@@ -200,8 +219,18 @@ async def submissions(
                 reads=reads.get(job["id"]),
             ).model_dump_json()
         identity = job["id"], job["attempt"], ads[kind], job["key"]
-        result.append(JobSubmission(*identity, job["events"], staged.get(job["id"])))
+        result.append(JobSubmission(*identity, events, staged.get(job["id"])))
     return result
+
+
+def traced_payload(payload: Payload, row: TracedJob) -> Payload:
+    """Its runtime is per millisecond of the row's, so that jobs of any length share a cluster."""
+    payload = payload.replace(cores=row.cores)
+    if row.runtime is not None:
+        payload = payload.replace(runtime=_MILLISECOND, sampled=False)
+    if row.exit_code:
+        return payload.replace(failure_rate=1.0, exit_codes={row.exit_code: 1.0})
+    return payload if row.exit_code is None else payload.replace(failure_rate=0.0)
 
 
 async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> dict[int, Reads]:

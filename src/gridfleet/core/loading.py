@@ -1,6 +1,7 @@
 """Bringing work into the store, in whatever state it starts, with the rows that this implies."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from sqlite3 import Row
 
 from gridfleet.common.retry import RetryPolicy
@@ -28,6 +29,7 @@ from gridfleet.core.tasks import Profile, Task, TaskKind
 from gridfleet.services import Grid
 from gridfleet.services.job_run import Milestone
 from gridfleet.settings.shared import SharedSettings
+from gridfleet.settings.traces import TracedJob
 from gridfleet.settings.work import JobSpec, TaskSpec, TransferSpec
 
 IN_A_SLOT = {
@@ -68,6 +70,9 @@ class WorkLoader:
         rows = [
             {"name": spec.id_of(n), "key": key, "file": key, **common} for n, key in keys.items()
         ]
+        if spec.trace:
+            traced = await self._traced("transfer", "source, destination, size", spec, numbers)
+            rows = [row | dict(own) for row, own in zip(rows, traced, strict=True)]
         made = await tx.create(state, rows)
         await self._start_transfers(made, state, spec.age)
         if state is Transfer.DONE:
@@ -92,6 +97,8 @@ class WorkLoader:
         pool = await tasks.pool(self._tx, []) if spec.external else await self._pool(spec)
         key = key_of(f"job {spec.name}")
         new_jobs = [jobs.NewJob(spec.id_of(n), child_key(key, n), task, pool) for n in numbers]
+        if spec.trace:
+            new_jobs = await self._from_trace(spec, numbers, new_jobs)
         made = await self._create_jobs(new_jobs, Job.labelled(spec.state), spec.age, spec.attempt)
         if spec.external:
             await external_jobs.register(self._tx, made, watched=spec.stall_timers)
@@ -99,6 +106,32 @@ class WorkLoader:
             await self._tx.set_due(JOB, made, None)
         elif spec.external:
             await external_jobs.hand_out(self._tx, self._grid.diracx, made)
+
+    async def _from_trace(
+        self, spec: JobSpec, numbers: range, new_jobs: list[jobs.NewJob]
+    ) -> list[jobs.NewJob]:
+        """The jobs, each tied to its row of the trace and to that row's site."""
+        eligible = self._scenario.eligible(spec.site_whitelist, spec.site_blacklist)
+        rows = await self._traced("job", ", ".join(TracedJob._fields), spec, numbers)
+        pools: dict[str | None, int] = {}
+        result = []
+        for new, number, row in zip(new_jobs, numbers, starmap(TracedJob, rows), strict=True):
+            if row.site not in pools:
+                pools[row.site] = await tasks.pool(self._tx, row.sites(eligible))
+            pool = new.pool if spec.external else pools[row.site]
+            result.append(new._replace(pool=pool, trace_row=(spec.name, number)))
+        return result
+
+    async def _traced(
+        self, kind: str, columns: str, spec: JobSpec | TransferSpec, numbers: range
+    ) -> list[Row]:
+        return await self._tx.rows(
+            f"""SELECT {columns} FROM trace_{kind}
+                WHERE entry = :entry AND number BETWEEN :first AND :last ORDER BY number""",
+            entry=spec.name,
+            first=numbers.start,
+            last=numbers.stop - 1,
+        )
 
     async def add_tasks(self, spec: TaskSpec, numbers: range) -> None:
         tx, state = self._tx, Node.labelled(spec.state)

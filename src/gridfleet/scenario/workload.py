@@ -79,7 +79,8 @@ def transfer_ends(
 ) -> Iterator[tuple[TransferSpec | TaskSpec | RequestSpec, list[tuple[str, str]]]]:
     """Each entry that makes transfers, with the sources and destinations that they can have."""
     for spec in scenario.transfers:
-        yield spec, [(str(spec.source), str(spec.destination))]
+        traced = list(map(spec.ends_of, spec.traced_places))
+        yield spec, traced or [(str(spec.source), str(spec.destination))]
     for task in scenario.tasks:
         if task.count != 0 and task.jobs and task.outputs_per_job:
             sites = scenario.eligible(task.site_whitelist, task.site_blacklist)

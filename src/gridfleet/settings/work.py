@@ -28,15 +28,16 @@ from gridfleet.common.settings import (
 )
 from gridfleet.common.states import JOB, NODE, PUBLICATION, REQUEST, TRANSFER
 from gridfleet.common.units import parse_rate
-from gridfleet.settings.grid import ExitCodes
+from gridfleet.settings.grid import ExitCodes, Hash, SampleFile
 
 MAX_FILES_PER_JOB = 1000
 MAX_RUNS = 1_000_000
+MAX_CORES = 4096
 
 Rate = Annotated[str, BeforeValidator(lambda text: parse_rate(str(text)) and text), Unit("rate")]
 Priority = Annotated[Count, Field(le=999_999)]
 Files = Annotated[Count, Field(le=MAX_FILES_PER_JOB)]
-Cores = Annotated[Positive, Field(le=4096)]
+Cores = Annotated[Positive, Field(le=MAX_CORES)]
 RequestStatus = Annotated[str, state_of(REQUEST), Unit("request status")]
 JobState = Annotated[str, state_of(JOB), Unit("job state")]
 TransferState = Annotated[str, state_of(TRANSFER), Unit("transfer state")]
@@ -150,7 +151,66 @@ Inputs = Annotated[
 _INPUTS = "Each job's input files: a number, or a list of tables."
 
 
-class TransferSpec(TransferWork):
+class TraceColumns(Settings):
+    time: Name = setting("time", "When it arrives: a date and time, or seconds after `at`.")
+
+    @property
+    def renamed(self) -> list[str]:
+        return [key for key, heading in self if heading != key]
+
+
+class TransferColumns(TraceColumns):
+    source: Name = setting("source", "The site that the file comes from.")
+    destination: Name = setting("destination", "The site that it goes to.")
+    size: Name = setting("size", "Bytes, unless a unit is given.")
+
+
+class JobColumns(TraceColumns):
+    site: Name = setting("site", "Where the job runs, if the entry's site lists allow that.")
+    cores: Name = setting("cores", "Weighs core-hours.")
+    runtime: Name = setting("runtime", "Of its payload: seconds, unless a unit is given.")
+    exit_code: Name = setting("exit_code", "0 for a success. `failure_rate` overrides it.")
+
+
+class TracePlace(Settings):
+    """The rows of a trace that are on one link, or at one site."""
+
+    sites: Annotated[tuple[str, ...], Unit("list of text")] = setting(
+        [], "The link's ends, or the site. Empty text stands for the entry's own."
+    )
+    rows: Count = setting(0, "How many.")
+    first: Duration = setting("0s", "The time of the first, after the entry's `at`.")
+    last: Duration = setting("0s", "The time of the last, after the entry's `at`.")
+    mean: Count | None = setting(None, "Their mean size in bytes, or runtime in milliseconds.")
+    largest: Count | None = setting(None, "Their largest size or runtime, in the same unit.")
+
+
+class TraceSummary(Settings):
+    """Filled in when a trace is read, so that a run's scenario says what its trace held."""
+
+    hash: Hash = setting("", "Of the rows. If it is given, other rows are refused.")
+    places: tuple[TracePlace, ...] = setting([], "")
+
+    @property
+    def rows(self) -> int:
+        return sum(place.rows for place in self.places)
+
+
+class TraceableWork(Work):
+    """Work that may come from a trace."""
+
+    trace: SampleFile = setting("", "A CSV file with a row for each item: see [traces](import.md).")
+    trace_summary: TraceSummary | None = setting(None, "")
+
+    @property
+    def traced_places(self) -> tuple[TracePlace, ...]:
+        return self.trace_summary.places if self.trace_summary else ()
+
+
+_COLUMNS = "What the trace calls its columns, in any letter case."
+
+
+class TransferSpec(TraceableWork, TransferWork):
     """Bare transfers. They come with their metadata."""
 
     source: Name | None = setting(None, "If left out: the first other site.")
@@ -159,9 +219,14 @@ class TransferSpec(TransferWork):
     publication: Annotated[str, state_of(PUBLICATION), Unit("publication state")] | None = setting(
         None, "For one that starts `DONE`: its publication's state, if not `NEW`."
     )
+    columns: TransferColumns = setting({}, _COLUMNS)
+
+    def ends_of(self, place: TracePlace) -> tuple[str, str]:
+        source, destination = place.sites
+        return source or str(self.source), destination or str(self.destination)
 
 
-class JobSpec(JobWork):
+class JobSpec(TraceableWork, JobWork):
     """Bare CRS jobs. They make no transfers."""
 
     file: Name | None = setting(None, "A CRS job description file. Other keys override it.")
@@ -178,6 +243,7 @@ class JobSpec(JobWork):
         {}, "Recorded for `job show`, and never run."
     )
     state: JobState = setting("CREATED", "The state that it starts in.")
+    columns: JobColumns = setting({}, _COLUMNS)
 
 
 class TaskSpec(JobWork, TransferWork):

@@ -35,6 +35,7 @@ def _to_2(db: sqlite3.Connection) -> None:
     """)
     db.execute("DELETE FROM meta WHERE name = 'stuck'")
     _add_node_errors(db)
+    _add_traces(db)
     db.execute("ALTER TABLE node ADD COLUMN earlier_attempts INTEGER NOT NULL DEFAULT 0")
     # A soak that had the database to itself stopped at the end of an instant.
     db.execute(f"""
@@ -68,6 +69,23 @@ def _add_node_errors(db: sqlite3.Connection) -> None:
         code = re.fullmatch(r"(?:its job was held: )?exit code (-?\d+)", error)
         row = node, attempt, error, int(code[1]) if code else None
         db.execute("REPLACE INTO node_error VALUES (?, ?, ?, ?)", row)
+
+
+def _add_traces(db: sqlite3.Connection) -> None:
+    db.execute("""
+        CREATE TABLE trace_transfer (
+            entry TEXT NOT NULL, number INTEGER NOT NULL, time INTEGER NOT NULL,
+            source TEXT NOT NULL, destination TEXT NOT NULL, size INTEGER NOT NULL,
+            PRIMARY KEY (entry, number)
+        ) WITHOUT ROWID
+    """)
+    db.execute("""
+        CREATE TABLE trace_job (
+            entry TEXT NOT NULL, number INTEGER NOT NULL, time INTEGER NOT NULL,
+            site TEXT, cores INTEGER NOT NULL, runtime INTEGER, exit_code INTEGER, job INTEGER,
+            PRIMARY KEY (entry, number)
+        ) WITHOUT ROWID
+    """)
 
 
 def _edit_schema(db: sqlite3.Connection, *statements: str) -> None:
