@@ -9,7 +9,7 @@ from functools import cache
 
 from gridfleet.common.retry import Override
 from gridfleet.common.settings import Settings
-from gridfleet.common.states import NODE, Job, Node, Request, Transfer
+from gridfleet.common.states import Job, Node, Request, Transfer
 from gridfleet.core import splitting
 from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.scenario.schema import Scenario
@@ -139,7 +139,7 @@ class _UnusedKeyRules:
         yield from _staging(spec)
 
     def _task(self, spec: TaskSpec) -> Reasons:
-        if Node.labelled(spec.state) in NODE.settled:
+        if Node.labelled(spec.state) in (Node.DONE, Node.KILLED):  # FAILED can be resubmitted
             work = (*_JOB_RUN_KEYS, *_QUEUEING_KEYS, *_OUTPUT_KEYS, "inputs", "outputs_per_job")
             yield f"starts {spec.state}", [*work, "failure_limit"]
         if not spec.outputs_per_job:
