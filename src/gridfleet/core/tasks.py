@@ -75,11 +75,12 @@ async def create(
 ) -> int:
     """Returns the task's id, also if it exists already: a stream's arrivals share one task."""
     identity = {"kind": kind, "name": name}
+    query = "SELECT id FROM task WHERE kind = :kind AND name = :name"
+    if (found := await tx.value(query, **identity)) is not None:
+        return int(found)
     row = {**identity, "profile": profile.model_dump_json() if profile else "", **columns}
-    await tx.insert("task", [row], if_new=True, user="", publish=False, priority=0)
-    return int(
-        await tx.value("SELECT id FROM task WHERE kind = :kind AND name = :name", **identity)
-    )
+    await tx.insert("task", [row], user="", publish=False, priority=0)
+    return int(await tx.value(query, **identity))
 
 
 async def of(tx: Transaction, rows: Iterable[Row]) -> dict[int, Task]:

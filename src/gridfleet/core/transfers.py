@@ -13,6 +13,7 @@ from gridfleet.settings.shared import SharedSettings
 HANDED_OVER = Signal("dropbox/input")
 RESULTS = Signal("dropbox/output")
 FILE_FREED = Signal("dropbox/freed")
+OUTPUT_ENDED = Signal("node/output-ended")
 
 FILE_TIMEOUT = "file_timeout"
 """ASO's error code for a copy that fts_monitor gave up on. It is the whole of the error."""
@@ -163,4 +164,4 @@ async def offer_for_publication(
 
 async def _wake_nodes(tx: Transaction, transfers: list[Row]) -> None:
     if of_jobs := [transfer["id"] for transfer in transfers if transfer["job"] is not None]:
-        await tx.execute(_WAKE_NODES, ids=of_jobs)
+        tx.announce(OUTPUT_ENDED, await tx.execute(_WAKE_NODES, ids=of_jobs))

@@ -15,9 +15,8 @@ _OLD = """
     SELECT * FROM dropbox_input WHERE reported = 0 AND submitted <= :now - :age
     ORDER BY submitted, id
 """
-_NEXT_OLD = (
-    "SELECT min(submitted) FROM dropbox_input WHERE reported = 0 AND submitted > :now - :age"
-)
+_OLDEST = "SELECT min(submitted) FROM dropbox_input WHERE reported = 0"
+_NEXT_OLD = f"{_OLDEST} AND submitted > :now - :age"
 _TO_CANCEL = "SELECT id FROM dropbox_input WHERE cancel = 1 ORDER BY id"
 
 
@@ -66,6 +65,10 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
     async def _time_out(self, tx: Transaction) -> int:
         """Give up on the files that are overdue, and say when the next may be."""
         age = self.settings.earliest_timeout
+        if (oldest := await tx.value(_OLDEST)) is None:
+            return NEVER
+        if oldest + age > tx.now:
+            return min(int(oldest) + age, NEVER)
         old = await tx.rows(_OLD, age=age)
         one_per_job = {file["fts_job"]: file for file in old}
         deadlines = {job: await self._deadline(tx, file) for job, file in one_per_job.items()}

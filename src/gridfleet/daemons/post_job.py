@@ -179,7 +179,7 @@ class PostJob(Daemon[PostJobSettings]):
     }
     listens = (
         *(Job.DONE, Job.ERROR, Job.KILLED, Job.HELD, Node.DEFERRED, Node.TRANSFERRING),
-        *(Transfer.DONE, Transfer.FAILED),
+        transfers.OUTPUT_ENDED,
     )
     steps = ("running", "deferred", "transferring")
 

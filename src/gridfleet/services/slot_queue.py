@@ -11,7 +11,7 @@ from sqlite3 import Row
 from typing import ClassVar
 
 from gridfleet.common.phases import Phase
-from gridfleet.common.store.transaction import Transaction
+from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.services.service import Service
 from gridfleet.settings.faults import WorkOutcome
 
@@ -25,9 +25,19 @@ So a phase is picked by a second bound, or by the index's own order.
 
 class SlotQueues(Service):
     table: ClassVar[str]
+    _ENDING: ClassVar[str]
+    """The items that end by `time`. `awaited` says that others queue in their lane."""
+    _END: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
         cls.NEXT_EVENT = f"SELECT min(ends) FROM {cls.table} WHERE {OPEN}"
+        cls._ENDING = f"""
+            SELECT *, (SELECT min(phase) FROM {cls.table} WHERE {OPEN} AND lane = item.lane)
+                      = {Phase.QUEUED} AS awaited
+            FROM {cls.table} item INDEXED BY {cls.table}_ends
+            WHERE {OPEN} AND ends <= :time ORDER BY ends, id
+        """
+        cls._END = f"UPDATE {cls.table} SET phase = {Phase.ENDED} WHERE id IN {IDS}"
 
     @abstractmethod
     def slots(self, lane: str) -> int: ...
@@ -44,19 +54,19 @@ class SlotQueues(Service):
         """These items have ended, in this order."""
 
     async def advance(self, tx: Transaction) -> None:
-        over = f"FROM {self.table} INDEXED BY {self.table}_ends WHERE {OPEN} AND ends <= :now"
-        items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
+        await self.advance_to(tx, tx.now)
+
+    async def advance_to(self, tx: Transaction, time: int) -> None:
+        items = await tx.rows(self._ENDING, time=time)
         if not items:
             return
         freed = defaultdict(list)
         for item in items:
-            if item["phase"] == Phase.ACTIVE:
+            if item["awaited"] and item["phase"] == Phase.ACTIVE:
                 freed[item["lane"]].append(item["ends"])
-        if any([await self._fill(tx, lane, times, again=True) for lane, times in freed.items()]):
-            items = await tx.rows(f"SELECT * {over} ORDER BY ends, id")
-        await tx.execute(
-            f"UPDATE {self.table} SET phase = {Phase.ENDED} WHERE id IN (SELECT id {over})"
-        )
+        if any([await self._fill(tx, lane, times, time) for lane, times in freed.items()]):
+            items = await tx.rows(self._ENDING, time=time)
+        await tx.execute(self._END, ids=ids(items))
         await self.ended(tx, items)
 
     async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:
@@ -72,7 +82,7 @@ class SlotQueues(Service):
             )
             # If an item ends at once, `advance` gives its slot to the next one.
             slots = [tx.now] * min(self.slots(lane) - active, queued)
-            await self._fill(tx, lane, slots, again=False)
+            await self._fill(tx, lane, slots, reuse_until=-1)
         await self.advance(tx)
         self.reschedule(tx)
 
@@ -84,8 +94,8 @@ class SlotQueues(Service):
             count=count,
         )
 
-    async def _fill(self, tx: Transaction, lane: str, free: list[int], *, again: bool) -> int:
-        """Give out slots that came free at the sorted times `free`; with `again`, reuse them."""
+    async def _fill(self, tx: Transaction, lane: str, free: list[int], reuse_until: int) -> int:
+        """Give out slots that came free at the sorted times `free`, and again as items end."""
         taken = 0
         while free and (queue := await self._queue(tx, lane, len(free))):
             starts, expired = [], []
@@ -96,7 +106,7 @@ class SlotQueues(Service):
                 start = max(heapq.heappop(free), item["queued"])
                 end, failure = self.serve(item, start)
                 starts.append((start, end, failure, item["id"]))
-                if again and end <= tx.now:
+                if end <= reuse_until:
                     heapq.heappush(free, end)
             taken += await tx.execute_many(
                 f"UPDATE {self.table} SET phase = {Phase.ACTIVE}, "

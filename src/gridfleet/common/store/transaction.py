@@ -1,16 +1,16 @@
 """The changes a transaction can make. Every change of state goes through here."""
 
-import json
 import sqlite3
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import repeat
 from operator import itemgetter
 from sqlite3 import Row
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
+from pydantic_core import from_json, to_json
 
 from gridfleet.common.bus import Event
 from gridfleet.common.states import State, StateMachine
@@ -21,8 +21,6 @@ IDS = "(SELECT value FROM json_each(:ids))"
 
 # Whoever catches an error rolls back, so SQLite need not keep a journal for each statement too.
 _INSERT, _UPDATE = "INSERT OR FAIL", "UPDATE OR FAIL"
-
-_as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 _RECORD = f"""
     {_INSERT} INTO move
@@ -51,22 +49,60 @@ def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
     """Every statement may use :now, and a list or a dict is passed as JSON."""
     for name, value in parameters.items():
         if isinstance(value, (list, dict)):
-            parameters[name] = _as_json(value)
+            parameters[name] = to_json(value).decode()
     parameters["now"] = now
     return parameters
 
 
-def _positional(rows: Sequence[Columns], defaults: Columns) -> tuple[dict[str, str], list[Any]]:
-    """Each column's placeholder, and each row's values for them.
+def _prepare(statement: str, parameters: dict[str, Any], now: int) -> tuple[str, dict[str, Any]]:
+    """SQLite builds a temporary table for IDS, which costs more than the work on a single row."""
+    listed = parameters.get("ids")
+    if isinstance(listed, list) and len(listed) == 1:
+        statement, parameters["only_id"] = _for_one_id(statement), listed[0]
+    return statement, bind(parameters, now)
+
+
+@lru_cache(maxsize=1024)
+def _for_one_id(statement: str) -> str:
+    return statement.replace(IDS, "(:only_id)")
+
+
+class _Layout(NamedTuple):
+    bound: tuple[str, ...]
+    """The columns that each row has a value for, in order."""
+    defaults: tuple[str, ...]
+    """Those of these that are not bound are null."""
+
+    def placeholders(self) -> dict[str, str]:
+        marks = {name: f"?{number}" for number, name in enumerate(self.bound, start=1)}
+        return dict.fromkeys(self.defaults, "NULL") | marks
+
+
+def _positional(rows: Sequence[Columns], defaults: Columns) -> tuple[_Layout, list[Any]]:
+    """The columns of these rows, and each row's values for them.
 
     sqlite3 binds by position much faster than by name, and None slowest of all.
     """
-    own = list(rows[0])
-    shared = {k: v for k, v in defaults.items() if k not in own and v is not None}
-    marks = {name: f"?{number}" for number, name in enumerate([*own, *shared], start=1)}
-    tail = tuple(shared.values())
+    first = rows[0]
+    shared = {k: v for k, v in defaults.items() if k not in first and v is not None}
+    own, tail = tuple(first), tuple(shared.values())
     values = map(itemgetter(*own), rows) if len(own) > 1 else ((row[own[0]],) for row in rows)
-    return dict.fromkeys(defaults, "NULL") | marks, [each + tail for each in values]
+    return _Layout((*own, *shared), tuple(defaults)), [each + tail for each in values]
+
+
+@lru_cache(maxsize=1024)
+def _insert_statement(table: str, layout: _Layout, *, if_new: bool) -> str:
+    marks = layout.placeholders()
+    statement = f"{_INSERT} INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
+    return f"{statement} ON CONFLICT DO NOTHING" if if_new else statement
+
+
+@lru_cache(maxsize=1024)
+def _move_statement(target: State, columns: tuple[str, ...]) -> str:
+    assignments = ", ".join(f"{name} = :{name}" for name in columns)
+    return (
+        f"{_UPDATE} {target.machine.entity} SET state = {target}, {assignments} WHERE id IN {IDS}"
+    )
 
 
 def _group_by(
@@ -105,10 +141,10 @@ class Transaction:
         self.now = now
         self.actor = actor
         self.changed = False
-        self.topics: Counter[str] = Counter()
+        self.topics: dict[str, int] = {}
 
     async def rows(self, query: str, **parameters: Any) -> list[Row]:
-        return await self._connection.fetch(query, bind(parameters, self.now))
+        return await self._connection.fetch(*_prepare(query, parameters, self.now))
 
     async def value(self, query: str, **parameters: Any) -> Any:
         """The first column of the first row, or None."""
@@ -116,7 +152,7 @@ class Transaction:
         return rows[0][0] if rows else None
 
     async def execute(self, statement: str, **parameters: Any) -> int:
-        count = await self._connection.execute(statement, bind(parameters, self.now))
+        count = await self._connection.execute(*_prepare(statement, parameters, self.now))
         self.changed |= count > 0
         return count
 
@@ -128,7 +164,7 @@ class Transaction:
     def announce(self, event: Event, count: int = 1) -> None:
         """Wake the event's listeners once this transaction has committed."""
         if count:
-            self.topics[event.topic] += count
+            self.topics[event.topic] = self.topics.get(event.topic, 0) + count
 
     async def insert(
         self, table: str, rows: Sequence[Columns], *, if_new: bool = False, **defaults: Any
@@ -136,22 +172,21 @@ class Transaction:
         """Insert rows that all have the same columns; `if_new` skips those whose key exists."""
         if not rows:
             return 0
-        marks, values = _positional(rows, defaults)
-        return await self.execute_many(
-            f"{_INSERT} INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
-            + (" ON CONFLICT DO NOTHING" if if_new else ""),
-            values,
-        )
+        layout, values = _positional(rows, defaults)
+        return await self.execute_many(_insert_statement(table, layout, if_new=if_new), values)
 
     async def create(self, state: State, rows: Sequence[Columns], **defaults: Any) -> list[int]:
         """Create entities, and return their ids."""
         if not rows:
             return []
         table = state.machine.entity
-        first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
-        entry = {**self._entry(state), "state": state.value, "created": self.now, **defaults}
+        if "id" in rows[0]:
+            made = [row["id"] for row in rows]
+        else:
+            first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
+            made = list(range(first, first + len(rows)))
+        entry = {**self._entry(state), "state": int(state), "created": self.now, **defaults}
         await self.insert(table, rows, **entry)
-        made = [row.get("id", id_) for id_, row in enumerate(rows, start=first)]
         for (attempt, reason), group in _group_by(
             rows, {"attempt": 1} | entry, "attempt", "reason"
         ):
@@ -177,13 +212,7 @@ class Transaction:
         for source, attempt, subjects in await self._groups(query, ids=ids):
             values = self._entry(target)
             values |= {"attempt": attempt + 1 if next_attempt else attempt, **columns}
-            assignments = ", ".join(f"{name} = :{name}" for name in values)
-            await self.execute(
-                f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
-                    WHERE id IN {IDS}""",
-                ids=subjects,
-                **values,
-            )
+            await self.execute(_move_statement(target, tuple(values)), ids=subjects, **values)
             await self.record(source, target, values["attempt"], values["reason"], subjects)
             moved += len(subjects)
         return moved
@@ -211,10 +240,11 @@ class Transaction:
     async def _groups(self, query: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
         """Each group's state, attempt and ids. SQLite promises no order within an aggregate."""
         rows = await self.rows(query, **parameters)
-        return [(state, attempt, sorted(json.loads(group))) for state, attempt, group in rows]
+        return [(state, attempt, sorted(from_json(group))) for state, attempt, group in rows]
 
     async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
-        marks, values = _positional(changes, defaults)
+        layout, values = _positional(changes, defaults)
+        marks = layout.placeholders()
         where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
         assignments = ", ".join(f"{name} = {mark}" for name, mark in marks.items())
         await self.execute_many(
@@ -232,8 +262,8 @@ class Transaction:
         subjects: list[int],
     ) -> None:
         """Write the history of a move that these rows have made."""
-        count, listed = len(subjects), _as_json(subjects)
-        row = self.now, attempt, source, target.value, self.actor, count, reason, listed
+        count, listed = len(subjects), to_json(subjects).decode()
+        row = self.now, attempt, source, int(target), self.actor, count, reason, listed
         await self._connection.execute(_RECORD, row)
         self.changed = True
         self.announce(target, count)
