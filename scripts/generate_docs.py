@@ -11,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from gridfleet.common.distributions import Distribution
+from gridfleet.common.distributions import Distribution, DistributionOrNever
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.settings import Settings, Unit
 from gridfleet.common.states import MACHINES, State, StateMachine
@@ -95,6 +95,8 @@ def _type(annotation: Any, metadata: Sequence[Any] = ()) -> str:
         return "boolean"
     if annotation is str:
         return "text"
+    if annotation is DistributionOrNever:
+        return '[distribution](#distributions) or "never"'
     if annotation is Distribution:
         return "[distribution](#distributions)"
     if isinstance(annotation, type) and issubclass(annotation, Enum):
@@ -115,7 +117,7 @@ def _inner_tables(model: type[Settings]) -> dict[str, tuple[type[Settings], bool
     return {
         key: (table, many)
         for key, (table, many) in shapes(model).items()
-        if table and table is not Distribution
+        if table and not issubclass(table, Distribution)
     }
 
 
@@ -167,6 +169,7 @@ def _distributions() -> str:
         for kind, (table, _) in _inner_tables(Distribution).items()
         for key, field in _fields(table).items()
     ]
+    rows += [_row(key, field) for key, field in _fields(Distribution).items() if field.description]
     return _table(("Key", "Type", "Default", "Meaning"), rows)
 
 

@@ -51,7 +51,7 @@ def test_seeds_draw_every_level_and_kind_of_fault_but_never_all_at_once():
         assert scenario.safeguards == Safeguards()
         assert not scenario.settings_of("asynch_transfer").pick_up_retry
         passing = [fault for fault in scenario.faults if fault.kind is not FaultKind.LOST_FILE]
-        assert all(fault.end <= 6 * HOUR for fault in passing)
+        assert all(fault.at + fault.duration.fixed <= 6 * HOUR for fault in passing)
 
 
 def test_a_fault_aims_only_at_daemons_that_the_work_passes_through():

@@ -180,7 +180,7 @@ def test_set_takes_toml_or_text_and_addresses_entries_by_name_or_place():
         "jobs.job.count=7",
         "bus.enabled=false",
     )
-    assert (scenario.faults[0].duration, scenario.links[0].failure_rate) == (3 * HOUR, 0.5)
+    assert (scenario.faults[0].duration.fixed, scenario.links[0].failure_rate) == (3 * HOUR, 0.5)
     lognormal = scenario.tasks[0].runtime.lognormal
     assert (lognormal.median, lognormal.sigma) == (HOUR, 2)
     assert (scenario.jobs[0].count, scenario.bus.enabled) == (7, False)

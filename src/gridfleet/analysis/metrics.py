@@ -8,7 +8,7 @@ import json
 import sqlite3
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,7 +30,8 @@ from gridfleet.scenario.expectations import (
 )
 from gridfleet.services.condor import Condor
 from gridfleet.services.job_run import Ending
-from gridfleet.settings.faults import Effect, Fault, FaultKind, SiteResource
+from gridfleet.settings.calendars import Calendar, Outages
+from gridfleet.settings.faults import Effect, SiteResource
 from gridfleet.settings.grid import DISK
 from gridfleet.settings.shared import SharedSettings
 
@@ -309,15 +310,11 @@ class Metrics:
         return population.value(metric.what, metric.how)
 
 
-def compute_outages(scenario: SharedSettings, site: str, effect: Effect) -> list[Fault]:
-    """The outages of Condor and of the site's compute with this effect, the earliest first."""
-    outages = sorted(scenario.faults_of(FaultKind.OUTAGE), key=lambda fault: fault.at)
-    return [
-        fault
-        for fault in outages
-        if fault.effect is effect
-        and (fault.target == Condor.name or fault.hits_site(site, SiteResource.COMPUTE))
-    ]
+def compute_outages(scenario: SharedSettings, site: str, effect: Effect) -> list[Calendar]:
+    """The outages of Condor and of the site's compute with this effect."""
+    outages = scenario.site_calendars(site, SiteResource.COMPUTE)
+    outages += scenario.service_calendars(Condor.name)
+    return [each for each in outages if each.fault.effect is effect]
 
 
 class _Stalls:
@@ -325,35 +322,28 @@ class _Stalls:
 
     def __init__(self, scenario: SharedSettings) -> None:
         self._scenario = scenario
-        self._hangs = {site: compute_outages(scenario, site, Effect.HANG) for site in scenario.farm}
-        self._storage_hangs = any(fault.effect is Effect.HANG for fault in scenario.storage_outages)
+        self._hangs = {
+            site: Outages(compute_outages(scenario, site, Effect.HANG)) for site in scenario.farm
+        }
+        self._storage_hangs = any(each.can_hang for each in scenario.storage_outages.values())
 
     @property
     def sites(self) -> list[str]:
         """The sites at which an outage can stall a job run."""
-        return [site for site, hangs in self._hangs.items() if hangs or self._storage_hangs]
+        return [
+            site for site, hangs in self._hangs.items() if hangs.can_hang or self._storage_hangs
+        ]
 
     def of(self, run: sqlite3.Row) -> int:
         """`run` is a row of `condor_run`, with the time `ended` up to which it is counted."""
         hangs, start, end = self._hangs[run["site"]], run["started"], run["ended"]
-        stalled = _covered(hangs, start, end)
+        stalled = hangs.hung(start, end)
         if self._storage_hangs:  # any other delay of its import was a wait for storage
             imported = end if run["imported"] is None else min(run["imported"], end)
             rng = self._scenario.rng(run["key"], run["attempt"])
             needed = self._scenario.grid.wrapper.import_time.draw(rng, "import time")
-            stalled += max(0, imported - start - needed - _covered(hangs, start, imported))
+            stalled += max(0, imported - start - needed - hangs.hung(start, imported))
         if (froze := run["silent_from"]) is not None and froze < end:
-            frozen = end - froze - _covered(hangs, froze, end)  # a hang suspends a freeze
+            frozen = end - froze - hangs.hung(froze, end)  # a hang suspends a freeze
             stalled += min(frozen, run["silent_until"] - froze)
         return stalled
-
-
-def _covered(faults: Iterable[Fault], start: int, end: int) -> int:
-    """How much of the time from `start` to `end` is within some of these sorted faults."""
-    total = 0
-    for fault in faults:
-        first, last = max(fault.at, start), min(fault.end, end)
-        if first < last:
-            total += last - first
-            start = last
-    return total

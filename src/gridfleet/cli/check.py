@@ -19,6 +19,7 @@ from gridfleet.analysis.check.results import (
     PostJobBounds,
     Seconds,
     Timeline,
+    windows_within,
 )
 from gridfleet.analysis.sample_coverage import Coverage, coverage
 from gridfleet.cli import options
@@ -169,13 +170,18 @@ def _post_job(bounds: PostJobBounds, links: Sequence[LinkBounds]) -> str:
 def _outages(outages: Sequence[OutageVerdict]) -> Table:
     result = table("fault", "meets", "lasts", "bound", "survived", right=[2, 3])
     for each in outages:
-        if not each.within_bound:
+        if not each.within_bound and each.share_survived is not None:
+            verdict = Text(windows_within(each), "bold red")
+        elif not each.within_bound:
             verdict = Text("not surely", "bold red")
         elif each.risks:
             verdict = Text(f"yes, barring {', '.join(each.risks)}", "yellow")
         else:
             verdict = Text("surely", "green")
-        times = _time(each.duration), _survived(each.longest_survived)
+        lasts = _time(each.duration)
+        if each.share_survived is not None:
+            lasts = "varies" if each.duration is None else f"up to {lasts}"
+        times = lasts, _survived(each.longest_survived)
         result.add_row(each.fault, plural(each.entity), *times, verdict)
     return result
 

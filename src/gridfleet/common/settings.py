@@ -18,6 +18,8 @@ from gridfleet.common.errors import suggest
 from gridfleet.common.states import StateMachine
 from gridfleet.common.units import NEVER, parse_duration, parse_size, spell_duration, spell_size
 
+ENDLESS = ("never", "unlimited")
+
 
 class Settings(BaseModel):
     """A table of a scenario. Its JSON form reads back unchanged, and is what a database keeps."""
@@ -61,8 +63,7 @@ class Choice(StrEnum):
 
 
 def _unless_endless(parse: Callable[[Any], Any]) -> BeforeValidator:
-    endless = ("never", "unlimited")
-    return BeforeValidator(lambda v: NEVER if str(v).strip().lower() in endless else parse(v))
+    return BeforeValidator(lambda v: NEVER if str(v).strip().lower() in ENDLESS else parse(v))
 
 
 def _or_word(word: str, spell: Callable[[int], object]) -> PlainSerializer:

@@ -17,6 +17,9 @@ NEVER = 2**60
 HORIZON = 10 * YEAR
 """Where a run without `until` is cut off, so that unlimited retries cannot run for ever."""
 
+LONGEST_DURATION = 100 * YEAR
+"""The most that a scenario may write."""
+
 LONGEST_WAIT = 10_000 * YEAR
 """A steep backoff stops growing here, far beyond the end of any run."""
 
@@ -67,7 +70,7 @@ def parse_duration(value: object) -> int:
     if re.search(r"\d\s*M\b", str(value)):
         raise ValueError(f'{value!r} could mean minutes or months; write "m" or days')
     duration = _quantity(value, _TIME_UNITS, "duration", '"90s", "30m", "2h" or "7d"')
-    if duration > 100 * YEAR:
+    if duration > LONGEST_DURATION:
         raise ValueError(f"{value!r} is longer than the limit of 100 years")
     return duration
 

@@ -89,7 +89,8 @@ class ComponentFactory:
 
     async def make_for_fleet(self, name: str, sleeper: Sleeper, *, twin: bool) -> Component:
         """A component that is woken by the bus, and subject to the scenario's faults."""
-        injector = FaultInjector(self._scenario, name, sleeper, twin=twin)
+        period = interval(self._scenario, name)
+        injector = FaultInjector(self._scenario, name, sleeper, period, twin=twin)
         component = injector.wrap(await self.make(name))
         if self._scenario.bus.enabled:
             # A new setting can bring forward what a daemon is sleeping for.

@@ -15,9 +15,11 @@ from gridfleet.common.loop import Component
 from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.session import Session
 from gridfleet.common.units import HOUR, NEVER, SECOND
+from gridfleet.common.virtual_clock import VirtualClock
 from gridfleet.daemons import SERVICES
 from gridfleet.run.metadata import count_restart
 from gridfleet.services.service import REPLY, CallFailed
+from gridfleet.settings.calendars import Calendar, first_cycle, striking
 from gridfleet.settings.faults import MESSAGES, Fault, FaultKind
 from gridfleet.settings.shared import SharedSettings
 
@@ -46,21 +48,25 @@ class FaultInjector(Component):
     """Wraps one daemon, and crashes, pauses or skips its cycles, or delays its messages."""
 
     def __init__(
-        self, scenario: SharedSettings, name: str, sleeper: Sleeper, *, twin: bool
+        self, scenario: SharedSettings, name: str, sleeper: Sleeper, interval: int, *, twin: bool
     ) -> None:
         self._scenario = scenario
         self._name = name
         self._sleeper = sleeper
         self._twin = twin
         self._passes = 0
-        faults = () if name in SERVICES else scenario.faults
-        self._own = [fault for fault in faults if fault.has_target(name)]
-        self._on_messages = [fault for fault in faults if fault.target == MESSAGES]
+        self._interval = interval
+        self._next_cycle = 0
+        self._idle_after: int | None = None
+        """The number of changes that the run had had when the daemon last had nothing due."""
+        calendars = () if name in SERVICES else scenario.calendars
+        self._own = [each for each in calendars if each.fault.has_target(name)]
+        self._on_messages = [each for each in calendars if each.fault.target == MESSAGES]
         self._at_points = [
-            fault
-            for fault in faults
-            if fault.kind in (FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
-            or (fault.kind in (FaultKind.CRASH, FaultKind.PAUSE) and fault.has_target(name))
+            each
+            for each in calendars
+            if each.fault.kind in (FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
+            or (each.fault.kind in (FaultKind.CRASH, FaultKind.PAUSE) and each in self._own)
         ]
 
     @property
@@ -79,18 +85,24 @@ class FaultInjector(Component):
 
     async def cycle(self) -> int:
         next_up = await self._next_up()
+        clock = self.session.runtime.clock
+        changes = clock.changes if isinstance(clock, VirtualClock) else None
         if next_up > self.session.now:
-            return next_up
-        self._passes = 0
+            # With no bus it is polled anyway, and its next window must not keep a soak going.
+            idle = changes is not None and changes == self._idle_after
+            return NEVER if idle and not self._scenario.bus.enabled else next_up
+        self._passes, self._idle_after = 0, None
         try:
-            return await self._component.cycle()
+            if (due := await self._component.cycle()) >= NEVER:
+                self._idle_after = changes
+            return due
         except (_Crash, CallFailed):
             return self.session.now + SECOND
 
     def deliver(self) -> None:
         """A message only wakes a daemon, so reordering messages is the same as delaying them."""
         rng = self._rng("message")
-        fault = next((f for f in self._on_messages if f.strikes(self.session.now, rng)), None)
+        fault = next(iter(striking(self._on_messages, self.session.now, rng)), None)
         if fault is None:
             self._sleeper.wake()
         elif fault.kind is FaultKind.DROP:
@@ -105,29 +117,36 @@ class FaultInjector(Component):
             "SELECT max(until) FROM strike WHERE daemon = :name", name=self._name
         )
         time = self.session.now if self._twin else max(self.session.now, crashed or 0)
-        if self._twin:
-            duplicates = [f for f in self._own if f.kind is FaultKind.DUPLICATE and time < f.end]
-            return min((max(fault.at, time) for fault in duplicates), default=NEVER)
-        for fault in sorted(self._own, key=lambda fault: fault.at):
-            if fault.kind is FaultKind.DOWN and fault.at <= time < fault.end:
-                time = fault.end
-        return time
+        kind = FaultKind.DUPLICATE if self._twin else FaultKind.DOWN
+        calendars = [each for each in self._own if each.fault.kind is kind]
+        if any(each.at(time) for each in calendars) == self._twin:
+            return time
+        if self._next_cycle <= time:
+            self._next_cycle = first_cycle(calendars, time, self._interval, within=self._twin)
+        return self._next_cycle
 
     async def _at_point(self, point: str) -> None:
         if self._outer_hook:
             await self._outer_hook(point)
         self._passes += 1
-        for fault in self._at_points:
-            if _applies_at(fault, point) and await self._strikes(fault, point):
-                await self._inject(fault, point)
+        for each in self._at_points:
+            if _applies_at(each.fault, point) and await self._strikes(each, point):
+                await self._inject(each.fault, point)
 
-    async def _strikes(self, fault: Fault, point: str) -> bool:
-        if not fault.strikes(self.session.now, self._rng(point, self._passes)):
+    async def _strikes(self, calendar: Calendar, point: str) -> bool:
+        """Without a rate, a fault strikes each daemon once in each window."""
+        fault, now = calendar.fault, self.session.now
+        window = calendar.at(now)
+        if not window or not calendar.strikes(now, self._rng(point, self._passes)):
             return False
         if fault.rate is not None or fault.kind is FaultKind.FAILED_CANCEL:
             return True
-        before = "SELECT 1 FROM strike WHERE daemon = :name AND fault = :fault LIMIT 1"
-        return not await self.session.read(before, name=self._name, fault=fault.name)
+        before = (
+            "SELECT 1 FROM strike WHERE daemon = :name AND fault = :fault AND at >= :at LIMIT 1"
+        )
+        return not await self.session.read(
+            before, name=self._name, fault=fault.name, at=window.start
+        )
 
     async def _inject(self, fault: Fault, point: str) -> None:
         now, connection = self.session.now, self.session.runtime.connection

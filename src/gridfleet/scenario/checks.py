@@ -13,7 +13,7 @@ from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.expectations import check_expectation
-from gridfleet.scenario.faults import check_fault
+from gridfleet.scenario.faults import check_faults
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
 from gridfleet.scenario.workload import size_of
@@ -60,8 +60,7 @@ def check(scenario: Scenario) -> None:
         _refuse(f"actions.{label(dict(action), i)}", _action_problems(scenario, action))
     _check_slots(scenario, work)
     check_overrides(scenario)
-    for fault in scenario.faults:
-        check_fault(scenario, fault)
+    check_faults(scenario)
     for text in scenario.expect:
         check_expectation(scenario, text)
 
@@ -307,7 +306,7 @@ def _check_transfer_overrides(scenario: Scenario) -> None:
     errors = {FILE_TIMEOUT, EXPIRED, *scenario.grid.fts.errors}
     errors.update(error for link in scenario.links for error in link.errors or ())
     errors.update(
-        f.error_text for f in scenario.faults_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
+        c.fault.error_text for c in scenario.calendars_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL)
     )
     for place, override in enumerate(scenario.retry.transfer.overrides, start=1):
         matched = sorted(filter(override.matches, errors))

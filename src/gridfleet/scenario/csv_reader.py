@@ -138,22 +138,31 @@ def read_sheet(
     *,
     optional: Collection[str] = (),
     fractional: Collection[str] = (),
+    may_lack: Collection[str] = (),
+    most_lines: int | None = None,
 ) -> Sheet:
     """`wanted` has the heading of each key, and gives the order of the sheet's columns.
 
     A row may end before the cell of an `optional` key. A row with more cells than the header is
-    refused if a decimal comma may have split the number of a `fractional` key.
+    refused if a decimal comma may have split the number of a `fractional` key. The sheet has no
+    column for a key of `may_lack` whose heading is not in the file.
     """
+    most_lines = most_lines or MAX_LINES
     try:
         if not path.is_file():
             raise ValueError("no such file")
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"is larger than the limit of {MAX_BYTES // 10**9} GB")
         with path.open(encoding="utf-8-sig") as file:
-            if any(islice(file, MAX_LINES, None)):
-                raise ValueError(f"has more than the limit of {MAX_LINES:,} lines")
+            if any(islice(file, most_lines, None)):
+                raise ValueError(f"has more than the limit of {most_lines:,} lines")
             file.seek(0)
-            header = _find_header(list(islice(file, _TITLE_LINES)), wanted)
+            header = _find_header(list(islice(file, _TITLE_LINES)), wanted, may_lack)
+            wanted = {
+                key: name
+                for key, name in wanted.items()
+                if key not in may_lack or _matches(header.headings, name)
+            }
             places = [_place(header, key, name) for key, name in wanted.items()]
             if len(set(places)) < len(places):
                 raise ValueError("two keys of `columns` name the same column")
@@ -186,7 +195,7 @@ def _matches(headings: list[str], name: str) -> list[int]:
     ]
 
 
-def _find_header(lines: list[str], wanted: Mapping[str, str]) -> _Header:
+def _find_header(lines: list[str], wanted: Mapping[str, str], may_lack: Collection[str]) -> _Header:
     """The first line that has the most of the wanted headings, with the delimiter that shows it."""
     candidates = []
     for row, line in enumerate(lines, start=1):
@@ -202,7 +211,7 @@ def _find_header(lines: list[str], wanted: Mapping[str, str]) -> _Header:
 
     def score(header: _Header) -> tuple[bool, int]:
         found = sum(bool(_matches(header.headings, name)) for name in wanted.values())
-        return len(header.headings) >= len(wanted), found
+        return len(header.headings) >= len(wanted) - len(may_lack), found
 
     return max(candidates, key=score)
 

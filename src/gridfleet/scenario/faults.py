@@ -1,16 +1,30 @@
 """What each kind of fault may target, and which keys it takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from gridfleet.common.errors import suggest
-from gridfleet.common.units import NEVER
+from gridfleet.common.units import HORIZON, NEVER, show_duration
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey
 from gridfleet.services import SERVICES
 from gridfleet.services.service import REPLY
-from gridfleet.settings.faults import MESSAGES, REPORTS, Effect, Fault, FaultKind, TargetEntity
+from gridfleet.settings.faults import (
+    AT_SITES,
+    MAX_LISTED,
+    MESSAGES,
+    REPORTS,
+    Effect,
+    Fault,
+    FaultKind,
+    TargetEntity,
+    is_pattern,
+    matching,
+)
+
+MAX_WINDOWS = 2_000_000
+"""The most windows that the recurring faults of one run may be expected to have."""
 
 _SERVICES = tuple(service.name for service in SERVICES)
 _TRAFFIC = (MESSAGES, REPORTS)
@@ -70,27 +84,88 @@ def resolve_target(
         return fault.target
     if word in daemons:
         raise BadKey(at, f'{word} is a daemon; to take it away, say kind = "down"')
-    if fault.link and syntax.target is _Target.LINK:
-        return "->".join(end if end == "*" else site(end, at) for end in fault.link)
-    return site(fault.target, at)
+    ends = fault.link if fault.link and syntax.target is _Target.LINK else [fault.target]
+    return "->".join(end if "*" in end else site(end, at) for end in ends)
 
 
-def check_fault(scenario: Scenario, fault: Fault) -> None:
+def check_faults(scenario: Scenario) -> None:
+    sites, windows = [site.name for site in scenario.sites], 0.0
+    end = HORIZON if scenario.until is None else scenario.until
+    for fault in scenario.faults:
+        _check_fault(scenario, fault)
+        for key, problem in (*_timing_problems(fault), *_site_problems(fault, sites)):
+            raise BadKey(f"faults.{fault.name}.{key}", problem)
+        if fault.every:
+            windows += len(fault.targets(sites)) * max(0, end - (fault.at or 0)) / fault.every.mean
+        if windows > MAX_WINDOWS:
+            raise BadKey(
+                f"faults.{fault.name}.every",
+                f"gives about {windows:,.0f} windows in {show_duration(end)}, and the limit is "
+                f"{MAX_WINDOWS:,}; make it longer, or end the run sooner with until",
+            )
+
+
+def _timing_problems(fault: Fault) -> Iterator[tuple[str, str]]:
+    if fault.calendar and fault.windows:
+        yield "windows", "give either these or a calendar"
+    if fault.calendar and not fault.start:
+        yield "start", 'is required with a calendar: the date at which the run starts, "2024-03-01"'
+    for key in ("start", "columns"):
+        if getattr(fault, key) and not fault.calendar:
+            yield key, "has no effect without a calendar"
+    if fault.calendar or fault.windows:
+        for key in sorted(_given(fault) & {"at", "duration", "every"}):
+            yield key, "has no effect, since each window has its own times"
+    if len(fault.windows) > MAX_LISTED:
+        yield "windows", f"has more than the limit of {MAX_LISTED:,}"
+    if fault.every and fault.every.mean < 1:
+        yield "every", "must be longer than zero"
+    if fault.every and (fault.endless or fault.duration.mean < 1):
+        yield "duration", "a fault that recurs needs one that ends, and is longer than zero"
+
+
+def _site_problems(fault: Fault, sites: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for name in fault.link or [fault.target] if fault.kind in AT_SITES else ():
+        if is_pattern(name) and not matching(name, sites):
+            yield "target", f"{name!r} matches no site; {suggest(name, sites)}"
+    targets = matching(fault.target, sites) if fault.windows else []
+    for place, window in enumerate(fault.windows, start=1):
+        if not set(matching(window.site, targets)).intersection(targets):
+            hint = suggest(window.site, targets)
+            yield f"windows.{place}.site", f"{window.site!r} is no site of the target; {hint}"
+        if window.affects is not None and fault.kind is not FaultKind.OUTAGE:
+            yield f"windows.{place}.affects", f"has no effect on a {fault.kind}"
+
+
+def _given(fault: Fault) -> set[str]:
+    """The keys that were written, and do not only repeat that there is none."""
+    given = {key for key in fault.model_fields_set if getattr(fault, key) is not None}
+    if not fault.windows:
+        given.discard("windows")
+    if fault.duration.fixed == NEVER:
+        given.discard("duration")
+    return given
+
+
+def _check_fault(scenario: Scenario, fault: Fault) -> None:
     where, keys = f"faults.{fault.name}", set(_SYNTAX[fault.kind].keys.split())
     if fault.kind is FaultKind.DUPLICATE and fault.target not in _TRAFFIC:
         keys -= {"rate", "delay"}
+    if "duration" in keys:
+        keys.add("every")
     if fault.target in _SERVICES or fault.link:
         keys.discard("affects")
+    elif fault.kind in AT_SITES:
+        keys |= {"calendar", "start", "columns", "windows"}
     if fault.effect is Effect.HANG or fault.entity is TargetEntity.PUBLICATION:
         keys.discard("error")
-    given = {key for key in fault.model_fields_set if key != "duration" or fault.duration != NEVER}
-    for key in sorted(given - keys - _COMMON_KEYS):
+    for key in sorted(_given(fault) - keys - _COMMON_KEYS):
         raise BadKey(f"{where}.{key}", f"has no effect on this {fault.kind} of {fault.target}")
     if fault.affects == ():
         raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
     stops_a_cycle = fault.kind in (FaultKind.CRASH, FaultKind.LOST_REPLY)
     certain = fault.rate == 1 or (fault.kind is FaultKind.FAILED_CANCEL and fault.rate is None)
-    if (stops_a_cycle or fault.kind is FaultKind.FAILED_CANCEL) and certain and fault.end == NEVER:
+    if (stops_a_cycle or fault.kind is FaultKind.FAILED_CANCEL) and certain and fault.endless:
         raise BadKey(where, "would be tried again for ever; give it a duration or a rate below 1")
     if fault.target == MESSAGES and not scenario.bus.enabled:
         raise BadKey(f"{where}.target", "there are no messages when bus.enabled = false")

@@ -14,6 +14,14 @@ MAX_BYTES = 16_000_000
 _BUNDLED = Path(__file__).parent.parent / "config"
 
 
+def absolute(written: str, folder: Path) -> str:
+    """The path that a scenario in `folder` means. Empty if it names none."""
+    if not written.strip():
+        return ""
+    path = Path(written.strip())
+    return str(folder.absolute() / (path.expanduser() if path.parts[:1] == ("~",) else path))
+
+
 def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_BUNDLED.rglob("*.toml"))}
 

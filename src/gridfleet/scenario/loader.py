@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from gridfleet.common.errors import BadInput
 from gridfleet.common.settings import Settings
 from gridfleet.scenario import files, tables
+from gridfleet.scenario.calendars import load_calendars, with_absolute_calendars
 from gridfleet.scenario.changes import check_actions
 from gridfleet.scenario.checks import check
 from gridfleet.scenario.jdf import is_job_file
@@ -98,6 +99,7 @@ def load_scenario(
         notices += unused_keys(written, work.supplied)
 
         # 6. Read the measurements that it names.
+        scenario = load_calendars(scenario, notices)
         scenario, samples = load_samples(scenario, notices, samples)
     return Loaded(name, scenario, notices, samples)
 
@@ -144,6 +146,7 @@ class _ScenarioReader:
             table = tables.respell(self._model, own)
             validate(table, self._plugins)
             table = with_absolute_paths(self._work.find(table, folder), folder)
+            table = with_absolute_calendars(table, folder)
         base: Table = {}
         for parent in parents:
             try:

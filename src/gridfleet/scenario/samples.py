@@ -20,6 +20,7 @@ from gridfleet.scenario.csv_reader import (
     read_sheet,
     unit_of,
 )
+from gridfleet.scenario.files import absolute
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, Table
 from gridfleet.scenario.workload import has_work, usable_links, usable_sites
@@ -48,7 +49,7 @@ def with_absolute_paths(table: Table, folder: Path) -> Table:
     grid = dict(table.get("grid", {}))
     for service in Sampled:
         if written := grid.get(service, {}).get("samples"):
-            grid[service] = grid[service] | {"samples": _absolute(written, folder)}
+            grid[service] = grid[service] | {"samples": absolute(written, folder)}
     return table | {"grid": grid} if grid else table
 
 
@@ -62,7 +63,7 @@ def load_samples(
         given = settings.model_fields_set
         if "samples" not in given and (unused := given & {"columns", "samples_hash"}):
             raise BadKey(f"grid.{service}.{min(unused)}", "has no effect without samples")
-        path, digest = _absolute(settings.samples, Path()), ""
+        path, digest = absolute(settings.samples, Path()), ""
         if path:
             key = service, path, dict(settings.columns)
             known = (each for each in loaded if (each.service, each.path, each.columns) == key)
@@ -113,13 +114,6 @@ def split_by_coverage(
         used = usable_sites(scenario)
     found = {name: samples.at(name) for name in sorted(used)}
     return {n: each for n, each in found.items() if each}, [n for n in found if not found[n]]
-
-
-def _absolute(written: str, folder: Path) -> str:
-    if not written.strip():
-        return ""
-    path = Path(written.strip())
-    return str(folder.absolute() / (path.expanduser() if path.parts[:1] == ("~",) else path))
 
 
 def read_samples(service: Sampled, file: str, columns: Mapping[str, str]) -> Samples:

@@ -74,7 +74,7 @@ class Sites:
 
     def _add(self, site: Site, where: str) -> None:
         name = site.name
-        if name in ("", "*") or "->" in name or name.lower() in _SERVICES:
+        if not name or "*" in name or "->" in name or name.lower() in _SERVICES:
             raise BadKey(where, f"{name!r} cannot be the name of a site")
         if name.lower() in self.all:
             raise BadKey(where, "two sites have this name")

@@ -141,7 +141,7 @@ def _require_distinct(entries: Sequence[object], path: str) -> None:
 def merge(model: type[Settings], base: Table, over: Table) -> Table:
     """Tables merge key by key. The scenario's own lists merge by name, and append the rest."""
     result = dict(base)
-    if model is Distribution:
+    if issubclass(model, Distribution):
         result = {kind: table for kind, table in base.items() if kind in over}
     elif model is RetryPolicy and (over.get("waits") or over.keys() & _CURVE):
         replaced = _CURVE if over.get("waits") else {"waits"}

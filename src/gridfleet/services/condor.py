@@ -16,7 +16,8 @@ from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read
 from gridfleet.services.negotiator import Negotiation, start_runs, worker_for
 from gridfleet.services.rucio import Rucio
 from gridfleet.services.service import Service
-from gridfleet.settings.faults import Outages, SiteResource
+from gridfleet.settings.calendars import Outages
+from gridfleet.settings.faults import SiteResource
 
 PROGRESS = Signal("condor/progress")
 LOST = Signal("condor/lost")
@@ -250,11 +251,10 @@ class Condor(Service):
     def _workers(self) -> dict[str, WorkerNode]:
         grid, workers = self.scenario.grid, {}
         for site in self.scenario.sites:
-            faults = [
-                f for f in self.scenario.faults if f.hits_site(site.name, SiteResource.COMPUTE)
-            ]
+            calendars = self.scenario.site_calendars(site.name, SiteResource.COMPUTE)
+            calendars += self.scenario.service_calendars(self.name)
             rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
-            workers[site.name] = WorkerNode(grid, rate, Outages(faults + self.own_faults()))
+            workers[site.name] = WorkerNode(grid, rate, Outages(calendars))
         return workers
 
 

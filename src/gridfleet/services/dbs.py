@@ -5,7 +5,8 @@ from sqlite3 import Row
 
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.services.service import Service
-from gridfleet.settings.faults import Outages, TargetEntity
+from gridfleet.settings.calendars import Outages
+from gridfleet.settings.faults import TargetEntity
 
 _PRESENT = "the block already exists"
 
@@ -27,7 +28,8 @@ class Dbs(Service):
         outage at any time after its files' `since`. So a repeat of the call gives the same answer,
         and cannot publish what the publisher has already recorded as failed.
         """
-        settings, outages = self.scenario.grid.dbs, Outages(self.own_faults())
+        settings = self.scenario.grid.dbs
+        outages = Outages(self.scenario.service_calendars(self.name))
         accept_present = self.scenario.safeguards.accept_already_published
         failures: dict[str, str | None] = {}
         async with self.call("insert") as tx:

@@ -20,7 +20,8 @@ from gridfleet.services.status_log import (
     batches_of,
     entries_of,
 )
-from gridfleet.settings.faults import REPORTS, Fault, Outages
+from gridfleet.settings.calendars import Calendar, Outages, striking
+from gridfleet.settings.faults import REPORTS
 
 INBOX_READ = Signal("diracx/delivered")
 
@@ -106,7 +107,7 @@ class Diracx(Service):
                 continue
             rng = self.scenario.rng(child_key(keys[entry.job], entry.step), entry.attempt)
             sent = max(entry.at, tx.now)
-            fault = next((fault for fault in faults if fault.strikes(sent, rng)), None)
+            fault = next(iter(striking(faults, sent, rng)), None)
             copies += [(entry, sent + delay) for delay in (fault.deliveries(rng) if fault else [0])]
         return copies
 
@@ -209,13 +210,13 @@ class Diracx(Service):
 
     def _outages(self) -> Outages:
         """Senders keep what they cannot deliver, so any outage only delays."""
-        return Outages(self.own_faults(), all_hang=True)
+        return Outages(self.scenario.service_calendars(self.name), all_hang=True)
 
     def _is_out(self, now: int) -> bool:
         return self._outages().finish(now, 0) > now
 
-    def _faults_in_transit(self) -> list[Fault]:
-        return [fault for fault in self.scenario.faults if fault.target == REPORTS]
+    def _faults_in_transit(self) -> list[Calendar]:
+        return [each for each in self.scenario.calendars if each.fault.target == REPORTS]
 
     async def _take(self, tx: Transaction, batches: Sequence[StatusBatch]) -> None:
         await status_log.take(tx, batches, check_run=self.scenario.safeguards.check_report_run)

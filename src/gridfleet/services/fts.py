@@ -11,7 +11,8 @@ from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.services.sampling import draw_transfer
 from gridfleet.services.slot_queue import OPEN, SlotQueues
-from gridfleet.settings.faults import Fault, FaultKind, Outages, TargetEntity, WorkOutcome
+from gridfleet.settings.calendars import Calendar, Outages, striking
+from gridfleet.settings.faults import FaultKind, TargetEntity, WorkOutcome
 from gridfleet.settings.grid import FtsSettings, link_name
 
 FILE_ENDED = Signal("fts/ended")
@@ -39,7 +40,7 @@ ACTIVITY = f"""
 class _Link(NamedTuple):
     settings: FtsSettings
     outages: Outages
-    other_faults: list[Fault]
+    other_faults: list[Calendar]
     """Those that slow it down, or make it report false failures."""
 
 
@@ -119,7 +120,7 @@ class Fts(SlotQueues):
     def serve(self, item: Row, start: int) -> WorkOutcome:
         link, outages, other_faults = self._link(item["lane"])
         rng = self.scenario.rng(item["key"], item["attempt"])
-        active = [fault for fault in other_faults if fault.strikes(start, rng)]
+        active = striking(other_faults, start, rng)
         if link.samples and item["sampled"] is not None:
             duration, failure_rate = item["sampled"], 0.0  # `doom` holds the sample's error
         else:
@@ -144,12 +145,11 @@ class Fts(SlotQueues):
     def _link(self, lane: str) -> _Link:
         if lane not in self._links:
             scenario, ends = self.scenario, lane.split("->")
-            outages = [fault for fault in scenario.faults if fault.hits_link(*ends)]
-            other_faults = scenario.faults_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
+            other_faults = scenario.calendars_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
             self._links[lane] = _Link(
                 scenario.link(*ends),
-                Outages(outages + self.own_faults()),
-                [fault for fault in other_faults if fault.on(*ends)],
+                Outages(scenario.link_calendars(self.name, *ends)),
+                [each for each in other_faults if each.fault.on(*ends)],
             )
         return self._links[lane]
 

@@ -10,7 +10,8 @@ from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import IDS, Transaction, ids
 from gridfleet.common.units import SECOND
 from gridfleet.services.slot_queue import SlotQueues
-from gridfleet.settings.faults import Outages, WorkOutcome
+from gridfleet.settings.calendars import Outages
+from gridfleet.settings.faults import WorkOutcome
 
 PROGRESS = Signal("hpss/progress")
 
@@ -100,7 +101,8 @@ class Hpss(SlotQueues):
         hpss = self.scenario.grid.hpss
         rng = self.scenario.rng(item["key"], item["attempt"])
         duration = hpss.mount.draw(rng, "hpss mount") + item["size"] * SECOND // hpss.read_rate
-        end, failure = Outages(self.own_faults()).outcome(start, duration)
+        outages = Outages(self.scenario.service_calendars(self.name))
+        end, failure = outages.outcome(start, duration)
         if not failure and item["size"] > hpss.cache:
             failure = "the file is larger than the cache"
         elif not failure and rng.happens("hpss failure", hpss.failure_rate):

@@ -9,7 +9,8 @@ from gridfleet.common.distributions import Distribution
 from gridfleet.common.rng import KeyedRng
 from gridfleet.common.settings import Settings
 from gridfleet.common.units import NEVER
-from gridfleet.settings.faults import Outages, WorkOutcome
+from gridfleet.settings.calendars import Outages
+from gridfleet.settings.faults import WorkOutcome
 from gridfleet.settings.grid import ExitCodes, GridSettings
 from gridfleet.settings.samples import Sample
 

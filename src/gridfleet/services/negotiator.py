@@ -13,7 +13,8 @@ from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Ad, Interruption, RunTimeline, WorkerNode, read_ad
 from gridfleet.services.sampling import draw_job
-from gridfleet.settings.faults import Outages, SiteResource
+from gridfleet.settings.calendars import Outages
+from gridfleet.settings.grid import host_of
 from gridfleet.settings.shared import SharedSettings
 
 _PAGE = 64
@@ -70,9 +71,7 @@ async def worker_for(
 
 
 def _outages(scenario: SharedSettings, site: str) -> Outages:
-    return Outages(
-        fault for fault in scenario.storage_outages if fault.hits_site(site, SiteResource.STORAGE)
-    )
+    return scenario.storage_outages.get(host_of(site)) or Outages([])
 
 
 async def start_runs(tx: Transaction, runs: list[tuple[int, str, RunTimeline]]) -> None:

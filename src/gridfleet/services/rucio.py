@@ -10,7 +10,8 @@ from gridfleet.common.phases import Phase
 from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.services.slot_queue import OPEN, SlotQueues
-from gridfleet.settings.faults import FaultKind, Outages, WorkOutcome
+from gridfleet.settings.calendars import Outages
+from gridfleet.settings.faults import FaultKind, WorkOutcome
 from gridfleet.settings.grid import host_of
 from gridfleet.settings.work import Dataset
 
@@ -134,8 +135,8 @@ class Rucio(SlotQueues):
 
     def serve(self, item: Row, start: int) -> WorkOutcome:
         rng = self.scenario.rng(item["key"] ^ key_of(item["lane"]), 1)
-        faults = [f for f in self.scenario.faults if f.hits_link(item["source"], item["lane"])]
-        outages = Outages(faults + self.own_faults(), all_hang=True)
+        calendars = self.scenario.link_calendars(self.name, item["source"], item["lane"])
+        outages = Outages(calendars, all_hang=True)
         end = outages.finish(start, self.scenario.grid.rucio.duration.draw(rng, "rucio duration"))
         if item["lost"] is not None and item["lost"] <= end:
             return WorkOutcome(max(start, item["lost"]), _LOST)
@@ -146,7 +147,8 @@ class Rucio(SlotQueues):
 
     def _mark_lost(self, replicas: list[dict[str, Any]], dataset: Dataset, by: int) -> None:
         """Note when each file is lost. One that was lost by the time `by` has no replica at all."""
-        times = sorted({f.at for f in self.scenario.faults_of(FaultKind.LOST_FILE)}, reverse=True)
+        faults = self.scenario.faults_of(FaultKind.LOST_FILE)
+        times = sorted({fault.at or 0 for fault in faults}, reverse=True)
         lost = {
             n: t for t in times for n in self.scenario.lost_files(dataset.name, dataset.files, t)
         }

@@ -8,7 +8,6 @@ from gridfleet.common.loop import Component
 from gridfleet.common.session import Session
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
-from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.shared import SharedSettings
 
 REPLY = ".reply"
@@ -55,7 +54,3 @@ class Service(Component):
         """Wake the service's own loop, since a call has changed the time of its next event."""
         if self.session.actor != self.name:
             tx.announce(self.listens[0])
-
-    def own_faults(self) -> list[Fault]:
-        """The outages of this service."""
-        return [f for f in self.scenario.faults_of(FaultKind.OUTAGE) if f.target == self.name]

@@ -1,11 +1,15 @@
-"""Faults as a scenario declares them, and the arithmetic of work that meets an outage."""
+"""Faults as a scenario declares them. calendars.py works out when they hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from itertools import product
 from typing import Annotated, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from gridfleet.common.distributions import Distribution, DistributionOrNever
 from gridfleet.common.rng import KeyedRng
 from gridfleet.common.settings import (
     Choice,
@@ -15,7 +19,7 @@ from gridfleet.common.settings import (
     Positive,
     Settings,
     Share,
-    Timeout,
+    Unit,
     Weight,
     setting,
 )
@@ -49,8 +53,14 @@ class TargetEntity(Choice):
 
 MESSAGES, REPORTS = "messages", "reports"
 
+MAX_LISTED = 100_000
+"""The most rows of a `calendar`, and the most `windows` of a fault."""
+
 AT_POINTS = (FaultKind.CRASH, FaultKind.PAUSE, FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
 """The kinds that strike a daemon within its cycle."""
+
+AT_SITES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
+"""The kinds whose target can be a site."""
 
 _TEMPORARY = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
 
@@ -65,22 +75,75 @@ class SiteResource(Choice):
     COMPUTE = "compute"
 
 
+Resources = Annotated[tuple[SiteResource, ...], Listed]
+
+
+def _date(value: object) -> datetime:
+    try:
+        moment = datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        raise ValueError(
+            f'{value!r} is no date; write "2024-03-01" or "2024-03-01 14:00"'
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class CalendarColumns(Settings):
+    site: Name = setting("site", "The site that is out.")
+    start: Name = setting("start", "The date and time at which the window begins.")
+    end: Name = setting("end", "The date and time at which it ends.")
+    affects: Name = setting("affects", "Storage, compute or both. A file need not have it.")
+
+
+class ListedWindow(Settings):
+    """One window of a fault. A run stores the rows of a `calendar` in this form."""
+
+    site: Name = setting("*", "Where it holds, among the sites of the fault's target.")
+    at: Duration = setting("0s", "When it begins.")
+    duration: Duration = setting("1h", "How long it lasts.")
+    affects: Resources | None = setting(None, "As the fault's `affects` says, if left out.")
+
+
+def matching(pattern: str, sites: Sequence[str]) -> list[str]:
+    """The sites that a name matches, in any letter case. A `*` in it stands for any text."""
+    if pattern in sites or "*" not in pattern:
+        return [host_of(pattern)]
+    only_stars = pattern.lower().replace("[", "[[]").replace("?", "[?]")
+    found = (site for site in sites if fnmatchcase(site.lower(), only_stars))
+    return list(dict.fromkeys(map(host_of, found)))
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name and name != "*"
+
+
 class Fault(Settings):
     """See [faults](faults.md) for each kind, its targets and its keys."""
 
     name: Name = setting("fault", "Names it in errors, in `extends` and in `--set`.")
     kind: FaultKind = setting("outage", "What happens.")
     target: Name = setting(
-        "*", 'A site, a link `"SRC->DST"`, a service, a daemon, a dataset or an id; `*` is any.'
+        "*",
+        'A site, a link `"SRC->DST"`, a service, a daemon, a dataset or an id; `*` is any. '
+        "In a site's name, such as `T2_*`, it stands for any text.",
     )
-    at: Duration = setting("0s", "When it begins.")
-    duration: Timeout = setting(
+    at: Duration | None = setting(
+        None, "When it begins. If left out: at the start or, if it recurs, one `every` later."
+    )
+    duration: DistributionOrNever = setting(
         "1h", "How long it lasts. Kinds that strike single things last for ever if it is left out."
     )
+    every: Distribution | None = setting(None, "It recurs, with this time from start to start.")
+    calendar: Name | None = setting(None, "A CSV file of the windows in which it holds.")
+    start: Annotated[datetime, BeforeValidator(_date), Unit("date")] | None = setting(
+        None, "The date in the `calendar` at which the run starts; UTC unless it names an offset."
+    )
+    columns: CalendarColumns | None = setting(None, "What the `calendar` calls its columns.")
+    windows: tuple[ListedWindow, ...] = setting([], "")
     effect: Effect = setting(
         "fail", "In an outage work fails recoverably at once, in flight too; or waits for the end."
     )
-    affects: Annotated[tuple[SiteResource, ...], Listed] | None = setting(
+    affects: Resources | None = setting(
         None, 'For the outage of a site: `"storage"` (if left out), `"compute"` or both.'
     )
     rate: Share | None = setting(
@@ -107,8 +170,21 @@ class Fault(Settings):
         return table
 
     @property
-    def end(self) -> int:
-        return min(self.at + self.duration, NEVER)
+    def endless(self) -> bool:
+        """Whether it is declared to last for good."""
+        return self.duration.fixed == NEVER and not self.windows
+
+    def targets(self, sites: Sequence[str]) -> list[str]:
+        """Those that get a calendar each. A `*` alone stays, unless sites can differ in timing."""
+        if self.kind not in AT_SITES:
+            return [self.target]
+        if self.link:
+            ends = (matching(end, sites) if is_pattern(end) else [end] for end in self.link)
+            return ["->".join(link) for link in product(*ends)]
+        varies = self.every is not None or self.duration.fixed is None
+        if is_pattern(self.target) or (self.target == "*" and varies):
+            return matching(self.target, sites)
+        return [self.target]
 
     @property
     def link(self) -> tuple[str, str] | None:
@@ -127,10 +203,6 @@ class Fault(Settings):
         if self.link:
             return on_link(self.link, source, destination)
         return self.target == "*" or host_of(self.target) in map(host_of, (source, destination))
-
-    def strikes(self, time: int, rng: KeyedRng) -> bool:
-        probability = 1 if self.rate is None else self.rate
-        return self.at <= time < self.end and rng.happens(f"fault {self.name}", probability)
 
     @property
     def effective_delay(self) -> int:
@@ -172,35 +244,3 @@ class Fault(Settings):
 class WorkOutcome(NamedTuple):
     end: int
     failure: str | None
-
-
-class Outages:
-    """The outages that affect one piece of work."""
-
-    def __init__(self, faults: Iterable[Fault], *, all_hang: bool = False) -> None:
-        faults = sorted((fault for fault in faults if fault.duration), key=lambda fault: fault.at)
-        self._hangs: Sequence[Fault] = [f for f in faults if all_hang or f.effect is Effect.HANG]
-        self._fails: Sequence[Fault] = [f for f in faults if f not in self._hangs]
-
-    def finish(self, start: int, work: int) -> int:
-        """When `work` that begins at `start` is done, given that it stands still while hung."""
-        for hang in self._hangs:
-            if hang.end <= start:
-                continue
-            if start < hang.at and start + work <= hang.at:
-                break
-            work -= max(0, hang.at - start)
-            start = hang.end
-        return min(start + work, NEVER)
-
-    def failure(self, start: int, end: int) -> WorkOutcome | None:
-        """The first moment at which work that lasts from `start` to `end` is made to fail."""
-        for fault in self._fails:
-            if start < fault.end and fault.at < max(end, start + 1):
-                return WorkOutcome(max(start, fault.at), fault.error_text)
-        return None
-
-    def outcome(self, start: int, work: int) -> WorkOutcome:
-        """When `work` that begins at `start` ends, and its error if an outage fails it."""
-        end = self.finish(start, work)
-        return self.failure(start, end) or WorkOutcome(end, None)

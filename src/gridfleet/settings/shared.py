@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
+from gridfleet.settings.calendars import Calendar, Outages, calendars
 from gridfleet.settings.faults import Fault, FaultKind, SiteResource, TargetEntity
-from gridfleet.settings.grid import FtsSettings, GridSettings, Link, Site, on_link
+from gridfleet.settings.grid import FtsSettings, GridSettings, Link, Site, host_of, on_link
 
 
 def _policy(meaning: str, **defaults: Any) -> Any:
@@ -72,17 +73,62 @@ class SharedSettings(Settings):
     bus: BusSettings = setting({}, "")
     safeguards: Safeguards = setting({}, "")
 
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        for name in vars(changed).keys() - type(self).model_fields.keys():
+            del vars(changed)[name]  # a cached property, which may no longer be true
+        return changed
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A copy for another process leaves the cached properties behind."""
+        return Settings.__getstate__(self.replace())
+
     def rng(self, key: int, attempt: int) -> KeyedRng:
         return KeyedRng(self.seed, key, attempt)
 
     def faults_of(self, *kinds: FaultKind) -> list[Fault]:
         return [fault for fault in self.faults if fault.kind in kinds]
 
+    @cached_property
+    def calendars(self) -> list[Calendar]:
+        """When each fault holds, at each of its targets."""
+        sites = [site.name for site in self.sites]
+        return [each for fault in self.faults for each in calendars(fault, sites, self.seed)]
+
+    def calendars_of(self, *kinds: FaultKind) -> list[Calendar]:
+        return [each for kind in kinds for each in self._calendars_by_kind.get(kind, ())]
+
+    @cached_property
+    def _calendars_by_kind(self) -> Mapping[FaultKind, list[Calendar]]:
+        kinds = {fault.kind for fault in self.faults}
+        return {kind: [c for c in self.calendars if c.fault.kind is kind] for kind in kinds}
+
+    def service_calendars(self, service: str) -> list[Calendar]:
+        """The outages of a service."""
+        return self._service_calendars.get(service, [])
+
+    @cached_property
+    def _service_calendars(self) -> Mapping[str, list[Calendar]]:
+        found: dict[str, list[Calendar]] = {}
+        for each in self.calendars_of(FaultKind.OUTAGE):
+            found.setdefault(each.fault.target, []).append(each)
+        return found
+
+    def site_calendars(self, site: str, resource: SiteResource) -> list[Calendar]:
+        """The outages of that part of a site."""
+        return [each for each in self.calendars if each.fault.hits_site(site, resource)]
+
+    def link_calendars(self, service: str, source: str, destination: str) -> list[Calendar]:
+        """What stops a service's copies on a link."""
+        stops = [each for each in self.calendars if each.fault.hits_link(source, destination)]
+        return stops + self.service_calendars(service)
+
     def poison(self, entity: TargetEntity, id_: str, identity: int, time: int) -> Fault | None:
         """The fault that makes an item always fail. `identity` is the same on all its attempts."""
-        for fault in self.faults_of(FaultKind.POISON):
+        for calendar in self.calendars_of(FaultKind.POISON):
+            fault = calendar.fault
             targeted = (fault.entity or TargetEntity.TRANSFER) is entity and fault.covers(id_)
-            if targeted and fault.strikes(time, self.rng(identity, 0)):
+            if targeted and calendar.strikes(time, self.rng(identity, 0)):
                 return fault
         return None
 
@@ -90,7 +136,7 @@ class SharedSettings(Settings):
         """The numbers of a dataset's files that have been lost for good by this time."""
         lost: set[int] = set()
         for fault in self.faults_of(FaultKind.LOST_FILE):
-            if fault.has_target(dataset) and fault.at <= time:
+            if fault.has_target(dataset) and (fault.at or 0) <= time:
                 first = int(self.rng(key_of(dataset), 0).uniform(f"fault {fault.name}") * files)
                 lost.update((first + n) % files for n in range(min(fault.files or 1, files)))
         return lost
@@ -101,13 +147,11 @@ class SharedSettings(Settings):
         return {site.name: site.slots for site in self.sites if site.slots}
 
     @cached_property
-    def storage_outages(self) -> list[Fault]:
-        """The faults that take down the storage of some site."""
-        return [
-            fault
-            for fault in self.faults
-            if any(fault.hits_site(site.name, SiteResource.STORAGE) for site in self.sites)
-        ]
+    def storage_outages(self) -> Mapping[str, Outages]:
+        """By site, for the sites whose storage has any."""
+        hosts = {host_of(site.name) for site in self.sites}
+        found = {host: self.site_calendars(host, SiteResource.STORAGE) for host in sorted(hosts)}
+        return {host: Outages(each) for host, each in found.items() if each}
 
     def eligible(self, whitelist: tuple[str, ...], blacklist: tuple[str, ...]) -> list[str]:
         """The sites at which work may run. An empty whitelist allows all."""

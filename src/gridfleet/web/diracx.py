@@ -33,7 +33,7 @@ from gridfleet.run.database import open_run
 from gridfleet.run.step import attach
 from gridfleet.services.diracx import Diracx
 from gridfleet.services.status_log import RESCHEDULED
-from gridfleet.settings.faults import FaultKind, Outages
+from gridfleet.settings.calendars import Outages
 from gridfleet.web.database import Database
 
 MAX_JOBS = 10_000
@@ -238,8 +238,7 @@ def _batches(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
 def _open_unless_in_outage(database: Path) -> Iterator[RunDatabase]:
     """The scenario's outages of DiracX hold for outside clients too."""
     with open_run(database, write=True) as run_db:
-        faults = run_db.scenario.faults_of(FaultKind.OUTAGE)
-        outages = Outages([f for f in faults if f.target == Diracx.name], all_hang=True)
+        outages = Outages(run_db.scenario.service_calendars(Diracx.name), all_hang=True)
         if outages.finish(now := run_db.clock_state.now(), 0) > now:
             raise RunFailed("DiracX is in an outage, as the scenario's faults say")
         yield run_db

@@ -4,6 +4,7 @@ polls.py has the delay that polling adds, and cooloffs.py the waits of a retry p
 combines them into bounds. load.py and capacity.py estimate queues. This module makes the report.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gridfleet.analysis.check.capacity import overloads
@@ -17,8 +18,10 @@ from gridfleet.analysis.check.results import (
     Risk,
     WarningCode,
     seconds,
+    windows_within,
 )
 from gridfleet.analysis.check.transfers import TransferTimers, transfer_daemons
+from gridfleet.analysis.check.windows import WindowLengths, window_lengths
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.states import MACHINES, Node, Publication, Transfer
 from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration, spell_duration
@@ -27,6 +30,7 @@ from gridfleet.daemons.post_job import PostJob
 from gridfleet.scenario.changes import with_setting
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import has_work
+from gridfleet.settings.calendars import Calendar
 from gridfleet.settings.faults import Fault, FaultKind
 from gridfleet.settings.samples import Samples
 from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork
@@ -237,17 +241,41 @@ def _started_part_way(scenario: Scenario) -> list[str]:
 def _transfer_outages(
     scenario: Scenario, transfers: TransferTimers, routes: Sequence[Route]
 ) -> Iterator[OutageVerdict]:
-    met = [(f, {r for r in routes if r.meets(f)}) for f in scenario.faults_of(*_OUTAGES)]
-    for outage, hit in met:
-        if hit:
-            risks = {
-                Risk.FAILURES: any(route.fails for route in hit),
-                Risk.QUEUES: any(route.crowded for route in hit),
-                Risk.LONG_COPIES: any(map(transfers.can_time_out, hit)),
-                Risk.OTHER_FAULTS: any(hit & others for f, others in met if f is not outage),
-            }
-            bound = transfers.survives(outage, list(hit))
-            yield _verdict(scenario, outage, transfers.entity, bound, risks)
+    met: dict[str, dict[Calendar, set[Route]]] = defaultdict(dict)
+    for each in scenario.calendars_of(*_OUTAGES):
+        if found := {route for route in routes if route.meets(each.fault)}:
+            met[each.fault.name][each] = found
+    hits = {name: set[Route]().union(*calendars.values()) for name, calendars in met.items()}
+    for outage in (fault for fault in scenario.faults if fault.name in hits):
+        hit, calendars = hits[outage.name], met[outage.name]
+        windows = window_lengths(outage, list(calendars))
+        in_step = not outage.windows and all(
+            each is None or each.fixed is not None for each in (outage.every, outage.duration)
+        )
+        at_both_ends = not in_step and sum(map(len, calendars.values())) > len(hit)
+        copy = max(route.copy for route in hit)
+        risks = {
+            Risk.FAILURES: any(route.fails for route in hit),
+            Risk.QUEUES: any(route.crowded for route in hit),
+            Risk.LONG_COPIES: any(map(transfers.can_time_out, hit)),
+            Risk.OTHER_FAULTS: any(hit & hits[name] for name in hits if name != outage.name),
+            Risk.OTHER_WINDOWS: at_both_ends or _can_meet_two(windows, transfers, copy),
+        }
+        bound = min(transfers.survives(each.fault, list(calendars[each])) for each in calendars)
+        yield _verdict(scenario, outage, windows, transfers.entity, bound, risks)
+
+
+def _can_meet_two(
+    windows: WindowLengths, timers: TransferTimers | PublicationTimers, attempt: int = 0
+) -> bool:
+    """Whether work that one window has delayed may be unfinished when the next begins."""
+    if windows.shortest_gap >= NEVER:
+        return False
+    curves = [branch.curve for branch in timers.curves.branches]
+    if not all(curve.followed_to_the_end for curve in curves):
+        return True
+    last_start = max(timers.starts(curve, curve.followed).most for curve in curves)
+    return windows.shortest_gap <= last_start + attempt
 
 
 def _publication_outages(
@@ -259,13 +287,18 @@ def _publication_outages(
         Risk.OTHER_FAULTS: len(outages) > 1,
     }
     for outage in outages:
-        yield _verdict(scenario, outage, publications.entity, publications.survives(outage), risks)
+        windows, bound = window_lengths(outage, []), publications.survives(outage)
+        risks[Risk.OTHER_WINDOWS] = _can_meet_two(windows, publications)
+        yield _verdict(scenario, outage, windows, publications.entity, bound, risks)
 
 
 def _not_survived(outage: OutageVerdict) -> CheckWarning:
-    if outage.duration is None:
+    if outage.share_survived is not None and outage.longest_survived:
+        bound = show_duration(outage.longest_survived * SECOND)
+        why = f"only {bound} is surely survived, which covers {windows_within(outage)}"
+    elif outage.duration is None and outage.share_survived is None:
         why = "it never ends"
-    elif not outage.longest_survived:
+    elif outage.duration is None or not outage.longest_survived:
         why = "no such outage is surely survived, however short"
     else:
         times = (outage.duration, outage.longest_survived)
@@ -277,17 +310,26 @@ def _not_survived(outage: OutageVerdict) -> CheckWarning:
 
 
 def _verdict(
-    scenario: Scenario, outage: Fault, entity: str, bound: int, own: dict[Risk, bool]
+    scenario: Scenario,
+    outage: Fault,
+    windows: WindowLengths,
+    entity: str,
+    bound: int,
+    own: dict[Risk, bool],
 ) -> OutageVerdict:
     risks = own | {
         Risk.OTHER_FAULTS: own[Risk.OTHER_FAULTS] or bool(_other_faults(scenario)),
         Risk.HEAD_START: bool(_started_part_way(scenario)),
     }
+    varies = min(windows.lengths) < windows.longest
+    # Windows with no longest length still end, so work that waits for ever survives them all.
+    longest = max(windows.lengths) if bound >= NEVER else windows.longest
     return OutageVerdict(
         fault=outage.name,
         entity=entity,
-        duration=seconds(outage.duration),
+        duration=seconds(windows.longest),
         longest_survived=seconds(bound),
-        within_bound=outage.duration <= bound and outage.duration < NEVER,
+        within_bound=longest <= bound and longest < NEVER,
+        share_survived=windows.share_within(bound) if varies else None,
         risks=[risk for risk, present in risks.items() if present],
     )

@@ -341,11 +341,9 @@ def _route(scenario: Scenario, flow: _Traffic, samples: Measured | None) -> Rout
 def _longest(duration: Distribution | Measured) -> tuple[int, bool]:
     if isinstance(duration, Measured):
         return max(duration.durations), True
-    if duration.uniform:
-        return duration.uniform.max, True
-    if (longest := duration.quantile(QUANTILE)) == duration.median:
-        return round(longest), True
-    return min(next_multiple(int(longest) + 1, SECOND), HORIZON), False
+    if duration.longest < NEVER:
+        return duration.longest, True
+    return min(next_multiple(int(duration.quantile(QUANTILE)) + 1, SECOND), HORIZON), False
 
 
 def _traffic(scenario: Scenario) -> Iterator[_Traffic]:

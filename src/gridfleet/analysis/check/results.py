@@ -35,6 +35,7 @@ class Risk(StrEnum):
     QUEUES = "queues"
     LONG_COPIES = "long copies"
     OTHER_FAULTS = "other faults"
+    OTHER_WINDOWS = "meeting two of its windows"
     HEAD_START = "work that starts part-way"
 
 
@@ -130,10 +131,20 @@ class OutageVerdict:
     fault: str
     entity: str
     duration: Seconds
+    """Of its longest window."""
     longest_survived: Seconds
     within_bound: bool
+    share_survived: float | None
+    """The share of its windows that are within the bound. None if all have one length."""
     risks: list[Risk]
     """Within the bound and with none of these, no work is lost."""
+
+
+def windows_within(outage: OutageVerdict) -> str:
+    """To the nearest percent, since the share may come from drawn windows."""
+    share = outage.share_survived or 0
+    rounded = "over 99%" if share > 0.99 else "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+    return f"{rounded} of its windows"
 
 
 @dataclass(frozen=True)

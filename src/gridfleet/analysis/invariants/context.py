@@ -9,6 +9,8 @@ from gridfleet.common.phases import Phase
 from gridfleet.common.states import STATES, StateMachine
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.calendars import Calendar, first_cycle
+from gridfleet.settings.faults import FaultKind
 
 Json = dict[str, Any]
 
@@ -57,6 +59,10 @@ class CheckContext:
     def scenario(self) -> Scenario:
         return self.periods[-1].scenario
 
+    @property
+    def now(self) -> int:
+        return int(self.tuples("SELECT seen FROM clock").fetchone()[0])
+
     def tuples(self, query: str, **parameters: Any) -> sqlite3.Cursor:
         """Plain tuples, which are much cheaper than named rows."""
         cursor = self.db.cursor()
@@ -102,14 +108,17 @@ class PermanentFaults:
 
     def __init__(self, context: CheckContext) -> None:
         scenario = context.scenario
-        self._endless = [fault for fault in scenario.faults if fault.end >= NEVER]
+        self._scenario, self._now = scenario, context.now
         # Every daemon adds itself to `actor` when it starts, so any other was left out.
         started = {name for (name,) in context.tuples("SELECT name FROM actor")} - context.without
-        down = self._targets("down")
-        self._gone = self._targets("outage") | {
+        out = {each.fault.target for each in scenario.calendars_of(FaultKind.OUTAGE)}
+        downtimes = scenario.calendars_of(FaultKind.DOWN)
+        self._gone = {name for name in out if self._for_good(scenario.service_calendars(name))} | {
             name
             for name, settings in scenario.daemons
-            if not settings.enabled or name not in started or down & {name, "*"}
+            if not settings.enabled
+            or name not in started
+            or self._for_good([c for c in downtimes if c.fault.has_target(name)], settings.interval)
         }
 
     def gone(self, *names: str) -> bool:
@@ -118,15 +127,21 @@ class PermanentFaults:
 
     def closed(self, site: str) -> bool:
         """Whether a site will never start another job."""
-        return self.gone("condor") or any(
-            fault.kind == "outage"
-            and host(fault.target) in (site, "*")
-            and "compute" in (fault.affects or ())
-            for fault in self._endless
-        )
+        outages = [
+            each
+            for each in self._scenario.calendars_of(FaultKind.OUTAGE)
+            if each.fault.target == "condor"
+            or (host(each.fault.target) in (site, "*") and "compute" in (each.fault.affects or ()))
+        ]
+        return self.gone("condor") or self._for_good(outages)
 
-    def _targets(self, kind: str) -> set[str]:
-        return {fault.target for fault in self._endless if fault.kind == kind}
+    def _for_good(self, calendars: list[Calendar], interval: int = 0) -> bool:
+        """Whether a window never ends, or the next ones cover each multiple of `interval`."""
+        windows = [window for each in calendars if (window := each.next(self._now))]
+        if not windows or any(window.end >= NEVER for window in windows):
+            return bool(windows)
+        start = max(self._now, min(windows).start)
+        return first_cycle(calendars, start, interval, within=False) >= NEVER
 
 
 def input_of(plan: Json) -> Json | None:

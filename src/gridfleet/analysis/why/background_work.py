@@ -110,9 +110,9 @@ def _abandoned(context: WhyContext, cancel: bool, link: str | None) -> Blocker:
 
 def _cancelling(context: WhyContext, service: str, otherwise: Blocker) -> Blocker:
     refusing = [
-        fault.name
-        for fault in context.scenario.faults_of(FaultKind.FAILED_CANCEL)
-        if fault.has_target(service) and fault.at <= context.now < fault.end
+        each.fault.name
+        for each in context.scenario.calendars_of(FaultKind.FAILED_CANCEL)
+        if each.fault.has_target(service) and each.at(context.now)
     ]
     if not refusing:
         return otherwise

@@ -40,7 +40,8 @@ from gridfleet.core.requests import UNFINISHED
 from gridfleet.core.tasks import TaskKind
 from gridfleet.daemons import DAEMONS, OWNERS
 from gridfleet.settings.actions import Action
-from gridfleet.settings.faults import Fault, FaultKind, Outages
+from gridfleet.settings.calendars import Calendar, Outages, first_cycle
+from gridfleet.settings.faults import Fault, FaultKind
 
 _RULES = {
     "request": requests.rules,
@@ -276,8 +277,8 @@ def _not_running(context: WhyContext, name: str, beating: bool) -> _Absence | No
 
 
 def _stopped_by_fault(context: WhyContext, name: str) -> _Absence | None:
-    own = [fault for fault in context.scenario.faults if fault.has_target(name)]
-    if any(f.kind is FaultKind.DUPLICATE and f.at <= context.now < f.end for f in own):
+    own = [each for each in context.scenario.calendars if each.fault.has_target(name)]
+    if any(each.fault.kind is FaultKind.DUPLICATE and each.at(context.now) for each in own):
         return None  # the second copy keeps working
     found = [
         *_down(context, name, own),
@@ -287,22 +288,31 @@ def _stopped_by_fault(context: WhyContext, name: str) -> _Absence | None:
     return max(found, key=lambda absence: absence.back, default=None)
 
 
-def _down(context: WhyContext, name: str, own: list[Fault]) -> Iterator[_Absence]:
-    downtimes = [fault for fault in own if fault.kind is FaultKind.DOWN]
+def _down(context: WhyContext, name: str, own: list[Calendar]) -> Iterator[_Absence]:
+    downtimes = [each for each in own if each.fault.kind is FaultKind.DOWN]
+    interval = context.scenario.settings_of(name).interval
     if (back := Outages(downtimes, all_hang=True).finish(context.now, 0)) > context.now:
-        last = next(fault for fault in downtimes if fault.end == back)
+        ending = (each for each in downtimes if (w := each.at(back - 1)) and w.end == back)
+        last = next(ending, downtimes[0]).fault
         lasts = "for good" if back >= NEVER else f"until {show_duration(back)}"
         reason = f"{name} is down {lasts} (fault {last.name})"
         yield _Absence(Cause(CauseVerdict.ORPHANED, "down", reason, name, *_remedy(last)), back)
+    recurring = [each.fault.name for each in downtimes if each.fault.every]
+    if recurring and back < NEVER <= first_cycle(downtimes, context.now, interval, within=False):
+        reason = (
+            f"{name} cycles every {show_duration(interval)}, and is down each time "
+            f"(fault {', '.join(recurring)})"
+        )
+        yield _Absence(Cause(CauseVerdict.ORPHANED, "down", reason, name), NEVER)
 
 
-def _interrupted(context: WhyContext, name: str, own: list[Fault]) -> Iterator[_Absence]:
-    faults = {fault.name: fault for fault in own}
+def _interrupted(context: WhyContext, name: str, own: list[Calendar]) -> Iterator[_Absence]:
+    calendars = {each.fault.name: each for each in own}
     for which, point, at, restart in context.tuples(_LAST_STRIKES, name=name):
-        if not (fault := faults.get(which)):
+        if not (calendar := calendars.get(which)):
             continue
-        where = f"at its step {point!r} (fault {which})"
-        if fault.kind is FaultKind.CRASH and fault.rate == 1 and context.now < fault.end:
+        fault, where = calendar.fault, f"at its step {point!r} (fault {which})"
+        if fault.kind is FaultKind.CRASH and fault.rate == 1 and calendar.at(context.now):
             reason = f"{name} crashes each time {where}"
             cause = Cause(CauseVerdict.LOOPING, "crash-loop", reason, name, *_remedy(fault))
             yield _Absence(cause, max(restart or 0, at + 1))
@@ -317,17 +327,18 @@ def _interrupted(context: WhyContext, name: str, own: list[Fault]) -> Iterator[_
 def _losing_replies(context: WhyContext, name: str) -> Iterator[_Absence]:
     """A daemon whose call gets no reply drops its cycle, and begins it again."""
     struck = {which: at for which, _, at, _ in context.tuples(_LAST_STRIKES, name=name)}
-    for fault in context.scenario.faults_of(FaultKind.LOST_REPLY):
-        if fault.rate == 1 and fault.name in struck and context.now < fault.end:
+    for calendar in context.scenario.calendars_of(FaultKind.LOST_REPLY):
+        fault, window = calendar.fault, calendar.at(context.now)
+        if fault.rate == 1 and window and struck.get(fault.name, -1) >= window.start:
             reason = (
                 f"{name} repeats a call whose every reply is lost until "
-                f"{show_duration(fault.end)} (fault {fault.name})"
+                f"{show_duration(window.end)} (fault {fault.name})"
             )
             cause = Cause(CauseVerdict.LOOPING, "lost-replies", reason, name)
             yield _Absence(cause, struck[fault.name] + 1)
 
 
 def _remedy(fault: Fault) -> tuple[str | None, tuple[str, ...]]:
-    if fault.end < NEVER:
+    if not fault.endless:
         return None, ()
     return "give the fault an end", (f"faults.{fault.name}.duration=1h",)

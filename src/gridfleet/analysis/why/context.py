@@ -148,7 +148,8 @@ class WhyContext:
 
     def _permanent_stops(self) -> Iterator[int]:
         """The beginnings of faults and freezes that never end."""
-        yield from (fault.at for fault in self.scenario.faults if fault.end >= NEVER)
+        windows = (each.next(self.time) for each in self.scenario.calendars)
+        yield from (window.start for window in windows if window and window.end >= NEVER)
         yield self.db.execute(_LAST_FREEZE).fetchone()[0]
 
     def rows(self, query: str, **parameters: Any) -> list[sqlite3.Row]:

@@ -137,7 +137,7 @@ def rules(context: WhyContext) -> Rules:
     yield Rule("job", _RESTAGED, partial(_thrashing, context))
     yield Rule("job", _IDLE, partial(_idle, context, slots))
     yield Rule("job", _MATCHED, partial(_matched, slots))
-    if having(Effect.HANG, context.scenario.storage_outages):
+    if any(each.can_hang for each in context.scenario.storage_outages.values()):
         yield Rule("job", _IMPORTING, partial(_storage_hangs, context))
     yield Rule("job", _SILENT, partial(_frozen, context))
     yield Rule("job", _EXTERNAL, partial(_external, context))
@@ -167,7 +167,7 @@ class _Slots:
             return None
         until = min([*(outage.end for outage in closed), *(frees[site] for site in working)])
         if not working:
-            outage = Outage((fault for each in closed for fault in each.faults), self._context.now)
+            outage = Outage((c for each in closed for c in each.calendars), self._context.now)
             effect, timeout = "no job runs there", self._context.scenario.grid.condor.idle_timeout
             if timeout < NEVER:
                 effect += f", and one that is idle for {show_duration(timeout)} is removed"
@@ -284,14 +284,14 @@ def _storage_hangs(
     ((ad,),) = context.tuples("SELECT ad FROM condor_cluster WHERE id = :id", id=cluster)
     if (reads := read_ad(ad).reads) is None:
         return None
-    faults, where = context.scenario.storage_outages, {"dataset": reads.dataset, "time": started}
+    where = {"dataset": reads.dataset, "time": started}
     for block in reads.blocks or [None]:
         holders = [name for (name,) in context.tuples(HOLDERS, block=block, **where)]
         outages = [
-            Outage((f for f in faults if f.hits_site(name, SiteResource.STORAGE)), context.now)
+            Outage(context.scenario.site_calendars(name, SiteResource.STORAGE), context.now)
             for name in holders or [reads.site or site]
         ]
-        if all(outages) and (hung := [o for o in outages if having(Effect.HANG, o.faults)]):
+        if all(outages) and (hung := [o for o in outages if having(Effect.HANG, o.calendars)]):
             first_back = min(hung, key=lambda outage: outage.end)
             return Blocker(
                 first_back.cause("its input cannot be read", Condor.name, escapes=limited)

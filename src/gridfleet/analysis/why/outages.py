@@ -9,7 +9,8 @@ from gridfleet.common.states import JOB, NODE, Node, among
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.services.job_run import FILE_OPEN_ERROR, Ad, Interruption, read_ad
 from gridfleet.services.negotiator import HOLDERS
-from gridfleet.settings.faults import Effect, Fault, FaultKind, Outages, SiteResource
+from gridfleet.settings.calendars import Calendar, Outages, Window
+from gridfleet.settings.faults import Effect, FaultKind, SiteResource
 
 _COMPUTING = f"""
     SELECT destination, name FROM task WHERE destination IS NOT NULL AND EXISTS (
@@ -33,10 +34,14 @@ _FAILED_BY_OUTAGES = f"""
 class Outage:
     """The faults, of those given, that are on now or follow without a break. False if none is."""
 
-    def __init__(self, faults: Iterable[Fault], now: int) -> None:
-        faults = list({fault.name: fault for fault in faults}.values())
-        self.end = Outages(faults, all_hang=True).finish(now, 0)
-        self.faults = [f for f in faults if now < self.end and f.at < self.end and now < f.end]
+    def __init__(self, calendars: Iterable[Calendar], now: int) -> None:
+        calendars = list(dict.fromkeys(calendars))
+        self.end = Outages(calendars, all_hang=True).finish(now, 0)
+        windows = {each: each.next(now) for each in calendars if now < self.end}
+        starts = {each: w.start for each, w in windows.items() if w and w.start < self.end}
+        self.start = min(starts.values(), default=now)
+        self.calendars = list(starts)
+        self.faults = [each.fault for each in starts]
 
     def __bool__(self) -> bool:
         return bool(self.faults)
@@ -50,28 +55,28 @@ class Outage:
         full = all(fault.kind is FaultKind.STORAGE_FULL for fault in self.faults)
         verb = "are" if len(targets) > 1 else "is"
         lasts = "for good" if self.endless else f"until {show_duration(self.end)}"
-        names = first_few(fault.name for fault in self.faults)
+        names = first_few(dict.fromkeys(fault.name for fault in self.faults))
         return f"{first_few(targets)} {verb} {'full' if full else 'out'} {lasts} (fault {names})"
 
     def cause(self, effect: str, daemon: str, *, escapes: bool = False) -> Cause:
         """`escapes` says that the work can end, or go on, even if the outage does not."""
         verdict = CauseVerdict.IMPOSSIBLE if self.endless and not escapes else CauseVerdict.BLOCKED
-        settings = tuple(f"faults.{f.name}.duration=1h" for f in self.faults if f.end >= NEVER)
+        endless = dict.fromkeys(fault.name for fault in self.faults if fault.endless)
+        settings = tuple(f"faults.{name}.duration=1h" for name in endless)
         remedy = "give the fault an end" if settings else None
         return Cause(verdict, "outage", f"{self}, so {effect}", daemon, remedy, settings)
 
 
-def of_service(context: WhyContext, name: str) -> list[Fault]:
-    return [fault for fault in context.scenario.faults_of(FaultKind.OUTAGE) if fault.target == name]
+def of_service(context: WhyContext, name: str) -> list[Calendar]:
+    return context.scenario.service_calendars(name)
 
 
-def on_link(context: WhyContext, service: str, source: str, destination: str) -> list[Fault]:
-    stops = [fault for fault in context.scenario.faults if fault.hits_link(source, destination)]
-    return stops + of_service(context, service)
+def on_link(context: WhyContext, service: str, source: str, destination: str) -> list[Calendar]:
+    return context.scenario.link_calendars(service, source, destination)
 
 
-def having(effect: Effect, faults: Iterable[Fault]) -> list[Fault]:
-    return [fault for fault in faults if fault.effect is effect]
+def having(effect: Effect, calendars: Iterable[Calendar]) -> list[Calendar]:
+    return [each for each in calendars if each.fault.effect is effect]
 
 
 def outage_notes(context: WhyContext) -> tuple[str, ...]:
@@ -81,33 +86,37 @@ def outage_notes(context: WhyContext) -> tuple[str, ...]:
 
 def _failing_sites(context: WhyContext) -> Iterator[str]:
     """The outages that have failed jobs of unfinished tasks. Their retries show no sign of it."""
-    outages = having(Effect.FAIL, context.scenario.faults_of(FaultKind.OUTAGE))
+    outages = having(Effect.FAIL, context.scenario.calendars_of(FaultKind.OUTAGE))
     sites: defaultdict[str, dict[str, None]] = defaultdict(dict)
     failed: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    windows: defaultdict[str, set[Window]] = defaultdict(set)
     for site, start, end, ad, task, jobs in context.tuples(_FAILED_BY_OUTAGES) if outages else ():
         if ad:
             candidates = _storage_outages(context, outages, read_ad(ad), site, start)
         else:
-            faults = compute_outages(context.scenario, site, Effect.FAIL)
-            candidates = [(fault, f"compute at {site}") for fault in faults]
-        for fault, what in candidates:
-            if fault.at <= end and start < fault.end:
-                sites[fault.name][what] = None
-                failed[fault.name][task] += jobs
+            calendars = compute_outages(context.scenario, site, Effect.FAIL)
+            candidates = [(each, f"compute at {site}") for each in calendars]
+        for calendar, what in candidates:
+            if window := next(calendar.between(start, end), None):
+                sites[calendar.fault.name][what] = None
+                failed[calendar.fault.name][task] += jobs
+                windows[calendar.fault.name].add(window)
                 break
-    for fault in (each for each in outages if each.name in failed):
-        lasts = "never ends" if fault.end >= NEVER else f"lasts until {show_duration(fault.end)}"
-        if fault.end <= context.now:
-            lasts = f"ended at {show_duration(fault.end)}"
+    for name in (fault.name for fault in context.scenario.faults if fault.name in failed):
+        end = max(window.end for window in windows[name])
+        lasts = "never ends" if end >= NEVER else f"lasts until {show_duration(end)}"
+        if end <= context.now:
+            lasts = f"ended at {show_duration(end)}"
+        which = "It" if len(windows[name]) == 1 else f"The last of {len(windows[name]):,} windows"
         yield (
-            f"An outage of {first_few(sites[fault.name])} (fault {fault.name}) has failed "
-            f"jobs of {largest_first(failed[fault.name])}. It {lasts}."
+            f"An outage of {first_few(sites[name])} (fault {name}) has failed "
+            f"jobs of {largest_first(failed[name])}. {which} {lasts}."
         )
 
 
 def _storage_outages(
-    context: WhyContext, outages: list[Fault], ad: Ad, site: str, time: int
-) -> list[tuple[Fault, str]]:
+    context: WhyContext, outages: list[Calendar], ad: Ad, site: str, time: int
+) -> list[tuple[Calendar, str]]:
     """The outages of the sites that held a job's input at that time."""
     if (reads := ad.reads) is None:
         return []
@@ -117,17 +126,17 @@ def _storage_outages(
         for (holder,) in context.tuples(HOLDERS, dataset=reads.dataset, block=block, time=time)
     ]
     return [
-        (fault, f"storage at {holder}")
+        (each, f"storage at {holder}")
         for holder in holders or [reads.site or site]
-        for fault in outages
-        if fault.hits_site(holder, SiteResource.STORAGE)
+        for each in outages
+        if each.fault.hits_site(holder, SiteResource.STORAGE)
     ]
 
 
 def _output_for_full_storage(context: WhyContext) -> Iterator[str]:
-    for fault in context.scenario.faults_of(FaultKind.STORAGE_FULL):
-        tasks = [name for to, name in context.tuples(_COMPUTING) if fault.on(to, to)]
-        if tasks and (full := Outage([fault], context.now)):
+    for each in context.scenario.calendars_of(FaultKind.STORAGE_FULL):
+        tasks = [name for to, name in context.tuples(_COMPUTING) if each.fault.on(to, to)]
+        if tasks and (full := Outage([each], context.now)):
             yield (
                 f"{full}, and jobs of {first_few(tasks)} go on making output for it. "
                 "A task's failure_limit, or killing it, saves their core-hours."

@@ -97,11 +97,12 @@ def _poisoned(context: WhyContext, task: int, ready: int) -> Rules:
         end_of_block = list(bad)[size - 1] if len(bad) >= size else NEVER
         stuck = [str(f["id"]) for f in files if f["id"] in bad or f["id"] > end_of_block]
         query = f"SELECT id, 0 FROM publication WHERE id IN ({', '.join(stuck)})"
-        yield Rule("publication", query, partial(_stuck_behind, list(bad.values())))
+        yield Rule("publication", query, partial(_stuck_behind, context, list(bad.values())))
 
 
-def _stuck_behind(faults: list[Fault]) -> Blocker:
-    until = min(fault.end for fault in faults)
+def _stuck_behind(context: WhyContext, faults: list[Fault]) -> Blocker:
+    poisons = context.scenario.calendars_of(FaultKind.POISON)
+    until = min(w.end for each in poisons if each.fault in faults and (w := each.at(context.now)))
     names = first_few(dict.fromkeys(fault.name for fault in faults))
     reason = (
         f"files with no metadata (fault {names}) stay at the head of the publisher's queue, "

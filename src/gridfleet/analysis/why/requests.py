@@ -149,7 +149,9 @@ class Placement:
         )
 
     def _stopped(self, hung: list[Copies], daemon: str) -> Blocker:
-        outage = Outage((f for each in hung for f in self.outage(each).faults), self._context.now)
+        outage = Outage(
+            (c for each in hung for c in self.outage(each).calendars), self._context.now
+        )
         cause = outage.cause(f"Rucio cannot copy {self._dataset}", daemon)
         return Blocker(cause, outage.end, relayed=True)
 

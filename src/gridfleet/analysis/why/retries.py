@@ -82,7 +82,7 @@ def into_outage(
     waits = (policy.nominal_wait(k) for k in range(attempt + 1, policy.max_attempts))
     if due + polls + sum(wait * (1 + policy.jitter) + polls for wait in waits) >= outage.end:
         return Blocker(cause)
-    length = outage.end - min(f.at for f in context.scenario.faults if f in outage.faults)
+    length = outage.end - outage.start
     spans = accumulate(map(policy.nominal_wait, range(1, _MOST_ATTEMPTS)))
     enough = next((k for k, span in enumerate(spans, start=2) if span >= length), 0)
     simple = enough > policy.max_attempts and not getattr(context.scenario.retry, entity).overrides
@@ -166,7 +166,8 @@ def _looping(
             return None  # PostJob gives up once the node has used its budget
     if policy.for_error(error, exit_code).max_attempts < NEVER:
         return None
-    temporary = any(f.error_text in error and f.end < NEVER for f in context.scenario.faults)
+    faults = (each.fault for each in context.scenario.calendars)
+    temporary = any(fault.error_text in error and not fault.endless for fault in faults)
     if _always_fails(context, machine.entity, place):
         failures = "every attempt fails"
     elif often and not temporary:

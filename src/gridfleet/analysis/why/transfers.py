@@ -142,11 +142,11 @@ def _in_fts(
         remedy = "raise slots_per_link, in grid.fts or for this link"
         cause = Cause(CauseVerdict.BLOCKED, "link-full", reason, FtsMonitor.name, remedy)
     else:
-        slow = [
-            fault.name
-            for fault in context.scenario.faults_of(FaultKind.SLOW_LINK)
-            if fault.on(*ends) and fault.at <= context.now < fault.end
-        ]
+        slow = dict.fromkeys(
+            each.fault.name
+            for each in context.scenario.calendars_of(FaultKind.SLOW_LINK)
+            if each.fault.on(*ends) and each.at(context.now)
+        )
         reason = "FTS is copying it"
         if slow:
             reason += f" over a slow link (fault {first_few(slow)})"

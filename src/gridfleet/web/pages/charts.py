@@ -94,11 +94,18 @@ def marks(run_db: RunDatabase) -> list[Mark]:
 
     An endless fault that strikes single entities gets only a line, as it would shade everything.
     """
-    found = [
-        Mark(f.name, f.at, f.end if f.kind in _CONDITIONS or f.end < NEVER else None)
-        for f in run_db.scenario.faults
-        if f.kind not in AT_POINTS
-    ]
+    found, now = [], run_db.clock_state.now()
+    declared = {fault.name: fault for fault in run_db.scenario.faults}
+    for calendar in run_db.scenario.calendars:
+        fault = calendar.fault
+        if fault.kind in AT_POINTS:
+            continue
+        named_alone = fault.target == declared[fault.name].target
+        label = fault.name if named_alone else f"{fault.target}: {fault.name}"
+        found += [
+            Mark(label, start, end if fault.kind in _CONDITIONS or end < NEVER else None)
+            for start, end in calendar.between(0, now)
+        ]
     found += [Mark(*strike) for strike in timeseries.first_strikes(run_db.db, _MOST_STRIKES)]
     return found + [Mark(change.key, change.at, None, colours.BLUE) for change in run_db.changes]
 
