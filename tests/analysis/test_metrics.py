@@ -7,7 +7,7 @@ from rich.console import Console
 from support import DAY, HOUR, MINUTE, soak
 from support.commands import run
 
-from gridfleet.analysis.metrics import statistic
+from gridfleet.analysis.statistics import statistic
 from gridfleet.cli import output
 from gridfleet.cli.status import print_summary
 from gridfleet.common.errors import BadInput

@@ -6,12 +6,12 @@ statistics leave out a request's log collection and cleanup, unless a filter nam
 
 import json
 import sqlite3
-import statistics
 from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from gridfleet.analysis.files import FileMetrics, FtsMetrics, read_files, read_submissions
+from gridfleet.analysis.statistics import statistic as statistic
 from gridfleet.common.states import (
     JOB,
     MACHINES,
@@ -107,18 +107,6 @@ _RECALLS = """
     SELECT count(*) FROM hpss_recall
     WHERE started IS NOT NULL AND key IN (SELECT x.key {rows} AND x.tape) GROUP BY key
 """
-
-
-def statistic(name: str, ordered: Sequence[float]) -> float | None:
-    """Percentiles interpolate linearly between the two nearest ranks."""
-    if not ordered:
-        return None
-    if name in ("mean", "total"):
-        return statistics.fmean(ordered) if name == "mean" else sum(ordered)
-    percent = {"min": 0, "median": 50, "max": 100}.get(name)
-    rank = (len(ordered) - 1) * (float(name[1:]) if percent is None else percent) / 100
-    below, above = ordered[int(rank)], ordered[min(int(rank) + 1, len(ordered) - 1)]
-    return below + (above - below) * (rank - int(rank))
 
 
 class Cooloff(NamedTuple):
@@ -299,7 +287,19 @@ class Metrics:
             self._populations[entity, filters] = population
         return self._populations[entity, filters]
 
+    @cached_property
+    def files(self) -> FileMetrics:
+        return FileMetrics(read_files(self._db))
+
+    @cached_property
+    def _fts(self) -> FtsMetrics:
+        return FtsMetrics(read_submissions(self._db))
+
     def value(self, metric: Metric) -> float | None:
+        if metric.entity == "file":
+            return self.files.value(metric)
+        if metric.entity == "fts":
+            return self._fts.value(metric)
         if metric.entity == "run":
             return self._now / SECOND
         if metric.entity == "daemon":

@@ -11,8 +11,9 @@ from typing import Any
 from gridfleet.analysis import history
 from gridfleet.analysis.check.transfers import nesting_warning
 from gridfleet.analysis.failures import final_reasons
-from gridfleet.analysis.metrics import Metrics, Population, statistic
+from gridfleet.analysis.metrics import Metrics, Population
 from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.statistics import statistic
 from gridfleet.analysis.verdict import verdict
 from gridfleet.analysis.why import diagnose
 from gridfleet.common.states import MACHINES, STATES, StateMachine
@@ -28,6 +29,9 @@ SPREAD = ("min", "median", "max")
 _FAILED_FAST = "--fail-fast stopped the run at the first check that found a violation."
 
 STANDARD_METRICS = [
+    *("file.count", "file.lost", "file.lost.share", "file.unfinished"),
+    *(f"file.latency.{how}" for how in ("mean", *PERCENTILES)),
+    *("fts.submissions", "fts.submissions.peak"),
     *(f"{entity}.{end}" for entity in TIMED for end in ("count", "unsuccessful.share")),
     *("node.measured", "job.measured"),
     *(f"{entity}.latency.{how}" for entity in TIMED for how in PERCENTILES),

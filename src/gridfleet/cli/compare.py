@@ -58,6 +58,7 @@ def _parts(comparison: Comparison) -> Parts:
         yield ""
     for warning in comparison.warnings:
         yield Text.assemble(("Warning: ", "bold yellow"), warning.message)
+    yield from _files_lost(comparison.metrics)
     sections = (
         ("Settings", _settings(comparison.settings), "None differs."),
         ("Metrics that changed", _metrics(comparison.metrics), "None."),
@@ -65,6 +66,18 @@ def _parts(comparison: Comparison) -> Parts:
     )
     for title, body, otherwise in sections:
         yield from section(title, body if body.row_count else otherwise)
+
+
+def _files_lost(metrics: Sequence[MetricChange]) -> Parts:
+    """Shown even if it has not changed, since two runs may both lose everything."""
+    by_name = {each.metric: each for each in metrics}
+    owed, lost = by_name["file.count"], by_name["file.lost"]
+    if owed.a or owed.b:
+        result = table("", "")
+        for label, count, total in (("A", lost.a, owed.a), ("B", lost.b, owed.b)):
+            share = f" ({percent((count or 0) / total)})" if total else ""
+            result.add_row(label, f"{count:,} of {total:,}{share}")
+        yield from section("Files lost", result)
 
 
 def _settings(settings: Sequence[SettingDifference]) -> Table:

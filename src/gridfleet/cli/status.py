@@ -74,6 +74,7 @@ def _parts(summary: Summary) -> Parts:
     )
     goals = dict.fromkeys(MACHINES[each].success.label for each in TIMED if summary.states[each])
     sections = {
+        "Files": _files(summary),
         "Outcomes": states_table(summary.states),
         "Failures, by final reason": _failures(summary),
         "Attempts": _attempts(summary),
@@ -93,6 +94,22 @@ def _parts(summary: Summary) -> Parts:
     yield from notes(summary.notices)
     yield ""
     yield Text(f"database {summary.db}, digest {summary.digest}", "dim")
+
+
+def _files(summary: Summary) -> Table:
+    result, metrics = table("", ""), summary.metrics
+    if not (owed := metrics["file.count"]):
+        return result
+    lost = f"{metrics['file.lost']:,} of {owed:,} ({percent(metrics['file.lost.share'])})"
+    if unfinished := metrics["file.unfinished"]:
+        lost += f", counting {unfinished:,} still unfinished"
+    result.add_row("lost", Text(lost, "red" if metrics["file.lost"] != unfinished else ""))
+    if metrics["file.latency.max"] is not None:
+        times = (f"{how} {seconds(metrics[f'file.latency.{how}'])}" for how in PERCENTILES)
+        result.add_row("latency", ", ".join(times))
+    copies, most = metrics["fts.submissions"], metrics["fts.submissions.peak"]
+    result.add_row("FTS submissions", f"{copies:,}, at most {most:,} in an hour")
+    return result
 
 
 def _failures(summary: Summary) -> Table:

@@ -1,7 +1,7 @@
 """The grammar of metrics and expectations. analysis/metrics.py measures them.
 
-A metric is `ENTITY[filter].what`, such as `transfer[destination=T2_US_MIT].latency.p95`. An
-expectation compares one with a bound, such as `transfer.FAILED.share < 0.1%`.
+A metric is `ENTITY[filter].what`, such as `file[destination=T2_US_MIT].latency.p95`. An
+expectation compares one with a bound, such as `file.lost.share < 0.1%`.
 """
 
 import math
@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Self
 
 from gridfleet.common.errors import BadInput, suggest
-from gridfleet.common.states import INPUT_FILE, JOB, TRANSFER, StateMachine, machine_of
+from gridfleet.common.states import MACHINES
 from gridfleet.common.units import SECOND, parse_duration
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey
@@ -47,7 +47,10 @@ FILTER_KEYS = {
     "report": _OF_JOB,
     "transfer": _OF_TRANSFER,
     "publication": _OF_TRANSFER,
+    "file": _OF_TRANSFER,
+    "fts": _OF_TRANSFER,
 }
+"""By entity. `file` and `fts` have no state machine."""
 
 _NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
 _STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
@@ -72,9 +75,7 @@ class Metric:
     def parse(cls, text: str) -> Self:
         match = _NAME.fullmatch(text)
         if not match:
-            raise BadInput(
-                f"{text.strip()!r} is not a metric; write one like transfer.FAILED.share"
-            )
+            raise BadInput(f"{text.strip()!r} is not a metric; write one like file.lost.share")
         subject, tail = match[1].lower(), match[3]
         what, _, how = tail.lower().partition(".")
         if f"{subject}.{tail.lower()}" in ("daemon.restarts", "run.duration") and match[2] is None:
@@ -83,20 +84,23 @@ class Metric:
             raise BadInput(
                 f"unknown metric {text.strip()!r}; there are daemon.restarts and run.duration"
             )
-        machine = machine_of(subject)
-        filters = _filters(machine, match[2])
-        if (state := machine.find(what)) and how in ("", "share"):
-            return cls(machine.entity, filters, state.label, how)
-        if what in _distributions(machine) and _STATISTIC.fullmatch(how):
-            return cls(machine.entity, filters, what, how)
-        if tail.lower() in _single_values(machine):
-            return cls(machine.entity, filters, what, how)
-        known = [state.label + end for state in machine.states for end in ("", ".share")]
+        entity = subject if subject in FILTER_KEYS else subject.removesuffix("s")
+        if entity not in FILTER_KEYS:
+            raise BadInput(f"unknown entity {subject!r}; {suggest(subject, FILTER_KEYS)}")
+        machine, filters = MACHINES.get(entity), _filters(entity, match[2])
+        if machine and (state := machine.find(what)) and how in ("", "share"):
+            return cls(entity, filters, state.label, how)
+        if what in _distributions(entity) and _STATISTIC.fullmatch(how):
+            return cls(entity, filters, what, how)
+        if tail.lower() in _single_values(entity):
+            return cls(entity, filters, what, how)
+        labels = [state.label for state in machine.states] if machine else []
+        known = [label + end for label in labels for end in ("", ".share")]
         known += [
-            f"{name}.{how}" for name in _distributions(machine) for how in ("p95", "max", "mean")
+            f"{name}.{how}" for name in _distributions(entity) for how in ("p95", "max", "mean")
         ]
         raise BadInput(
-            f"unknown metric {text.strip()!r}; {suggest(tail, known + _single_values(machine))}"
+            f"unknown metric {text.strip()!r}; {suggest(tail, known + _single_values(entity))}"
         )
 
     @property
@@ -107,23 +111,29 @@ class Metric:
         return Dimension.TIME if timed else Dimension.NUMBER
 
 
-def _distributions(machine: StateMachine) -> list[str]:
-    extra = ["recalls"] if machine is INPUT_FILE else ["cooloff"] if machine.cooloff else []
+def _distributions(entity: str) -> list[str]:
+    if not (machine := MACHINES.get(entity)):
+        return ["latency"] if entity == "file" else []
+    extra = ["recalls"] if entity == "input_file" else ["cooloff"] if machine.cooloff else []
     return ["latency", "attempts", *extra]
 
 
-def _single_values(machine: StateMachine) -> list[str]:
-    extra = {JOB: ["core_hours", "wasted_core_hours", "slot_use"], TRANSFER: ["bytes"]}
-    return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(machine, [])]
+def _single_values(entity: str) -> list[str]:
+    if entity == "file":
+        return ["count", "measured", "lost", "lost.share", "unfinished", "unfinished.share"]
+    if entity == "fts":
+        return ["submissions", "submissions.peak"]
+    extra = {"job": ["core_hours", "wasted_core_hours", "slot_use"], "transfer": ["bytes"]}
+    return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(entity, [])]
 
 
-def _filters(machine: StateMachine, text: str | None) -> Filters:
-    columns, filters = FILTER_KEYS[machine.entity], []
+def _filters(entity: str, text: str | None) -> Filters:
+    columns, filters = FILTER_KEYS[entity], []
     for term in text.split(",") if text is not None else ():
         key, _, value = (part.strip() for part in term.partition("="))
         if key.lower() not in columns or not value:
             hint = suggest(key, columns)
-            raise BadInput(f"{term.strip()!r} is no KEY=VALUE filter of a {machine.entity}; {hint}")
+            raise BadInput(f"{term.strip()!r} is no KEY=VALUE filter of a {entity}; {hint}")
         filters.append((key.lower(), value.strip("\"'")))
     return tuple(filters)
 
@@ -139,7 +149,7 @@ class Expectation:
     def parse(cls, text: str) -> Self:
         match = _FORM.fullmatch(text) if len(text) <= _MAX_LENGTH else None
         if not match:
-            raise BadInput(f'{text[:200]!r} is not like "transfer.FAILED.share < 1%"')
+            raise BadInput(f'{text[:200]!r} is not like "file.lost.share < 1%"')
         metric = Metric.parse(match[1])
         try:
             bound = _bound(match[3].strip(), metric.dimension)

@@ -16,6 +16,7 @@ from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import read_change, read_value
+from gridfleet.scenario.workload import usable_links
 from gridfleet.settings.samples import Samples
 
 SEEDS = 10
@@ -206,7 +207,8 @@ def _load(
 def choose_metrics(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple[str, ...]:
     """The metrics asked for; or else those of the expectations, and a few that suit the work.
 
-    A latency counts only what succeeded, so the share that did not is always beside it.
+    A latency counts only what succeeded, so the share that did not is always beside it. Any other
+    metric can flatter a policy that loses files, so where there is stage-out those are shown too.
     """
     for name in asked:
         problems = [next(misspelt_filters(each, Metric.parse(name)), None) for each in scenarios]
@@ -214,10 +216,10 @@ def choose_metrics(asked: Sequence[str], scenarios: Sequence[Scenario]) -> tuple
             raise BadInput(f"--metric {name}: {problems[0]}")
     expected = [Expectation.parse(text).name for each in scenarios for text in each.expect]
     chosen: dict[Metric, str] = {}
-    for name in asked or [
-        *expected,
-        *(name for each in scenarios for name in _default_metrics(each)),
-    ]:
+    names = asked or [*expected, *(name for each in scenarios for name in _default_metrics(each))]
+    if any(map(usable_links, scenarios)):
+        names = [*names, "file.lost.share"]
+    for name in names:
         for each in _with_its_share(name.strip()):
             chosen.setdefault(Metric.parse(each), each)
     return tuple(chosen.values())
@@ -239,13 +241,17 @@ def sibling_metric(name: str, what: str) -> str:
 
 def _default_metrics(scenario: Scenario) -> list[str]:
     """How long the work takes, and what its retries cost."""
+    names = []
+    if usable_links(scenario):
+        names += ["file.lost.share", "file.latency.p95", "fts.submissions"]
     if scenario.requests or scenario.tasks:
-        return ["node.latency.p95", "job.wasted_core_hours", "transfer.attempts.mean"]
-    jobs = ["job.latency.p95", "job.wasted_core_hours"] if scenario.jobs else []
-    transfers = ["transfer.latency.p95", "transfer.attempts.mean"] if scenario.transfers else []
-    return [*jobs, *transfers] or ["run.duration"]
+        names += ["node.latency.p95", "job.wasted_core_hours"]
+    elif scenario.jobs:
+        names += ["job.latency.p95", "job.wasted_core_hours"]
+    return names or ["run.duration"]
 
 
 def _with_its_share(name: str) -> list[str]:
-    timed = Metric.parse(name).what == "latency"
-    return [name, sibling_metric(name, "unsuccessful.share")] if timed else [name]
+    metric = Metric.parse(name)
+    share = "lost.share" if metric.entity == "file" else "unsuccessful.share"
+    return [name, sibling_metric(name, share)] if metric.what == "latency" else [name]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.phases import Phase
-from gridfleet.common.states import MACHINES, STATES, Job, Node
+from gridfleet.common.states import MACHINES, STATES, Element, Job, Node, Transfer
 from gridfleet.common.store.connection import BUSY_TIMEOUT, PAGE_SIZE, SIZE_LIMIT, pragmas
 from gridfleet.common.units import NEVER
 
@@ -17,6 +17,8 @@ OLDEST_SQLITE = (3, 34)
 _CACHED_PAGES = 6000
 _PAGES_PER_SLOT = 0.4
 _MOST_CACHED_PAGES = 100_000
+
+_SCRIPTS = ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql", "files.sql")
 
 _ENTITY_COLUMNS = """id INTEGER PRIMARY KEY,
     state INTEGER NOT NULL, attempt INTEGER NOT NULL DEFAULT 1,
@@ -79,13 +81,12 @@ def room_for(db: sqlite3.Connection, slots: int) -> Iterator[None]:
 
 
 def create_tables(db: sqlite3.Connection) -> None:
+    enums = {each.__name__: each for each in (Element, Node, Job, Transfer, Phase)}
     script = [
         (files(__package__) / name)
         .read_text(encoding="utf-8")
-        .format(
-            ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, Job=Job, Node=Node, Phase=Phase, NEVER=NEVER
-        )
-        for name in ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql")
+        .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, NEVER=NEVER, **enums)
+        for name in _SCRIPTS
     ]
     script += map(_ENTITY_INDEXES.format, MACHINES)
     script += map(_LANE_EXTRAS.format, ("rucio_replica", "hpss_recall", "fts_file"))

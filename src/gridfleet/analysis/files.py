@@ -1,0 +1,134 @@
+"""The metrics of files and of the load on FTS. They are computed from plain rows, in milliseconds.
+
+A file is an output that is owed to a destination, whatever transfers and reruns it takes. A run's
+files are the rows of the view `files`, which common/store/files.sql defines.
+"""
+
+import sqlite3
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from gridfleet.analysis.statistics import statistic
+from gridfleet.common.units import HOUR, SECOND
+from gridfleet.scenario.expectations import Filters, Metric
+from gridfleet.settings.grid import DISK
+
+_FILES = f"""
+    SELECT task, request, user, source, destination, outcome,
+           CAST(round(made * {SECOND}) AS INTEGER), CAST(round(arrived * {SECOND}) AS INTEGER)
+    FROM files
+"""
+# A copy that was cancelled before it reached FTS has a row there, but no transfer.
+_SUBMISSIONS = """
+    SELECT task.name, request.name, task.user, f.source, f.destination, f.queued
+    FROM fts_file f CROSS JOIN transfer t ON t.id = f.transfer CROSS JOIN task ON task.id = t.task
+    LEFT JOIN request ON request.id = task.request
+"""
+
+
+class Outcome(StrEnum):
+    ARRIVED = auto()
+    FAILED = auto()
+    KILLED = auto()
+    UNFINISHED = auto()
+
+
+class Labels(NamedTuple):
+    """What a metric's filters select by."""
+
+    task: str
+    request: str | None
+    user: str
+    source: str | None
+    """None for a file that has had no transfer."""
+    destination: str
+
+    def match(self, filters: Filters) -> bool:
+        """A filter also matches ids that begin with its value and "/", and a _Disk endpoint."""
+        labels = ((getattr(self, key) or "", value) for key, value in filters)
+        return all(
+            label in (value, value + DISK) or label.startswith(f"{value}/")
+            for label, value in labels
+        )
+
+
+class File(NamedTuple):
+    labels: Labels
+    outcome: Outcome
+    made: int | None
+    """When it first existed."""
+    arrived: int | None
+
+
+class FileMetrics:
+    def __init__(self, files: Iterable[File]) -> None:
+        self._outcomes = Counter[tuple[Labels, Outcome]]()
+        self._latencies: defaultdict[Labels, list[int]] = defaultdict(list)
+        for labels, outcome, made, arrived in files:
+            self._outcomes[labels, outcome] += 1
+            if made is not None and arrived is not None:
+                self._latencies[labels].append(arrived - made)
+
+    def value(self, metric: Metric) -> float | None:
+        if metric.what == "latency":
+            return statistic(metric.how, self.latency(metric.filters))
+        outcomes = self.outcomes(metric.filters)
+        owed = outcomes.total()
+        if metric.what in ("count", "measured"):
+            return owed
+        if not owed and (metric.filters or metric.how == "share"):
+            return None  # otherwise "== 0" would pass when the filter matches nothing
+        if metric.what == "lost":
+            count = owed - outcomes[Outcome.ARRIVED]
+        else:
+            count = outcomes[Outcome.UNFINISHED]
+        return count / owed if metric.how == "share" else count
+
+    def outcomes(self, filters: Filters = ()) -> Counter[Outcome]:
+        counts = Counter[Outcome]()
+        for (labels, outcome), count in self._outcomes.items():
+            if labels.match(filters):
+                counts[outcome] += count
+        return counts
+
+    def latency(self, filters: Filters = ()) -> list[float]:
+        """In seconds, and sorted."""
+        return [time / SECOND for time in _selected(self._latencies, filters)]
+
+
+class FtsMetrics:
+    def __init__(self, submissions: Iterable[tuple[Labels, int]]) -> None:
+        """Each submission is a copy, with the time at which it was handed to FTS."""
+        self._times: defaultdict[Labels, list[int]] = defaultdict(list)
+        for labels, time in submissions:
+            self._times[labels].append(time)
+
+    def value(self, metric: Metric) -> float | None:
+        times = _selected(self._times, metric.filters)
+        if metric.filters and not times:
+            return None
+        return peak(times) if metric.how == "peak" else len(times)
+
+
+def peak(times: Sequence[int]) -> int:
+    """The most of these sorted times that lie within one hour, wherever that hour begins."""
+    counts = (bisect_left(times, start + HOUR) - bisect_left(times, start) for start in set(times))
+    return max(counts, default=0)
+
+
+def _selected(times: dict[Labels, list[int]], filters: Filters) -> list[int]:
+    return sorted(time for labels, each in times.items() if labels.match(filters) for time in each)
+
+
+def read_files(db: sqlite3.Connection) -> Iterator[File]:
+    outcomes = {each.value: each for each in Outcome}
+    for *labels, outcome, made, arrived in db.execute(_FILES):
+        yield File(Labels._make(labels), outcomes[outcome], made, arrived)
+
+
+def read_submissions(db: sqlite3.Connection) -> Iterator[tuple[Labels, int]]:
+    for *labels, time in db.execute(_SUBMISSIONS):
+        yield Labels._make(labels), time
