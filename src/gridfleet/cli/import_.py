@@ -1,14 +1,35 @@
 """`gridfleet import`."""
 
 import shlex
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from gridfleet.cli import options
 from gridfleet.cli.output import Parts, print_json, progress_bar, section, show
+from gridfleet.common.units import parse_duration
 from gridfleet.importers import Report, import_files
+from gridfleet.importers.reader import Options
+
+
+def _date_or_duration(text: str) -> datetime | int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        try:
+            return parse_duration(text)
+        except ValueError:
+            raise ValueError(f"{text!r} is no date like 2005-01-19, or duration like 24w") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _length(text: str) -> int:
+    if length := parse_duration(text):
+        return length
+    raise ValueError("must be above zero")
 
 
 @click.command("import")
@@ -20,8 +41,25 @@ from gridfleet.importers import Report, import_files
     help="The scenario to write. By default it is named after the first file, in this folder.",
 )
 @click.option("--force", is_flag=True, help="Replace the scenario and the files beside it.")
+@click.option(
+    "--from",
+    "begin",
+    type=_date_or_duration,
+    metavar="WHEN",
+    help="Take a log from this date (UTC), or from this long after its start, such as 24w.",
+)
+@click.option("--for", "length", type=_length, metavar="DURATION", help="Take this much of a log.")
+@click.option("--partition", type=click.IntRange(0), help="Take one partition of an SWF log.")
+@click.option("--slots", type=click.IntRange(1), help="The slots of a job log's one site.")
+@click.option(
+    "--outages",
+    type=click.Choice(["fit", "replay"]),
+    help="What a CSV file of outages becomes. By default it is replayed beside a log, else fitted.",
+)
 @options.json_output
-def import_(files: tuple[Path, ...], output: Path | None, force: bool, as_json: bool) -> None:
+def import_(
+    files: tuple[Path, ...], output: Path | None, force: bool, as_json: bool, **chosen: Any
+) -> None:
     """Write a scenario from your own logs and configuration. Nothing in them is executed.
 
     FILES are FTS completion messages, condor_history dumps, logs in the Standard Workload
@@ -38,7 +76,9 @@ def import_(files: tuple[Path, ...], output: Path | None, force: bool, as_json: 
                 task.total = None if share is None else 100
                 progress.update(bar, description=description, completed=percent, refresh=True)
 
-        report = import_files(files, target, force=force, on_progress=refresh)
+        report = import_files(
+            files, target, force=force, options=Options(**chosen), on_progress=refresh
+        )
     if as_json:
         print_json(report._asdict())
     else:

@@ -7,14 +7,21 @@ from typing import NamedTuple
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import listed
+from gridfleet.importers.condor import CondorReader
+from gridfleet.importers.crab import CrabReader
 from gridfleet.importers.draft import Draft
+from gridfleet.importers.outage_csv import OutageCsvReader
 from gridfleet.importers.output import require_replaceable, staging, write_csv
-from gridfleet.importers.reader import Reader
+from gridfleet.importers.reader import Options, Reader
 from gridfleet.importers.source import Source
+from gridfleet.importers.swf import SwfReader
+from gridfleet.importers.wmagent import WmagentReader
 from gridfleet.scenario.loader import load_scenario
 
-READERS: list[type[Reader]] = []
+READERS: list[type[Reader]] = [CondorReader, SwfReader, CrabReader, OutageCsvReader, WmagentReader]
 """In the order in which they write, so that a configuration overrides what a log suggests."""
+
+_FLAGS = {"begin": "from", "length": "for"}
 
 OnProgress = Callable[[str, float | None], None]
 """Is told what is being done, and the share of it that is done, if that is known."""
@@ -32,10 +39,11 @@ def import_files(
     target: Path,
     *,
     force: bool = False,
+    options: Options | None = None,
     on_progress: OnProgress = lambda doing, share: None,
 ) -> Report:
     require_replaceable([target], inputs, force=force)
-    readers, read = _read(inputs, on_progress)
+    readers, read = _read(inputs, options or Options(), on_progress)
     on_progress("working out the scenario", None)
     starts = [reader.start for reader in readers if reader.start is not None]
     draft = Draft(target.stem, min(starts, default=None))
@@ -58,13 +66,16 @@ def import_files(
     return Report(read, draft.inferred, draft.left_out, list(map(str, written)))
 
 
-def _read(inputs: Sequence[Path], on_progress: OnProgress) -> tuple[list[Reader], list[str]]:
+def _read(
+    inputs: Sequence[Path], options: Options, on_progress: OnProgress
+) -> tuple[list[Reader], list[str]]:
     """A reader for each kind among the inputs, and a line about each input."""
     kinds = [_kind_of(Source(path)) for path in inputs]
     for place, path in enumerate(inputs):
         if any(map(path.samefile, inputs[:place])):
             raise BadInput(f"{path}: is given twice")
-    readers = {kind: kind() for kind in READERS if kind in kinds}
+    _require_effect(options, kinds)
+    readers = {kind: kind(options) for kind in READERS if kind in kinds}
     sizes = [path.stat().st_size for path in inputs]
 
     def show_position(place: int, position: int) -> None:
@@ -75,6 +86,13 @@ def _read(inputs: Sequence[Path], on_progress: OnProgress) -> tuple[list[Reader]
         held = readers[kind].read(Source(path, partial(show_position, place)))
         read.append(f"{path.name}: {held}")
     return list(readers.values()), read
+
+
+def _require_effect(options: Options, kinds: Sequence[type[Reader]]) -> None:
+    for name, value in options._asdict().items():
+        if value is not None and not any(name in kind.takes for kind in kinds):
+            takers = listed((each.kind for each in READERS if name in each.takes), conjunction="or")
+            raise BadInput(f"--{_FLAGS.get(name, name)} is only for {takers}")
 
 
 def _kind_of(source: Source) -> type[Reader]:

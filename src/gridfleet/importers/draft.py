@@ -10,9 +10,15 @@ import tomli_w
 
 from gridfleet.common.terminal import escape
 from gridfleet.scenario.files import free_names
+from gridfleet.settings.work import KINDS
 
 _WIDTH = 100
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+
+
+def plain_name(text: str) -> str:
+    """An input's name for a site or a task, without what a scenario or a spreadsheet acts on."""
+    return re.sub(r"[^\w.-]+", "_", text.strip()[:100]).lstrip(".-") or "_"
 
 
 class SideFile(NamedTuple):
@@ -50,6 +56,9 @@ class Draft:
     def extend(self, preset: str) -> None:
         if preset not in self._presets:
             self._presets.append(preset)
+
+    def extends(self, preset: str) -> bool:
+        return preset in self._presets
 
     def set(self, dotted: str, value: object, comment: str = "") -> None:
         """Give a key, such as `retry.transfer.cooloff`. It replaces an earlier reader's value."""
@@ -93,6 +102,14 @@ class Draft:
             del site.values["slots"]
         elif slots and slots > (known if isinstance(known, int) else 0):
             site.values["slots"], site.comments["slots"] = slots, comment
+
+    def compute_sites(self) -> list[str]:
+        """Those declared so far that have slots."""
+        sites = (site.values for site in self._sites.values())
+        return [str(site["name"]) for site in sites if site.get("slots") != 0]
+
+    def has_work(self) -> bool:
+        return any(self._lists.get(kind) for kind in KINDS)
 
     def rows(self, what: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         """Put rows in a CSV file beside the scenario, and return its name. None is an empty cell.

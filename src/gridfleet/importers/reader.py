@@ -1,13 +1,45 @@
 """What the reader of one kind of input provides."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from datetime import UTC, datetime, timedelta
+from typing import ClassVar, NamedTuple
 
+from gridfleet.common.units import NEVER
 from gridfleet.importers.draft import Draft
 from gridfleet.importers.source import Source
 
 MAX_RECORDS = 5_000_000
 """Of one kind, in all inputs together."""
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def epoch_time(moment: datetime) -> int:
+    return (moment - EPOCH) // timedelta(milliseconds=1)
+
+
+class Options(NamedTuple):
+    """What the user chose. None is an option that was not given."""
+
+    begin: datetime | int | None = None
+    """A date, or milliseconds from the start of the log."""
+    length: int | None = None
+    partition: int | None = None
+    slots: int | None = None
+    outages: str | None = None
+    """Either "fit" or "replay"."""
+
+    @property
+    def begins_at_a_date(self) -> bool:
+        return isinstance(self.begin, datetime)
+
+    def period(self, log_start: int) -> tuple[int, int]:
+        """The chosen period's start and its end, which is not part of it."""
+        if isinstance(self.begin, datetime):
+            first = epoch_time(self.begin)
+        else:
+            first = log_start + (self.begin or 0)
+        return first, first + self.length if self.length else NEVER
 
 
 class Reader(ABC):
@@ -15,6 +47,11 @@ class Reader(ABC):
 
     kind: ClassVar[str]
     """As in "FTS completion messages"."""
+    takes: ClassVar[tuple[str, ...]] = ()
+    """The fields of `Options` that it follows."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
     @classmethod
     @abstractmethod
