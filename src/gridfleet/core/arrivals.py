@@ -12,6 +12,7 @@ from gridfleet.core.loading import WorkLoader
 from gridfleet.core.plans import RequestPlan
 from gridfleet.services import Grid
 from gridfleet.services.service import Service
+from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.work import JobSpec, Spacing, TaskSpec, TransferSpec, Work
 
 Entry = RequestPlan | TaskSpec | JobSpec | TransferSpec
@@ -33,7 +34,7 @@ class Arrivals(Service):
         """Store an entry of the scenario, to be added when it is due."""
         work = _work(entry)
         kind = next(kind for kind, model in _KINDS.items() if isinstance(entry, model))
-        first = next(self._times(work, 0, work.at), None)
+        first = next(arrival_times(self.scenario, work, 0, work.at), None)
         row = {"kind": kind, "name": work.name, "spec": entry.model_dump_json(), "due": first}
         await tx.insert("stream", [row])
 
@@ -44,7 +45,7 @@ class Arrivals(Service):
     async def _admit(self, tx: Transaction, stream: Row) -> None:
         entry = _read(stream["kind"], stream["spec"])
         made, due = stream["made"] + 1, None
-        for time in self._times(_work(entry), made, stream["due"]):
+        for time in arrival_times(self.scenario, _work(entry), made, stream["due"]):
             if time > tx.now:
                 due = time
                 break
@@ -64,24 +65,25 @@ class Arrivals(Service):
         update = "UPDATE stream SET made = :made, due = :due WHERE id = :id"
         await tx.execute(update, made=made, due=due, id=stream["id"])
 
-    def _times(self, work: Work, made: int, last: int) -> Iterator[int]:
-        """When the items arrive that follow the first `made`, the last of which came at `last`."""
-        if work.rate is None:
-            yield from (last for _ in range(made, 1 if work.count is None else work.count))
+
+def arrival_times(scenario: SharedSettings, work: Work, made: int, last: int) -> Iterator[int]:
+    """When the items arrive that follow the first `made`, the last of which came at `last`."""
+    if work.rate is None:
+        yield from (last for _ in range(made, 1 if work.count is None else work.count))
+        return
+    rate = parse_rate(work.rate)
+    closes = scenario.until or NEVER if work.count is None else NEVER
+    if work.lasts is not None:
+        closes = work.at + work.lasts
+    for number in range(made, NEVER if work.count is None else work.count):
+        if work.arrivals is Spacing.EVEN:
+            last = work.at + number * rate.denominator // rate.numerator
+        else:
+            rng = scenario.rng(key_of(f"stream {work.name}"), number)
+            last += round(-math.log(rng.uniform("gap")) / rate)
+        if last >= closes:
             return
-        rate = parse_rate(work.rate)
-        closes = self.scenario.until or NEVER if work.count is None else NEVER
-        if work.lasts is not None:
-            closes = work.at + work.lasts
-        for number in range(made, NEVER if work.count is None else work.count):
-            if work.arrivals is Spacing.EVEN:
-                last = work.at + number * rate.denominator // rate.numerator
-            else:
-                rng = self.scenario.rng(key_of(f"stream {work.name}"), number)
-                last += round(-math.log(rng.uniform("gap")) / rate)
-            if last >= closes:
-                return
-            yield last
+        yield last
 
 
 @lru_cache(maxsize=1024)

@@ -42,6 +42,11 @@ class FtsMonitorSettings(DaemonSettings):
         restarted = min(self.earliest_timeout + self.job_timeout, NEVER)
         return restarted if self.timeout_restarts else min(restarted, self.timeout)
 
+    def deadline(self, submitted: int, first_start: int | None, last_change: int | None) -> int:
+        """When the files of an FTS job time out, unless something happens in it before."""
+        since = max(submitted, last_change or 0) if self.timeout_restarts else submitted
+        return min(since + self.timeout, max(submitted, first_start or 0) + self.job_timeout)
+
 
 class FtsMonitor(Daemon[FtsMonitorSettings]):
     """Follows FTS jobs, times them out, and fills the output dropbox."""
@@ -90,9 +95,7 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
         if settings.earliest_timeout == settings.latest_timeout:
             return submitted + settings.earliest_timeout
         activity = await self.grid.fts.activity(tx, file["fts_job"], file["id"])
-        first_start, last_change = (max(submitted, int(time or 0)) for time in activity)
-        since = last_change if settings.timeout_restarts else submitted
-        return min(since + settings.timeout, first_start + settings.job_timeout)
+        return settings.deadline(submitted, *activity)
 
 
 async def _report(tx: Transaction, results: list[Row]) -> None:

@@ -25,6 +25,7 @@ from gridfleet.core.tasks import Profile
 from gridfleet.services import condor
 from gridfleet.services.job_run import Ending, Milestone
 from gridfleet.services.status_log import StatusBatch, entries_of
+from gridfleet.settings.shared import SharedSettings
 
 _IN_CONDOR = f"""
     FROM job WHERE id IN {IDS} AND +state IN {among(jobs.IN_CONDOR)}
@@ -82,6 +83,27 @@ class JobWrapperSettings(DaemonSettings):
         "", "A DiracX server to which a live fleet also sends the wrapper's reports."
     )
 
+    def sequence(
+        self,
+        scenario: SharedSettings,
+        end: tuple[str, str | None, str | None],
+        has_output: bool,
+        may_reschedule: bool,
+    ) -> StatusSequence:
+        """The reports and the outcome of a run. `end` is its ending, failover and detail."""
+        lfns, after_watchdog = scenario.grid.wrapper.sandbox_lfns, self.reschedule_after_watchdog
+        return sequence_for(*end, lfns, has_output, after_watchdog, may_reschedule)
+
+    def delay(self, reschedules: int) -> int:
+        """Before the next run of a job that has been rescheduled so often."""
+        delays = self.reschedule_delays or (0,)
+        return delays[min(reschedules, len(delays) - 1)]
+
+    def injects(self, scenario: SharedSettings, key: int, attempt: int) -> bool:
+        """Whether this run of a job makes its own transfers."""
+        rate = self.injection_failure_rate
+        return not rate or not scenario.rng(key, attempt).happens("injection", rate)
+
 
 class PassedMilestone(NamedTuple):
     """A job, and one milestone that its run in Condor has passed."""
@@ -137,15 +159,8 @@ class JobWrapper(Daemon[JobWrapperSettings]):
             detail, may_reschedule = None, self.settings.restage_after_miss and has_tries
         else:
             may_reschedule = job["reschedules"] < self.settings.max_reschedules
-        sequence = sequence_for(
-            ending,
-            failover,
-            detail,
-            self.scenario.grid.wrapper.sandbox_lfns,
-            profile.outputs > 0,
-            self.settings.reschedule_after_watchdog,
-            may_reschedule,
-        )
+        end, has_output = (ending, failover, detail), profile.outputs > 0
+        sequence = self.settings.sequence(self.scenario, end, has_output, may_reschedule)
         return PassedMilestone(job, run, profile, sequence)
 
     def _batches(self, progress: Iterable[PassedMilestone]) -> list[StatusBatch]:
@@ -213,18 +228,15 @@ class JobWrapper(Daemon[JobWrapperSettings]):
         await jobs.end(tx, jobs.IN_A_SLOT, Job.ERROR, failed)
 
     def _injects(self, job: Row) -> bool:
-        rate = self.settings.injection_failure_rate
-        if not rate:
-            return True
-        return not self.scenario.rng(job["key"], job["attempt"]).happens("injection", rate)
+        return self.settings.injects(self.scenario, job["key"], job["attempt"])
 
     def _next_run(self, tx: Transaction, ended: PassedMilestone) -> dict[str, object]:
-        job, delays = ended.job, self.settings.reschedule_delays or (0,)
+        job = ended.job
         restages, reschedules, due = job["restages"], job["reschedules"], tx.now
         if ended.run["ending"] == Ending.CACHE_MISS:
             reason, restages = "input was evicted from the cache", restages + 1
         else:
-            due += delays[min(reschedules, len(delays) - 1)]
+            due += self.settings.delay(reschedules)
             reason, reschedules = ended.sequence.cause, reschedules + 1
         return change(job, reason=reason, due=due, restages=restages, reschedules=reschedules)
 
@@ -234,9 +246,13 @@ def _ids(progress: list[PassedMilestone]) -> list[int]:
 
 
 def _error(ended: PassedMilestone) -> str:
-    kind = _CRS_ERRORS.get(ended.run["ending"], "execution (50)")
-    code = ended.run["exit_code"]
-    return f"{kind}: {ended.sequence.cause}" + (f", exit code {code}" if code else "")
+    return crs_error(ended.run["ending"], ended.sequence, ended.run["exit_code"])
+
+
+def crs_error(ending: Ending, sequence: StatusSequence, code: int | None) -> str:
+    """The reason of a job that its wrapper has failed."""
+    kind = _CRS_ERRORS.get(ending, "execution (50)")
+    return f"{kind}: {sequence.cause}" + (f", exit code {code}" if code else "")
 
 
 async def _start_import(tx: Transaction, started: list[PassedMilestone]) -> None:

@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from enum import IntEnum
 from sqlite3 import Row
-from typing import Annotated, NamedTuple
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -26,7 +26,7 @@ from gridfleet.common.settings import (
     Weight,
     setting,
 )
-from gridfleet.common.states import TRANSFER, Category, Job, Node, Transfer, among
+from gridfleet.common.states import TRANSFER, Category, Job, Node, State, Transfer, among
 from gridfleet.common.store.transaction import IDS, Transaction, change, ids
 from gridfleet.common.units import NEVER, next_multiple, show_duration
 from gridfleet.core import jobs, tasks, transfers
@@ -34,8 +34,14 @@ from gridfleet.core.daemon import Daemon, DaemonSettings
 from gridfleet.core.tasks import JobType, Task
 from gridfleet.services.condor import Usage
 from gridfleet.settings.grid import ExitCodeFilter, ExitCodeList, includes
+from gridfleet.settings.shared import SharedSettings
+
+N = TypeVar("N")
 
 TIMED_OUT = "Cancelled ASO transfer after timeout"
+INJECTION_FAILED, INJECTION_TIMED_OUT = "injection failed", "injection timed out"
+METADATA_FAILED = "metadata upload failed"
+PAST_FAILURE_LIMIT = "its task passed its failure limit"
 
 _FATAL = [50660, 50662, 50664, 50665]
 _AT_WORK = (Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING)
@@ -66,6 +72,28 @@ _ENDED_NODES = f"""
 """
 
 AttemptsByType = Annotated[dict[JobType, Limit], Unit("table of job type = attempts")]
+
+
+class NodeFailure(NamedTuple, Generic[N]):
+    node: N
+    error: str
+    recoverable: bool = True
+    exit_code: int | None = None
+    """The job's, if that is what failed."""
+
+    def made_final(self, why: str) -> "NodeFailure[N]":
+        if not self.recoverable:
+            return self
+        return self._replace(error=f"{self.error} {why}", recoverable=False)
+
+    def after_spending(self, spent: int, budget: int) -> "NodeFailure[N]":
+        """`spent` is the time in slots of all its node's jobs."""
+        if spent <= budget:
+            return self
+        return self.made_final(f"after over {show_duration(budget)} in all")
+
+
+Failures = list[NodeFailure[Row]]
 
 
 class PostJobSettings(DaemonSettings):
@@ -134,6 +162,31 @@ class PostJobSettings(DaemonSettings):
         listed = includes(self.recoverable_exit_codes, exit_code)
         return listed and exit_code not in self.fatal_exit_codes
 
+    def job_failure(self, node: N, exit_code: int | None, reason: str | None) -> NodeFailure[N]:
+        error = f"exit code {exit_code}" if exit_code else reason or "no job report"
+        return NodeFailure(node, error, self.recoverable(exit_code), exit_code or None)
+
+    def held_failure(self, node: N) -> NodeFailure[N]:
+        code = self.held_exit_code
+        error = f"its job was held: exit code {code}" if code else "its job was held"
+        return NodeFailure(node, error, self.recoverable(code), code)
+
+    def transfer_failure(self, node: N, errors: list[str]) -> NodeFailure[N]:
+        permanent = [error for error in errors if mentions(error, self.permanent_errors)]
+        recoverable = all(map(self.recoverable_transfer, errors))
+        return NodeFailure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
+
+    def after_run_of(self, failure: NodeFailure[N], reported: int | None) -> NodeFailure[N]:
+        """A failure is final if its job reported a run longer than `max_fail_time`."""
+        if (reported or 0) <= self.max_fail_time:
+            return failure
+        return failure.made_final(f"after a run of over {show_duration(self.max_fail_time)}")
+
+    def budget(self, scenario: SharedSettings) -> int | None:
+        """`wall_time_budget` as a time, if there is one."""
+        share, wall_limit = self.wall_time_budget, scenario.grid.wrapper.wall_limit
+        return None if share is None or wall_limit >= NEVER else round(share * wall_limit)
+
     def policy(self, default: RetryPolicy, job_type: JobType | None) -> RetryPolicy:
         """`retry.node`, with the limit on attempts for this type of job."""
         if job_type in self.max_attempts_by_type:
@@ -153,19 +206,6 @@ class PostJobExit(IntEnum):
     def reason(self, error: str | None = None) -> str:
         """For history, and only for people to read."""
         return f"exit {self}: {error}" if error else f"exit {self}"
-
-
-class NodeFailure(NamedTuple):
-    node: Row
-    error: str
-    recoverable: bool = True
-    exit_code: int | None = None
-    """The job's, if that is what failed."""
-
-    def made_final(self, why: str) -> "NodeFailure":
-        if not self.recoverable:
-            return self
-        return self._replace(error=f"{self.error} {why}", recoverable=False)
 
 
 class PostJob(Daemon[PostJobSettings]):
@@ -199,13 +239,10 @@ class PostJob(Daemon[PostJobSettings]):
             if state == Job.DONE:
                 succeeded.append(node)
             elif state in (Job.ERROR, Job.KILLED):
-                error = f"exit code {code}" if code else node["job_reason"] or "no job report"
-                failures.append(NodeFailure(node, error, settings.recoverable(code), code or None))
+                failures.append(settings.job_failure(node, code, node["job_reason"]))
             elif state == Job.HELD and held_until <= tx.now:
                 held.append(node["job"])
-                code = settings.held_exit_code
-                error = f"its job was held: exit code {code}" if code else "its job was held"
-                failures.append(NodeFailure(node, error, settings.recoverable(code), code))
+                failures.append(settings.held_failure(node))
             else:
                 waiting.append((node, held_until if state == Job.HELD else NEVER))
         await _look_again(tx, waiting)
@@ -228,17 +265,17 @@ class PostJob(Daemon[PostJobSettings]):
                 due = max(deadline, tx.now) if node["pending"] else tx.now
                 transferring.append(change(node, deadline=deadline, due=due))
             elif deadline <= tx.now:
-                failures.append(NodeFailure(node, "injection timed out", recoverable=False))
+                failures.append(NodeFailure(node, INJECTION_TIMED_OUT, recoverable=False))
             elif not self._rng(node).happens(draw, settings.injection_failure_rate):
                 to_inject.append(node["job"])
                 deadline = min(tx.now + settings.timeout, NEVER)
                 transferring.append(change(node, deadline=deadline, due=tx.now))
             elif settings.defer_failed_injection or node["state"] == Node.DEFERRED:
                 again = {"due": tx.now + settings.defer, "deferrals": node["deferrals"] + 1}
-                reason = PostJobExit.DEFER.reason("injection failed")
+                reason = PostJobExit.DEFER.reason(INJECTION_FAILED)
                 deferred.append(change(node, deadline=deadline, reason=reason, **again))
             else:
-                failures.append(NodeFailure(node, "injection failed"))
+                failures.append(NodeFailure(node, INJECTION_FAILED))
         await transfers.inject(tx, to_inject)
         await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.TRANSFERRING, transferring)
         await tx.move_each((Node.RUNNING, Node.DEFERRED), Node.DEFERRED, deferred)
@@ -263,19 +300,18 @@ class PostJob(Daemon[PostJobSettings]):
                 timed_out.append(node["job"])
                 failures.append(NodeFailure(node, TIMED_OUT, recoverable=False))
             elif node["job"] in errors:
-                failures.append(self._transfer_failure(node, errors[node["job"]]))
+                failures.append(settings.transfer_failure(node, errors[node["job"]]))
             elif self._rng(node).happens("metadata", settings.metadata_failure_rate):
-                failures.append(NodeFailure(node, "metadata upload failed"))
+                failures.append(NodeFailure(node, METADATA_FAILED))
             else:
                 done.append(node)
         await _look_again(tx, waiting)
-        killable = TRANSFER.live if self.scenario.safeguards.cancel_in_flight else _NOT_STARTED
-        await transfers.kill(tx, timed_out, TIMED_OUT, killable)
+        await transfers.kill(tx, timed_out, TIMED_OUT, killable(self.scenario))
         await tx.move(Node.TRANSFERRING, Node.DONE, ids(done), reason=PostJobExit.DONE.reason())
         await transfers.offer_for_publication(tx, ids(done, "job"), by="job")
         await self._retry_nodes(tx, failures)
 
-    async def _retry_nodes(self, tx: Transaction, failures: list[NodeFailure]) -> None:
+    async def _retry_nodes(self, tx: Transaction, failures: Failures) -> None:
         """Run a node again if its error is recoverable and it has attempts left. Else fail it."""
         if not failures:
             return
@@ -295,31 +331,20 @@ class PostJob(Daemon[PostJobSettings]):
         await tx.move_each((Node.RUNNING, Node.TRANSFERRING), Node.COOLOFF, retries)
         await tx.execute_many("INSERT INTO node_error VALUES (?, ?, ?, ?)", errors)
 
-    def _transfer_failure(self, node: Row, errors: list[str]) -> NodeFailure:
-        permanent = [error for error in errors if mentions(error, self.settings.permanent_errors)]
-        recoverable = all(map(self.settings.recoverable_transfer, errors))
-        return NodeFailure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
-
-    async def _apply_max_fail_time(
-        self, tx: Transaction, failures: list[NodeFailure]
-    ) -> list[NodeFailure]:
-        """Make final the failures of the jobs that ran for longer than `max_fail_time`."""
-        limit = self.settings.max_fail_time
-        if limit >= NEVER:
+    async def _apply_max_fail_time(self, tx: Transaction, failures: Failures) -> Failures:
+        if self.settings.max_fail_time >= NEVER:
             return failures
         usage = await self.grid.condor.usage(tx, [each.node["job"] for each in failures])
-        long = {job for job, used in usage.items() if (used.reported or 0) > limit}
-        why = f"after a run of over {show_duration(limit)}"
-        return [each.made_final(why) if each.node["job"] in long else each for each in failures]
+        return [
+            self.settings.after_run_of(each, usage.get(each.node["job"], Usage()).reported)
+            for each in failures
+        ]
 
-    async def _apply_wall_time_budget(
-        self, tx: Transaction, failures: list[NodeFailure]
-    ) -> list[NodeFailure]:
+    async def _apply_wall_time_budget(self, tx: Transaction, failures: Failures) -> Failures:
         """Make final the failed payloads of the nodes that have spent their `wall_time_budget`."""
-        share, wall_limit = self.settings.wall_time_budget, self.scenario.grid.wrapper.wall_limit
-        if share is None or wall_limit >= NEVER or not failures:
+        budget, condor = self.settings.budget(self.scenario), self.grid.condor
+        if budget is None or not failures:
             return failures
-        budget, condor = round(share * wall_limit), self.grid.condor
         nodes = [each.node for each in failures if each.recoverable and each.node["exit_code"]]
         last, old_enough = await condor.usage(tx, ids(nodes, "job")), []
         for node in nodes:
@@ -331,8 +356,7 @@ class PostJob(Daemon[PostJobSettings]):
             node_of = dict(map(tuple, await tx.rows(_JOBS_OF, ids=old_enough)))
             for job, used in (await condor.usage(tx, list(node_of))).items():
                 spent[node_of[job]] += used.in_slots
-        why = f"after over {show_duration(budget)} in all"
-        return [f.made_final(why) if spent[f.node["id"]] > budget else f for f in failures]
+        return [each.after_spending(spent[each.node["id"]], budget) for each in failures]
 
     def _rng(self, node: Row) -> KeyedRng:
         return self.scenario.rng(node["key"], node["attempt"])
@@ -344,14 +368,24 @@ class PostJob(Daemon[PostJobSettings]):
         return min(start + self.settings.timeout, NEVER)
 
 
+def killable(scenario: SharedSettings) -> tuple[State, ...]:
+    """The states in which its timeout kills a transfer."""
+    return TRANSFER.live if scenario.safeguards.cancel_in_flight else _NOT_STARTED
+
+
+def too_many(done: int, failed: int, failure_limit: int) -> bool:
+    """Whether a task with these ended nodes has passed its failure limit."""
+    return done + failed > failure_limit and failed > done
+
+
 async def _aborts(tx: Transaction, task: Task) -> bool:
     """Kill the task if one more failed node takes it past its failure limit."""
     if task.profile.failure_limit is None:
         return False
     ((done, failed, name),) = await tx.rows(_ENDED_NODES, task=task.id)
-    if name is None or done + failed + 1 <= task.profile.failure_limit or failed + 1 <= done:
+    if name is None or not too_many(done, failed + 1, task.profile.failure_limit):
         return False
-    await tasks.kill(tx, name, "its task passed its failure limit")
+    await tasks.kill(tx, name, PAST_FAILURE_LIMIT)
     return True
 
 

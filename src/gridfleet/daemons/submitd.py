@@ -101,10 +101,7 @@ class Submitd(Daemon[SubmitdSettings]):
         """End the jobs whose runs Condor has lost, or DIRAC has given up on."""
         lost, silent = await self.grid.condor.losses(), await self.grid.diracx.given_up()
         ends = {_run(job): JobEnd(Job.ERROR, job["reason"]) for job in silent}
-        for run in lost:
-            state, reason = _LOSSES[run["cut"]]
-            reason = reason.format(site=run["site"], code=run["exit_code"])
-            ends[_run(run)] = JobEnd(state, reason, run["exit_code"])
+        ends |= {_run(run): loss(run["cut"], run["site"], run["exit_code"]) for run in lost}
         if ends:
             job_ids = [job for job, _ in ends]
             await self.batch("reconcile", Job, jobs.BY_ID, partial(_end, ends), ids=job_ids)
@@ -179,6 +176,12 @@ class Submitd(Daemon[SubmitdSettings]):
             for queue, count in tally.places(pool, sites).items():
                 admitted += await tx.rows(HEAD_OF_QUEUE, pool=pool, queue=queue, count=count)
         return admitted
+
+
+def loss(cut: Interruption, site: str | None, exit_code: int | None) -> JobEnd:
+    """What becomes of a job whose run Condor has cut short."""
+    state, reason = _LOSSES[cut]
+    return JobEnd(state, reason.format(site=site, code=exit_code), exit_code)
 
 
 def _run(row: Row) -> JobRun:
