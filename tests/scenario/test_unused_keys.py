@@ -117,7 +117,7 @@ ACTING = {
     "sites": "name slots",
     "queues": "name priority",
     "links": """name source destination duration throughput failure_rate slots_per_link
-        queue_timeout""",
+        queue_timeout bandwidth""",
     "faults": "name kind target at duration affects rate delay point factor files entity",
     "actions": """name at request status priority team site_whitelist site_blacklist task job
         command set""",

@@ -6,6 +6,7 @@ They are not errors, so that a sweep or a file that extends another can switch o
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
+from itertools import takewhile
 
 from gridfleet.common.retry import Override
 from gridfleet.common.settings import Settings
@@ -99,6 +100,7 @@ class _UnusedKeyRules:
         self._transfers_fail = bool(
             fts.failure_rate or fts.samples or any(link.failure_rate for link in scenario.links)
         )
+        self._links = scenario.links
         self._on_tape = {dataset.name for dataset in scenario.datasets if dataset.tape}
         self._restages = scenario.table_of(JobWrapper).restage_after_miss
 
@@ -122,12 +124,19 @@ class _UnusedKeyRules:
                 yield "is not on tape", ["file_size"]
             case Site() if entry.slots == 0 or host_of(entry.name) != entry.name:
                 yield "runs no jobs", ["failure_rate"]
-            case Link() if not self._transfers_fail:
-                yield "has no failure rate", ["errors"]
+            case Link():
+                yield from self._link(entry)
             case Fault(kind=FaultKind.OUTAGE) if entry.target.lower() in _ONLY_DELAY:
                 yield "only delays work", ["effect", "error"]
             case Override(max_attempts=1):
                 yield "allows no retry", ["cooloff", "backoff", "waits", "cap", "jitter"]
+
+    def _link(self, entry: Link) -> Reasons:
+        if not self._transfers_fail:
+            yield "has no failure rate", ["errors"]
+        later = takewhile(lambda link: link is not entry, reversed(self._links))
+        if any(link.bandwidth and link.matches(entry.source, entry.destination) for link in later):
+            yield "is followed by an entry that gives all its links a bandwidth", ["bandwidth"]
 
     def _job(self, spec: JobSpec) -> Reasons:
         if spec.external:

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from functools import cached_property
 from sqlite3 import Row
-from typing import NamedTuple
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.phases import Phase
-from gridfleet.common.store.transaction import IDS, Transaction
-from gridfleet.common.units import NEVER, SECOND
+from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.units import NEVER
+from gridfleet.services.fts_link import NO_RECEIPT, Copy, FtsLink
+from gridfleet.services.fts_sharing import Sharing
 from gridfleet.services.sampling import draw_transfer
 from gridfleet.services.slot_queue import OPEN, SlotQueues
-from gridfleet.settings.calendars import Calendar, Outages, striking
-from gridfleet.settings.faults import FaultKind, TargetEntity, WorkOutcome
-from gridfleet.settings.grid import FtsSettings, link_name
+from gridfleet.settings.faults import TargetEntity, WorkOutcome
+from gridfleet.settings.grid import link_name
 
 FILE_ENDED = Signal("fts/ended")
 
@@ -21,7 +21,6 @@ EXPIRED = "canceled because it stayed in the queue for too long"
 CANCELED = "canceled by the client"
 EXISTS = "the destination file exists, and overwriting is off"
 
-_NO_RECEIPT = "timed out waiting for the destination's receipt"
 _AT_DESTINATION = f"""
     SELECT 1 FROM fts_file
     WHERE file = :file AND phase >= {Phase.ENDED} AND (stray OR failure IS NULL)
@@ -35,13 +34,6 @@ ACTIVITY = f"""
         coalesce((SELECT min(id) FROM fts_file WHERE id > {{file}} AND job != {{job}}), {NEVER})
 """
 """When the FTS job of a file began, and last changed. Its files have consecutive ids."""
-
-
-class _Link(NamedTuple):
-    settings: FtsSettings
-    outages: Outages
-    other_faults: list[Calendar]
-    """Those that slow it down, or make it report false failures."""
 
 
 class Fts(SlotQueues):
@@ -118,41 +110,53 @@ class Fts(SlotQueues):
         return self._link(lane).settings.slots_per_link
 
     def serve(self, item: Row, start: int) -> WorkOutcome:
-        link, outages, other_faults = self._link(item["lane"])
-        rng = self.scenario.rng(item["key"], item["attempt"])
-        active = striking(other_faults, start, rng)
-        if link.samples and item["sampled"] is not None:
-            duration, failure_rate = item["sampled"], 0.0  # `doom` holds the sample's error
-        else:
-            duration, failure_rate = link.duration.draw(rng, "fts duration"), link.failure_rate
-            duration += item["size"] * SECOND // link.throughput
-        for fault in active:
-            if fault.kind is FaultKind.SLOW_LINK:
-                duration = round(duration * (fault.factor or 10))
-        end, failure = outages.outcome(start, max(0, duration - item["head_start"]))
-        failure = failure or item["doom"]
-        if not failure and rng.happens("fts failure", failure_rate):
-            failure = rng.pick("fts error", link.errors)
-        if not failure and any(fault.kind is FaultKind.FALSE_FAILURE for fault in active):
-            failure = _NO_RECEIPT
-        return WorkOutcome(end, failure)
+        link, copy = self._link(item["lane"]), self._copy(item, start)
+        return link.outcome(copy) if link.bottleneck is None else link.cut_off(copy)
+
+    async def advance(self, tx: Transaction) -> None:
+        if not self._sharing:
+            await super().advance(tx)
+            return
+        # Each event may move the ends of other copies, so they are taken one time after another.
+        while (time := await self.next_event(tx)) <= tx.now:
+            await self._sharing.step(tx, time)
+            await self.advance_to(tx, time)
+
+    async def next_event(self, tx: Transaction) -> int:
+        end = await super().next_event(tx)
+        return min(end, await self._sharing.next_step(tx)) if self._sharing else end
+
+    async def started(self, tx: Transaction, items: list[int]) -> None:
+        if self._sharing:
+            await self._sharing.start(tx, items)
 
     async def ended(self, tx: Transaction, items: list[Row]) -> None:
-        if misreported := [item["id"] for item in items if item["failure"] == _NO_RECEIPT]:
+        if self._sharing:
+            await self._sharing.end(tx, ids(items))
+        if misreported := [item["id"] for item in items if item["failure"] == NO_RECEIPT]:
             await tx.execute(f"UPDATE fts_file SET stray = 1 WHERE id IN {IDS}", ids=misreported)
         tx.announce(FILE_ENDED, len(items))
 
-    def _link(self, lane: str) -> _Link:
+    def _copy(self, file: Row, start: int) -> Copy:
+        return self._link(file["lane"]).plan(
+            self.scenario.rng(file["key"], file["attempt"]),
+            start,
+            file["size"],
+            sampled=file["sampled"],
+            doom=file["doom"],
+            head_start=file["head_start"],
+        )
+
+    def _link(self, lane: str) -> FtsLink:
         if lane not in self._links:
-            scenario, ends = self.scenario, lane.split("->")
-            other_faults = scenario.calendars_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
-            self._links[lane] = _Link(
-                scenario.link(*ends),
-                Outages(scenario.link_calendars(self.name, *ends)),
-                [each for each in other_faults if each.fault.on(*ends)],
-            )
+            self._links[lane] = FtsLink(self.scenario, *lane.split("->"))
         return self._links[lane]
 
     @cached_property
-    def _links(self) -> dict[str, _Link]:
+    def _links(self) -> dict[str, FtsLink]:
         return {}
+
+    @cached_property
+    def _sharing(self) -> Sharing | None:
+        shares = any(link.limits_bandwidth for link in self.scenario.links)
+        return Sharing(self._link, self._copy) if shares else None

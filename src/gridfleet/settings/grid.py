@@ -1,5 +1,6 @@
 """The grid: `[[sites]]` and `[[links]]`, and the `[grid.*]` tables of the services."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field, PlainSerializer, WrapValidator
@@ -21,6 +22,7 @@ from gridfleet.common.settings import (
     Weight,
     setting,
 )
+from gridfleet.common.units import NEVER
 
 Errors = Annotated[dict[Name, Weight], Mix, Unit("table of text = weight")]
 ExitCodes = Annotated[dict[Positive, Weight], Mix, Unit("table of exit code = weight")]
@@ -197,10 +199,28 @@ class Link(Settings):
     destination: Name = setting("*", "A site, or `*` for any.")
     duration: Distribution | None = setting(None, "As in `grid.fts`.")
     throughput: SizeLimit | None = setting(None, "As in `grid.fts`.")
+    bandwidth: SizeLimit | None = setting(
+        None, "Per second, shared equally among all the copies that move through this entry."
+    )
     failure_rate: Share | None = setting(None, "As in `grid.fts`.")
     errors: Errors | None = setting(None, "As in `grid.fts`.")
     slots_per_link: Positive | None = setting(None, "As in `grid.fts`.")
     queue_timeout: Timeout | None = setting(None, "As in `grid.fts`.")
+
+    @property
+    def limits_bandwidth(self) -> bool:
+        return self.bandwidth is not None and self.bandwidth < NEVER
+
+    def matches(self, source: str, destination: str) -> bool:
+        return on_link((self.source, self.destination), source, destination)
+
+
+def bottleneck(links: Sequence[Link], source: str, destination: str) -> int | None:
+    """The place of the entry whose bandwidth a link shares: the last that matches and gives one."""
+    for place, link in reversed(list(enumerate(links))):
+        if link.bandwidth is not None and link.matches(source, destination):
+            return place if link.limits_bandwidth else None
+    return None
 
 
 class DbsSettings(Settings):

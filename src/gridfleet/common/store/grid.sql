@@ -124,6 +124,28 @@ CREATE TABLE fts_file (
 );
 CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = {Phase.ENDED};
 
+-- services.bandwidth.Bottleneck, for each entry of `[[links]]` whose bandwidth has been used.
+CREATE TABLE fts_bottleneck (
+    id     INTEGER PRIMARY KEY, -- the entry's place in `[[links]]`
+    since  INTEGER NOT NULL,
+    served INTEGER NOT NULL,
+    copies INTEGER NOT NULL,
+    due    INTEGER NOT NULL     -- when it reaches the lowest mark
+);
+CREATE INDEX fts_bottleneck_due ON fts_bottleneck (due);
+
+-- services.bandwidth.Progress, for each active file that still has bytes to move through a
+-- bottleneck. Meanwhile its `ends` and `failure` say when an outage would cut it off.
+CREATE TABLE fts_progress (
+    id         INTEGER PRIMARY KEY REFERENCES fts_file,
+    bottleneck INTEGER NOT NULL,
+    work       INTEGER NOT NULL,
+    mark       INTEGER,
+    wake       INTEGER NOT NULL
+);
+CREATE INDEX fts_progress_mark ON fts_progress (bottleneck, mark) WHERE mark IS NOT NULL;
+CREATE INDEX fts_progress_wake ON fts_progress (wake);
+
 CREATE TABLE dbs_file (
     id       INTEGER PRIMARY KEY,
     file     INTEGER NOT NULL UNIQUE,

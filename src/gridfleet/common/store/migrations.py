@@ -36,6 +36,7 @@ def _to_2(db: sqlite3.Connection) -> None:
     db.execute("DELETE FROM meta WHERE name = 'stuck'")
     _add_node_errors(db)
     _add_traces(db)
+    _add_bandwidth(db)
     db.execute("ALTER TABLE node ADD COLUMN earlier_attempts INTEGER NOT NULL DEFAULT 0")
     # A soak that had the database to itself stopped at the end of an instant.
     db.execute(f"""
@@ -85,6 +86,21 @@ def _add_traces(db: sqlite3.Connection) -> None:
             site TEXT, cores INTEGER NOT NULL, runtime INTEGER, exit_code INTEGER, job INTEGER,
             PRIMARY KEY (entry, number)
         ) WITHOUT ROWID
+    """)
+
+
+def _add_bandwidth(db: sqlite3.Connection) -> None:
+    db.execute("""
+        CREATE TABLE fts_bottleneck (
+            id INTEGER PRIMARY KEY, since INTEGER NOT NULL, served INTEGER NOT NULL,
+            copies INTEGER NOT NULL, due INTEGER NOT NULL
+        )
+    """)
+    db.execute("""
+        CREATE TABLE fts_progress (
+            id INTEGER PRIMARY KEY REFERENCES fts_file, bottleneck INTEGER NOT NULL,
+            work INTEGER NOT NULL, mark INTEGER, wake INTEGER NOT NULL
+        )
     """)
 
 
