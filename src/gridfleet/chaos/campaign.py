@@ -62,7 +62,7 @@ class ChaosCampaign:
         """`arguments` give the source on the command line."""
         self._arguments = arguments
         loaded = source.case(seeds.start).load() if isinstance(source, RandomCases) else source
-        self._inputs = CaseInputs(loaded.scenario.plugins, loaded.samples)
+        self._inputs = CaseInputs(loaded.scenario.plugins, loaded.samples, loaded.traces)
         self._source = (
             RandomCases(source.changes, self._inputs) if isinstance(source, RandomCases) else source
         )

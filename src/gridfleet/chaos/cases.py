@@ -22,6 +22,7 @@ from gridfleet.scenario.schema import Scenario, scenario_model
 from gridfleet.scenario.tables import Table, errors_from
 from gridfleet.settings.faults import FaultKind
 from gridfleet.settings.samples import Samples
+from gridfleet.settings.traces import Trace
 from gridfleet.settings.work import KINDS
 
 PLANNED_CRASH = "chaos-crash-point"
@@ -39,6 +40,7 @@ class CaseInputs:
 
     plugins: tuple[Plugin, ...] = ()
     samples: tuple[Samples, ...] = ()
+    traces: tuple[Trace, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Case:
         return list(self.table.get("faults", []))
 
     def load(self) -> Loaded:
-        return load_scenario(self.table, samples=self.inputs.samples, plugins=self.inputs.plugins)
+        return load_scenario(self.table, **vars(self.inputs))
 
     def with_faults(self, faults: list[Table]) -> "Case":
         return replace(self, table=self.table | {"faults": faults})

@@ -63,6 +63,8 @@ async def _with_progress(soaking: Soak, run_db: RunDatabase) -> None:
     scenario = run_db.scenario
     work = (*scenario.requests, *scenario.tasks, *scenario.jobs, *scenario.transfers)
     last_arrival = max((entry.at + (entry.lasts or 0) for entry in work), default=0)
+    for entry in (*scenario.jobs, *scenario.transfers):
+        last_arrival = max([last_arrival, *(entry.at + p.last for p in entry.traced_places)])
     total = soaking.until if soaking.until < HORIZON else last_arrival
     columns = (
         TextColumn("soaking"),

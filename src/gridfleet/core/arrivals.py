@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from sqlite3 import Row
 
 from gridfleet.common.rng import key_of
@@ -34,7 +34,10 @@ class Arrivals(Service):
         """Store an entry of the scenario, to be added when it is due."""
         work = _work(entry)
         kind = next(kind for kind, model in _KINDS.items() if isinstance(entry, model))
-        first = next(arrival_times(self.scenario, work, 0, work.at), None)
+        if _is_traced(entry):
+            first = await _time_in_trace(tx, kind, work.name, 1)
+        else:
+            first = next(arrival_times(self.scenario, work, 0, work.at), None)
         row = {"kind": kind, "name": work.name, "spec": entry.model_dump_json(), "due": first}
         await tx.insert("stream", [row])
 
@@ -45,11 +48,16 @@ class Arrivals(Service):
     async def _admit(self, tx: Transaction, stream: Row) -> None:
         entry = _read(stream["kind"], stream["spec"])
         made, due = stream["made"] + 1, None
-        for time in arrival_times(self.scenario, _work(entry), made, stream["due"]):
-            if time > tx.now:
-                due = time
-                break
-            made += 1
+        if _is_traced(entry):
+            time_of = partial(_time_in_trace, tx, stream["kind"], stream["name"])
+            while (due := await time_of(made + 1)) is not None and due <= tx.now:
+                made += 1
+        else:
+            for time in arrival_times(self.scenario, _work(entry), made, stream["due"]):
+                if time > tx.now:
+                    due = time
+                    break
+                made += 1
         loader = WorkLoader(tx, self.scenario, Grid(self.session, self.scenario))
         for first in range(stream["made"] + 1, made + 1, _CHUNK):
             numbers = range(first, min(first + _CHUNK, made + 1))
@@ -89,6 +97,16 @@ def arrival_times(scenario: SharedSettings, work: Work, made: int, last: int) ->
 @lru_cache(maxsize=1024)
 def _read(kind: str, text: str) -> Entry:
     return _KINDS[kind].model_validate_json(text)
+
+
+def _is_traced(entry: Entry) -> bool:
+    return isinstance(entry, JobSpec | TransferSpec) and bool(entry.trace)
+
+
+async def _time_in_trace(tx: Transaction, kind: str, name: str, number: int) -> int | None:
+    query = f"SELECT time FROM trace_{kind} WHERE entry = :name AND number = :number"
+    time: int | None = await tx.value(query, name=name, number=number)
+    return time
 
 
 def _work(entry: Entry) -> Work:

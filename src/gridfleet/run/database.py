@@ -27,6 +27,7 @@ from gridfleet.run.metadata import record_plugins
 from gridfleet.scenario.loader import Loaded
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.settings.samples import store_samples
+from gridfleet.settings.traces import store_traces
 
 RUNS = Path("runs")
 PRIVATE = 0o600
@@ -117,6 +118,7 @@ async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
     name, scenario, notices = loaded.name, loaded.scenario, loaded.notices
     RUN.create(db)
     store_samples(db, loaded.samples, scenario.sites)
+    store_traces(db, (*scenario.jobs, *scenario.transfers), loaded.traces, scenario.sites)
     connection = InlineConnection(db)
     session = await Runtime(connection, VirtualClock(0), Bus()).session(Arrivals.name)
     arrivals = Arrivals(session, scenario)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO, TypeVar
 
 from gridfleet.common.errors import BadInput
-from gridfleet.common.units import SECOND, YEAR, parse_duration
+from gridfleet.common.units import SECOND, YEAR, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -46,6 +46,7 @@ _OTHER_UNIT = re.compile(
     r"|ticks|jiffies|stunden?|std|heures?|horas?|ore|tage|jours?|d[ií]as|giorni"
 )
 """Units that are not read, so that a heading with one is not taken for seconds."""
+_SIZE_UNIT = re.compile(r"(?:(?<![^\W_])|(?<=size))[kmgtp]i?b$", re.IGNORECASE)
 _UNKNOWN = re.compile(r"-1(?:[.,]0+)?")
 """The Standard Workload Format writes -1 for a value that is not known."""
 _CLOCK = re.compile(r"(?:(\d+)(?:[+-]| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
@@ -99,6 +100,8 @@ class Sheet(NamedTuple):
     """The number that a spreadsheet shows beside each of the columns' cells."""
     has_short_rows: bool
     """Some row leaves out its empty end, as people do and programs do not."""
+    keys: list[str]
+    """Of the columns."""
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
@@ -122,6 +125,7 @@ class _Header(NamedTuple):
 class _Layout(NamedTuple):
     """The places of the wanted columns, and of those among them that may hold a fraction."""
 
+    keys: list[str]
     places: list[int]
     least_width: int
     fractional: list[int]
@@ -169,9 +173,10 @@ def read_sheet(
             file.seek(0)
             place_of = dict(zip(wanted, places, strict=True))
             layout = _Layout(
+                list(wanted),
                 places,
                 max(place_of[key] for key in wanted if key not in optional) + 1,
-                [place_of[key] for key in fractional if header.delimiter == ","],
+                [place_of[key] for key in fractional if key in wanted and header.delimiter == ","],
             )
             return _read_rows(path, file, header, layout)
     except UnicodeDecodeError:
@@ -233,7 +238,8 @@ def _read_rows(path: Path, file: TextIO, header: _Header, layout: _Layout) -> Sh
     places, has_short_rows = layout.places, False
     lines: Iterator[str] = islice(file, header.row, None)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    pick, width, first = itemgetter(*places), len(header.headings), places[0]
+    width, first = len(header.headings), places[0]
+    pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(first, first + 1))
     title = header.headings[first]
     cells: list[str] = []
     rows, number = array("q"), header.row
@@ -260,7 +266,7 @@ def _read_rows(path: Path, file: TextIO, header: _Header, layout: _Layout) -> Sh
         )
         for i, place in enumerate(places)
     ]
-    return Sheet(path, header.delimiter, columns, rows, has_short_rows)
+    return Sheet(path, header.delimiter, columns, rows, has_short_rows, layout.keys)
 
 
 def _repeats(row: list[str], header: _Header) -> bool:
@@ -321,7 +327,7 @@ def _unit_length(unit: str) -> int:
     return 0
 
 
-def read_durations(column: CsvColumn, delimiter: str) -> list[int | None]:
+def read_durations(column: CsvColumn, delimiter: str, longest: int = YEAR) -> list[int | None]:
     """In milliseconds. None for a placeholder."""
     notation, unit = _Notation(column.cells, delimiter), unit_of(column)
 
@@ -332,9 +338,33 @@ def read_durations(column: CsvColumn, delimiter: str) -> list[int | None]:
             return None
         else:
             duration = notation.duration(text, unit)
-        if duration > YEAR:
-            raise ValueError(f"{text!r:.40} is longer than the limit of a year")
+        if duration > longest:
+            limit = "a year" if longest == YEAR else f"{longest // YEAR:,} years"
+            raise ValueError(f"{text!r:.40} is longer than the limit of {limit}")
         return round(duration)
+
+    return column.read(read)
+
+
+def read_sizes(column: CsvColumn, delimiter: str) -> list[int | None]:
+    """In bytes, or in the heading's unit, as in `size (GB)`. None for a placeholder."""
+    notation, named = _Notation(column.cells, delimiter), _SIZE_UNIT.search(column.heading)
+    written = (column.remark or (named[0] if named else "B")).removeprefix("in ")
+    try:
+        unit = 1 if written.lower() in ("byte", "bytes") else parse_size(f"1{written}")
+    except ValueError:
+        raise BadCell(column, None, "has no known unit; end it in one like (B) or (GB)") from None
+
+    def read(text: str) -> int | None:
+        if text.isascii() and text.isdigit() and unit == 1 and len(text) < 19:
+            return int(text)
+        if is_placeholder(text) or _UNKNOWN.fullmatch(text):
+            return None
+        term = _WITH_UNIT.fullmatch(text[:41])
+        number = notation.number(term[1] if term else text[:41])
+        if number is None or len(text) > 40:
+            raise ValueError(f"{text!r:.40} is not a size; write it like 2500000000 or 2.5GB")
+        return parse_size(f"{round(number * (parse_size(f'1{term[2]}') if term else unit))}B")
 
     return column.read(read)
 
@@ -360,16 +390,16 @@ class _Notation:
                     float(part.replace(",", ".")) for part in clock.groups("0")
                 )
                 return (((days * 24 + hours) * 60 + minutes) * 60 + seconds) * SECOND
-            if (number := self._number(text)) is not None:
+            if (number := self.number(text)) is not None:
                 return number * unit
-            if (term := _WITH_UNIT.fullmatch(text)) and (number := self._number(term[1])):
+            if (term := _WITH_UNIT.fullmatch(text)) and (number := self.number(term[1])):
                 with suppress(ValueError):
                     return number * parse_duration(f"1{term[2]}")
             with suppress(ValueError):
                 return parse_duration(text)
         raise ValueError(f"{text!r:.40} is not a duration; write it like 90, 1.5, 0:01:30 or 90s")
 
-    def _number(self, text: str) -> float | None:
+    def number(self, text: str) -> float | None:
         marks = list(_OTHER_MARK)
         if re.fullmatch(_AMBIGUOUS, text):
             if not self._mark:

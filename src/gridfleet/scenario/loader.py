@@ -21,9 +21,11 @@ from gridfleet.scenario.samples import load_samples, with_absolute_paths
 from gridfleet.scenario.schema import Scenario, scenario_model
 from gridfleet.scenario.sites import resolve_sites
 from gridfleet.scenario.tables import BadKey, Table, errors_from
+from gridfleet.scenario.traces import load_traces, with_absolute_traces
 from gridfleet.scenario.unused import unused_keys
 from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
 from gridfleet.settings.samples import Samples
+from gridfleet.settings.traces import Trace
 
 Source = str | Path | Mapping[str, Any]
 
@@ -53,6 +55,7 @@ class Loaded(NamedTuple):
     notices: list[str]
     """What was assumed or ignored."""
     samples: tuple[Samples, ...] = ()
+    traces: tuple[Trace, ...] = ()
 
 
 def load_scenario(
@@ -60,10 +63,11 @@ def load_scenario(
     changes: Sequence[tuple[str, object]] = (),
     samples: Sequence[Samples] = (),
     plugins: tuple[Plugin, ...] = (),
+    traces: Sequence[Trace] = (),
 ) -> Loaded:
     """`changes` are pairs of a dotted key and its value, as `--set` gives them.
 
-    `samples` from an earlier load are used in place of their files, which need not exist.
+    `samples` and `traces` from an earlier load stand for their files, which need not exist.
     """
     # 1. Read the scenario's tables, on top of those of the files that it extends.
     work = WorkFiles()
@@ -91,7 +95,8 @@ def load_scenario(
         # 4. Turn the tables into typed settings, and fill in what they leave implicit.
         written = _expand_ranges(work.adapt(validate(table, plugins)))
         notices = work.notices
-        scenario = resolve_sites(written, notices, work.sites)
+        scenario, traces = load_traces(written, notices, traces)
+        scenario = resolve_sites(scenario, notices, work.sites)
 
         # 5. Check the keys against each other.
         check(scenario)
@@ -101,7 +106,7 @@ def load_scenario(
         # 6. Read the measurements that it names.
         scenario = load_calendars(scenario, notices)
         scenario, samples = load_samples(scenario, notices, samples)
-    return Loaded(name, scenario, notices, samples)
+    return Loaded(name, scenario, notices, samples, traces)
 
 
 class _ScenarioReader:
@@ -147,6 +152,7 @@ class _ScenarioReader:
             validate(table, self._plugins)
             table = with_absolute_paths(self._work.find(table, folder), folder)
             table = with_absolute_calendars(table, folder)
+            table = with_absolute_traces(table, folder)
         base: Table = {}
         for parent in parents:
             try:

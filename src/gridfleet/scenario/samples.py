@@ -135,7 +135,7 @@ def read_samples(service: Sampled, file: str, columns: Mapping[str, str]) -> Sam
 def _group_rows(service: Sampled, sheet: Sheet) -> tuple[dict[str, Measured], tuple[LeftOut, ...]]:
     """Each row goes to its link or site, or to the reason for which it is left out."""
     *ends, times, results = sheet.columns
-    sites = zip(*(end.read(_site) for end in ends), strict=True)
+    sites = zip(*(end.read(read_site) for end in ends), strict=True)
     durations = read_durations(times, sheet.delimiter)
     is_job = service is Sampled.CONDOR
     outcomes = (read_exit_codes if is_job else read_errors)(sheet, times, results)
@@ -205,7 +205,7 @@ def _assumed(
         yield f"Numbers under {outcomes.heading!r}, such as {numbers[0]:.20}, are taken as errors."
 
 
-def _site(text: str) -> str:
+def read_site(text: str) -> str:
     """Empty if the row names none."""
     if is_placeholder(text):
         return ""
@@ -247,7 +247,7 @@ def read_exit_codes(sheet: Sheet, times: CsvColumn, codes: CsvColumn) -> list[Ou
     """Condor gives no exit code to a job that was removed, or killed by a signal."""
     if not any(codes.cells):
         return [NoFailure.SUCCESS] * len(codes.cells)
-    outcomes = codes.read(_exit_code)
+    outcomes = codes.read(read_exit_code)
     if NoFailure.SUCCESS not in outcomes and all(len(cell) <= 2 for cell in codes.cells):
         _refuse_decimal_commas(sheet, times, codes)
     return outcomes
@@ -283,7 +283,7 @@ def _error(text: str) -> Outcome:
     return NoFailure.UNKNOWN if is_placeholder(text) or plain in _UNFINISHED else text
 
 
-def _exit_code(text: str) -> Outcome:
+def read_exit_code(text: str) -> Outcome:
     if is_placeholder(text):
         return NoFailure.UNKNOWN
     # A tool that took it for an amount writes 8,021 or 8021.0.

@@ -11,7 +11,7 @@ from gridfleet.scenario.tables import BadKey, label
 from gridfleet.services import SERVICES
 from gridfleet.settings.faults import Fault
 from gridfleet.settings.grid import DEFAULT_SLOTS, DISK, Site, host_of
-from gridfleet.settings.work import TransferSpec, TransferWork
+from gridfleet.settings.work import TraceableWork, TracePlace, TransferSpec, TransferWork
 
 DEFAULT_SITE = "T2_XX_Default"
 
@@ -55,9 +55,16 @@ class Sites:
                 changes[key] = tuple(dict.fromkeys(self.name(site, at) for site in value))
             elif key in _SITE_KEYS and value and (value != "*" or isinstance(entry, TransferWork)):
                 changes[key] = self.name(value, at)
+        if isinstance(entry, TraceableWork) and entry.trace_summary:
+            places = tuple(self._respell_place(each, where) for each in entry.traced_places)
+            changes["trace_summary"] = entry.trace_summary.replace(places=places)
         if isinstance(entry, Fault):
             changes["target"] = resolve_target(entry, where, self.name, self._daemons)
         return entry.replace(**changes)
+
+    def _respell_place(self, place: TracePlace, where: str) -> TracePlace:
+        sites = (site and self.name(site, f"{where}.trace") for site in place.sites)
+        return place.replace(sites=tuple(sites))
 
     def with_default_ends(self, entry: S, where: str) -> S:
         """The entry with the ends that it leaves out filled in."""

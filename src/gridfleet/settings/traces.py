@@ -50,8 +50,8 @@ class Trace:
         for time, source, destination, size in self._rows(spec):
             yield TracedTransfer(
                 spec.at + time,
-                names[(source or spec.source).lower()],
-                names[(destination or spec.destination).lower()],
+                names[str(source or spec.source).lower()],
+                names[str(destination or spec.destination).lower()],
                 spec.size if size is None else size,
             )
 
@@ -72,7 +72,8 @@ class Trace:
 
 
 def trace_of(spec: TransferSpec | JobSpec, traces: Iterable[Trace]) -> Trace:
-    return next(trace for trace in traces if trace.summary == spec.trace_summary)
+    assert spec.trace_summary
+    return next(trace for trace in traces if trace.summary.hash == spec.trace_summary.hash)
 
 
 def _spellings(sites: Iterable[Site]) -> dict[str, str]:

@@ -17,7 +17,6 @@ from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import read_change, read_value
 from gridfleet.scenario.workload import usable_links
-from gridfleet.settings.samples import Samples
 
 SEEDS = 10
 MAX_SETTINGS = 2_000
@@ -147,10 +146,8 @@ def prepare(
         metrics=(),
     )
     loaded: list[Loaded] = []
-    samples: dict[int, Samples] = {}  # so that a large file is read once
     for setting in draft.settings:
-        loaded.append(_load(draft, setting, [*samples.values()], plugins))
-        samples |= {id(each): each for each in loaded[-1].samples}
+        loaded.append(_load(draft, setting, loaded, plugins))
     first = loaded[0].scenario.seed if arguments.seed is None else arguments.seed
     metrics = choose_metrics(arguments.metrics, [each.scenario for each in loaded])
     seeds = range(first, first + count)
@@ -192,15 +189,18 @@ def _varied(key: str, axes: Sequence[Axis]) -> str:
 
 
 def _load(
-    plan: SweepPlan, setting: Setting, samples: list[Samples], plugins: tuple[Plugin, ...]
+    plan: SweepPlan, setting: Setting, earlier: list[Loaded], plugins: tuple[Plugin, ...]
 ) -> Loaded:
+    """A large file that an `earlier` load has read is not read again."""
+    samples = [each for loaded in earlier for each in loaded.samples]
+    traces = [each for loaded in earlier for each in loaded.traces]
     fixed = list(map(read_change, plan.changes))
     varied = [(key, read_value(value)) for key, value in setting.items()]
     try:
-        return load_scenario(plan.scenario, [*fixed, *varied], samples=samples, plugins=plugins)
+        return load_scenario(plan.scenario, [*fixed, *varied], samples, plugins, traces)
     except BadInput as error:
         problem = str(error)
-    load_scenario(plan.scenario, fixed, samples=samples, plugins=plugins)  # may fail by itself
+    load_scenario(plan.scenario, fixed, samples, plugins, traces)  # may fail by itself
     raise BadInput(f"with {spell(setting)}: {problem.removeprefix('--set: ')}")
 
 

@@ -57,6 +57,7 @@ def fingerprint(loaded: Loaded) -> str:
     """Of all that decides a run, but for its seed and gridfleet itself."""
     paths = {service.value: {"samples"} for service in Sampled}  # their hashes stay in
     ignored: dict[str, Any] = {"seed": True, "description": True, "speed": True, "grid": paths}
+    ignored |= {kind: {"__all__": {"trace"}} for kind in ("jobs", "transfers")}
     parts = [loaded.scenario.model_dump_json(exclude=ignored)]
     parts += [plugin.sha256 for plugin in loaded.scenario.plugins]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()

@@ -19,10 +19,13 @@ from gridfleet.settings.grid import FtsSettings, GridSettings, link_name
 from gridfleet.settings.samples import Measured, Sampled, Samples
 from gridfleet.settings.work import (
     Input,
+    JobSpec,
     JobWork,
     RequestSpec,
     StorageType,
     TaskSpec,
+    TraceableWork,
+    TracePlace,
     TransferSpec,
     Work,
 )
@@ -143,6 +146,12 @@ class Load:
                 mean = fmean([each.mean for each in times], list(sites.values()))
                 flow = self._arrivals(jobs.work, jobs.each, mean)
                 yield Demand(flow, frozenset(sites), min(each.quickest for each in times))
+        for spec in filter(_runs_here, self._scenario.jobs):
+            for place in spec.traced_places if (eligible := self._sites(spec)) else ():
+                runtimes = quantiles(spec.runtime) if place.mean is None else [place.mean]
+                time = SlotTimes.of(runtimes, self._scenario.grid)
+                own = frozenset(place.sites).intersection(eligible) or frozenset(eligible)
+                yield Demand(_traced_flow(spec, place, time.mean), own, time.quickest)
 
     def streams_of_recalls(self) -> Iterator[Flow]:
         """A file that jobs share is read once, so it is no stream."""
@@ -157,7 +166,12 @@ class Load:
         """By link, the first attempts of its transfers."""
         found = defaultdict(list)
         for spec in self._scenario.transfers:
-            if Transfer.labelled(spec.state) in TRANSFER.live:
+            if Transfer.labelled(spec.state) not in TRANSFER.live:
+                continue
+            for place in spec.traced_places:
+                size = spec.size if place.mean is None else place.mean
+                found[link_name(*spec.ends_of(place))].append(_traced_flow(spec, place, size))
+            if not spec.trace:
                 link = link_name(str(spec.source), str(spec.destination))
                 found[link].append(self._arrivals(spec, 1, spec.size))
         for task in filter(_has_run, self._scenario.tasks):
@@ -233,6 +247,17 @@ class Load:
         return self._scenario.grid.condor.failure_rate
 
 
+def _traced_flow(spec: TraceableWork, place: TracePlace, size: float) -> Flow:
+    """As if the rows came evenly. A `count` takes the same share of every place's."""
+    share = (spec.count or 0) / sum(each.rows for each in spec.traced_places)
+    start = spec.at + place.first
+    return Flow(start, start + (place.last - place.first) * share, place.rows * share, size)
+
+
+def _runs_here(spec: JobSpec) -> bool:
+    return spec.submit and not spec.external and Job.labelled(spec.state) in JOB.live
+
+
 def _has_run(task: TaskSpec) -> bool:
     return Node.labelled(task.state) in (Node.DEFERRED, Node.TRANSFERRING)
 
@@ -262,7 +287,7 @@ def _jobs(scenario: Scenario) -> Iterator[_JobBatch]:
                 release_time=task.jobs * task.release_every,
             )
     for spec in scenario.jobs:
-        if spec.submit and not spec.external and Job.labelled(spec.state) in JOB.live:
+        if _runs_here(spec) and not spec.trace:
             yield _JobBatch(
                 spec, 1, SlotTimes.of(quantiles(spec.runtime), scenario.grid), spec.inputs
             )
@@ -350,6 +375,11 @@ def _traffic(scenario: Scenario) -> Iterator[_Traffic]:
     for entry, pairs in transfer_ends(scenario):
         arrivals = entry.count if entry.count is not None else NEVER if entry.rate else 1
         match entry:
+            case TransferSpec() if entry.trace:
+                for place in entry.traced_places:
+                    size = entry.size if place.largest is None else place.largest
+                    yield _Traffic(entry.ends_of(place), False, size, place.rows)
+                continue
             case TransferSpec():
                 size, files = entry.size, arrivals
             case TaskSpec():
