@@ -1,6 +1,5 @@
 """`gridfleet sweep`."""
 
-import math
 import shlex
 import sys
 from collections import Counter, defaultdict
@@ -22,7 +21,7 @@ from gridfleet.cli.output import (
     table,
 )
 from gridfleet.common.errors import BadInput, RunFailed
-from gridfleet.common.formatting import counted, in_points, plural
+from gridfleet.common.formatting import counted, plural
 from gridfleet.common.units import spell_duration
 from gridfleet.run.workers import open_pool
 from gridfleet.scenario.plugins import Plugin
@@ -34,7 +33,8 @@ from gridfleet.sweep.aggregate import (
     RunResult,
     SettingVerdict,
     Sweep,
-    show_value,
+    show_difference,
+    show_estimate,
 )
 from gridfleet.sweep.intervals import Estimate
 from gridfleet.sweep.plan import (
@@ -236,24 +236,12 @@ def _split_to_fit(columns: dict[str, list[Text]], room: int) -> Iterator[list[st
 
 def _mean(name: str, found: Estimate, runs: int) -> Text:
     fewer = f" ({counted(found.seeds, 'seed')})" if 0 < found.seeds < runs else ""
-    return Text(_with_interval(name, found) + fewer)
+    return Text(show_estimate(name, found) + fewer)
 
 
 def _difference(name: str, found: Difference) -> Text:
-    if found.change is Change.SAME:
-        return Text("same", "dim")
-    sign = "+" if found.mean and found.mean > 0 else ""
-    text = sign + in_points(_with_interval(name, found))
-    return Text(f"{text}, within noise", "dim") if found.change is Change.NOISE else Text(text)
-
-
-def _with_interval(name: str, found: Estimate) -> str:
-    mean = show_value(name, found.mean)
-    if found.mean is None or found.low is None or found.high is None:
-        return mean
-    if math.isclose(margin := found.high - found.mean, found.mean - found.low, rel_tol=1e-3):
-        return f"{mean} ± {show_value(name, float(f'{margin:.2g}'))}"
-    return f"{mean} ({show_value(name, found.low)} to {show_value(name, found.high)})"
+    is_real = found.change not in (Change.SAME, Change.NOISE)
+    return Text(show_difference(name, found), "" if is_real else "dim")
 
 
 def _remarks(sweep: Sweep, about: Callable[[RunResult], Iterable[str]]) -> Iterator[str]:

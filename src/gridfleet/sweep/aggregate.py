@@ -8,7 +8,7 @@ from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 
-from gridfleet.common.formatting import MISSING, number, percent
+from gridfleet.common.formatting import MISSING, in_points, number, percent
 from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
 from gridfleet.scenario.expectations import Dimension, Metric
 from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
@@ -168,7 +168,7 @@ def _cell(
         metrics={name: _mean(runs, name) for name in plan.metrics},
         baseline=baseline.setting if baseline else None,
         differences={
-            name: _difference(_values(runs, name), _values(baseline.runs, name))
+            name: difference(_values(runs, name), _values(baseline.runs, name))
             for name in plan.metrics
             if baseline
         },
@@ -208,7 +208,8 @@ def _mean(runs: list[RunResult], name: str) -> Estimate:
     return found.within(0, 1 if metric.dimension is Dimension.SHARE else math.inf)
 
 
-def _difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Difference:
+def difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Difference:
+    """Each holds a value for each seed."""
     steps = [
         0 if math.isclose(ours[seed], theirs[seed], rel_tol=1e-12) else ours[seed] - theirs[seed]
         for seed in ours
@@ -299,3 +300,20 @@ def show_value(name: str, value: float | None) -> str:
             return percent(value)
         case Dimension.NUMBER:
             return number(value)
+
+
+def show_estimate(name: str, found: Estimate) -> str:
+    mean = show_value(name, found.mean)
+    if found.mean is None or found.low is None or found.high is None:
+        return mean
+    if math.isclose(margin := found.high - found.mean, found.mean - found.low, rel_tol=1e-3):
+        return f"{mean} ± {show_value(name, float(f'{margin:.2g}'))}"
+    return f"{mean} ({show_value(name, found.low)} to {show_value(name, found.high)})"
+
+
+def show_difference(name: str, found: Difference) -> str:
+    if found.change is Change.SAME:
+        return "same"
+    sign = "+" if found.mean and found.mean > 0 else ""
+    text = sign + in_points(show_estimate(name, found))
+    return f"{text}, within noise" if found.change is Change.NOISE else text

@@ -1,14 +1,17 @@
-"""A sweep's results file: SQLite, with a row for each run, committed as it arrives."""
+"""A sweep's results file: SQLite, with a row for each run, committed as it arrives.
+
+A tuning keeps its runs in the same tables.
+"""
 
 import json
 import shlex
 import sqlite3
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.store.formats import SWEEP_APPLICATION_ID, Format, application_of
@@ -44,11 +47,11 @@ def read(path: Path) -> Sweep:
         return results.tabulate(results.plan)
 
 
-def create(path: Path | None, name: str) -> Path:
+def create(path: Path | None, name: str, command: str = "sweep") -> Path:
     """Make a results file, unless `path` is one. Without a path, it is a new file under runs/."""
     try:
         (path.parent if path else RUNS).mkdir(parents=True, exist_ok=True)
-        path = path or reserve(f"sweep-{name}")
+        path = path or reserve(f"{command}-{name}")
         if is_sweep(path):
             return path
         if path.exists() and (not path.is_file() or path.stat().st_size):
@@ -62,20 +65,109 @@ def create(path: Path | None, name: str) -> Path:
 
 
 @contextmanager
-def opened(path: Path, *, write: bool = False) -> Iterator["Results"]:
+def connected(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
     if not is_sweep(path):
         raise BadInput(
             f"{path}: {'not the results of a sweep' if path.exists() else 'no such file'}"
         )
     with explaining(path), closing(SWEEP.open(path, write=write)) as db:
         db.isolation_level = "IMMEDIATE"
+        yield db
+
+
+@contextmanager
+def opened(path: Path, *, write: bool = False) -> Iterator["Results"]:
+    with connected(path, write=write) as db:
         yield Results(db, path)
 
 
-class Results:
+class StoredRuns:
+    """The runs of a results file. A subclass keeps what its command was asked."""
+
+    COMMAND: str
+
     def __init__(self, db: sqlite3.Connection, path: Path) -> None:
         self._db = db
         self.path = path
+
+    @property
+    def command(self) -> str:
+        """The command whose results these are."""
+        is_tuning = self._db.execute("SELECT 1 FROM meta WHERE name = 'tune'").fetchone()
+        is_empty = not self._db.execute("SELECT 1 FROM meta").fetchone()
+        return "tune" if is_tuning else self.COMMAND if is_empty else "sweep"
+
+    def runs_of(self, setting: Setting) -> list[RunResult]:
+        names = [each.name for each in fields(RunResult)]
+        query = f"SELECT {', '.join(names)} FROM run WHERE setting = ? ORDER BY seed"
+        rows = (dict(zip(names, r, strict=True)) for r in self._db.execute(query, [_key(setting)]))
+        return [RunResult(**r | {name: json.loads(r[name]) for name in _IN_JSON}) for r in rows]
+
+    def add(self, setting: Setting, run: RunResult, command: str) -> None:
+        self.add_all([(setting, run, command)])
+
+    def add_all(self, runs: Iterable[tuple[Setting, RunResult, str]]) -> None:
+        with self._db:
+            for setting, run, command in runs:
+                row = asdict(run) | {"setting": _key(setting), "command": command}
+                row |= {name: json.dumps(row[name]) for name in _IN_JSON}
+                self._db.execute(
+                    f"REPLACE INTO run ({', '.join(row)}) VALUES (:{', :'.join(row)})", row
+                )
+
+    def _begin(
+        self, fingerprints: Sequence[tuple[Setting, str]], meta: dict[str, str], *, afresh: bool
+    ) -> None:
+        """Runs that are here count toward what is asked, so they must be of its scenarios."""
+        with self._db:
+            if afresh or not self._has_runs():
+                for table in ("run", "setting", "meta"):
+                    self._db.execute(f"DELETE FROM {table}")
+            else:
+                self._require_same(fingerprints)
+            self._set_fingerprints(fingerprints)
+            self._set_meta(meta | {"version": version("gridfleet")})
+
+    def _has_runs(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM run").fetchone())
+
+    def _require_same(self, fingerprints: Sequence[tuple[Setting, str]]) -> None:
+        used = "SELECT * FROM setting WHERE setting IN (SELECT setting FROM run)"
+        known = dict(self._db.execute(used))
+        if self.command != self.COMMAND:
+            self._refuse(f"it holds the results of `gridfleet {self.command}`")
+        if (maker := self._meta("version")) != version("gridfleet"):
+            self._refuse(f"its runs were made by gridfleet {maker}")
+        if any(known.get(_key(setting), new) != new for setting, new in fingerprints):
+            self._refuse(
+                f"the scenario, a file that it names, or a plugin is not as it was for its runs "
+                f"({shlex.join(self._arguments())})"
+            )
+
+    def _arguments(self) -> Sequence[str]:
+        """Those of `gridfleet soak` that its runs share."""
+        raise NotImplementedError
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise BadInput(f"{self.path}: {why}; name another file, or add --force to start afresh")
+
+    def _set_fingerprints(self, fingerprints: Sequence[tuple[Setting, str]]) -> None:
+        rows = ((_key(setting), fingerprint) for setting, fingerprint in fingerprints)
+        self._db.executemany("REPLACE INTO setting VALUES (?, ?)", rows)
+
+    def _set_meta(self, meta: dict[str, str]) -> None:
+        self._db.executemany("REPLACE INTO meta VALUES (?, ?)", meta.items())
+
+    def _meta(self, name: str) -> str:
+        for (value,) in self._db.execute("SELECT value FROM meta WHERE name = ?", [name]):
+            return str(value)
+        if self.command != self.COMMAND:
+            self._refuse(f"it holds the results of `gridfleet {self.command}`")
+        raise BadInput(f"{self.path}: its sweep has not begun; run its command again")
+
+
+class Results(StoredRuns):
+    COMMAND = "sweep"
 
     @property
     def plan(self) -> SweepPlan:
@@ -92,59 +184,17 @@ class Results:
         )
 
     def begin(self, plan: SweepPlan, fingerprints: Sequence[str], *, afresh: bool) -> None:
-        """Store a plan. Runs that are here count toward it, so they must be of its scenarios."""
+        if not afresh and self._has_runs() and _subject(self.plan) != _subject(plan):
+            self._refuse(f"it holds a sweep of {_subject(self.plan)}")
         stored = asdict(plan) | {"seeds": [plan.seeds.start, plan.seeds.stop]}
-        with self._db:
-            if afresh:
-                for table in ("run", "setting", "meta"):
-                    self._db.execute(f"DELETE FROM {table}")
-            elif self._db.execute("SELECT 1 FROM run").fetchone():
-                self._require_same(plan, fingerprints)
-            rows = zip(map(_key, plan.settings), fingerprints, strict=True)
-            self._db.executemany("REPLACE INTO setting VALUES (?, ?)", rows)
-            meta = {"plan": json.dumps(stored), "version": version("gridfleet")}
-            self._db.executemany("REPLACE INTO meta VALUES (?, ?)", meta.items())
-
-    def _require_same(self, plan: SweepPlan, fingerprints: Sequence[str]) -> None:
-        old = self.plan
-        used = "SELECT * FROM setting WHERE setting IN (SELECT setting FROM run)"
-        known = dict(self._db.execute(used))
-        pairs = zip(map(_key, plan.settings), fingerprints, strict=True)
-        if (maker := self._meta("version")) != version("gridfleet"):
-            why = f"its runs were made by gridfleet {maker}"
-        elif _subject(old) != _subject(plan):
-            why = f"it holds a sweep of {_subject(old)}"
-        elif any(known.get(setting, new) != new for setting, new in pairs):
-            why = (
-                f"the scenario, a file that it names, or a plugin is not as it was for its runs "
-                f"({shlex.join(old.arguments)})"
-            )
-        else:
-            return
-        raise BadInput(f"{self.path}: {why}; name another file, or add --force to start afresh")
+        pairs = list(zip(plan.settings, fingerprints, strict=True))
+        self._begin(pairs, {"plan": json.dumps(stored)}, afresh=afresh)
 
     def tabulate(self, plan: SweepPlan) -> Sweep:
-        names, runs = [each.name for each in fields(RunResult)], defaultdict(list)
-        rows = self._db.execute(f"SELECT setting, {', '.join(names)} FROM run ORDER BY seed")
-        for setting, *values in rows:
-            row = dict(zip(names, values, strict=True))
-            runs[setting].append(
-                RunResult(**row | {name: json.loads(row[name]) for name in _IN_JSON})
-            )
-        return tabulate(plan, lambda setting: runs[_key(setting)])
+        return tabulate(plan, self.runs_of)
 
-    def add(self, setting: Setting, run: RunResult, command: str) -> None:
-        row = asdict(run) | {"setting": _key(setting), "command": command}
-        row |= {name: json.dumps(row[name]) for name in _IN_JSON}
-        with self._db:
-            self._db.execute(
-                f"REPLACE INTO run ({', '.join(row)}) VALUES (:{', :'.join(row)})", row
-            )
-
-    def _meta(self, name: str) -> str:
-        for (value,) in self._db.execute("SELECT value FROM meta WHERE name = ?", [name]):
-            return str(value)
-        raise BadInput(f"{self.path}: its sweep has not begun; run the sweep's command again")
+    def _arguments(self) -> Sequence[str]:
+        return self.plan.arguments
 
 
 def _subject(plan: SweepPlan) -> str:
