@@ -124,6 +124,10 @@ def _refusals(count, error=EXISTS):
 
 
 DAMAGE = {
+    "outages-hold": {
+        "succeeded at 20h30m, in spite of the window of fault storage": f"""
+            UPDATE fts_file SET ends = 41 * {{HOUR}} / 2 WHERE transfer = {FILE}""",
+    },
     "legal-transitions": {
         "DONE -> NEW is not a legal": put("transfer", "file/1", "state = {Transfer.NEW}"),
         "led to attempt 1, not to 2": "UPDATE move SET attempt = 1",
@@ -341,7 +345,7 @@ async def test_picking_up_retries_fails_the_run_and_says_so_first(capsys):
     print_summary(summary, as_json=False)
     shown = capsys.readouterr().out
     assert shown.startswith("Violated cooloff.")
-    for words in ("14 of 15 invariants held", "6 violations", "transfer t/1: ", "RETRY -> NEW"):
+    for words in ("15 of 16 invariants held", "6 violations", "transfer t/1: ", "RETRY -> NEW"):
         assert words in shown
 
 
@@ -358,7 +362,7 @@ def test_an_open_transaction_is_read_and_left_open():
 def test_the_command_exits_3_on_a_violation_and_judges_the_end_only_at_the_end():
     with closing(sqlite3.connect("run.db", isolation_level=None)) as db:
         _mixed().db.backup(db)
-        assert "All 15 invariants held" in run("verify", "--db", "run.db").stdout
+        assert "All 16 invariants held" in run("verify", "--db", "run.db").stdout
         db.executescript("DELETE FROM dbs_file; UPDATE action SET due = 1")
     report = ask("verify", "--db", "run.db", status=3)
     assert not report["finished"]

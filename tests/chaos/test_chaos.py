@@ -24,7 +24,7 @@ from gridfleet.common.units import HOUR
 from gridfleet.daemons import DAEMONS, asynch_transfer, reporter, retry_manager
 from gridfleet.scenario.loader import load_scenario
 from gridfleet.services import SERVICES
-from gridfleet.settings.faults import FaultKind
+from gridfleet.settings.faults import FaultKind, is_pattern
 from gridfleet.settings.shared import Safeguards
 from gridfleet.settings.work import KINDS
 
@@ -51,7 +51,11 @@ def test_seeds_draw_every_level_and_kind_of_fault_but_never_all_at_once():
         assert scenario.safeguards == Safeguards()
         assert not scenario.settings_of("asynch_transfer").pick_up_retry
         passing = [fault for fault in scenario.faults if fault.kind is not FaultKind.LOST_FILE]
-        assert all(fault.at + fault.duration.fixed <= 6 * HOUR for fault in passing)
+        assert all(fault.duration.longest <= 3 * HOUR or fault.windows for fault in passing)
+    faults = [fault for scenario in scenarios for fault in scenario.faults]
+    assert {FaultKind.OUTAGE, FaultKind.DOWN} <= {fault.kind for fault in faults if fault.every}
+    assert any(fault.windows for fault in faults)
+    assert any(is_pattern(fault.target) for fault in faults)
 
 
 def test_a_fault_aims_only_at_daemons_that_the_work_passes_through():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from hashlib import blake2b
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -141,8 +142,13 @@ def compare_runs(a: RunDatabase, b: RunDatabase) -> Comparison:
 
 def _settings(run_db: RunDatabase) -> dict[str, object]:
     """Its scenario, its plugins, and what was set in mid-run, by action or by hand."""
+    scenario = run_db.scenario.model_dump(mode="json")
+    for fault in scenario["faults"]:
+        if windows := fault["windows"]:  # one line, where each window would take three
+            digest = blake2b(json.dumps(windows).encode(), digest_size=4).hexdigest()
+            fault["windows"] = f"{len(windows):,}, with the hash {digest}"
     return {
-        **json.loads(run_db.meta("scenario")),
+        **scenario,
         **{f"--plugin {each.name}": each.sha256[:12] for each in run_db.scenario.plugins},
         **{f"{each.key} from {spell_duration(each.at)}": each.value for each in run_db.changes},
     }

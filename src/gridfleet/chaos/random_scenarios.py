@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from gridfleet.common.retry import Backoff, RetryPolicy
 from gridfleet.common.states import Job, Node, Publication, Request, State, Transfer
-from gridfleet.common.units import parse_duration, spell_duration
+from gridfleet.common.units import HORIZON, SECOND, parse_duration, spell_duration
 from gridfleet.core.loading import IN_A_SLOT
 from gridfleet.core.requests import SET_BY_OPERATOR
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import Table
 from gridfleet.services import SERVICES
-from gridfleet.settings.faults import MESSAGES, REPORTS, FaultKind, TargetEntity
+from gridfleet.settings.faults import AT_SITES, MESSAGES, REPORTS, FaultKind, TargetEntity
 from gridfleet.settings.grid import WrapperFailures
 from gridfleet.settings.work import Algorithm
 
@@ -38,6 +38,8 @@ SPAN = 3 * 3600
 _LATER_STATE = 0.3
 _TAPE = ([{"type": "HPSS"}], [{"type": "HPSS"}, {"type": "HPSS", "path": "/shared"}, {}])
 _SERVICES = tuple(service.name for service in SERVICES)
+_MOST_WINDOWS = 300_000
+"""Of one fault in ten years. Three of them stay well within a scenario's limit."""
 _DELAYS = ("1s", "61s", "11m", "47m", "2h")
 
 
@@ -347,7 +349,7 @@ class _Workload:
 
 
 def draw_faults(rng: CaseRng, scenario: Scenario, span: int) -> list[Table]:
-    """Of a few kinds only. They begin within `span` seconds, and last no longer than that."""
+    """Of a few kinds only. They begin within `span` seconds, and no window is drawn longer."""
     kinds = [kind for kind in FaultKind if kind is not FaultKind.LOST_FILE or scenario.datasets]
     faults: list[Table] = []
     for kind in rng.sample(kinds, rng.randint(1, len(kinds) // 2)):
@@ -366,7 +368,36 @@ def draw_faults(rng: CaseRng, scenario: Scenario, span: int) -> list[Table]:
         pause = {"kind": FaultKind.PAUSE.value, "rate": 0.15, "delay": rng.choice(_DELAYS)}
         faults.append({"name": "chaos-twin", "kind": FaultKind.DUPLICATE.value} | race)
         faults.append({"name": "chaos-laggard"} | pause | race)
+    passing = [fault for fault in faults if "duration" in fault]
+    for fault in rng.sample(passing, min(len(passing), rng.one(0, 1, 2, 3))):
+        _add_windows(rng, scenario, fault, span)
     return faults
+
+
+def _add_windows(rng: CaseRng, scenario: Scenario, fault: Table, span: int) -> None:
+    """Make a fault recur, or list its windows. Some gaps are long enough for any work to end."""
+    sites = [site.name for site in scenario.sites]
+    at_sites = FaultKind(fault["kind"]) in AT_SITES and fault["target"] in ("*", *sites)
+    if at_sites and rng.happens(0.5):
+        fault["target"] = f"{rng.choice(sites)[:2]}*"
+    if at_sites and rng.happens(0.3):
+        del fault["at"], fault["duration"]
+        fault["windows"] = [
+            {"at": rng.moment(span), "duration": rng.moment(span // 3)}
+            for _ in range(rng.randint(1, 6))
+        ]
+        return
+    every = max(span // 3, HORIZON // SECOND * (len(sites) if at_sites else 1) // _MOST_WINDOWS)
+    short, long = (f"{max(1, min(span, every // each))}s" for each in (30, 3))
+    fault["every"] = rng.one(f"{4 * every + 7}s", *[{"exponential": {"mean": f"{every}s"}}] * 2)
+    fault["duration"] = rng.one(
+        long,
+        {"loguniform": {"min": short, "max": long}},
+        {"quantiles": {"min": "0s", "p50": short, "max": long}},
+        {"values": [short, long]},
+    )
+    if rng.happens(0.3):
+        fault.pop("at", None)
 
 
 def _busy_daemons(scenario: Scenario) -> list[str]:

@@ -162,12 +162,14 @@ class Fault(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_duration(cls, table: object) -> object:
-        if isinstance(table, dict) and "duration" not in table:
-            with suppress(ValueError):  # an unknown kind gets its own message
-                if FaultKind(table.get("kind", "outage")) not in _TEMPORARY:
-                    return table | {"duration": "never"}
-        return table
+    def _default_times(cls, table: object) -> object:
+        if not isinstance(table, dict):
+            return table
+        defaults = {} if table.keys() & {"every", "calendar", "windows"} else {"at": "0s"}
+        with suppress(ValueError):  # an unknown kind gets its own message
+            if FaultKind(table.get("kind", "outage")) not in _TEMPORARY:
+                defaults["duration"] = "never"
+        return defaults | table
 
     @property
     def endless(self) -> bool:

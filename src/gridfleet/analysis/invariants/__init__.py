@@ -11,7 +11,7 @@ from typing import Any
 
 from gridfleet.analysis import history
 from gridfleet.analysis.history import Transition
-from gridfleet.analysis.invariants import capacity, delivery, lineage, liveness
+from gridfleet.analysis.invariants import capacity, delivery, lineage, liveness, outages
 from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, SettingsPeriod
 from gridfleet.analysis.invariants.replay import Replay
 from gridfleet.analysis.invariants.retries import Retries
@@ -26,7 +26,7 @@ EXAMPLES = 3
 _ALWAYS = (
     *("legal-transitions", "history-replays", "current-run", "no-work-vanishes", "cooloff"),
     *("attempt-limit", "capacity", "one-run", "one-writer", "done-means-there", "published-once"),
-    *("staged-fraction", "finished-parent", "no-futile-loop"),
+    *("staged-fraction", "finished-parent", "no-futile-loop", "outages-hold"),
 )
 
 
@@ -90,6 +90,7 @@ def _findings(context: CheckContext) -> dict[str, Findings]:
         "staged-fraction": delivery.staged_fraction(context),
         "finished-parent": lineage.finished_parent(context),
         "no-futile-loop": delivery.no_futile_loop(context),
+        "outages-hold": outages.outages_hold(context),
         "all-work-ends": liveness.all_work_ends(context),
     }
 

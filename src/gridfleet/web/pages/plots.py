@@ -6,7 +6,7 @@ Plotly reads every label as markup, and a hover template as a format. So users' 
 
 import html
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,14 +14,21 @@ from typing import Any, NamedTuple
 
 from gridfleet.analysis.timeline import TimelineEntity, TimelineEvent
 from gridfleet.analysis.timeseries import ROUND_TIMES, round_step
+from gridfleet.common.formatting import counted
 from gridfleet.common.redaction import redact
-from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
+from gridfleet.common.units import DAY, HOUR, MINUTE, NEVER, SECOND, show_duration
 from gridfleet.web.pages import colours
 
 Figure = dict[str, Any]
 
 _BINS = 24
 _LABELLED_MARKS = 6
+_MOST_SHADED = 16
+"""With more windows than this, shading would hide the plot, so they get rows above it."""
+_WINDOW_ROWS = 8
+_WINDOW_BINS = 400
+_ROW_PIXELS = 13
+_OPACITIES = (0.35, 0.65, 1)
 _ONLY_TEXT = "%{hovertext}<extra></extra>"
 
 
@@ -63,10 +70,11 @@ class _TimeAxis:
 
     def layout(self, marks: Iterable[Mark], *, labelled: bool = True) -> Figure:
         shapes, labels = [], []
-        for mark in marks:
+        shown = [m for m in marks if m.start <= self.end and (m.end or m.start) >= self.start]
+        windows = [mark for mark in shown if mark.end is not None]
+        rows = _window_rows(windows) if len(windows) > _MOST_SHADED else {}
+        for mark in (each for each in shown if each.end is None or not rows):
             until = mark.start if mark.end is None else min(mark.end, self.end)
-            if mark.start > self.end or until < self.start:
-                continue
             x = self.length(max(mark.start, self.start))
             line = {"color": mark.colour, "width": 1, "dash": "dot"}
             where = {"x0": x, "x1": self.length(until), "yref": "paper", "y0": 0, "y1": 1}
@@ -78,11 +86,62 @@ class _TimeAxis:
                 )
             labels.append((x, mark))
         span = [self.length(self.start), self.length(max(self.end, self.start + MINUTE))]
+        notes = _headings(labels, span) if labelled else []
+        top = _ROW_PIXELS + 3 if labels else 3
+        for label, row in reversed(rows.items()):
+            shapes += self._row_shapes(row, top)
+            notes.append(_row_label(label, row, top))
+            top += _ROW_PIXELS
         return {
             "xaxis": {"range": span, "ticksuffix": self._unit[1], "hoverformat": ".2~f"},
             "shapes": shapes,
-            "annotations": _headings(labels, span) if labelled else [],
+            "annotations": notes,
+            **({"margin": {"t": top + 6, "l": 110}} if rows else {}),
         }
+
+    def _row_shapes(self, row: Sequence[Mark], bottom: int) -> list[Figure]:
+        """The time is cut into bins. The more of a bin is within windows, the darker it is."""
+        width = max(1, -(-(self.end - self.start) // _WINDOW_BINS))
+        covered: Counter[int] = Counter()
+        for mark in row:
+            first = max(mark.start, self.start) - self.start
+            last = min(mark.end or 0, self.end) - self.start
+            for place in range(first // width, -(-last // width)):
+                covered[place] += min(last, (place + 1) * width) - max(first, place * width)
+        paths: defaultdict[float, str] = defaultdict(str)
+        for place, time in sorted(covered.items()):
+            left, right = (self.length(self.start + each * width) for each in (place, place + 1))
+            opacity = _OPACITIES[min(len(_OPACITIES) * time // width, len(_OPACITIES) - 1)]
+            paths[opacity] += f"M{left},{bottom}H{right}V{bottom + _ROW_PIXELS - 3}H{left}Z"
+        return [
+            {"type": "path", "path": path, "yref": "paper", "ysizemode": "pixel", "yanchor": 1}
+            | {"fillcolor": row[0].colour, "opacity": opacity, "line": {"width": 0}}
+            for opacity, path in paths.items()
+        ]
+
+
+def _window_rows(windows: Iterable[Mark]) -> dict[str, list[Mark]]:
+    """A row for each label. If there are too many, those with the fewest windows share the last."""
+    rows: defaultdict[str, list[Mark]] = defaultdict(list)
+    for mark in windows:
+        rows[mark.label].append(mark)
+    if len(rows) > _WINDOW_ROWS:
+        rare = sorted(rows, key=lambda label: -len(rows[label]))[_WINDOW_ROWS - 1 :]
+        rows[f"{len(rare)} more"] = [mark for label in rare for mark in rows.pop(label)]
+    return rows
+
+
+def _row_label(label: str, row: Sequence[Mark], bottom: int) -> Figure:
+    longest = sorted((((m.end or 0) - m.start, m.start) for m in row), reverse=True)[:5]
+    lines = [f"{plain(label)}: {counted(len(row), 'window')}. The longest:"]
+    for length, start in longest:
+        lasts = "for good" if start + length >= NEVER else show_duration(length)
+        lines.append(f"{lasts} from {show_duration(start)}")
+    return (
+        {"xref": "paper", "x": 0, "xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom"}
+        | {"yshift": bottom - 3, "showarrow": False, "font": {"color": row[0].colour, "size": 10}}
+        | {"text": plain(label.partition(": ")[0], 17), "hovertext": "<br>".join(lines)}
+    )
 
 
 def _headings(marks: list[tuple[float, Mark]], span: list[float]) -> list[Figure]:

@@ -10,6 +10,7 @@ from gridfleet.common.redaction import HIDDEN, is_private
 from gridfleet.scenario.schema import Scenario
 
 _MOST_ENTRIES = 50
+_MOST_IN_A_CELL = 20
 _ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
 _SHOWN_ELSEWHERE = ("description", "expect")
 
@@ -50,6 +51,9 @@ def entries(scenario: Scenario) -> Iterator[EntryTable]:
         if shown := listed[:_MOST_ENTRIES]:
             wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_non_default, shown))
             rows = [entry.model_dump(mode="json") | _non_default(entry) for entry in shown]
+            for row in rows:
+                if row.get("windows"):  # each has a duration of its own
+                    row["duration"] = None
             columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
             cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
             yield EntryTable(name, columns, cells, len(listed) - len(shown))
@@ -96,7 +100,9 @@ def _spell(value: Any) -> str:
         pairs = (f"{key} = {_spell(each)}" for key, each in value.items() if each not in (None, []))
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list):
-        return ", ".join(map(_spell, value)) or "-"
+        hidden = len(value) - _MOST_IN_A_CELL
+        more = f" and {hidden:,} more" if hidden > 0 else ""
+        return (", ".join(map(_spell, value[:_MOST_IN_A_CELL])) or "-") + more
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if value is None:
