@@ -19,7 +19,7 @@ from gridfleet.sweep.results import Results
 pytestmark = pytest.mark.xdist_group("sweep")
 
 HOUR = 3600
-LATENCY = "transfer.latency.p95"
+LATENCY = "file.latency.p95"
 ONE_RUN = ("s.toml", "--vary", f"{COOLOFF}=5h", "--seeds", 1, "--db", "r.db")
 
 # Does what the file `faulty` says, once the worker has seen two waits.
@@ -85,7 +85,7 @@ def test_pairing_by_seed_cancels_the_draws_that_two_policies_share(grid):
     assert own["high"] - own["low"] > 60
     assert [difference[key] for key in ("low", "mean", "high")] == pytest.approx([3 * HOUR] * 3)
     assert difference["change"] == "higher"
-    assert longer["differences"]["transfer.attempts.mean"]["change"] == "same"
+    assert longer["differences"]["fts.submissions"]["change"] == "same"
 
 
 def test_the_table_marks_what_meets_and_names_the_policy_for_every_condition(grid):
@@ -109,6 +109,12 @@ def test_a_rows_command_replays_its_run(grid):
         )
         assert (replay["digest"], str(status)) == (row["digest"], row["exit_status"])
         assert str(replay["metrics"][LATENCY] or "") == row[LATENCY]
+
+
+def test_files_lost_are_shown_whatever_else_is_asked_for():
+    found = swept("s.toml", "--seeds", 1, "--metric", "run.duration", status=3)
+    assert found["metrics"] == ["run.duration", "file.lost.share"]
+    assert found["settings"][0]["metrics"]["file.lost.share"]["mean"] == 1
 
 
 def test_exit_3_when_no_setting_meets_the_expectations():

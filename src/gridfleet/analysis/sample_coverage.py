@@ -9,7 +9,7 @@ from typing import TypeVar
 from gridfleet.common.units import NEVER, SECOND, spell_duration
 from gridfleet.core.daemon import Daemon, DaemonSettings
 from gridfleet.daemons.job_wrapper import JobWrapper
-from gridfleet.daemons.post_job import PostJob
+from gridfleet.daemons.post_job import PostJob, transfer_failed
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.samples import split_by_coverage
 from gridfleet.scenario.schema import Scenario
@@ -119,7 +119,7 @@ def _classify_error(scenario: Scenario, error: str) -> tuple[str, int | None]:
 def _retries_node(scenario: Scenario, error: str) -> bool | None:
     if not (post_job := _unless_replaced(scenario, PostJob)):
         return None
-    policy = scenario.retry.node.for_error(f"transfer failed: {error}")
+    policy = scenario.retry.node.for_error(transfer_failed(error))
     return post_job.recoverable_transfer(error) and policy.max_attempts > 1
 
 

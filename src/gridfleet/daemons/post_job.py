@@ -96,6 +96,11 @@ class NodeFailure(NamedTuple, Generic[N]):
 Failures = list[NodeFailure[Row]]
 
 
+def transfer_failed(error: str) -> str:
+    """The error of a node whose transfer ended with this."""
+    return f"transfer failed: {error}"
+
+
 class PostJobSettings(DaemonSettings):
     timeout: Timeout = setting("24h", "From injection until it kills the transfers and exits 2.")
     defer: Annotated[Duration, Field(gt=0)] = setting("30m", "How long exit 4 puts it off.")
@@ -174,7 +179,7 @@ class PostJobSettings(DaemonSettings):
     def transfer_failure(self, node: N, errors: list[str]) -> NodeFailure[N]:
         permanent = [error for error in errors if mentions(error, self.permanent_errors)]
         recoverable = all(map(self.recoverable_transfer, errors))
-        return NodeFailure(node, f"transfer failed: {(permanent or errors)[0]}", recoverable)
+        return NodeFailure(node, transfer_failed((permanent or errors)[0]), recoverable)
 
     def after_run_of(self, failure: NodeFailure[N], reported: int | None) -> NodeFailure[N]:
         """A failure is final if its job reported a run longer than `max_fail_time`."""
