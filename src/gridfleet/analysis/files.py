@@ -47,12 +47,12 @@ class Labels(NamedTuple):
     destination: str
 
     def match(self, filters: Filters) -> bool:
-        """A filter also matches ids that begin with its value and "/", and a _Disk endpoint."""
-        labels = ((getattr(self, key) or "", value) for key, value in filters)
-        return all(
-            label in (value, value + DISK) or label.startswith(f"{value}/")
-            for label, value in labels
-        )
+        return all(matches(getattr(self, key), value) for key, value in filters)
+
+
+def matches(label: str | None, value: str) -> bool:
+    """A filter also matches ids that begin with its value and "/", and a _Disk endpoint."""
+    return label in (value, value + DISK) or (label or "").startswith(f"{value}/")
 
 
 class File(NamedTuple):

@@ -70,13 +70,13 @@ WITH_AUXILIARIES = {
 """The entities that log collection and cleanup have, each with the way to a row's task."""
 
 # A whole job run is wasted once it is known that its output will not be used.
-_BAD_JOB = among((Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED))
-_BAD_NODE = among((Node.UNSUBMITTED, Node.COOLOFF, Node.FAILED, Node.KILLED))
+WASTING_JOB = (Job.RETRY, Job.HELD, Job.ERROR, Job.KILLED)
+WASTING_NODE = (Node.UNSUBMITTED, Node.COOLOFF, Node.FAILED, Node.KILLED)
 _RUNS = f"""
     SELECT r.*, min(r.ends, :now) AS ended,
            json_extract(c.ad, '$.payload.cores') AS cores,
-           r.attempt < j.attempt OR j.state IN {_BAD_JOB}
-               OR coalesce(n.job != j.id OR n.state IN {_BAD_NODE}, 0)
+           r.attempt < j.attempt OR j.state IN {among(WASTING_JOB)}
+               OR coalesce(n.job != j.id OR n.state IN {among(WASTING_NODE)}, 0)
                OR (r.ends <= :now AND (r.cut IS NOT NULL OR r.ending != '{Ending.SUCCESS}'))
                AS wasted
     FROM condor_run r
@@ -107,6 +107,24 @@ _RECALLS = """
     SELECT count(*) FROM hpss_recall
     WHERE started IS NOT NULL AND key IN (SELECT x.key {rows} AND x.tape) GROUP BY key
 """
+
+
+def count_or_share(
+    machine: StateMachine, states: Counter[State], filters: Filters, what: str, how: str
+) -> float | None:
+    """A metric of the rows that pass the filters, from how many of them are in each state."""
+    total = states.total()
+    if what in ("count", "measured"):
+        return total
+    if filters and not total:
+        return None  # otherwise "== 0" would pass when the filter matches nothing
+    if what == "unsuccessful":
+        count = total - states[machine.success]
+    else:
+        count = states[machine.states.labelled(what)]
+    if how != "share":
+        return count
+    return count / total if total else None
 
 
 class Cooloff(NamedTuple):
@@ -149,18 +167,7 @@ class Population:
             done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
             return float(self._query(done)[0][0])
         states = self._measured_states if how == "share" or what == "measured" else self.states
-        total = states.total()
-        if what in ("count", "measured"):
-            return total
-        if self._filters and not total:
-            return None  # otherwise "== 0" would pass when the filter matches nothing
-        if what == "unsuccessful":
-            count = total - states[self.machine.success]
-        else:
-            count = states[self.machine.states.labelled(what)]
-        if how != "share":
-            return count
-        return count / total if total else None
+        return count_or_share(self.machine, states, self._filters, what, how)
 
     def slot_use(self) -> float | None:
         """The share of slots that these jobs held, from the first's arrival to the last's end."""
@@ -231,7 +238,7 @@ class Population:
     @cached_property
     def _core_hours(self) -> tuple[float, float]:
         used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
-        stalls = _Stalls(self._scenario)
+        stalls = Stalls(self._scenario)
         suspects = self._query(
             _MAYBE_STALLED.format(runs=self._runs), hung=json.dumps(stalls.sites)
         )
@@ -317,7 +324,7 @@ def compute_outages(scenario: SharedSettings, site: str, effect: Effect) -> list
     return [each for each in outages if each.fault.effect is effect]
 
 
-class _Stalls:
+class Stalls:
     """The time for which a job run held its slot and made no progress."""
 
     def __init__(self, scenario: SharedSettings) -> None:
@@ -334,7 +341,7 @@ class _Stalls:
             site for site, hangs in self._hangs.items() if hangs.can_hang or self._storage_hangs
         ]
 
-    def of(self, run: sqlite3.Row) -> int:
+    def of(self, run: sqlite3.Row | dict[str, Any]) -> int:
         """`run` is a row of `condor_run`, with the time `ended` up to which it is counted."""
         hangs, start, end = self._hangs[run["site"]], run["started"], run["ended"]
         stalled = hangs.hung(start, end)

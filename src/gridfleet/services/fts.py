@@ -14,6 +14,7 @@ from gridfleet.services.sampling import draw_transfer
 from gridfleet.services.slot_queue import OPEN, SlotQueues
 from gridfleet.settings.faults import TargetEntity, WorkOutcome
 from gridfleet.settings.grid import link_name
+from gridfleet.settings.shared import SharedSettings
 
 FILE_ENDED = Signal("fts/ended")
 
@@ -36,6 +37,12 @@ ACTIVITY = f"""
 """When the FTS job of a file began, and last changed. Its files have consecutive ids."""
 
 
+def poison_error(scenario: SharedSettings, name: str, file: int, now: int) -> str | None:
+    """The error of a copy that is handed over now, if a fault has poisoned its transfer."""
+    poison = scenario.poison(TargetEntity.TRANSFER, name, file, now)
+    return (poison.error or "checksum mismatch") if poison else None
+
+
 class Fts(SlotQueues):
     name = "fts"
     table = "fts_file"
@@ -52,13 +59,10 @@ class Fts(SlotQueues):
             lane = link_name(file["source"], file["destination"])
             timeout = self._link(lane).settings.queue_timeout
             expiry = None if timeout == NEVER else tx.now + max(timeout, 1)
-            poison = self.scenario.poison(
-                TargetEntity.TRANSFER, file.pop("name"), file["file"], tx.now
-            )
             file |= {"lane": lane, "phase": Phase.QUEUED, "queued": tx.now, "ends": expiry}
             file["head_start"] = head_start
             file["failure"] = None if expiry is None else EXPIRED
-            file["doom"] = poison and (poison.error or "checksum mismatch")
+            file["doom"] = poison_error(self.scenario, file.pop("name"), file["file"], tx.now)
             if not self.scenario.safeguards.overwrite and await tx.value(
                 _AT_DESTINATION, file=file["file"]
             ):
