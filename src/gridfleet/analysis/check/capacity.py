@@ -1,16 +1,19 @@
 """Load compared with capacity. These are estimates from mean rates, and not bounds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, link_with_samples, quantiles
 from gridfleet.analysis.check.results import CheckWarning, WarningCode
-from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
+from gridfleet.common.formatting import number
+from gridfleet.common.units import DAY, HOUR, MINUTE, NEVER, SECOND, show_duration, spell_size
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.schema import Scenario
-from gridfleet.settings.samples import Measured, Sampled, Samples
+from gridfleet.settings.grid import bottleneck, link_name
+from gridfleet.settings.samples import Sampled, Samples
 
 LONG_BACKLOG = DAY
 """Where no timeout is reached, streams that fall further behind than this get a warning."""
@@ -26,14 +29,7 @@ def overloads(
     scenario, sampled = in_force[0], {each.service: each for each in samples}
     load = Load(scenario, sampled.get(Sampled.CONDOR))
     if of_links:
-        fts = sampled.get(Sampled.FTS)
-        own = (link.slots_per_link for link in scenario.links if link.slots_per_link)
-        fewest_slots = min([scenario.grid.fts.slots_per_link, *own])
-        links = (
-            _LinkQueue(in_force, name, files, fts.at(name) if fts else None)
-            for name, files in sorted(load.files().items())
-            if sum(flow.items for flow in files) > fewest_slots
-        )
+        links = _link_queues(in_force, load.files(), sampled.get(Sampled.FTS))
         longest_first = sorted(links, key=lambda link: -link.backlog)
         found = [warning for link in longest_first if (warning := link.overload())]
         yield from found[:_LINKS_NAMED]
@@ -45,6 +41,28 @@ def overloads(
     recalls, drives = list(load.streams_of_recalls()), scenario.grid.hpss.drives
     if warning := _falls_behind(scenario, recalls, drives, "Recalls", "tape drives"):
         yield warning
+
+
+def _link_queues(
+    in_force: Mapping[int, Scenario], files: Mapping[str, Sequence[Flow]], samples: Samples | None
+) -> Iterator["_LinkQueue"]:
+    """A queue for each link, and one for all the links that share a bandwidth."""
+    scenario = in_force[0]
+    own = (link.slots_per_link for link in scenario.links if link.slots_per_link)
+    fewest_slots = min([scenario.grid.fts.slots_per_link, *own])
+    shared: defaultdict[int | None, dict[str, Sequence[Flow]]] = defaultdict(dict)
+    for name, flows in sorted(files.items()):
+        shared[bottleneck(scenario.links, *name.split("->"))][name] = flows
+    for place, links in shared.items():
+        if place is not None and any(map(_count, links.values())):
+            yield _LinkQueue(in_force, links, samples, place)
+        for name, flows in links.items():
+            if (place is None or len(links) > 1) and _count(flows) > fewest_slots:
+                yield _LinkQueue(in_force, {name: flows}, samples)
+
+
+def _count(flows: Iterable[Flow]) -> float:
+    return sum(flow.items for flow in flows)
 
 
 def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[CheckWarning]:
@@ -71,6 +89,18 @@ def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Che
 def _falls_behind(
     scenario: Scenario, streams: Sequence[Flow], slots: int, what: str, where: str
 ) -> CheckWarning | None:
+    if not (lag := _lag(scenario, streams, slots)):
+        return None
+    needed, wait = lag
+    return CheckWarning(
+        WarningCode.FALLS_BEHIND,
+        f"{what} arrive fast enough to fill {math.ceil(round(needed, 6)):,} {where}, and there "
+        f"are {slots:,}. {wait}",
+    )
+
+
+def _lag(scenario: Scenario, streams: Sequence[Flow], slots: int) -> tuple[float, str] | None:
+    """If streams fall far behind: the slots that they need, and a sentence on the wait."""
     if not any(flow.items for flow in streams):
         return None
     backlog = backlogs(streams, slots)
@@ -81,33 +111,49 @@ def _falls_behind(
         return None
     feeding = [flow for flow in streams if flow.start < peak <= flow.end]
     needed = sum(flow.items * flow.size / (flow.end - flow.start) for flow in feeding)
-    return CheckWarning(
-        WarningCode.FALLS_BEHIND,
-        f"{what} arrive fast enough to fill {math.ceil(round(needed, 6)):,} {where}, and there "
-        f"are {slots:,}. By {_about(peak)}, a new one waits about {_about(backlog[peak])}.",
-    )
+    return needed, f"By {_about(peak)}, a new one waits about {_about(backlog[peak])}."
 
 
 class _LinkQueue:
-    """The queue of one link, at its longest."""
+    """The queue of one link, or of all those that share a bandwidth, at its longest.
+
+    Links that share one are taken to be like the busiest of them, with all their slots in use.
+    """
 
     def __init__(
         self,
         in_force: Mapping[int, Scenario],
-        name: str,
-        files: Sequence[Flow],
-        samples: Measured | None,
+        links: Mapping[str, Sequence[Flow]],
+        samples: Samples | None,
+        shared: int | None = None,
     ) -> None:
+        """`shared` is the place of their entry in `[[links]]`."""
         self._in_force = in_force
         self._scenario = scenario = in_force[0]
-        self._name = name
-        link, duration = link_with_samples(scenario, name.split("->"), samples)
+        self._name = name = max(links, key=lambda name: _count(links[name]))
+        measured = samples.at(name) if samples else None
+        link, duration = link_with_samples(scenario, name.split("->"), measured)
         durations, throughput = quantiles(duration), link.throughput
         self._slots, self._queue_timeout = link.slots_per_link, link.queue_timeout
+        self._bandwidth = NEVER
+        if shared is not None:
+            entry = scenario.links[shared]
+            self._name = link_name(entry.source, entry.destination)
+            self._bandwidth = entry.bandwidth or NEVER
+            self._slots = sum(
+                min(scenario.link(*name.split("->")).slots_per_link, math.ceil(_count(flows)))
+                for name, flows in links.items()
+            )
+
+        def moving(size: float) -> float:
+            return max(size * SECOND // throughput, size * self._slots * SECOND // self._bandwidth)
+
+        files = [flow for flows in links.values() for flow in flows]
         size = round(fmean([flow.size for flow in files], [flow.items for flow in files]))
-        self._copies = [time + size * SECOND // throughput for time in durations]
+        self._copies = [time + moving(size) for time in durations]
         self._mean, base = fmean(self._copies), fmean(durations)
-        firsts = [flow._replace(size=base + flow.size * SECOND // throughput) for flow in files]
+        self._bandwidth_limits = size * self._slots * SECOND / self._bandwidth > self._mean / 2
+        firsts = [flow._replace(size=base + moving(flow.size)) for flow in files]
         self._flows = self._with_retries(firsts, link.failure_rate, link.errors)
         backlog = backlogs(self._flows, self._slots)
         self._peak = max(backlog, key=backlog.__getitem__)
@@ -117,8 +163,11 @@ class _LinkQueue:
         if self.backlog <= self._mean:  # every file has a slot
             return None
         late, key, timeout = max(self._timeouts())
+        limit = "its bandwidth" if self._bandwidth_limits else "slots_per_link"
         if late < 0.5:
             streams = [flow for flow in self._flows if flow.start < flow.end]
+            if self._bandwidth_limits:
+                return self._short_of_bandwidth(streams)
             where = f"slots of {self._name}"
             return _falls_behind(self._scenario, streams, self._slots, "Files", where)
         capacity = self._slots * HOUR / self._mean
@@ -127,7 +176,17 @@ class _LinkQueue:
             f"{self._name} is overloaded: it copies {capacity:,.0f} files an hour, and at "
             f"{_about(self._peak)} its queue is {_about(self.backlog)} long. About {late:,.0f} "
             f"of the files in it cannot be served within {key} ({show_duration(timeout)}). "
-            "Raise slots_per_link or the timeout, or spread the files out.",
+            f"Raise {limit} or the timeout, or spread the files out.",
+        )
+
+    def _short_of_bandwidth(self, streams: Sequence[Flow]) -> CheckWarning | None:
+        if not (lag := _lag(self._scenario, streams, self._slots)):
+            return None
+        needed, wait = lag
+        return CheckWarning(
+            WarningCode.FALLS_BEHIND,
+            f"Files arrive {number(needed / self._slots)} times as fast as {self._name} copies "
+            f"them, with its bandwidth of {spell_size(self._bandwidth)} a second. {wait}",
         )
 
     def _with_retries(

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple, Self
@@ -15,7 +15,7 @@ from gridfleet.core.requests import UNFINISHED
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import count_arrivals, has_work, transfer_ends
 from gridfleet.settings.faults import Fault, FaultKind
-from gridfleet.settings.grid import FtsSettings, GridSettings, link_name
+from gridfleet.settings.grid import FtsSettings, GridSettings, bottleneck, link_name
 from gridfleet.settings.samples import Measured, Sampled, Samples
 from gridfleet.settings.work import (
     Input,
@@ -306,6 +306,8 @@ class Route(NamedTuple):
     """Copies fail at random, without any fault."""
     crowded: bool
     """More files can take the link than it has slots."""
+    sharers: int = 1
+    """The most copies that can share its bandwidth. `copy` is its time among so many."""
 
     @property
     def link(self) -> str:
@@ -322,21 +324,42 @@ class _Traffic(NamedTuple):
     size: int
     files: int
     """The largest file, and the most files. NEVER if not known."""
+    batch: Hashable = None
+    """The same for each of the links that one set of files may take."""
 
 
 def routes(scenario: Scenario, samples: Iterable[Samples]) -> list[Route]:
     measured = next((each for each in samples if each.service is Sampled.FTS), None)
     sizes: dict[tuple[tuple[str, str], bool], int] = {}
     files: Counter[tuple[str, str]] = Counter()
-    for flow in _traffic(scenario) if has_work(scenario) else _likely_traffic(scenario, measured):
+    traffic = [*(_traffic(scenario) if has_work(scenario) else _likely_traffic(scenario, measured))]
+    sharers = _sharers(scenario, traffic)
+    for flow in traffic:
         key = flow.ends, flow.of_jobs
         sizes[key] = max(flow.size, sizes.get(key, 0))
         files[flow.ends] += flow.files
     flows = (_Traffic(ends, of_jobs, size, files[ends]) for (ends, of_jobs), size in sizes.items())
     return [
-        _route(scenario, flow, measured.at(link_name(*flow.ends)) if measured else None)
+        _route(scenario, flow, measured.at(link_name(*flow.ends)) if measured else None, sharers)
         for flow in flows
     ]
+
+
+def _sharers(scenario: Scenario, traffic: Iterable[_Traffic]) -> dict[int, int]:
+    """By bottleneck, the most copies that can move at once: no more than its files or its slots."""
+    by_link: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
+    by_batch: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)
+    for flow in traffic:
+        if (place := bottleneck(scenario.links, *flow.ends)) is not None:
+            by_link[place][flow.ends] += flow.files
+            by_batch[place][flow.batch] = flow.files
+    return {
+        place: min(
+            sum(min(files, scenario.link(*ends).slots_per_link) for ends, files in links.items()),
+            sum(by_batch[place].values()),
+        )
+        for place, links in by_link.items()
+    }
 
 
 def link_with_samples(
@@ -354,13 +377,27 @@ def link_with_samples(
     return link.replace(**measured | own), own.get("duration", samples)
 
 
-def _route(scenario: Scenario, flow: _Traffic, samples: Measured | None) -> Route:
+def _route(
+    scenario: Scenario, flow: _Traffic, samples: Measured | None, sharers: dict[int, int]
+) -> Route:
     link, duration = link_with_samples(scenario, flow.ends, samples)
-    (copy, bounded), throughput = _longest(duration), link.throughput
-    if throughput < NEVER:
-        copy = NEVER if flow.size >= NEVER else min(copy + flow.size * SECOND // throughput, NEVER)
+    copy, bounded = _longest(duration)
+    moving, among = _time_to_move(flow.size, link.throughput), 1
+    if (place := bottleneck(scenario.links, *flow.ends)) is not None:
+        among = max(sharers[place], 1)
+        bandwidth = scenario.links[place].bandwidth or NEVER
+        # Rounded up, since it ends at the next whole millisecond.
+        shared = next_multiple(flow.size * among * SECOND, bandwidth) // bandwidth
+        moving = NEVER if flow.size >= NEVER else max(moving, shared)
+    copy = min(copy + moving, NEVER)
     crowded = flow.files > link.slots_per_link
-    return Route(*flow.ends, flow.of_jobs, copy, bounded, link.failure_rate > 0, crowded)
+    return Route(*flow.ends, flow.of_jobs, copy, bounded, link.failure_rate > 0, crowded, among)
+
+
+def _time_to_move(size: int, per_second: int) -> int:
+    if per_second >= NEVER:
+        return 0
+    return NEVER if size >= NEVER else size * SECOND // per_second
 
 
 def _longest(duration: Distribution | Measured) -> tuple[int, bool]:
@@ -372,13 +409,13 @@ def _longest(duration: Distribution | Measured) -> tuple[int, bool]:
 
 
 def _traffic(scenario: Scenario) -> Iterator[_Traffic]:
-    for entry, pairs in transfer_ends(scenario):
+    for number, (entry, pairs) in enumerate(transfer_ends(scenario)):
         arrivals = entry.count if entry.count is not None else NEVER if entry.rate else 1
         match entry:
             case TransferSpec() if entry.trace:
                 for place in entry.traced_places:
                     size = entry.size if place.largest is None else place.largest
-                    yield _Traffic(entry.ends_of(place), False, size, place.rows)
+                    yield _Traffic(entry.ends_of(place), False, size, place.rows, (number, place))
                 continue
             case TransferSpec():
                 size, files = entry.size, arrivals
@@ -387,7 +424,7 @@ def _traffic(scenario: Scenario) -> Iterator[_Traffic]:
             case RequestSpec():
                 size, files = _largest_output(scenario, entry), NEVER
         for ends in pairs:
-            yield _Traffic(ends, not isinstance(entry, TransferSpec), size, files)
+            yield _Traffic(ends, not isinstance(entry, TransferSpec), size, files, number)
 
 
 def _likely_traffic(scenario: Scenario, measured: Samples | None) -> Iterator[_Traffic]:
@@ -400,8 +437,8 @@ def _likely_traffic(scenario: Scenario, measured: Samples | None) -> Iterator[_T
 
 def _largest_output(scenario: Scenario, request: RequestSpec) -> int:
     """NEVER where the jobs are not known until others have run."""
-    throughputs = scenario.grid.fts.throughput, *(link.throughput for link in scenario.links)
-    if all((each or NEVER) >= NEVER for each in throughputs):
+    rates = [rate for link in scenario.links for rate in (link.throughput, link.bandwidth)]
+    if all((each or NEVER) >= NEVER for each in (scenario.grid.fts.throughput, *rates)):
         return 0  # sizes do not matter, and splitting is slow
     if request.chain or request.resubmits:
         return NEVER

@@ -1,12 +1,15 @@
 """What the services held at once, by their own records. A slot is free again at `ends`."""
 
-from collections.abc import Callable
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, host
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import JOB, NODE, TRANSFER, StateMachine
-from gridfleet.common.units import NEVER, show_duration
+from gridfleet.common.units import NEVER, SECOND, show_duration, spell_size
 from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.grid import Link
 
 # A job that a scenario starts as running is backdated, so it counts only from when it was queued.
 _RUNS = """
@@ -26,6 +29,19 @@ _CACHE = f"""
 _FTS_JOBS = """
     SELECT min(transfer), job, count(*) AS files, :most AS most FROM fts_file
     WHERE job IS NOT NULL GROUP BY job HAVING files > most
+"""
+
+# A copy that was under way when the run began had moved some of its bytes already.
+_MOVED = f"""
+    SELECT lane, started, ends, size, transfer FROM fts_file
+    WHERE phase >= {Phase.ENDED} AND (failure IS NULL OR stray) AND NOT head_start
+    ORDER BY started, id
+"""
+_MISCOUNTED = f"""
+    SELECT id + 1 AS entry, copies, (
+        SELECT count(*) FROM fts_progress p JOIN fts_file f USING (id)
+        WHERE bottleneck = b.id AND mark IS NOT NULL AND phase = {Phase.ACTIVE}) AS moving
+    FROM fts_bottleneck b WHERE copies != moving
 """
 
 _RUNS_TWICE = f"""
@@ -65,6 +81,9 @@ def capacity(context: CheckContext) -> Findings:
     yield from _over_capacity(
         context, "FTS", files, lambda link: _link_slots(scenario, link), TRANSFER
     )
+    yield from _over_bandwidth(context)
+    message = "the bandwidth of links.{entry} is split {copies} ways, among {moving} copies"
+    yield from context.find(message, _MISCOUNTED)
     copies = _SLOT_USE.format(table="rucio_replica", owner="NULL")
     yield from _over_capacity(context, "Rucio", copies, lambda _: grid.rucio.slots_per_site)
     recalls = _SLOT_USE.format(table="hpss_recall", owner="NULL")
@@ -117,10 +136,57 @@ def _over_capacity(
                 )
 
 
+def _over_bandwidth(context: CheckContext) -> Findings:
+    links = context.scenario.links
+    if not any(link.bandwidth for link in links):
+        return
+    copies = defaultdict(list)
+    for lane, start, end, size, owner in context.tuples(_MOVED):
+        for place, link in _entries(context.scenario, lane):
+            if link.bandwidth:
+                # A millisecond is allowed for rounding.
+                copies[place].append((start, end, size * SECOND / link.bandwidth - 1, owner))
+                break
+    for place, moved in copies.items():
+        link = links[place]
+        for end, owner in _ended_too_soon(moved):
+            yield Finding(
+                f"FTS had moved more than {spell_size(link.bandwidth or NEVER)} a second through "
+                f"{link.source}->{link.destination} by {show_duration(end)}",
+                ((TRANSFER, owner),),
+            )
+
+
+def _ended_too_soon(copies: list[tuple[int, int, float, int]]) -> Iterator[tuple[int, int]]:
+    """Each copy has its start, end, time with the whole bandwidth, and owner, in order of start.
+
+    If any way of sharing ends them all in time, so does giving everything to the earliest end.
+    """
+    begun: list[tuple[int, float, int]] = []
+    now = 0.0
+    for start, its_end, alone, its_owner in [*copies, (NEVER, NEVER, 0, 0)]:
+        while begun and now < start:
+            end, needs, owner = heapq.heappop(begun)
+            if now + needs > end:
+                yield end, owner
+            elif now + needs > start:
+                heapq.heappush(begun, (end, now + needs - start, owner))
+                break
+            else:
+                now += max(needs, 0)
+        now = start
+        heapq.heappush(begun, (its_end, alone, its_owner))
+
+
 def _link_slots(scenario: Scenario, lane: str) -> int:
+    own = (link.slots_per_link for _, link in _entries(scenario, lane) if link.slots_per_link)
+    return next(own, scenario.grid.fts.slots_per_link)
+
+
+def _entries(scenario: Scenario, lane: str) -> Iterator[tuple[int, Link]]:
+    """The entries of `[[links]]` that match a link, with their places, from the last one back."""
     source, _, destination = lane.partition("->")
-    for link in reversed(scenario.links):
+    for place, link in reversed(list(enumerate(scenario.links))):
         ends = (link.source, source), (link.destination, destination)
-        if all(host(pattern) in ("*", site) for pattern, site in ends) and link.slots_per_link:
-            return link.slots_per_link
-    return scenario.grid.fts.slots_per_link
+        if all(host(pattern) in ("*", site) for pattern, site in ends):
+            yield place, link

@@ -16,6 +16,7 @@ from gridfleet.analysis.why.context import (
     waiting,
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service, on_link
+from gridfleet.analysis.why.transfers import SHARES
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import JOB, REPORT, Report, among
 from gridfleet.common.units import NEVER
@@ -44,7 +45,8 @@ _REPORTS_OF_ENDED_JOBS = f"""
       AND job.error IS NULL
 """
 _ABANDONED = f"""
-    SELECT d.id, iif(f.phase = {Phase.ACTIVE} AND NOT d.cancel, f.ends, 0), d.cancel, f.lane
+    SELECT d.id, iif(f.phase = {Phase.ACTIVE} AND NOT d.cancel, iif({SHARES}, {NEVER}, f.ends), 0),
+           d.cancel, f.lane
     FROM (SELECT * FROM {BACKGROUND_WORK["copy"]}) d
     LEFT JOIN fts_file f ON f.id = d.id AND f.{OPEN}
 """

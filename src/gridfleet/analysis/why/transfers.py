@@ -23,7 +23,7 @@ from gridfleet.analysis.why.outages import Outage, having, on_link
 from gridfleet.analysis.why.retries import cooloff, into_outage
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import TRANSFER, Node, Transfer
-from gridfleet.common.units import MINUTE, NEVER, show_duration
+from gridfleet.common.units import MINUTE, NEVER, show_duration, spell_size
 from gridfleet.core.eligibility import HAS_A_WRITER
 from gridfleet.daemons.asynch_transfer import AsynchTransfer
 from gridfleet.daemons.fts_monitor import FtsMonitor, FtsMonitorSettings
@@ -32,6 +32,7 @@ from gridfleet.daemons.retry_manager import RetryManager
 from gridfleet.services.fts import ACTIVITY, Fts
 from gridfleet.services.slot_queue import OPEN
 from gridfleet.settings.faults import Effect, FaultKind
+from gridfleet.settings.grid import bottleneck, link_name
 
 _NEW = f"""
     SELECT id, due, {HAS_A_WRITER} FROM transfer t WHERE state = {Transfer.NEW} AND due IS NOT NULL
@@ -57,6 +58,15 @@ _IN_FLIGHT = f"""
     CROSS JOIN transfer t ON t.id = f.transfer CROSS JOIN task ON task.id = t.task
     WHERE {OPEN} AND lane = :lane AND phase = {Phase.ACTIVE} GROUP BY task.name
 """
+_SHARERS = """
+    SELECT task.name, count(*) FROM fts_progress p CROSS JOIN fts_file f USING (id)
+    CROSS JOIN transfer t ON t.id = f.transfer CROSS JOIN task ON task.id = t.task
+    WHERE bottleneck = :id AND mark IS NOT NULL GROUP BY task.name
+"""
+_MORE_BANDWIDTH = "raise that bandwidth in [[links]], or spread the files out"
+
+SHARES = "f.id IN (SELECT id FROM fts_progress)"
+"""The file `f` has bytes to move through a bottleneck, so its end depends on the other copies."""
 
 
 def rules(context: WhyContext) -> Rules:
@@ -93,14 +103,16 @@ def _copies(monitor: FtsMonitorSettings) -> str:
     return f"""
         WITH copy AS (
             SELECT t.id, t.job, f.lane, f.phase, coalesce(f.ends, {NEVER}) AS ends,
+                   {SHARES} AS shares,
                    ({timeout}) AS timeout, coalesce(({_NODE_DEADLINE}), {NEVER}) AS deadline
             FROM ({_IN_DROPBOX}) t CROSS JOIN fts_file f ON f.id = t.fts_id
             WHERE t.submitted IS NOT NULL)
-        SELECT id, iif(phase = {Phase.QUEUED}, {NEVER}, min(ends, timeout, deadline)),
+        SELECT id, iif(phase = {Phase.QUEUED} OR shares, {NEVER}, min(ends, timeout, deadline)),
                lane AS link,
                iif(timeout <= :now, {Phase.ENDED}, phase) AS phase,
                job IS NOT NULL AS awaited,
-               CASE WHEN phase = {Phase.QUEUED} THEN NULL
+               shares,
+               CASE WHEN phase = {Phase.QUEUED} OR shares THEN NULL
                     WHEN deadline < min(ends, timeout) THEN '{PostJob.name}'
                     WHEN {exact:d} AND timeout < ends THEN '{FtsMonitor.name}' END AS gives_up
         FROM copy"""
@@ -124,12 +136,13 @@ def _picked_up() -> Blocker:
 
 
 def _in_fts(
-    context: WhyContext, link: str, phase: int, awaited: bool, gives_up: str | None
+    context: WhyContext, link: str, phase: int, awaited: bool, shares: bool, gives_up: str | None
 ) -> Blocker:
     if phase >= Phase.ENDED:
         return next_cycle(FtsMonitor.name, "report how its copy ended, or time it out")
     ends = link.split("->")
     faults, settings = on_link(context, Fts.name, *ends), context.scenario.link(*ends)
+    sharing = _sharing(context, *ends)
     if outage := Outage(having(Effect.HANG, faults), context.now):
         timers = [context.settings(FtsMonitor).earliest_timeout, settings.queue_timeout]
         timers += [context.settings(PostJob).timeout] if awaited else []
@@ -140,7 +153,14 @@ def _in_fts(
             f"all {settings.slots_per_link:,} slots of {link} are taken, by {largest_first(taken)}"
         )
         remedy = "raise slots_per_link, in grid.fts or for this link"
+        if sharing:
+            reason, remedy = f"{reason}, and {sharing}", _MORE_BANDWIDTH
         cause = Cause(CauseVerdict.BLOCKED, "link-full", reason, FtsMonitor.name, remedy)
+    elif shares and sharing:
+        reason = f"FTS is copying it, and {sharing}"
+        cause = Cause(
+            CauseVerdict.BLOCKED, "bandwidth-shared", reason, FtsMonitor.name, _MORE_BANDWIDTH
+        )
     else:
         slow = dict.fromkeys(
             each.fault.name
@@ -152,6 +172,22 @@ def _in_fts(
             reason += f" over a slow link (fault {first_few(slow)})"
         cause = Cause(CauseVerdict.WAITING, "copying", reason, FtsMonitor.name)
     return Blocker(_given_up(context, cause, gives_up) if gives_up else cause, relayed=True)
+
+
+def _sharing(context: WhyContext, source: str, destination: str) -> str | None:
+    """Says who shares a link's bandwidth, if several copies do."""
+    if (place := bottleneck(context.scenario.links, source, destination)) is None:
+        return None
+    sharers, entry = (
+        Counter(dict(context.tuples(_SHARERS, id=place))),
+        context.scenario.links[place],
+    )
+    if sharers.total() < 2:
+        return None
+    return (
+        f"{sharers.total():,} copies share the {spell_size(entry.bandwidth or NEVER)} a second of "
+        f"{link_name(entry.source, entry.destination)}: {largest_first(sharers)}"
+    )
 
 
 def _given_up(context: WhyContext, cause: Cause, daemon: str) -> Cause:
