@@ -158,7 +158,7 @@ class Population:
         self._measured = f"{self._rows} AND {self._not_auxiliary()}"
 
     def value(self, what: str, how: str) -> float | None:
-        if what in ("latency", "attempts", "cooloff", "recalls"):
+        if what in ("latency", "attempts", "cooloff", "recalls", "wait"):
             return statistic(how, getattr(self, what))
         if what in ("core_hours", "wasted_core_hours"):
             used, wasted = self._core_hours
@@ -195,6 +195,13 @@ class Population:
                     AND x.state = {self.machine.success}
                     AND x.actor != (SELECT id FROM actor WHERE name = 'arrivals')"""
         return sorted(time / SECOND for (time,) in self._query(query))
+
+    @cached_property
+    def wait(self) -> list[float]:
+        """From a job's creation to its first start in a slot. One that has had none is left out."""
+        started = "(SELECT min(started) FROM condor_run WHERE job = x.id)"
+        waits = self._query(f"SELECT max(0, {started} - x.created) {self._measured}")
+        return sorted(time / SECOND for (time,) in waits if time is not None)
 
     @cached_property
     def attempts(self) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 from gridfleet.analysis import history
 from gridfleet.analysis.check.transfers import nesting_warning
 from gridfleet.analysis.failures import final_reasons
+from gridfleet.analysis.measured import differences, what_if_notice
 from gridfleet.analysis.metrics import Metrics, Population
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.statistics import statistic
@@ -39,6 +40,7 @@ STANDARD_METRICS = [
     *(f"{entity}.cooloff.{how}" for entity in RETRIED for how in SPREAD),
     *(f"{entity}.FAILED.share" for entity in RETRIED),
     *("job.core_hours", "job.wasted_core_hours", "job.slot_use", "transfer.bytes"),
+    *(f"job.wait.{how}" for how in ("mean", *PERCENTILES)),
     *("input_file.recalls.mean", "input_file.recalls.max"),
     *("daemon.restarts", "run.duration"),
 ]
@@ -67,6 +69,10 @@ class Summary:
     digest: str
     states: dict[str, dict[str, int]]
     metrics: dict[str, float | None]
+    measured: list[dict[str, Any]]
+    """For an imported log, each `metric` with its `measured` and its `simulated` value."""
+    what_if: list[dict[str, Any]]
+    """The settings that differ from the imported ones: a `key`, its `imported` and its `value`."""
     attempts: dict[str, dict[str, int]]
     """By entity: how many rows are on each attempt."""
     cooloffs: dict[str, dict[str, Any]]
@@ -101,6 +107,11 @@ def summarise(run_db: RunDatabase) -> Summary:
             expectation = Expectation.parse(text)
             value = values[expectation.name] = metrics.value(expectation.metric)
             expectations.append({"expect": text, "value": value, "ok": expectation.met_by(value)})
+        measured = []
+        for name, figure in scenario.measured.figures.items():
+            values[name] = metrics.value(Metric.parse(name))
+            measured.append({"metric": name, "measured": figure, "simulated": values[name]})
+        what_if = differences(scenario, run_db.changes)
         end, invariants, violations, failed_fast = verdict(run_db)
         if violations or not all(each["ok"] for each in expectations):
             status = 3
@@ -120,6 +131,8 @@ def summarise(run_db: RunDatabase) -> Summary:
                 for entity in MACHINES
             },
             metrics=values,
+            measured=measured,
+            what_if=[each._asdict() for each in what_if],
             attempts={
                 entity: {str(k): n for k, n in Counter(metrics.of(entity).attempts).items()}
                 for entity in RETRIED
@@ -134,6 +147,7 @@ def summarise(run_db: RunDatabase) -> Summary:
             violations=violations,
             expectations=expectations,
             notices=[
+                *([what_if_notice(what_if)] if what_if else []),
                 *run_db.notices,
                 *_nesting_warnings(run_db),
                 *diagnosis.notes,

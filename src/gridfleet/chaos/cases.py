@@ -122,4 +122,6 @@ def as_written(scenario: Scenario) -> Table:
                 entry.pop(key, None)
             if spec.rate and spec.lasts is None and spec.count is None:
                 entry["for"] = spell_duration((scenario.until or 0) - spec.at)
-    return {key: value for key, value in table.items() if key not in ("until", "expect")}
+    return {
+        key: value for key, value in table.items() if key not in ("until", "expect", "measured")
+    }

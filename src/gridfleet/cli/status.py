@@ -28,6 +28,7 @@ from gridfleet.common.formatting import counted, number, percent, seconds
 from gridfleet.common.states import MACHINES
 from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Dimension, Expectation
+from gridfleet.sweep.aggregate import show_value
 
 _VERDICTS = {
     End.FINISHED: ("Finished", "bold green"),
@@ -81,6 +82,9 @@ def _parts(summary: Summary) -> Parts:
         "Cooloff": _cooloffs(summary),
         f"Latency, from creation to {' or '.join(goals)}": _latencies(summary),
         "Cost": _cost(summary),
+        f"Measured beside simulated{', in a what-if' if summary.what_if else ''}": _measured(
+            summary
+        ),
         "Expectations": _expectations(summary),
     }
     for title, body in sections.items():
@@ -164,11 +168,22 @@ def _cost(summary: Summary) -> Table:
         result.add_row("core-hours", f"{used:,.1f} used, {wasted:,.1f} wasted ({share})")
     if (use := metrics["job.slot_use"]) is not None:
         result.add_row("slots", f"{percent(use)} in use, from the first job to the last")
+    if metrics["job.wait.max"] is not None:
+        waits = (f"{how} {seconds(metrics[f'job.wait.{how}'])}" for how in ("mean", *PERCENTILES))
+        result.add_row("wait for a slot", ", ".join(waits))
     if mean := metrics["input_file.recalls.mean"]:
         most = metrics["input_file.recalls.max"]
         result.add_row("tape recalls", f"{mean:,.2f} per file, at most {most:,.0f}")
     if restarts := metrics["daemon.restarts"]:
         result.add_row("restarts", f"{restarts:g} of daemons that died")
+    return result
+
+
+def _measured(summary: Summary) -> Table:
+    result = table("", "measured", "simulated", right=[1, 2])
+    for each in summary.measured:
+        values = (show_value(each["metric"], each[key]) for key in ("measured", "simulated"))
+        result.add_row(each["metric"], *values)
     return result
 
 

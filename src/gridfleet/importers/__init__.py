@@ -5,20 +5,29 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gridfleet.analysis.measured import own_settings
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import listed
 from gridfleet.importers.condor import CondorReader
 from gridfleet.importers.crab import CrabReader
 from gridfleet.importers.draft import Draft
+from gridfleet.importers.fts import FtsReader
 from gridfleet.importers.outage_csv import OutageCsvReader
-from gridfleet.importers.output import require_replaceable, staging, write_csv
+from gridfleet.importers.output import require_replaceable, staging, write_csv, write_texts
 from gridfleet.importers.reader import Options, Reader
 from gridfleet.importers.source import Source
 from gridfleet.importers.swf import SwfReader
 from gridfleet.importers.wmagent import WmagentReader
 from gridfleet.scenario.loader import load_scenario
 
-READERS: list[type[Reader]] = [CondorReader, SwfReader, CrabReader, OutageCsvReader, WmagentReader]
+READERS: list[type[Reader]] = [
+    FtsReader,
+    CondorReader,
+    SwfReader,
+    CrabReader,
+    OutageCsvReader,
+    WmagentReader,
+]
 """In the order in which they write, so that a configuration overrides what a log suggests."""
 
 _FLAGS = {"begin": "from", "length": "for"}
@@ -47,22 +56,28 @@ def import_files(
     on_progress("working out the scenario", None)
     starts = [reader.start for reader in readers if reader.start is not None]
     draft = Draft(target.stem, min(starts, default=None))
-    for reader in readers:
-        reader.write(draft)
+    while readers:  # each is freed once it has written, with what it has read
+        readers.pop(0).write(draft)
+    draft.record_figures()
 
-    written = [target, *(target.parent / name for name in draft.side_files)]
+    heading = ["Made by `gridfleet import` from:", *read]
+    beside = [*draft.side_files, *filter(None, draft.files(heading, {}))]
+    written = [target, *(target.parent / name for name in beside)]
     require_replaceable(written, inputs, force=force)
     on_progress(f"writing {target.name}", None)
     with staging(target) as folder:
-        for name, content in draft.side_files.items():
+        while draft.side_files:
+            name, content = draft.side_files.popitem()
             write_csv(folder / name, content)
         staged = folder / target.name
-        staged.write_text(draft.text(["Made by `gridfleet import` from:", *read]), encoding="utf-8")
+        write_texts(staged, draft.files(heading, {}))
+        on_progress(f"checking {target.name}", None)
         try:
-            load_scenario(staged)
+            scenario = load_scenario(staged).scenario
         except BadInput as error:
             problem = str(error).removeprefix(f"{staged}: ").replace(f"{folder.absolute()}/", "")
             raise BadInput(f"{listed(inputs)}: no valid scenario follows: {problem}") from None
+        write_texts(staged, draft.files(heading, own_settings(scenario)))
     return Report(read, draft.inferred, draft.left_out, list(map(str, written)))
 
 

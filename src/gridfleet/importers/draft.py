@@ -13,6 +13,10 @@ from gridfleet.scenario.files import free_names
 from gridfleet.settings.work import KINDS
 
 _WIDTH = 100
+_MOST_ENTRIES = 15
+"""A longer list goes into a file of its own."""
+_ABOUT_FIGURES = "What the log shows; times are in seconds. A run shows its own beside each."
+_ABOUT_SETTINGS = "The settings as imported. A run with any others says that it is a what-if."
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -121,22 +125,54 @@ class Draft:
         self.side_files[name] = SideFile(header, rows)
         return name
 
-    def text(self, heading: Iterable[str]) -> str:
+    def record_figures(self) -> None:
+        """Give `figures` to the scenario. Beside a task, each is kept to its own log's work."""
+        for metric, value in self.figures.items():
+            entity, _, what = metric.partition(".")
+            entries = self._lists.get("jobs" if entity == "job" else "transfers", [])
+            if self._lists.get("tasks") and len(entries) == 1 and "[" not in entity:
+                metric = f"{entity}[task={entries[0].values['name']}].{what}"
+            table = self._tables.setdefault("measured.figures", _Table(_ABOUT_FIGURES))
+            table.values[metric] = value if isinstance(value, int) else float(f"{value:.8g}")
+
+    def files(self, heading: Iterable[str], settings: Mapping[str, str]) -> dict[str, str]:
+        """The text of the scenario, by the name "", and of the TOML files that it extends.
+
+        Those hold its long lists, and the `settings` under which the figures were measured.
+        """
+        beside = {}
+        for kind, entries in self._lists.items():
+            if len(entries) > _MOST_ENTRIES:
+                beside[f"{self._stem}.{kind}.toml"] = (
+                    "\n".join(_list(kind, entries)).lstrip() + "\n"
+                )
+        if self.figures:
+            lines = [*_comment(_ABOUT_SETTINGS), "[measured.settings]"]
+            lines += _keys(_Table(values=dict(settings)))
+            beside[f"{self._stem}.imported.toml"] = "\n".join(lines) + "\n"
+        return {"": self._text(heading, [*self._presets, *beside]), **beside}
+
+    def _text(self, heading: Iterable[str], extends: Sequence[str]) -> str:
         top, *tables = self._tables.items()
         lines = [line for paragraph in heading for line in _comment(paragraph)]
         lines.append("")
-        if self._presets:
-            lines.append(f"extends = {_spell(self._presets)}")
+        if extends:
+            lines.append(f"extends = {_spell(extends)}")
         lines += _keys(top[1])
-        sites, *lists = self._lists.items()
-        if sites[1]:
-            lines += ["sites = [", *map(_inline_entry, sites[1]), "]"]
-        for kind, entries in lists:
-            for entry in entries:
-                lines += ["", *_comment(entry.comment), f"[[{kind}]]", *_keys(entry)]
+        for kind, entries in self._lists.items():
+            if 0 < len(entries) <= _MOST_ENTRIES:
+                lines += _list(kind, entries)
         for path, table in tables:
-            lines += ["", f"[{path}]", *_keys(table)]
+            lines += ["", *_comment(table.comment), f"[{path}]", *_keys(table)]
         return "\n".join(lines) + "\n"
+
+
+def _list(kind: str, entries: Iterable[_Table]) -> Iterator[str]:
+    if kind == "sites":
+        yield from ("sites = [", *map(_inline_entry, entries), "]")
+        return
+    for entry in entries:
+        yield from ("", *_comment(entry.comment), f"[[{kind}]]", *_keys(entry))
 
 
 def _comment(text: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Writes an imported scenario and the files beside it, whole or not at all."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +33,12 @@ def staging(scenario: Path) -> Iterator[Path]:
                 file.replace(scenario.parent / file.name)
     except OSError as error:
         raise BadInput(f"{scenario}: cannot be written: {error.strerror}") from None
+
+
+def write_texts(scenario: Path, texts: Mapping[str, str]) -> None:
+    """By the name of each file beside the scenario, and by "" for the scenario itself."""
+    for name, text in texts.items():
+        scenario.with_name(name or scenario.name).write_text(text, encoding="utf-8")
 
 
 def write_csv(path: Path, content: SideFile) -> None:

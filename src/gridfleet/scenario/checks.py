@@ -12,7 +12,7 @@ from gridfleet.core.plans import INHERITED, RequestPlan, UnknownTask, complete_r
 from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.reporter import Reporter
-from gridfleet.scenario.expectations import check_expectation
+from gridfleet.scenario.expectations import check_expectation, check_measured
 from gridfleet.scenario.faults import check_faults
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
@@ -63,6 +63,7 @@ def check(scenario: Scenario) -> None:
     check_faults(scenario)
     for text in scenario.expect:
         check_expectation(scenario, text)
+    check_measured(scenario)
 
 
 def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:

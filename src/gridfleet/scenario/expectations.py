@@ -107,7 +107,7 @@ class Metric:
     def dimension(self) -> Dimension:
         if self.how == "share" or self.what == "slot_use":
             return Dimension.SHARE
-        timed = self.what in ("latency", "cooloff", "duration")
+        timed = self.what in ("latency", "cooloff", "duration", "wait")
         return Dimension.TIME if timed else Dimension.NUMBER
 
 
@@ -115,6 +115,8 @@ def _distributions(entity: str) -> list[str]:
     if not (machine := MACHINES.get(entity)):
         return ["latency"] if entity == "file" else []
     extra = ["recalls"] if entity == "input_file" else ["cooloff"] if machine.cooloff else []
+    if entity == "job":
+        extra.append("wait")
     return ["latency", "attempts", *extra]
 
 
@@ -190,10 +192,20 @@ def check_expectation(scenario: Scenario, text: str) -> None:
         raise BadKey("expect", f"{text!r}: {problem}")
 
 
+def check_measured(scenario: Scenario) -> None:
+    for name in scenario.measured.figures:
+        try:
+            Metric.parse(name)
+        except BadInput as error:
+            raise BadKey("measured.figures", str(error)) from None
+
+
 def misspelt_filters(scenario: Scenario, metric: Metric) -> Iterator[str]:
     """A misspelt filter would select nothing, and `== 0` would pass for the wrong reason."""
     work = [entry for kind in KINDS for entry in getattr(scenario, kind)]
     ends = {getattr(entry, end, None) for entry in work for end in ("source", "destination")}
+    traced = (*scenario.jobs, *scenario.transfers)
+    ends |= {site for entry in traced for place in entry.traced_places for site in place.sites}
     sites = {site.name for site in scenario.sites}.union(filter(None, ends))
     for key, value in metric.filters:
         if key in ("task", "request"):

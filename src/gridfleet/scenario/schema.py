@@ -12,6 +12,7 @@ from gridfleet.core.plans import RequestPlan
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.plugins import Plugin, curves
 from gridfleet.settings.actions import Action
+from gridfleet.settings.measured import MeasuredSettings
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.work import (
     CampaignSpec,
@@ -63,6 +64,7 @@ class Scenario(SharedSettings):
     transfers: tuple[TransferSpec, ...] = setting([], "")
     actions: tuple[Action, ...] = setting([], "")
     daemons: DaemonTables = setting({}, "")
+    measured: MeasuredSettings = setting({}, "")
 
     _plugins: tuple[Plugin, ...] = ()
     """Not a key of the scenario: only the command line or the caller supplies code."""

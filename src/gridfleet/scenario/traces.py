@@ -99,7 +99,8 @@ def _with_ends(spec: E) -> E:
 
 def _notices(scenario: Scenario, spec: E, where: str, trace: Trace) -> Iterator[str]:
     """Nothing, for a trace that is complete and is used as it stands."""
-    rows, says = trace.summary.rows, list(trace.remarks)
+    rows = trace.summary.rows
+    says: list[str] = [*trace.remarks]
     unused = []
     if spec.count not in (None, rows):
         says.append(f"It has {counted(rows, 'row')}, and {where}.count asks for {spec.count:,}.")

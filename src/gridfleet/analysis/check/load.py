@@ -390,6 +390,8 @@ def _route(
         shared = next_multiple(flow.size * among * SECOND, bandwidth) // bandwidth
         moving = NEVER if flow.size >= NEVER else max(moving, shared)
     copy = min(copy + moving, NEVER)
+    outages = (fault for fault in scenario.faults if fault.delay and fault.hits_link(*flow.ends))
+    copy = max([copy, *(fault.delay or 0 for fault in outages)])
     crowded = flow.files > link.slots_per_link
     return Route(*flow.ends, flow.of_jobs, copy, bounded, link.failure_rate > 0, crowded, among)
 
