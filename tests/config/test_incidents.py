@@ -65,7 +65,7 @@ def test_every_safeguard_has_its_incident():
 
 
 def test_the_page_and_each_file_give_the_command_the_link_and_the_invariant():
-    assert len(INCIDENTS) == 12
+    assert len(INCIDENTS) == 16
     assert sorted(re.findall(r"^### (\S+)", PAGE, re.MULTILINE)) == sorted(INCIDENTS)
     for name, path in INCIDENTS.items():
         section, text = PAGE.partition(f"### {name}\n")[2].partition("\n#")[0], path.read_text()
@@ -113,6 +113,26 @@ async def test_a_failure_limit_saves_the_core_hours_of_the_jobs_that_have_yet_to
     # The eleventh failure is in the second wave of ten, so the third is cut short.
     assert 20 * 62 / 60 <= limited.metrics["job.wasted_core_hours"] < 30 * 62 / 60
     assert (violated(unlimited), unlimited.summary.exit_status) == (set(), 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "entity", "states"),
+    [
+        ("site-in-drain", "faults.drain.duration=never", "node", {"DONE": 40, "RUNNING": 5}),
+        ("idle-too-long", "faults.provisioning.duration=21d", "job", {"ERROR": 10 * 4}),
+        ("resubmit-elsewhere", "actions.again.site_whitelist=T2_IT_Bari", "node", {"FAILED": 10}),
+        (
+            "stuck-in-staged",
+            "faults.unknown-block.duration=never",
+            "request",
+            {"staged": 1, "normal-archived": 1},
+        ),
+    ],
+)
+async def test_what_operators_do_goes_wrong_as_the_page_says(name, change, entity, states):
+    assert f"gridfleet soak {name} --set {change}" in PAGE
+    run = await soak(name, dict([change.split("=")]))
+    assert (run.states[entity], violated(run), run.summary.exit_status) == (states, set(), 3)
 
 
 async def test_a_storm_is_unbounded_attempts_on_files_that_have_landed():

@@ -294,6 +294,12 @@ class _Workload:
         self._add("tasks", entry)
         if rng.happens(0.4):
             self._act(entry, task=name, command="kill")
+        if rng.happens(0.5):  # refused, unless a node has failed by then
+            entry |= rng.some(0.6, failure_rate=(0.6, 1))
+            for _ in range(rng.one(1, 2, 4)):
+                lists = tuple([site] for site in self._sites)
+                lists_given = rng.some(0.2, site_whitelist=lists, site_blacklist=lists)
+                self._act(entry, task=name, command="resubmit", **lists_given)
         for _ in range(rng.one(0, 0, 0, 2)):
             self._act(entry, job=f"{name}/1.1", command=rng.one("kill", "reset"))
 
@@ -350,7 +356,8 @@ class _Workload:
 
 def draw_faults(rng: CaseRng, scenario: Scenario, span: int) -> list[Table]:
     """Of a few kinds only. They begin within `span` seconds, and no window is drawn longer."""
-    kinds = [kind for kind in FaultKind if kind is not FaultKind.LOST_FILE or scenario.datasets]
+    needs = {FaultKind.LOST_FILE: scenario.datasets, FaultKind.DRAIN: scenario.farm}
+    kinds = [kind for kind in FaultKind if needs.get(kind, True)]
     faults: list[Table] = []
     for kind in rng.sample(kinds, rng.randint(1, len(kinds) // 2)):
         for _ in range(rng.one(1, 1, 2, 3)):
@@ -431,6 +438,8 @@ def _fault_keys(rng: CaseRng, scenario: Scenario, kind: FaultKind) -> Table:
             return where | {"effect": rng.one("fail", "hang")}
         case FaultKind.STORAGE_FULL:
             return {"target": site}
+        case FaultKind.DRAIN:
+            return {"target": rng.one("*", *scenario.farm)}
         case FaultKind.SLOW_LINK:
             return {"target": rng.one(site, link), "factor": rng.one(2, 10)} | rng.one({}, rate)
         case FaultKind.LOST_FILE:

@@ -185,7 +185,7 @@ async def rewind_files(tx: Transaction, jobs: list[int]) -> None:
 async def submissions(
     tx: Transaction, scenario: SharedSettings, jobs: list[Row]
 ) -> list[JobSubmission]:
-    """Jobs as Condor takes them. One that is to avoid a site does so if it has another."""
+    """Jobs as Condor takes them."""
     task_of = await tasks.of(tx, jobs)
     staged = {
         job: json.dumps([(file["id"], file["attempt"]) for file in files])
@@ -213,7 +213,7 @@ async def submissions(
                 payload = payload.replace(failure_rate=1.0, exit_codes={code: 1.0})
             ads[kind] = Ad(
                 payload=payload,
-                sites=tuple(site for site in sites if site != job["avoid"]) or tuple(sites),
+                sites=scenario.sites_for(sites, job["avoid"], tx.now),
                 priority=task.priority,
                 has_output=task.profile.outputs > 0,
                 reads=reads.get(job["id"]),

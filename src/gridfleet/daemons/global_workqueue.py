@@ -13,6 +13,8 @@ from gridfleet.core.daemon import Daemon, DaemonSettings, every
 from gridfleet.core.eligibility import NODES_MAY_YET_FAIL
 from gridfleet.core.plans import ElementWork, RequestPlan, read_plan
 from gridfleet.core.tasks import TaskKind
+from gridfleet.settings.calendars import first_cycle
+from gridfleet.settings.faults import TargetEntity
 
 _CANCELLING = (Request.ABORTED, Request.FORCE_COMPLETE, Request.FAILED, Request.REJECTED)
 _ABORTED = (Request.ABORTED, Request.ABORTED_COMPLETED)
@@ -25,6 +27,7 @@ _STAGED = f"""
 _SPLIT = f"""
     SELECT * FROM request WHERE id IN {IDS} AND error IS NULL ORDER BY team, priority DESC, id
 """
+_NOTE_ERROR = "UPDATE request SET reason = :reason WHERE id = :id AND reason IS NOT :reason"
 _UNWANTED = f"""
     SELECT e.id, e.state FROM element e CROSS JOIN request r ON r.id = e.request
     WHERE e.state IN {among(_ACTIVE)} AND e.due IS NOT NULL AND NOT ({elements.WANTED})
@@ -61,12 +64,26 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
 
     async def cycle(self) -> int:
         splits: dict[int, _Split] = {}
-        await self.batch("split", Request, _STAGED, partial(_split, splits))
+        again: list[int] = []
+        await self.batch("split", Request, _STAGED, partial(self._split, splits, again))
         if splits:
             write = partial(self._write, splits)
             await self.batch("write", Request, _SPLIT, write, ids=list(splits))
         await self.batch("cancel", Element, _UNWANTED, self._cancel)
-        return NEVER
+        return min(again, default=NEVER)
+
+    async def _split(
+        self, splits: dict[int, _Split], again: list[int], tx: Transaction, staged: list[Row]
+    ) -> None:
+        """A request with an error stays `staged`. `again` gets the time at which that is over."""
+        for request in staged:
+            errors = self.scenario.poisons(TargetEntity.REQUEST, request["name"], request["key"])
+            if fault := next((each.fault for each in errors if each.at(tx.now)), None):
+                reason = f"{self.name} could not split it: {fault.error_text}"
+                await tx.execute(_NOTE_ERROR, id=request["id"], reason=reason)
+                again.append(first_cycle(errors, tx.now, self.settings.interval, within=False))
+            elif split := await _split(tx, request):
+                splits[request["id"]] = split
 
     async def _write(self, splits: dict[int, _Split], tx: Transaction, rows: list[Row]) -> None:
         """A request may have been aborted while it was being split, or split by another."""
@@ -90,18 +107,16 @@ class GlobalWorkQueue(Daemon[WorkQueueSettings]):
         await tx.move(Element.CANCEL_REQUESTED, Element.CANCELED, unclaimed)
 
 
-async def _split(splits: dict[int, _Split], tx: Transaction, staged: list[Row]) -> None:
-    for request in staged:
-        plan = read_plan(request["plan"])
-        if plan.spec.resubmits:
-            original = await requests.find(tx, plan.spec.resubmits)
-            if original["state"] in NODES_MAY_YET_FAIL:
-                continue
-            work = await _failed_work(tx, original, plan)
-            empty_reason = f"{original['name']} has no failed node to run again"
-        else:
-            work, empty_reason = list(plan.element_work()), "splitting gave no element"
-        splits[request["id"]] = _Split(request["attempt"], work, empty_reason)
+async def _split(tx: Transaction, request: Row) -> _Split | None:
+    """None for a Resubmission whose original is still at work."""
+    plan = read_plan(request["plan"])
+    if not plan.spec.resubmits:
+        return _Split(request["attempt"], list(plan.element_work()), "splitting gave no element")
+    original = await requests.find(tx, plan.spec.resubmits)
+    if original["state"] in NODES_MAY_YET_FAIL:
+        return None
+    work = await _failed_work(tx, original, plan)
+    return _Split(request["attempt"], work, f"{original['name']} has no failed node to run again")
 
 
 async def _failed_work(tx: Transaction, original: Row, plan: RequestPlan) -> list[ElementWork]:

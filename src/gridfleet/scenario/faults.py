@@ -51,6 +51,7 @@ class _Syntax(NamedTuple):
 _SYNTAX = {
     FaultKind.OUTAGE: _Syntax(_Target.LINK, "duration effect affects error", _SERVICES),
     FaultKind.STORAGE_FULL: _Syntax(_Target.SITE, "duration error"),
+    FaultKind.DRAIN: _Syntax(_Target.SITE, "duration"),
     FaultKind.SLOW_LINK: _Syntax(_Target.LINK, "duration rate factor"),
     FaultKind.LOST_FILE: _Syntax(_Target.NAME, "files"),
     FaultKind.POISON: _Syntax(_Target.NAME, "duration rate entity error"),
@@ -161,6 +162,9 @@ def _check_fault(scenario: Scenario, fault: Fault) -> None:
         keys.discard("error")
     for key in sorted(_given(fault) - keys - _COMMON_KEYS):
         raise BadKey(f"{where}.{key}", f"has no effect on this {fault.kind} of {fault.target}")
+    if fault.kind is FaultKind.DRAIN and not matching(fault.target, list(scenario.farm)):
+        hint = suggest(fault.target, scenario.farm)
+        raise BadKey(f"{where}.target", f"{fault.target!r} is no site that runs jobs; {hint}")
     if fault.affects == ():
         raise BadKey(f"{where}.affects", 'is empty; give "storage", "compute" or both')
     stops_a_cycle = fault.kind in (FaultKind.CRASH, FaultKind.LOST_REPLY)
@@ -203,6 +207,9 @@ def _check_name(scenario: Scenario, fault: Fault, where: str) -> None:
         entity: str = "dataset"
         names = [dataset.name for dataset in scenario.datasets]
         known = fault.target in names
+    elif fault.entity is TargetEntity.REQUEST:
+        entity, names = fault.entity, [request.name for request in scenario.requests]
+        known = fault.target in names or any(each.makes(fault.target) for each in scenario.requests)
     else:
         entity = fault.entity or TargetEntity.TRANSFER
         bare = scenario.jobs if entity is TargetEntity.JOB else scenario.transfers

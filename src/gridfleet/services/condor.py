@@ -254,7 +254,8 @@ class Condor(Service):
             calendars = self.scenario.site_calendars(site.name, SiteResource.COMPUTE)
             calendars += self.scenario.service_calendars(self.name)
             rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
-            workers[site.name] = WorkerNode(grid, rate, Outages(calendars))
+            closures = Outages(self.scenario.closures(site.name), all_hang=True)
+            workers[site.name] = WorkerNode(grid, rate, Outages(calendars), closures)
         return workers
 
 

@@ -147,10 +147,16 @@ class WorkerNode:
     grid: GridSettings
     failure_rate: float
     outages: Outages
+    closures: Outages
+    """While one of these holds, the site starts no job."""
     sample: Sample[int] | None = None
     """A measured job: the payload takes its time, and exits as it did."""
     replicas: Sequence[Sequence[Outages]] = ()
     """For each part of the job's input, the outages of each storage that holds it."""
+
+    def next_start(self, time: int) -> int:
+        """The first moment, from this one on, at which the site starts jobs."""
+        return self.closures.finish(time, 0)
 
     def run(self, ad: Ad, events: int, rng: KeyedRng, start: int, missed: list[int]) -> RunTimeline:
         timeline = RunTimeline(start, failover=self._failover(rng))

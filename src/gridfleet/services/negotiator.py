@@ -173,8 +173,8 @@ class Negotiation:
                 self._expired.append((end, condor.idle_exit_code, job["id"]))
 
     def _is_open(self, site: str, time: int) -> bool:
-        """A site that hangs takes no job until it reopens."""
-        reopens = self._workers[site].outages.finish(time, 0)
+        """A site that hangs or is draining takes no job until it reopens."""
+        reopens = self._workers[site].next_start(time)
         if reopens > self._tx.now:
             self._reopens[site] = reopens
         elif reopens > time:

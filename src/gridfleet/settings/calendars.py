@@ -113,8 +113,11 @@ class Calendar:
         self.between = windows.between
 
     def strikes(self, time: int, rng: KeyedRng) -> bool:
+        return bool(self.at(time)) and self.picks(rng)
+
+    def picks(self, rng: KeyedRng) -> bool:
         rate = 1 if self.fault.rate is None else self.fault.rate
-        return bool(self.at(time)) and rng.happens(f"fault {self.fault.name}", rate)
+        return rng.happens(f"fault {self.fault.name}", rate)
 
 
 def calendars(fault: Fault, sites: Sequence[str], seed: int) -> Iterator[Calendar]:

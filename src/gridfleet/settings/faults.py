@@ -30,6 +30,7 @@ from gridfleet.settings.grid import host_of, on_link
 class FaultKind(Choice):
     OUTAGE = "outage"
     STORAGE_FULL = "storage-full"
+    DRAIN = "drain"
     SLOW_LINK = "slow-link"
     LOST_FILE = "lost-file"
     POISON = "poison"
@@ -49,6 +50,7 @@ class TargetEntity(Choice):
     TRANSFER = "transfer"
     JOB = "job"
     PUBLICATION = "publication"
+    REQUEST = "request"
 
 
 MESSAGES, REPORTS = "messages", "reports"
@@ -59,10 +61,22 @@ MAX_LISTED = 100_000
 AT_POINTS = (FaultKind.CRASH, FaultKind.PAUSE, FaultKind.LOST_REPLY, FaultKind.FAILED_CANCEL)
 """The kinds that strike a daemon within its cycle."""
 
-AT_SITES = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
+AT_SITES = (
+    FaultKind.OUTAGE,
+    FaultKind.STORAGE_FULL,
+    FaultKind.DRAIN,
+    FaultKind.SLOW_LINK,
+    FaultKind.FALSE_FAILURE,
+)
 """The kinds whose target can be a site."""
 
-_TEMPORARY = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
+_TEMPORARY = (
+    FaultKind.OUTAGE,
+    FaultKind.STORAGE_FULL,
+    FaultKind.DRAIN,
+    FaultKind.SLOW_LINK,
+    FaultKind.DOWN,
+)
 
 
 class Effect(Choice):
@@ -240,6 +254,8 @@ class Fault(Settings):
         """The error of the work that it stops."""
         if self.kind is FaultKind.STORAGE_FULL:
             return self.error or "HTTP 507: the destination does not have enough space"
+        if self.entity is TargetEntity.REQUEST:
+            return self.error or "an error in its input data"
         return self.error or f"outage of {self.target}"
 
 

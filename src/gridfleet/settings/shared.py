@@ -1,6 +1,6 @@
 """The part of a scenario that every daemon and service may read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Self
 
@@ -10,7 +10,7 @@ from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.settings import Count, Duration, Name, Positive, Settings, Weight, setting
 from gridfleet.settings.calendars import Calendar, Outages, calendars
-from gridfleet.settings.faults import Fault, FaultKind, SiteResource, TargetEntity
+from gridfleet.settings.faults import Effect, Fault, FaultKind, SiteResource, TargetEntity
 from gridfleet.settings.grid import FtsSettings, GridSettings, Link, Site, host_of, on_link
 
 
@@ -123,14 +123,37 @@ class SharedSettings(Settings):
         stops = [each for each in self.calendars if each.fault.hits_link(source, destination)]
         return stops + self.service_calendars(service)
 
+    def drains(self, site: str) -> list[Calendar]:
+        return [each for each in self.calendars_of(FaultKind.DRAIN) if each.fault.on(site, site)]
+
+    def closures(self, site: str) -> list[Calendar]:
+        """What keeps jobs from starting at a site. An outage that fails them does not."""
+        outages = self.site_calendars(site, SiteResource.COMPUTE) + self.service_calendars("condor")
+        return [each for each in outages if each.fault.effect is Effect.HANG] + self.drains(site)
+
+    def sites_for(self, sites: Sequence[str], avoid: str | None, time: int) -> tuple[str, ...]:
+        """Where a job may run. It avoids a site only if it has another that is not draining."""
+        others = tuple(site for site in sites if site != avoid)
+        if avoid and all(any(drain.at(time) for drain in self.drains(site)) for site in others):
+            return tuple(sites)
+        return others
+
     def poison(self, entity: TargetEntity, id_: str, identity: int, time: int) -> Fault | None:
         """The fault that makes an item always fail. `identity` is the same on all its attempts."""
-        for calendar in self.calendars_of(FaultKind.POISON):
-            fault = calendar.fault
-            targeted = (fault.entity or TargetEntity.TRANSFER) is entity and fault.covers(id_)
-            if targeted and calendar.strikes(time, self.rng(identity, 0)):
-                return fault
+        for calendar in self.poisons(entity, id_, identity):
+            if calendar.at(time):
+                return calendar.fault
         return None
+
+    def poisons(self, entity: TargetEntity, id_: str, identity: int) -> list[Calendar]:
+        """The faults that pick an item, whether or not they hold now."""
+        return [
+            each
+            for each in self.calendars_of(FaultKind.POISON)
+            if (each.fault.entity or TargetEntity.TRANSFER) is entity
+            and each.fault.covers(id_)
+            and each.picks(self.rng(identity, 0))
+        ]
 
     def lost_files(self, dataset: str, files: int, time: int) -> set[int]:
         """The numbers of a dataset's files that have been lost for good by this time."""

@@ -30,8 +30,9 @@ from gridfleet.daemons.post_job import PostJob
 from gridfleet.scenario.changes import with_setting
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.workload import has_work
+from gridfleet.settings.actions import Command
 from gridfleet.settings.calendars import Calendar
-from gridfleet.settings.faults import Fault, FaultKind
+from gridfleet.settings.faults import Fault, FaultKind, TargetEntity
 from gridfleet.settings.samples import Samples
 from gridfleet.settings.work import TaskSpec, TransferSpec, TransferWork
 
@@ -219,13 +220,18 @@ def _left_out(scenario: Scenario, verdicts: Sequence[OutageVerdict]) -> Iterator
         yield f"Outages that meet no work with a bound are not judged: {', '.join(names)}."
     if faults := [f"{fault.name} ({fault.kind})" for fault in _other_faults(scenario)]:
         yield f"The bounds do not hold for work that these faults strike: {', '.join(faults)}."
+    if any(action.command is Command.RESUBMIT for action in scenario.actions):
+        yield "The bounds are for one round of a node's attempts. Resubmitting a task adds another."
     if work := _started_part_way(scenario):
         yield f"The bounds do not hold for work that starts part-way: {', '.join(work)}."
 
 
 def _other_faults(scenario: Scenario) -> list[Fault]:
-    """The faults that the bounds do not allow for. A lost file only keeps work from starting."""
-    return [f for f in scenario.faults if f.kind not in (*_OUTAGES, FaultKind.LOST_FILE)]
+    """The faults that the bounds do not allow for. Some only keep work from starting."""
+    allowed = (*_OUTAGES, FaultKind.LOST_FILE, FaultKind.DRAIN)
+    return [
+        f for f in scenario.faults if f.kind not in allowed and f.entity is not TargetEntity.REQUEST
+    ]
 
 
 def _started_part_way(scenario: Scenario) -> list[str]:

@@ -3,16 +3,28 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, product
 from statistics import fmean
 
 from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, link_with_samples, quantiles
 from gridfleet.analysis.check.results import CheckWarning, WarningCode
 from gridfleet.common.formatting import number
-from gridfleet.common.units import DAY, HOUR, MINUTE, NEVER, SECOND, show_duration, spell_size
+from gridfleet.common.units import (
+    HORIZON,
+    NEVER,
+    DAY,
+    HOUR,
+    MINUTE,
+    NEVER,
+    SECOND,
+    show_duration,
+    spell_size,
+)
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.grid import bottleneck, link_name
+from gridfleet.settings.calendars import Outages
 from gridfleet.settings.samples import Sampled, Samples
 
 LONG_BACKLOG = DAY
@@ -75,6 +87,9 @@ def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Che
         streams = [each.flow for each in confined if each.flow.start < each.flow.end]
         if warning := _falls_behind(scenario, streams, slots, "Jobs", where):
             yield warning
+        arrivals = [each.flow for each in confined if each.sites == sites and each.flow.items]
+        if warning := _closed_too_long(scenario, sites, arrivals, where):
+            yield warning
         # For `hold` after it arrives, a job will keep its slot for more than the timeout.
         holds = [(each.flow, hold) for each in confined if (hold := each.quickest - timeout) > 0]
         times = (min(flow.start + hold, flow.end) for flow, hold in holds)
@@ -84,6 +99,32 @@ def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Che
                 f"Long jobs fill all {slots:,} {where}, so that the next ones are idle for longer "
                 f"than grid.condor.idle_timeout ({show_duration(timeout)}), and are removed.",
             )
+
+
+def _closed_too_long(
+    scenario: Scenario, sites: frozenset[str], flows: Sequence[Flow], where: str
+) -> CheckWarning | None:
+    """Whether jobs arrive when all their sites are draining or hung, and stay so for too long."""
+    closures = [scenario.closures(site) for site in sorted(sites)]
+    timeout, end = scenario.grid.condor.idle_timeout, scenario.until or HORIZON
+    times = {round(flow.start) for flow in flows} | {
+        max(window.start, round(flow.start))
+        for flow, calendar in product(flows, chain(*closures))
+        for window in calendar.between(round(flow.start), round(min(flow.end, end)))
+    }
+    for time in sorted(times) if all(closures) else ():
+        opens = min(Outages(each, all_hang=True).finish(time, 0) for each in closures)
+        if opens >= NEVER or opens - time > timeout:
+            lasts = "for good" if opens >= NEVER else f"until {show_duration(opens)}"
+            fate = "They never start."
+            if timeout < NEVER:
+                fate = (
+                    f"They are removed after grid.condor.idle_timeout ({show_duration(timeout)}), "
+                    "which uses up an attempt."
+                )
+            message = f"Jobs that arrive at {show_duration(time)} find the {where} closed {lasts}."
+            return CheckWarning(WarningCode.SITES_CLOSED, f"{message} {fate}")
+    return None
 
 
 def _falls_behind(

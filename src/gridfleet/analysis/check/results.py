@@ -23,6 +23,7 @@ class WarningCode(StrEnum):
     OUTAGE = "outage-not-survived"
     OVERLOAD = "queue-outlasts-timeout"
     FALLS_BEHIND = "load-exceeds-capacity"
+    SITES_CLOSED = "sites-closed"
     UNREACHABLE = "attempts-never-happen"
     ABSURD_WAIT = "absurd-wait"
     UNUSED = "setting-has-no-effect"

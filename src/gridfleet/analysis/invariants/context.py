@@ -133,7 +133,17 @@ class PermanentFaults:
             if each.fault.target == "condor"
             or (host(each.fault.target) in (site, "*") and "compute" in (each.fault.affects or ()))
         ]
-        return self.gone("condor") or self._for_good(outages)
+        return self.gone("condor") or self._for_good(outages + drains_of(self._scenario, site))
+
+    def poisoned(self, request: str, key: int) -> bool:
+        """Whether an error keeps a request from ever being split."""
+        rng = self._scenario.rng(key, 0)
+        errors = [
+            each
+            for each in self._scenario.calendars_of(FaultKind.POISON)
+            if each.fault.entity == "request" and each.fault.covers(request) and each.picks(rng)
+        ]
+        return self._for_good(errors, self._scenario.settings_of("global_workqueue").interval)
 
     def _for_good(self, calendars: list[Calendar], interval: int = 0) -> bool:
         """Whether a window never ends, or the next ones cover each multiple of `interval`."""
@@ -142,6 +152,11 @@ class PermanentFaults:
             return bool(windows)
         start = max(self._now, min(windows).start)
         return first_cycle(calendars, start, interval, within=False) >= NEVER
+
+
+def drains_of(scenario: Scenario, site: str) -> list[Calendar]:
+    drains = scenario.calendars_of(FaultKind.DRAIN)
+    return [each for each in drains if host(each.fault.target) in (site, "*")]
 
 
 def input_of(plan: Json) -> Json | None:

@@ -168,7 +168,7 @@ class LivenessCheck:
             Request.ASSIGNED: _any(gone("ms_transferor"), f"id IN {_ids(self._without_storage())}"),
             Request.STAGING: _any(gone("ms_monitor"), f"id IN {_ids(self._without_input())}"),
             Request.STAGED: f"iif({split}, {gone('reqmgr')}, {gone('global_workqueue')} "
-            f"OR {original})",
+            f"OR {original} OR id IN {_ids(self._poisoned())})",
             **dict.fromkeys(
                 (Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED), derive
             ),
@@ -179,6 +179,12 @@ class LivenessCheck:
                 (Request.ANNOUNCED, Request.REJECTED, Request.ABORTED_COMPLETED), archive
             ),
         }
+
+    def _poisoned(self) -> Iterator[int]:
+        staged = f"SELECT id, name, key FROM request WHERE state = {Request.STAGED}"
+        for id_, name, key in self._context.tuples(staged):
+            if self._faults.poisoned(name, key):
+                yield id_
 
     def _with_input(self, status: Request) -> Iterator[tuple[int, str, Json]]:
         query = f"SELECT id, name, plan FROM request WHERE state = {status}"

@@ -1,11 +1,11 @@
-"""Holds the services' records of good copies and job runs against each window of each outage."""
+"""Holds the services' records of copies and job runs against each window of an outage or drain."""
 
 from collections.abc import Callable
 from functools import cache
 
-from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings
+from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, drains_of
 from gridfleet.common.phases import Phase
-from gridfleet.common.states import JOB, TRANSFER, StateMachine
+from gridfleet.common.states import JOB, TRANSFER, Category, StateMachine, among
 from gridfleet.common.units import show_duration
 from gridfleet.settings.calendars import Calendar
 from gridfleet.settings.faults import Effect, FaultKind, SiteResource
@@ -20,6 +20,14 @@ _GOOD_RUNS = f"""
     WHERE phase >= {Phase.ENDED} AND exit_code = 0 AND cut IS NULL AND started IS NOT NULL
     ORDER BY id
 """
+_STARTS = f"""
+    SELECT job, attempt, started FROM condor_run
+    WHERE site = :site AND started IS NOT NULL AND (job, attempt) NOT IN (
+        SELECT subject, attempt FROM event
+        WHERE source IS NULL AND target IN {among(JOB.of(Category.ACTIVE))})
+    ORDER BY id
+"""
+"""Leaves out the jobs that a scenario starts as running."""
 
 
 def outages_hold(context: CheckContext) -> Findings:
@@ -35,6 +43,16 @@ def outages_hold(context: CheckContext) -> Findings:
     if scenario.faults_of(FaultKind.OUTAGE, FaultKind.STORAGE_FULL):
         yield from _unharmed(context, _GOOD_COPIES, TRANSFER, "a copy on", cache(on_link))
         yield from _unharmed(context, _GOOD_RUNS, JOB, "a job run at", cache(at_site))
+    yield from _started_in_a_drain(context)
+
+
+def _started_in_a_drain(context: CheckContext) -> Findings:
+    for site in context.scenario.farm:
+        drains = drains_of(context.scenario, site)
+        for job, attempt, time in context.tuples(_STARTS, site=site) if drains else ():
+            if any(drain.at(time) for drain in drains):
+                when = f"at {show_duration(time)}, while {site} was draining"
+                yield Finding(f"its run {attempt} started {when}", ((JOB, job),))
 
 
 def _unharmed(

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from gridfleet.analysis.metrics import compute_outages
 from gridfleet.analysis.why.context import (
@@ -149,9 +149,10 @@ class _Slots:
     def __init__(self, context: WhyContext) -> None:
         self._context = context
         self._outages: dict[str, Outage] = {}
+        self._closure = cache(lambda site: Outage(context.scenario.closures(site), context.now))
 
     def outage(self, site: str) -> Outage:
-        """What hangs a site. An outage that fails jobs does not keep them from starting."""
+        """What hangs the jobs that run at a site."""
         if site not in self._outages:
             context = self._context
             hangs = compute_outages(context.scenario, site, Effect.HANG)
@@ -161,14 +162,15 @@ class _Slots:
     def shortage(self, sites: Sequence[str]) -> Blocker | None:
         """Why none of these sites starts a job, or None if one would."""
         farm, (taken, frees) = self._context.scenario.farm, self._use
-        closed = [outage for site in sites if (outage := self.outage(site))]
-        working = [site for site in sites if not self.outage(site)]
+        closed = [outage for site in sites if (outage := self._closure(site))]
+        working = [site for site in sites if not self._closure(site)]
         if any(taken[site].total() < farm[site] for site in working):
             return None
         until = min([*(outage.end for outage in closed), *(frees[site] for site in working)])
         if not working:
             outage = Outage((c for each in closed for c in each.calendars), self._context.now)
-            effect, timeout = "no job runs there", self._context.scenario.grid.condor.idle_timeout
+            effect = "no job starts there"
+            timeout = self._context.scenario.grid.condor.idle_timeout
             if timeout < NEVER:
                 effect += f", and one that is idle for {show_duration(timeout)} is removed"
             cause = outage.cause(effect, Condor.name, escapes=min(until, timeout) < NEVER)

@@ -50,13 +50,19 @@ class Outage:
     def endless(self) -> bool:
         return self.end >= NEVER
 
+    @property
+    def _kind(self) -> FaultKind:
+        """Faults of several kinds together count as an outage."""
+        kinds = {fault.kind for fault in self.faults}
+        return kinds.pop() if len(kinds) == 1 else FaultKind.OUTAGE
+
     def __str__(self) -> str:
         targets = dict.fromkeys("everything" if f.target == "*" else f.target for f in self.faults)
-        full = all(fault.kind is FaultKind.STORAGE_FULL for fault in self.faults)
+        state = {FaultKind.STORAGE_FULL: "full", FaultKind.DRAIN: "draining"}.get(self._kind, "out")
         verb = "are" if len(targets) > 1 else "is"
         lasts = "for good" if self.endless else f"until {show_duration(self.end)}"
         names = first_few(dict.fromkeys(fault.name for fault in self.faults))
-        return f"{first_few(targets)} {verb} {'full' if full else 'out'} {lasts} (fault {names})"
+        return f"{first_few(targets)} {verb} {state} {lasts} (fault {names})"
 
     def cause(self, effect: str, daemon: str, *, escapes: bool = False) -> Cause:
         """`escapes` says that the work can end, or go on, even if the outage does not."""
@@ -64,7 +70,8 @@ class Outage:
         endless = dict.fromkeys(fault.name for fault in self.faults if fault.endless)
         settings = tuple(f"faults.{name}.duration=1h" for name in endless)
         remedy = "give the fault an end" if settings else None
-        return Cause(verdict, "outage", f"{self}, so {effect}", daemon, remedy, settings)
+        code = "drain" if self._kind is FaultKind.DRAIN else "outage"
+        return Cause(verdict, code, f"{self}, so {effect}", daemon, remedy, settings)
 
 
 def of_service(context: WhyContext, name: str) -> list[Calendar]:

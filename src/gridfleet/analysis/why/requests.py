@@ -13,6 +13,7 @@ from gridfleet.analysis.why.context import (
     Rule,
     Rules,
     WhyContext,
+    blocked,
     first_few,
     impossible,
     owner_acts,
@@ -24,16 +25,19 @@ from gridfleet.analysis.why.outages import Outage, on_link
 from gridfleet.common.formatting import plural
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import ELEMENT, Element, Request, among
-from gridfleet.common.units import NEVER
+from gridfleet.common.units import NEVER, next_multiple
 from gridfleet.core.eligibility import NODES_MAY_YET_FAIL
 from gridfleet.core.plans import RequestPlan, read_plan
 from gridfleet.core.requests import MADE, PLANNED, share_of
 from gridfleet.daemons import reqmgr
+from gridfleet.daemons.global_workqueue import GlobalWorkQueue
 from gridfleet.daemons.ms_monitor import MsMonitor
 from gridfleet.daemons.ms_rule_cleaner import ARCHIVABLE, MsRuleCleaner
 from gridfleet.daemons.ms_transferor import MsTransferor
 from gridfleet.daemons.operator import Operator
 from gridfleet.services.rucio import Rucio
+from gridfleet.settings.calendars import first_cycle
+from gridfleet.settings.faults import FaultKind, TargetEntity
 
 _OPERATOR_STEPS = {
     Request.NEW: ("assign", "approve"),
@@ -173,6 +177,9 @@ def rules(context: WhyContext) -> Rules:
     yield Rule("request", rows_in(Request.STAGING, f"{next_look}, name, attempt, plan"), staging)
     splittable = f"SELECT id, due FROM ({_UNSPLIT}) WHERE original IS NULL"
     yield Rule("request", splittable, owner_acts(Request.STAGED))
+    if context.scenario.faults_of(FaultKind.POISON):
+        unsplit = f"SELECT id, 0, name, key FROM request WHERE id IN (SELECT id FROM ({_UNSPLIT}))"
+        yield Rule("request", unsplit, partial(_error_in_request, context))
     yield Rule("request", _IN_PROGRESS, _out_of_date)
     delay = context.settings(MsRuleCleaner).archive_delay
     yield Rule("request", f"SELECT id, due + {delay}, state {ARCHIVABLE}", owner_acts)
@@ -228,6 +235,21 @@ def _staging(context: WhyContext, plan: RequestPlan, rule: str, placement: Place
     if sum(c.files for c in needed if placement.may_arrive(c)) / files < plan.partial_copy:
         return placement.never(needed, MsMonitor.name)
     return placement.awaited(needed, MsMonitor.name)
+
+
+def _error_in_request(context: WhyContext, name: str, key: int) -> Blocker | None:
+    errors = context.scenario.poisons(TargetEntity.REQUEST, name, key)
+    interval, daemon = context.settings(GlobalWorkQueue).interval, GlobalWorkQueue.name
+    next_cycle = next_multiple(context.now, interval)
+    if not (error := Outage(errors, context.now) or Outage(errors, next_cycle)):
+        return None
+    until, fault = first_cycle(errors, context.now, interval, within=False), error.faults[0]
+    reason = f"{daemon} cannot split it: {fault.error_text} (fault {fault.name})"
+    if until < NEVER:
+        return blocked("request-error", reason, daemon, until=until)
+    remedy = "`gridfleet request abort`, or give the fault an end"
+    settings = tuple(f"faults.{each.name}.duration=1h" for each in error.faults if each.endless)
+    return impossible("request-error", reason, daemon, remedy, settings)
 
 
 def _out_of_date(state: int, elements: str) -> Blocker | None:

@@ -21,7 +21,13 @@ from gridfleet.web.pages.plots import Figure, Line, Mark
 _MOST_ATTEMPTS = 10
 _MOST_SITES = 12
 _MOST_STRIKES = 50
-_CONDITIONS = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.SLOW_LINK, FaultKind.DOWN)
+_CONDITIONS = (
+    FaultKind.OUTAGE,
+    FaultKind.STORAGE_FULL,
+    FaultKind.DRAIN,
+    FaultKind.SLOW_LINK,
+    FaultKind.DOWN,
+)
 
 
 class StateCharts(NamedTuple):
