@@ -10,9 +10,8 @@ from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, link_wit
 from gridfleet.analysis.check.results import CheckWarning, WarningCode
 from gridfleet.common.formatting import number
 from gridfleet.common.units import (
-    HORIZON,
-    NEVER,
     DAY,
+    HORIZON,
     HOUR,
     MINUTE,
     NEVER,
@@ -23,8 +22,8 @@ from gridfleet.common.units import (
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.scenario.schema import Scenario
-from gridfleet.settings.grid import bottleneck, link_name
 from gridfleet.settings.calendars import Outages
+from gridfleet.settings.grid import bottleneck, link_name
 from gridfleet.settings.samples import Sampled, Samples
 
 LONG_BACKLOG = DAY
