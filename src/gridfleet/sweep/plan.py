@@ -161,14 +161,14 @@ def _is_whole(value: str) -> bool:
         return False
 
 
-def _normal_key(key: str) -> str:
+def normal_key(key: str) -> str:
     """The loader reads keys in any letter case, with either kind of dash."""
     return key.strip().lower().replace("-", "_")
 
 
 def _check_arguments(arguments: SweepArguments) -> None:
-    varied = [_normal_key(axis.key) for axis in arguments.axes]
-    fixed = {_normal_key(change.partition("=")[0]) for change in arguments.changes}
+    varied = [normal_key(axis.key) for axis in arguments.axes]
+    fixed = {normal_key(change.partition("=")[0]) for change in arguments.changes}
     for axis, key in zip(arguments.axes, varied, strict=True):
         if key == "seed":
             raise BadInput("--vary seed: every setting is run on each seed; use --seed and --seeds")
@@ -182,10 +182,10 @@ def _check_arguments(arguments: SweepArguments) -> None:
 
 
 def _varied(key: str, axes: Sequence[Axis]) -> str:
-    keys = {_normal_key(axis.key): axis.key for axis in axes}
-    if _normal_key(key) not in keys:
+    keys = {normal_key(axis.key): axis.key for axis in axes}
+    if normal_key(key) not in keys:
         raise BadInput(f"--by {key}: is not a key of --vary; {suggest(key, keys.values())}")
-    return keys[_normal_key(key)]
+    return keys[normal_key(key)]
 
 
 def _load(
@@ -252,6 +252,10 @@ def _default_metrics(scenario: Scenario) -> list[str]:
 
 
 def _with_its_share(name: str) -> list[str]:
-    metric = Metric.parse(name)
-    share = "lost.share" if metric.entity == "file" else "unsuccessful.share"
-    return [name, sibling_metric(name, share)] if metric.what == "latency" else [name]
+    return [name, lost_share_of(name)] if Metric.parse(name).what == "latency" else [name]
+
+
+def lost_share_of(latency: str) -> str:
+    """The share that a latency leaves out."""
+    is_file = Metric.parse(latency).entity == "file"
+    return sibling_metric(latency, "lost.share" if is_file else "unsuccessful.share")

@@ -45,7 +45,7 @@ def draw(sweep: Sweep) -> Iterator[MetricPlots]:
 
 def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
     top = max(cell.metrics[metric].mean or 0 for row in grid.values() for cell in row)
-    unit, suffix = _unit(metric, top)
+    unit, suffix = unit_of(metric, top)
 
     def scaled(value: float | None, origin: float | None = 0) -> float | None:
         return None if value is None or origin is None else abs(value - origin) / unit
@@ -81,7 +81,7 @@ def _curves(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
         "height": 330,
         "showlegend": bool(across),
         "legend": {"title": {"text": plain(across, 60)}, "y": 1.02, "yanchor": "bottom"},
-        "xaxis": _category_axis(along.key, along.values),
+        "xaxis": category_axis(along.key, along.values),
         "yaxis": {"ticksuffix": suffix, "rangemode": "tozero"},
     }
     return {"data": traces, "layout": layout}
@@ -101,13 +101,13 @@ def _heat_map(metric: str, along: Axis, across: str, grid: Grid) -> Figure:
     trace["zmax"] = max(cell.metrics[metric].mean or 0 for row in rows for cell in row) or 1
     layout = {
         "height": max(330, 90 + 26 * len(rows)),
-        "xaxis": _category_axis(along.key, along.values) | {"showline": False},
-        "yaxis": _category_axis(across, list(grid)) | {"range": [len(rows) - 0.5, -0.5]},
+        "xaxis": category_axis(along.key, along.values) | {"showline": False},
+        "yaxis": category_axis(across, list(grid)) | {"range": [len(rows) - 0.5, -0.5]},
     }
     return {"data": [trace], "layout": layout}
 
 
-def _category_axis(title: str, values: Sequence[str]) -> Figure:
+def category_axis(title: str, values: Sequence[str]) -> Figure:
     """Values are evenly spaced, in the order given: they need not be numbers."""
     return {
         "title": {"text": plain(title, 60)},
@@ -119,7 +119,8 @@ def _category_axis(title: str, values: Sequence[str]) -> Figure:
     }
 
 
-def _unit(metric: str, top: float) -> tuple[float, str]:
+def unit_of(metric: str, top: float) -> tuple[float, str]:
+    """What to divide a metric by for an axis that reaches `top`, and its ticks' suffix."""
     match Metric.parse(metric).dimension:
         case Dimension.SHARE:
             return 0.01, "%"
