@@ -11,11 +11,12 @@ import platform
 import sqlite3
 import tempfile
 
+import imports
 import live
 import soaks
 
 BENCHMARKS = (
-    *(soaks.start, soaks.peer, soaks.sweep, soaks.samples),
+    *(soaks.start, soaks.peer, soaks.sweep, soaks.samples, imports.fts_import),
     *(live.demo, live.idle, live.latency, live.load, live.pages),
     *(soaks.cms_day, soaks.growth, soaks.months),
 )

@@ -160,6 +160,8 @@ def _check_fault(scenario: Scenario, fault: Fault) -> None:
         keys |= {"calendar", "start", "columns", "windows"}
     if fault.effect is Effect.HANG or fault.entity is TargetEntity.PUBLICATION:
         keys.discard("error")
+    if fault.kind is FaultKind.OUTAGE and fault.link and fault.effect is Effect.FAIL:
+        keys.add("delay")
     for key in sorted(_given(fault) - keys - _COMMON_KEYS):
         raise BadKey(f"{where}.{key}", f"has no effect on this {fault.kind} of {fault.target}")
     if fault.kind is FaultKind.DRAIN and not matching(fault.target, list(scenario.farm)):

@@ -219,7 +219,9 @@ class Outages:
         for each in self._fails:
             if (window := each.next(start)) and window.start < first:
                 first, cause = window.start, each.fault
-        return WorkOutcome(max(start, first), cause.error_text) if cause else None
+        if cause is None:
+            return None
+        return WorkOutcome(max(start + (cause.delay or 0), first), cause.error_text)
 
     def outcome(self, start: int, work: int) -> WorkOutcome:
         """When `work` that begins at `start` ends, and its error if an outage fails it."""

@@ -163,7 +163,9 @@ class Fault(Settings):
     rate: Share | None = setting(
         None, "The probability that it strikes, each time it can. If left out: 1; a daemon, once."
     )
-    delay: Duration | None = setting(None, "How long a pause, a restart or a delay takes.")
+    delay: Duration | None = setting(
+        None, "How long a pause, a restart or a delay takes; in a link's outage, a copy's failure."
+    )
     point: Name | None = setting(None, "The step of a daemon's cycle at which it strikes.")
     factor: Annotated[Weight, Field(ge=1, le=1e6)] | None = setting(
         None, "How many times longer a copy takes on a slow link; 10 if left out."
