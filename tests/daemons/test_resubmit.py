@@ -43,6 +43,8 @@ async def test_output_that_a_second_round_delivers_is_published_once():
     done = await soak(BAD_SITE | {"actions": [RESUBMIT], "faults": [outage]}, changes)
     assert done.states["transfer"] == {"DONE": 2, "FAILED": 2}
     assert done.states["publication"] == {"PUBLISHED": 2}
+    assert (done.metrics["file.count"], done.metrics["file.lost"]) == (2, 0)
+    assert done.metrics["file.latency.p50"] == pytest.approx(2 * DAY, abs=HOUR)
     assert done.metrics["job.wasted_core_hours"] == done.metrics["job.core_hours"] / 2
     assert done.summary.violations == []
 
