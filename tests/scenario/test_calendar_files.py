@@ -71,7 +71,13 @@ def test_rows_are_cut_at_the_start_merged_and_kept_to_the_sites_and_parts_asked_
 def test_a_notice_counts_the_rows_that_are_left_out():
     notices = " ".join(load_scenario(source(ROWS, affects="storage")).notices)
     assert "2 windows from 2024-03-01 00:00 UTC on, at T2_B" in notices
-    assert "1 row for other sites, 1 row not for storage, 1 row over by then" in notices
+    assert "1 row for other sites (T2_Z), 1 row not for storage, 1 row over by then" in notices
+
+
+@pytest.mark.parametrize("zone", ["CET", "UTC+2", "local time", "Europe/Zurich"])
+def test_a_time_zone_in_a_heading_is_not_taken_for_utc(zone):
+    with pytest.raises(BadInput, match="a time zone in a heading is not applied"):
+        hours(f"site,start ({zone}),end\nT2_B,2024-03-02 10:00,2024-03-03 10:00")
 
 
 def test_a_run_keeps_the_rows_and_needs_the_file_no_more():

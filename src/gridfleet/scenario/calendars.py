@@ -134,12 +134,15 @@ def _load(fault: Fault, sites: Sequence[str], notices: list[str]) -> Fault:
         raise BadKey(f"{where}.start", problem)
     windows.sort(key=lambda window: (window.at, window.site, window.duration, window.affects or ()))
 
+    others = sorted({row.site for row in rows if _host(row) not in targets})
     left_out = {
-        "for other sites": len(rows) - len(here),
+        f"for other sites ({listed(others, _MOST_NAMED) if others else ''})": len(rows) - len(here),
         f"not for {wanted[0]}": len(here) - len(relevant),
         "over by then or of no length": len(relevant) - len(windows),
     }
     notices.append(_notice(fault, path, windows, left_out))
+    if is_outage and not fault.affects and not any(row.affects for row in rows):
+        notices[-1] += f" No row has {columns.affects!r}, so all are taken as outages of storage."
     loaded = fault.replace(windows=tuple(windows), **dict.fromkeys(_FILE_KEYS))
     loaded.model_fields_set.difference_update(_FILE_KEYS)
     return loaded

@@ -14,11 +14,17 @@ _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?
 _SPREADSHEET_DAYS = re.compile(r"\d{5}(?:[.,]\d+)?")
 _SPREADSHEET_DAY_0 = datetime(1899, 12, 30, tzinfo=UTC)
 _UNIX_TIME = re.compile(r"(\d{10})(\d{3})?(?:[.,]0+)?")
+_OTHER_ZONE = re.compile(r"\b(?!GMT\b)[A-Z]{1,3}[TZ]\b|(?i:local)|[+-]\d|[A-Z][a-z]{3,}/[A-Z]")
+"""A time zone other than UTC, in the brackets at the end of a heading."""
 _EXAMPLE = "write it like 2024-03-01 14:00"
 
 
 def read_dates(columns: Sequence[CsvColumn]) -> list[list[datetime]]:
     """The dates of each column. One that names no offset is in UTC."""
+    for column in columns:
+        if _OTHER_ZONE.search(column.remark or ""):
+            fix = "give the times in UTC, or each with its offset, and take this out of the heading"
+            raise BadCell(column, None, f"a time zone in a heading is not applied; {fix}")
     read = partial(_date, day_first=_day_first(columns))
     return [column.read(read) for column in columns]
 
