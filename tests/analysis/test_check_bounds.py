@@ -103,6 +103,47 @@ async def test_an_outage_of_the_bound_is_survived_and_a_longer_one_is_not(
     assert await lost(scenario, settings | outage(onset, bound + 1, effect)) > 0
 
 
+RERUN = {"retry.node.max_attempts": 3}
+RERUNS = (1 + 60) + (2 + 60)
+"""The minutes that two reruns add: each has a cooloff, and a job of an hour in its slot."""
+
+
+@pytest.mark.parametrize(
+    ("settings", "effect", "minutes"),
+    [
+        (RERUN, "fail", 3 * 2 * 125 + RERUNS),
+        (RERUN | {"retry.transfer.max_attempts": 1}, "fail", RERUNS),
+        (RERUN | {"retry.transfer.max_attempts": 12}, "fail", 3 * 11 * 125 + RERUNS),
+        # PostJob gives up before a 13th attempt, and then the node does not run again.
+        (RERUN | {"retry.transfer.max_attempts": 20}, "fail", 11 * 125),
+        (RERUN | {"daemons.post_job.retry_on_transfer_failure": False}, "fail", 2 * 125),
+        (RERUN | {"daemons.post_job.max_fail_time": "30m"}, "fail", 2 * 125),
+        (RERUN, "hang", 3 * 360 + RERUNS - 2 * 10),
+        (RERUN | IMPATIENT, "hang", 180 - 4 - 10 - 1),
+    ],
+)
+async def test_a_file_survives_through_its_nodes_reruns_unless_post_job_gives_up(
+    settings, effect, minutes
+):
+    onset = 65 * MINUTE + (10 * MINUTE - 0.001 if effect == "hang" else 0)
+    (link,) = bounds(OF_JOBS, settings).transfer.links
+    bound = link.file_outage_survived if effect == "fail" else link.file_hang_survived
+    assert bound == minutes * MINUTE
+    (verdict,) = timers(OF_JOBS, settings | outage(onset, bound, effect)).outages
+    assert (verdict.entity, verdict.longest_survived) == ("file", bound)
+    for length, loses in ((bound, False), (bound + 20 * MINUTE, True)):  # the polls of two reruns
+        run = await soak(OF_JOBS, settings | outage(onset, length, effect))
+        assert bool(run.metrics["file.lost"]) == loses
+
+
+@pytest.mark.parametrize(
+    "fault", [{"target": "fts"}, {"target": "A", "affects": ["storage", "compute"]}]
+)
+def test_no_rerun_is_counted_on_in_an_outage_that_stops_fts_or_the_jobs(fault):
+    (verdict,) = timers(OF_JOBS, RERUN | {"faults": [fault]}).outages
+    assert verdict.longest_survived == 2 * 125 * MINUTE
+
+
 async def test_an_outage_is_worst_just_before_a_poll_when_the_cooloff_is_defeated():
     settings = {"daemons.asynch_transfer.pick_up_retry": True}
     bound = bounds(BARE, settings).transfer.links[0].outage_survived

@@ -93,7 +93,7 @@ def _period_changes(before: Period, period: Period, when: str) -> Parts:
         yield from section(f"Transfers, from creation{when}", timelines)
         yield from ("", _links(transfer.links))
         if transfer.post_job:
-            yield from ("", _post_job(transfer.post_job, transfer.links))
+            yield from ("", _post_job(transfer.post_job, transfer.links), _files(transfer.links))
         yield from ("", Text("Assuming:", "dim"), _bullets("-", transfer.assumptions, "dim"))
     if (node := period.node) and node != before.node:
         yield from section(f"Nodes, if their jobs took no time{when}", _timelines(node.timelines))
@@ -164,6 +164,19 @@ def _post_job(bounds: PostJobBounds, links: Sequence[LinkBounds]) -> str:
     return (
         f"PostJob gives up after {_range(limit, bounds.latest_kill)}. "
         f"The worst stage-out {worst}, and a stalled one {stalled}."
+    )
+
+
+def _files(links: Sequence[LinkBounds]) -> Text:
+    bounds = [
+        (each.file_outage_survived, each.file_hang_survived) for each in links if each.of_jobs
+    ]
+    outage, hang = (
+        _survived(min((time for time in times if time is not None), default=None))
+        for times in zip(*bounds, strict=True)
+    )
+    return Text(
+        f"With its node's reruns, a job's file survives: outage {outage}, hang {hang}.", "bold"
     )
 
 

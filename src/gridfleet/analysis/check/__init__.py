@@ -1,7 +1,8 @@
 """`gridfleet check`: what a scenario's timers and capacities imply, without running it.
 
 polls.py has the delay that polling adds, and cooloffs.py the waits of a retry policy. transfers.py
-combines them into bounds. load.py and capacity.py estimate queues. This module makes the report.
+combines them into bounds, with the reruns of nodes from reruns.py. load.py and capacity.py estimate
+queues. This module makes the report.
 """
 
 from collections import defaultdict
@@ -61,7 +62,7 @@ def check_timers(scenario: Scenario, samples: Sequence[Samples] = ()) -> CheckRe
         for entity, daemons in first.daemons.items()
         if all(_same_timers(scenario, later, entity, daemons) for _, later in in_force)
     }
-    verdicts = [each for each in first.outages() if each.entity in steady]
+    verdicts = list(first.outages(steady))
     lost = [_not_survived(each) for each in verdicts if not each.within_bound]
     notes = [note for period in periods for note in period.notes]
     if changing := [entity for entity in first.daemons if entity not in steady]:
@@ -91,8 +92,8 @@ class _PeriodCheck:
         self.daemons = _daemons(scenario, links)
         reasons = {e: _why_unbounded(scenario, e, names) for e, names in self.daemons.items()}
         known = {entity for entity, why in reasons.items() if not why}
-        self._transfer = TransferTimers(scenario, links) if "transfer" in known else None
-        self._node = NodeTimers(scenario) if "node" in known else None
+        self._node = node = NodeTimers(scenario) if "node" in known else None
+        self._transfer = TransferTimers(scenario, links, node) if "transfer" in known else None
         self._publication = PublicationTimers(scenario) if "publication" in known else None
         self._parts = [part for part in (self._transfer, self._node, self._publication) if part]
         self.notes = [
@@ -113,10 +114,13 @@ class _PeriodCheck:
             self._publication.bounds() if self._publication else None,
         )
 
-    def outages(self) -> Iterator[OutageVerdict]:
-        if self._transfer:
-            yield from _transfer_outages(self._scenario, self._transfer, self._links)
-        if self._publication:
+    def outages(self, steady: set[str]) -> Iterator[OutageVerdict]:
+        """`steady` are the entities whose timers no action changes."""
+        if (timers := self._transfer) and "transfer" in steady:
+            if self._node and "node" not in steady:
+                timers = TransferTimers(self._scenario, self._links, None)
+            yield from _transfer_outages(self._scenario, timers, self._links)
+        if self._publication and "publication" in steady:
             yield from _publication_outages(self._scenario, self._publication)
 
     def warnings(self) -> Iterator[CheckWarning]:
@@ -260,15 +264,22 @@ def _transfer_outages(
         )
         at_both_ends = not in_step and sum(map(len, calendars.values())) > len(hit)
         copy = max(route.copy for route in hit)
+        bound = min(transfers.survives(each.fault, list(calendars[each])) for each in calendars)
+        # No time limits a rerun, since its job can queue.
+        reruns_go_on = windows.shortest_gap < NEVER and any(
+            transfers.may_need_rerun(each.fault, list(calendars[each]), windows.longest)
+            for each in calendars
+        )
         risks = {
-            Risk.FAILURES: any(route.fails for route in hit),
+            Risk.FAILURES: any(r.fails for r in hit) or transfers.reruns.may_be_used_up(list(hit)),
             Risk.QUEUES: any(route.crowded for route in hit),
             Risk.LONG_COPIES: any(map(transfers.can_time_out, hit)),
             Risk.OTHER_FAULTS: any(hit & hits[name] for name in hits if name != outage.name),
-            Risk.OTHER_WINDOWS: at_both_ends or _can_meet_two(windows, transfers, copy),
+            Risk.OTHER_WINDOWS: (
+                at_both_ends or reruns_go_on or _can_meet_two(windows, transfers, copy)
+            ),
         }
-        bound = min(transfers.survives(each.fault, list(calendars[each])) for each in calendars)
-        yield _verdict(scenario, outage, windows, transfers.entity, bound, risks)
+        yield _verdict(scenario, outage, windows, "file", bound, risks)
 
 
 def _can_meet_two(

@@ -84,6 +84,10 @@ class LinkBounds:
     """If every copy lasts until the monitor's timeout."""
     outage_survived: Seconds
     hang_survived: Seconds
+    """By one transfer."""
+    file_outage_survived: Seconds
+    file_hang_survived: Seconds
+    """By a file, which gets another transfer each time that its node runs again."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from gridfleet.analysis.check.cooloffs import Curve, Curves
+from gridfleet.analysis.check.cooloffs import Curve, Curves, NodeTimers
 from gridfleet.analysis.check.load import QUANTILE, Route
 from gridfleet.analysis.check.polls import ANY_TIME, Instant, Path, Poll, Polls, Span
+from gridfleet.analysis.check.reruns import NodeReruns, Reruns
 from gridfleet.analysis.check.results import (
     CheckWarning,
     LinkBounds,
@@ -104,6 +105,29 @@ class StageOut:
             return max(held, self._longest_in_time(partial(self._after_hang, curve, copy), NEVER))
         return held
 
+    def file_outage_survived(self, curve: Curve, copy: int, reruns: Reruns) -> int:
+        """A node runs again only if its transfer has failed for good before PostJob gives up."""
+        survived, copy = self.outage_survived(curve, copy), min(copy, self.monitor.latest_timeout)
+        slowest = _Attempts(self, curve.longest, _AT_ONCE, copy)
+        if not reruns.times or self._attempts_in_time(curve, slowest, copy) < curve.attempts:
+            return survived
+        if survived >= NEVER:
+            return NEVER
+        last_start = partial(_Attempts(self, curve.shortest, _AT_ONCE).start, curve.attempts)
+        each = self.polls.span(last_start, self._submitted).least
+        return min(survived + reruns.times * each + reruns.least_time, NEVER)
+
+    def file_hang_survived(self, curve: Curve, copy: int, reruns: Reruns) -> int:
+        survived, monitor = self.hang_survived(curve, copy), self.monitor
+        given_up = monitor.cancel_on_timeout and monitor.earliest_timeout == monitor.latest_timeout
+        if not (reruns.times and given_up and 0 < survived < NEVER):
+            return survived
+        slowest = _Attempts(self, curve.longest, NEVER)
+        if self._attempts_in_time(curve, slowest, NEVER) < curve.attempts:
+            return survived
+        each = self._last_timeout(curve, curve.attempts)
+        return max(survived, min((reruns.times + 1) * each + reruns.least_time - 2 * copy, NEVER))
+
     def result(self, poll: Poll, start: Instant, copy: int) -> Instant:
         ended = start.later(min(copy, self.monitor.latest_timeout))
         return poll("reporter", poll("fts_monitor", ended))
@@ -154,13 +178,17 @@ class StageOut:
         in_time = self._attempts_in_time(curve, _Attempts(self, curve.longest, NEVER), NEVER)
         if in_time >= NEVER or in_time < 2:
             return NEVER if in_time >= NEVER else 0
-        attempts = _Attempts(self, curve.shortest, NEVER)
-        end = self.polls.span(
-            lambda poll, start: self._timed_out(poll, attempts.start(in_time, poll, start)),
-            self._submitted,
-        ).least
+        end = self._last_timeout(curve, in_time)
         # It may begin as the first copy is about to end, and must leave time for a whole one.
         return NEVER if end >= NEVER else end - 2 * copy
+
+    def _last_timeout(self, curve: Curve, count: int) -> int:
+        """The least time in which the monitor gives up on so many attempts in a row."""
+        attempts = _Attempts(self, curve.shortest, NEVER)
+        return self.polls.span(
+            lambda poll, start: self._timed_out(poll, attempts.start(count, poll, start)),
+            self._submitted,
+        ).least
 
     def _after_hang(
         self, curve: Curve, copy: int, hang: int, poll: Poll, start: Instant
@@ -200,11 +228,16 @@ class TransferTimers:
 
     entity = "transfer"
 
-    def __init__(self, scenario: Scenario, routes: Sequence[Route]) -> None:
+    def __init__(
+        self, scenario: Scenario, routes: Sequence[Route], nodes: NodeTimers | None
+    ) -> None:
+        """Without the timers of nodes, a file is taken to get one transfer only."""
         self._scenario = scenario
         self._routes = routes
         self._standalone = StageOut(scenario, awaited=False)
         self._awaited = StageOut(scenario, awaited=True)
+        self.reruns = NodeReruns(scenario, nodes)
+        self._survived: dict[tuple[bool, int, Curve, Reruns, Effect], int] = {}
         self.polls = self._standalone.polls
         self.curves = Curves(
             self.entity, scenario.retry.transfer, self._standalone.reporter.recoverable
@@ -219,13 +252,19 @@ class TransferTimers:
     def starts(self, curve: Curve, attempt: int) -> Span:
         return self._standalone.starts(curve, attempt, _slowest(self._routes).copy)
 
-    def survives(self, outage: Fault, routes: Sequence[Route]) -> int:
-        """The longest such outage that the transfers on these routes survive."""
-        hangs = outage.effect is Effect.HANG
-        bound = StageOut.hang_survived if hangs else StageOut.outage_survived
-        curve = self.curves.of(FILE_TIMEOUT if hangs else outage.error_text)
+    def survives(self, outage: Fault, routes: Sequence[Route], *, rerun: bool = True) -> int:
+        """The longest such outage that the files on these routes survive."""
+        error = FILE_TIMEOUT if outage.effect is Effect.HANG else outage.error_text
+        curve = self.curves.of(error)
+        reruns = self.reruns.after(outage, error, routes) if rerun else Reruns()
         return min(
-            bound(self._stage_out_of(each), curve, each.copy) for each in _slowest_by_kind(routes)
+            self._file_survives(each, curve, reruns if each.of_jobs else Reruns(), outage.effect)
+            for each in _slowest_by_kind(routes)
+        )
+
+    def may_need_rerun(self, outage: Fault, routes: Sequence[Route], length: int) -> bool:
+        return self.survives(outage, routes, rerun=False) < min(
+            length, self.survives(outage, routes)
         )
 
     def follows(self, curve: Curve) -> bool:
@@ -293,6 +332,23 @@ class TransferTimers:
     def _stage_out_of(self, route: Route) -> StageOut:
         return self._awaited if route.of_jobs else self._standalone
 
+    def _survives_any(self, routes: Sequence[Route], effect: Effect) -> int:
+        """For the outage of storage at either end, or of a link."""
+        met, copy = defaultdict(list), _slowest(routes).copy
+        for route in routes:
+            for target in {route.source, route.destination, route.link}:
+                met[target].append(route._replace(copy=copy))
+        return min(self.survives(Fault(target=each, effect=effect), met[each]) for each in met)
+
+    def _file_survives(self, route: Route, curve: Curve, reruns: Reruns, effect: Effect) -> int:
+        """Worked out once for the many links that are alike."""
+        key = route.of_jobs, route.copy, curve, reruns, effect
+        if key not in self._survived:
+            stage_out, hangs = self._stage_out_of(route), effect is Effect.HANG
+            bound = stage_out.file_hang_survived if hangs else stage_out.file_outage_survived
+            self._survived[key] = bound(curve, route.copy, reruns)
+        return self._survived[key]
+
     def _link_bounds(self, routes: Sequence[Route]) -> LinkBounds:
         slowest, worst = _slowest(routes), self.curves.worst
         stage_out, copy = self._stage_out_of(slowest), slowest.copy
@@ -308,6 +364,8 @@ class TransferTimers:
             stage_out_stalled=seconds(stage_out.longest(worst, NEVER)),
             outage_survived=seconds(min(stage_out.outage_survived(c, copy) for c in curves)),
             hang_survived=seconds(stage_out.hang_survived(self.curves.of(FILE_TIMEOUT), copy)),
+            file_outage_survived=seconds(self._survives_any(routes, Effect.FAIL)),
+            file_hang_survived=seconds(self._survives_any(routes, Effect.HANG)),
         )
 
     def _assumptions(self) -> Iterator[str]:
@@ -317,7 +375,7 @@ class TransferTimers:
             yield f"A copy is within its {QUANTILE:.1%} quantile, except in the stalled stage-out."
         if self._of_jobs:
             yield "FTS holds no copy of the file from an earlier attempt of its node."
-        yield "A transfer that survives an outage meets no other failure."
+        yield "A file that survives an outage meets no other failure, and nor do its jobs."
 
 
 def _slowest(routes: Sequence[Route]) -> Route:

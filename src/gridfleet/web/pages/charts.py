@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from gridfleet.analysis import timeseries
 from gridfleet.analysis.failures import FailureCount, failures
-from gridfleet.analysis.metrics import Metrics, Population, statistic
+from gridfleet.analysis.metrics import Metrics, Population
 from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.statistics import statistic
 from gridfleet.analysis.summary import RETRIED, TIMED
 from gridfleet.common.formatting import percent
 from gridfleet.common.states import MACHINES
 from gridfleet.common.units import NEVER, SECOND, show_duration
+from gridfleet.scenario.expectations import Metric
 from gridfleet.settings.faults import AT_POINTS, FaultKind
 from gridfleet.web.pages import colours, plots
 from gridfleet.web.pages.plots import Figure, Line, Mark
@@ -84,7 +86,7 @@ def draw(run_db: RunDatabase) -> Charts:
     sites = list(_sites(run_db, now, metrics, failed["job"]))
     return Charts(
         states=list(_states(db, present, now, shaded)),
-        latency=[_latency(metrics.of(entity)) for entity in present],
+        latency=[*_file_latency(metrics), *(_latency(metrics.of(entity)) for entity in present)],
         cooloff=[_cooloff(each) for each in retried if each.cooloff],
         attempts=[_attempts(each) for each in retried if each.attempts],
         slots=_slots(timeseries.slots(db, now), sites, sum(farm.values()), shaded)
@@ -148,6 +150,14 @@ def _latency(population: Population) -> SpreadChart:
     facts["did not succeed"] = percent(population.value("unsuccessful", "share"))
     figure = plots.histogram(seconds, colours.BLUE) if seconds else None
     return SpreadChart(population.machine.entity, figure, facts)
+
+
+def _file_latency(metrics: Metrics) -> Iterator[SpreadChart]:
+    if (lost := metrics.value(Metric.parse("file.lost.share"))) is not None:
+        seconds = metrics.files.latency()
+        facts = _times(seconds, "p50", "p95", "max") | {"did not arrive": percent(lost)}
+        figure = plots.histogram(seconds, colours.BLUE) if seconds else None
+        yield SpreadChart("file", figure, facts)
 
 
 def _cooloff(population: Population) -> SpreadChart:
