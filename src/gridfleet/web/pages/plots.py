@@ -28,6 +28,8 @@ _MOST_SHADED = 16
 _WINDOW_ROWS = 8
 _WINDOW_BINS = 400
 _ROW_PIXELS = 13
+_HEIGHT = 220
+"""Of a plot, as pages.css has it."""
 _OPACITIES = (0.35, 0.65, 1)
 _ONLY_TEXT = "%{hovertext}<extra></extra>"
 
@@ -68,7 +70,9 @@ class _TimeAxis:
     def length(self, time: float) -> float:
         return round(time / self._unit[0], 6)
 
-    def layout(self, marks: Iterable[Mark], *, labelled: bool = True) -> Figure:
+    def layout(
+        self, marks: Iterable[Mark], *, labelled: bool = True, height: int = _HEIGHT
+    ) -> Figure:
         shapes, labels = [], []
         shown = [m for m in marks if m.start <= self.end and (m.end or m.start) >= self.start]
         windows = [mark for mark in shown if mark.end is not None]
@@ -88,16 +92,18 @@ class _TimeAxis:
         span = [self.length(self.start), self.length(max(self.end, self.start + MINUTE))]
         notes = _headings(labels, span) if labelled else []
         top = _ROW_PIXELS + 3 if labels else 3
-        for label, row in reversed(rows.items()):
+        for label, row in reversed(rows.items()) if labelled else ():
             shapes += self._row_shapes(row, top)
             notes.append(_row_label(label, row, top))
             top += _ROW_PIXELS
-        return {
+        layout: Figure = {
             "xaxis": {"range": span, "ticksuffix": self._unit[1], "hoverformat": ".2~f"},
             "shapes": shapes,
             "annotations": notes,
-            **({"margin": {"t": top + 6, "l": 110}} if rows else {}),
         }
+        if rows and labelled:
+            layout |= {"margin": {"t": top + 6, "l": 110}, "height": height + top}
+        return layout
 
     def _row_shapes(self, row: Sequence[Mark], bottom: int) -> list[Figure]:
         """The time is cut into bins. The more of a bin is within windows, the darker it is."""
@@ -121,10 +127,10 @@ class _TimeAxis:
 
 
 def _window_rows(windows: Iterable[Mark]) -> dict[str, list[Mark]]:
-    """A row for each label. If there are too many, those with the fewest windows share the last."""
+    """A row for each site or fault. Of too many, those with the fewest windows share the last."""
     rows: defaultdict[str, list[Mark]] = defaultdict(list)
     for mark in windows:
-        rows[mark.label].append(mark)
+        rows[mark.label.partition(": ")[0]].append(mark)
     if len(rows) > _WINDOW_ROWS:
         rare = sorted(rows, key=lambda label: -len(rows[label]))[_WINDOW_ROWS - 1 :]
         rows[f"{len(rare)} more"] = [mark for label in rare for mark in rows.pop(label)]
@@ -132,15 +138,15 @@ def _window_rows(windows: Iterable[Mark]) -> dict[str, list[Mark]]:
 
 
 def _row_label(label: str, row: Sequence[Mark], bottom: int) -> Figure:
-    longest = sorted((((m.end or 0) - m.start, m.start) for m in row), reverse=True)[:5]
+    longest = sorted((((m.end or 0) - m.start, m) for m in row), reverse=True)[:5]
     lines = [f"{plain(label)}: {counted(len(row), 'window')}. The longest:"]
-    for length, start in longest:
-        lasts = "for good" if start + length >= NEVER else show_duration(length)
-        lines.append(f"{lasts} from {show_duration(start)}")
+    for length, mark in longest:
+        lasts = "for good" if mark.end == NEVER else show_duration(length)
+        lines.append(f"{lasts} from {show_duration(mark.start)} ({plain(mark.label)})")
     return (
         {"xref": "paper", "x": 0, "xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom"}
         | {"yshift": bottom - 3, "showarrow": False, "font": {"color": row[0].colour, "size": 10}}
-        | {"text": plain(label.partition(": ")[0], 17), "hovertext": "<br>".join(lines)}
+        | {"text": plain(label, 17), "hovertext": "<br>".join(lines)}
     )
 
 
@@ -311,8 +317,9 @@ def timeline(parts: Sequence[TimelineEntity], marks: Iterable[Mark], now: int) -
         "hovertext": [_hover_text(move, "") for _, move in endings],
         "hovertemplate": _ONLY_TEXT,
     }
-    layout: Figure = axis.layout(marks) | {
-        "height": 70 + 30 * len(parts),
+    height = 70 + 30 * len(parts)
+    layout: Figure = {"height": height} | axis.layout(marks, height=height)
+    layout |= {
         "yaxis": _row_axis([f"<b>{part.entity}</b> {plain(part.id, 36)}" for part in parts]),
         "uniformtext": {"minsize": 10, "mode": "hide"},
     }

@@ -10,7 +10,7 @@ from gridfleet.common.redaction import HIDDEN, is_private
 from gridfleet.scenario.schema import Scenario
 
 _MOST_ENTRIES = 50
-_MOST_IN_A_CELL = 20
+_MOST_WINDOWS = 3
 _ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
 _SHOWN_ELSEWHERE = ("description", "expect")
 
@@ -52,11 +52,16 @@ def entries(scenario: Scenario) -> Iterator[EntryTable]:
             wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_non_default, shown))
             rows = [entry.model_dump(mode="json") | _non_default(entry) for entry in shown]
             for row in rows:
-                if row.get("windows"):  # each has a duration of its own
-                    row["duration"] = None
+                if windows := row.get("windows"):  # each has a duration of its own
+                    row |= {"duration": None, "windows": _windows(windows)}
             columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
             cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
             yield EntryTable(name, columns, cells, len(listed) - len(shown))
+
+
+def _windows(windows: list[dict[str, Any]]) -> str:
+    more = len(windows) - _MOST_WINDOWS
+    return _spell(windows[:_MOST_WINDOWS]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _non_default(entry: BaseModel) -> dict[str, Any]:
@@ -100,9 +105,7 @@ def _spell(value: Any) -> str:
         pairs = (f"{key} = {_spell(each)}" for key, each in value.items() if each not in (None, []))
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list):
-        hidden = len(value) - _MOST_IN_A_CELL
-        more = f" and {hidden:,} more" if hidden > 0 else ""
-        return (", ".join(map(_spell, value[:_MOST_IN_A_CELL])) or "-") + more
+        return ", ".join(map(_spell, value)) or "-"
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if value is None:
