@@ -11,6 +11,7 @@ from gridfleet.cli.output import progress_bar
 from gridfleet.common.formatting import counted
 from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.run.workers import WorkerPool
+from gridfleet.sweep.aggregate import Engine
 
 jobs = click.option(
     "--jobs",
@@ -20,6 +21,12 @@ jobs = click.option(
 )
 scheduler = click.option(
     "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, as tcp://HOST:PORT."
+)
+engine = click.option(
+    "--engine",
+    type=click.Choice([each.value for each in Engine]),
+    callback=lambda _context, _option, name: name and Engine(name),
+    help="Force one; else the fast one where it covers the question.",
 )
 
 

@@ -3,8 +3,9 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from gridfleet.chaos.campaign import ChaosCampaign, legal_transitions
 from gridfleet.chaos.cases import CaseInputs, RandomCases
+from gridfleet.chaos.engines import EngineCampaign, EngineCase
 from gridfleet.cli import batch, options
 from gridfleet.cli.output import Parts, print_json, show, table
 from gridfleet.common.errors import BadInput
@@ -35,6 +37,7 @@ from gridfleet.scenario.tables import read_change
 @batch.jobs
 @batch.scheduler
 @click.option("--crash-points", is_flag=True, help="Then crash each daemon at every boundary.")
+@click.option("--engines", is_flag=True, help="Instead, compare the fast engine with the daemons.")
 @options.json_output
 @options.asynchronous
 async def chaos(
@@ -46,21 +49,32 @@ async def chaos(
     jobs: int | None,
     scheduler: str | None,
     crash_points: bool,
+    engines: bool,
     as_json: bool,
 ) -> None:
     """Break the fleet with seeded faults, and check that nothing is lost or done twice.
 
     Each seed draws a workload, settings and faults; with SCENARIO, only the faults. A seed that
     fails is shrunk, and written under runs/ for `soak` to replay. Exits 3 on any failure.
+
+    With --engines, each seed draws a scenario that the fast engine covers, or takes SCENARIO as it
+    is. Both engines run it, and must give the same transitions and metrics.
     """
     pairs = list(map(_change, changes))
+    arguments = [scenario] if scenario else []
+    arguments += [word for change in changes for word in ("--set", change)]
+    if engines:
+        if crash_points:
+            raise click.UsageError("choose --engines or --crash-points")
+        loaded = load_scenario(scenario, pairs, plugins=plugins) if scenario else None
+        arguments += [word for plugin in plugins for word in ("--plugin", str(plugin.path))]
+        comparison = EngineCampaign(EngineCase(seed, loaded, pairs, plugins), seeds, arguments)
+        sys.exit(await _compare_engines(comparison, jobs, scheduler, as_json))
     source = (
         load_scenario(scenario, pairs, plugins=plugins)
         if scenario
         else RandomCases(pairs, CaseInputs(plugins))
     )
-    arguments = [scenario] if scenario else []
-    arguments += [word for change in changes for word in ("--set", change)]
     campaign = ChaosCampaign(
         source, range(seed, seed + seeds), crash_points=crash_points, arguments=arguments
     )
@@ -90,6 +104,48 @@ async def _with_progress(campaign: ChaosCampaign, jobs: int | None, scheduler: s
     async with open_pool(jobs, scheduler, campaign.most_runs_at_once) as pool:
         with batch.progress("chaos", pool) as update:
             await campaign.run(pool, refresh)
+
+
+async def _compare_engines(
+    campaign: EngineCampaign, jobs: int | None, scheduler: str | None, as_json: bool
+) -> int:
+    def refresh(update: Callable[[int, int, str], None]) -> None:
+        update(campaign.seeds_run, len(campaign.seeds), f"{len(campaign.found):,} differ")
+
+    async def run() -> None:
+        async with open_pool(jobs, scheduler, len(campaign.seeds)) as pool:
+            with batch.progress("engines", pool) as update:
+                await campaign.run(pool, partial(refresh, update))
+
+    began = time.monotonic()
+    finished = await batch.unless_stopped(run())
+    found = sorted(campaign.found, key=lambda each: each.seed)
+    status = 3 if found else 0 if finished else 4
+    report = {
+        "finished": finished,
+        "first_seed": campaign.seeds.start,
+        "seeds": campaign.seeds_run,
+        "wall_seconds": round(time.monotonic() - began, 1),
+        "transitions": campaign.transitions,
+        "metrics": campaign.metrics,
+        "differences": list(map(asdict, found)),
+        "exit_status": status,
+    }
+    if as_json:
+        print_json(report)
+        return status
+    verdict = f"they differ on {len(found):,}" if found else "they are equal"
+    done = f"{counted(campaign.seeds_run, 'seed')} in {report['wall_seconds']:,} s"
+    style = "bold red" if found else "bold green" if finished else "bold yellow"
+    show(
+        Text(f"{'Ran' if finished else 'Stopped after'} {done} on both engines: {verdict}.", style),
+        f"Compared {counted(campaign.transitions, 'transition')} of nodes and transfers, "
+        f"and {counted(campaign.metrics, 'metric')}.",
+    )
+    for each in found:
+        show("", Text(f"✗ seed {each.seed}", "bold red"), f"  {each.message}", "  To replay it:")
+        click.echo(f"  {each.command}")
+    return status
 
 
 def _report(campaign: ChaosCampaign, finished: bool, seconds: float) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from gridfleet.sweep.aggregate import (
     Cell,
     Change,
     Difference,
+    Engine,
     RunResult,
     SettingVerdict,
     Sweep,
@@ -46,7 +47,7 @@ from gridfleet.sweep.plan import (
     read_axis,
     spell,
 )
-from gridfleet.sweep.runner import complete, fingerprint
+from gridfleet.sweep.runner import choose_engine, complete, fingerprint
 
 _MARKS = {
     SettingVerdict.MEETS: Text("✓", "green"),
@@ -72,6 +73,7 @@ _GAP = 2
 @options.changes
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Show this metric.")
 @options.plugins
+@batch.engine
 @batch.jobs
 @batch.scheduler
 @click.option(
@@ -95,6 +97,7 @@ async def sweep(
     changes: tuple[str, ...],
     metrics: tuple[str, ...],
     plugins: tuple[Plugin, ...],
+    engine: Engine | None,
     jobs: int | None,
     scheduler: str | None,
     db: Path | None,
@@ -121,58 +124,72 @@ async def sweep(
     if resume:
         db = options.db_to_resume(db)
         stored = results.read(db)
-        if arguments == SweepArguments() and not stored.outstanding and not force:
+        to_check = engine is Engine.DAEMONS and stored.fast_runs
+        if arguments == SweepArguments() and not (stored.outstanding or force or to_check):
             _print_and_exit(stored, db, as_csv, as_json)  # which needs none of the scenario's files
         if stored.plan.plugins and not plugins:
             needs = " ".join(f"--plugin {shlex.quote(path)}" for path in stored.plan.plugins)
             raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
         arguments = arguments.continuing(stored.plan)
     plan, scenarios = prepare(arguments, plugins)
+    choice = choose_engine([each.scenario for each in scenarios], plan.metrics, engine)
     async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds)) as pool:
         db = results.create(db, plan.name)
         with results.opened(db, write=True) as store:
             store.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
-            advice = _how_to_resume(plan, db, jobs, scheduler)
+            advice = _how_to_resume(plan, db, engine, jobs, scheduler)
             try:
                 with batch.progress("sweep", pool) as update:
                     ended = await batch.unless_stopped(
-                        complete(plan, scenarios, store, pool, update)
+                        complete(plan, scenarios, store, pool, choice.engine, update)
                     )
             except RunFailed as error:
                 raise RunFailed(f"{error}. {advice}") from None
             found = store.tabulate(plan)
     if not ended:
         click.echo(f"Stopped. {advice}", err=True)
-    _print_and_exit(found, db, as_csv, as_json)
+    _print_and_exit(found, db, as_csv, as_json, choice.why)
 
 
-def _how_to_resume(plan: SweepPlan, db: Path, jobs: int | None, scheduler: str | None) -> str:
+def _how_to_resume(
+    plan: SweepPlan, db: Path, engine: Engine | None, jobs: int | None, scheduler: str | None
+) -> str:
     words = ["gridfleet", "sweep", "--resume", "--db", str(db)]
     given = [("--plugin", path) for path in plan.plugins]
-    for option, value in (*given, ("--jobs", jobs), ("--scheduler", scheduler)):
+    for option, value in (
+        *given,
+        ("--engine", engine),
+        ("--jobs", jobs),
+        ("--scheduler", scheduler),
+    ):
         if value:
             words += [option, str(value)]
     return f"What has run is kept. To carry on:\n  {shlex.join(words)}"
 
 
-def _print_and_exit(found: Sweep, db: Path, as_csv: bool, as_json: bool) -> NoReturn:
+def _print_and_exit(
+    found: Sweep, db: Path, as_csv: bool, as_json: bool, why: str | None = None
+) -> NoReturn:
     if as_json:
-        print_json(aggregate.as_json(found, db))
+        print_json(aggregate.as_json(found, db) | {"engine_choice": why})
     elif as_csv:
         header, *rows = aggregate.as_csv_rows(found)
         print_csv(map(str, header), rows)
     else:
-        print_sweep(found, db)
+        print_sweep(found, db, why)
     sys.exit(found.exit_status)
 
 
-def print_sweep(sweep: Sweep, path: Path) -> None:
-    """A table for each condition, what went wrong, and the verdict."""
+def print_sweep(sweep: Sweep, path: Path, why: str | None = None) -> None:
+    """A table for each condition, what went wrong, and the verdict. `why` tells of the engine."""
     plan = sweep.plan
     runs, total = sum(len(cell.runs) for cell in sweep.cells), len(sweep.cells) * len(plan.seeds)
     size = f"{counted(len(sweep.cells), 'setting')} on {counted(len(plan.seeds), 'seed')}"
     parts: list[Part] = [Text(f"{plan.name}: {size}", "bold")]
     parts.append(f"{runs:,} of {counted(total, 'run')} in {path}")
+    parts += [why] if why else []
+    if sweep.fast_runs:
+        parts.append("Fast runs check no invariants, and leave out publication.")
     if len(plan.seeds) > 1:
         parts.append("Means with 95% intervals. Differences are taken seed by seed.")
     else:
@@ -298,7 +315,7 @@ def _verdict(sweep: Sweep) -> Iterator[Text]:
             f"✓ {_rows(good, len(cells))} {verb} the expectations on every seed.", "bold green"
         )
     elif not any(run.expectations for cell in cells for run in cell.runs):
-        if any(run.digest for cell in cells for run in cell.runs):
+        if any(run.engine for cell in cells for run in cell.runs):
             yield Text("The scenario has no `expect`, so no setting is marked as good.")
     elif not any(cell.verdict is SettingVerdict.INCOMPLETE for cell in cells):
         yield Text("✗ No setting meets the expectations on every seed.", "bold red")

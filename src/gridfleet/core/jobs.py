@@ -20,7 +20,7 @@ from gridfleet.services.status_log import RESCHEDULED, LogEntry
 from gridfleet.settings.faults import FaultKind, TargetEntity
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.traces import TracedJob
-from gridfleet.settings.work import StorageType
+from gridfleet.settings.work import Input, StorageType
 
 IN_A_SLOT = (Job.IMPORTING, Job.RUNNING, Job.EXPORTING)
 IN_CONDOR = (Job.SUBMITTED, *IN_A_SLOT)
@@ -210,7 +210,7 @@ async def submissions(
             sites = await tasks.sites_of(tx, job["pool"])
             payload = traced_payload(task.profile.payload, row) if row else task.profile.payload
             if code := forced.get(job["id"]):
-                payload = payload.replace(failure_rate=1.0, exit_codes={code: 1.0})
+                payload = bound_to_fail(payload, code)
             ads[kind] = Ad(
                 payload=payload,
                 sites=scenario.sites_for(sites, job["avoid"], tx.now),
@@ -229,8 +229,22 @@ def traced_payload(payload: Payload, row: TracedJob) -> Payload:
     if row.runtime is not None:
         payload = payload.replace(runtime=_MILLISECOND, sampled=False)
     if row.exit_code:
-        return payload.replace(failure_rate=1.0, exit_codes={row.exit_code: 1.0})
+        return bound_to_fail(payload, row.exit_code)
     return payload if row.exit_code is None else payload.replace(failure_rate=0.0)
+
+
+def bound_to_fail(payload: Payload, exit_code: int) -> Payload:
+    return payload.replace(failure_rate=1.0, exit_codes={exit_code: 1.0})
+
+
+def poisoned_exit_code(scenario: SharedSettings, name: str, identity: int, now: int) -> int | None:
+    """Of a job that is handed to Condor now, if a fault has poisoned it."""
+    fault = scenario.poison(TargetEntity.JOB, name, identity, now)
+    return int(fault.error or _FILE_READ_ERROR) if fault else None
+
+
+def reads_site_storage(inputs: Sequence[Input]) -> bool:
+    return any(file.type in _ON_SITE_STORAGE for file in inputs)
 
 
 async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> dict[int, Reads]:
@@ -244,7 +258,7 @@ async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> 
     for job in jobs:
         task = task_of[job["task"]]
         if job["node"] not in files:
-            if any(file.type in _ON_SITE_STORAGE for file in task.profile.inputs):
+            if reads_site_storage(task.profile.inputs):
                 reads[job["id"]] = Reads()
         elif (dataset := task.profile.dataset) is None:  # it reads an earlier task's output
             reads[job["id"]] = Reads(site=task.destination)
@@ -261,8 +275,8 @@ async def _forced_exit_codes(
     codes = {}
     for job in jobs if scenario.faults_of(FaultKind.POISON) else ():
         identity = key_of(job["name"].rpartition(".")[0]) if job["node"] else job["key"]
-        if fault := scenario.poison(TargetEntity.JOB, job["name"], identity, tx.now):
-            codes[job["id"]] = int(fault.error or _FILE_READ_ERROR)
+        if code := poisoned_exit_code(scenario, job["name"], identity, tx.now):
+            codes[job["id"]] = code
     lost = [
         dataset.file_key(number)
         for dataset in {task.profile.dataset for task in task_of.values()}

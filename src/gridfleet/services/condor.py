@@ -13,11 +13,9 @@ from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read_ad
-from gridfleet.services.negotiator import Negotiation, start_runs, worker_for
+from gridfleet.services.negotiator import Negotiation, start_runs, worker_for, worker_nodes
 from gridfleet.services.rucio import Rucio
 from gridfleet.services.service import Service
-from gridfleet.settings.calendars import Outages
-from gridfleet.settings.faults import SiteResource
 
 PROGRESS = Signal("condor/progress")
 LOST = Signal("condor/lost")
@@ -249,14 +247,7 @@ class Condor(Service):
 
     @cached_property
     def _workers(self) -> dict[str, WorkerNode]:
-        grid, workers = self.scenario.grid, {}
-        for site in self.scenario.sites:
-            calendars = self.scenario.site_calendars(site.name, SiteResource.COMPUTE)
-            calendars += self.scenario.service_calendars(self.name)
-            rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
-            closures = Outages(self.scenario.closures(site.name), all_hang=True)
-            workers[site.name] = WorkerNode(grid, rate, Outages(calendars), closures)
-        return workers
+        return worker_nodes(self.scenario)
 
 
 def _last_heartbeat(run: Row, now: int, period: int) -> int:

@@ -14,6 +14,7 @@ from gridfleet.services.hpss import Hpss
 from gridfleet.services.job_run import Ad, Interruption, RunTimeline, WorkerNode, read_ad
 from gridfleet.services.sampling import draw_job
 from gridfleet.settings.calendars import Outages
+from gridfleet.settings.faults import SiteResource
 from gridfleet.settings.grid import host_of
 from gridfleet.settings.shared import SharedSettings
 
@@ -43,6 +44,18 @@ HOLDERS = f"""
     GROUP BY lane HAVING min(phase = {Phase.ENDED} AND ends <= :time) ORDER BY lane
 """
 """The sites at which a block had arrived by a time."""
+
+
+def worker_nodes(scenario: SharedSettings) -> dict[str, WorkerNode]:
+    """By site."""
+    grid, workers = scenario.grid, {}
+    for site in scenario.sites:
+        calendars = scenario.site_calendars(site.name, SiteResource.COMPUTE)
+        calendars += scenario.service_calendars("condor")
+        rate = grid.condor.failure_rate if site.failure_rate is None else site.failure_rate
+        closures = Outages(scenario.closures(site.name), all_hang=True)
+        workers[site.name] = WorkerNode(grid, rate, Outages(calendars), closures)
+    return workers
 
 
 async def worker_for(

@@ -15,6 +15,11 @@ from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
 from gridfleet.sweep.plan import Setting, SweepPlan, sibling_metric
 
 
+class Engine(StrEnum):
+    DAEMONS = "daemons"
+    FAST = "fast"
+
+
 @dataclass(frozen=True)
 class RunResult:
     """What is kept of one run."""
@@ -24,14 +29,20 @@ class RunResult:
     """The one that `gridfleet soak` gives it."""
     end: str | None = None
     digest: str | None = None
+    """Of its whole history, which only the daemons have."""
     metrics: dict[str, float | None] = field(default_factory=dict)
     expectations: dict[str, bool] = field(default_factory=dict)
     """Whether each was met."""
     violations: list[str] = field(default_factory=list)
-    """The invariants that it broke."""
+    """The invariants that it broke. A fast run checks none."""
     notices: list[str] = field(default_factory=list)
     error: str | None = None
     """Why there is no result."""
+
+    @property
+    def engine(self) -> Engine | None:
+        """None if it gave no result."""
+        return None if self.error else Engine.DAEMONS if self.digest else Engine.FAST
 
     @property
     def trusted(self) -> bool:
@@ -112,6 +123,10 @@ class Sweep:
     @property
     def finished(self) -> bool:
         return all(len(cell.runs) == len(self.plan.seeds) for cell in self.cells)
+
+    @property
+    def fast_runs(self) -> int:
+        return sum(run.engine is Engine.FAST for cell in self.cells for run in cell.runs)
 
     @property
     def robust_settings(self) -> list[Setting]:
@@ -254,6 +269,8 @@ def as_json(sweep: Sweep, path: Path) -> dict[str, object]:
             {
                 "setting": cell.setting,
                 **asdict(run),
+                **({"violations": None} if run.engine is Engine.FAST else {}),
+                "engine": run.engine,
                 "command": plan.command(cell.setting, run.seed),
             }
             for cell in sweep.cells
@@ -271,17 +288,20 @@ def as_csv_rows(sweep: Sweep) -> Iterator[list[object]]:
         "seed",
         *plan.metrics,
         *("verdict", "exit_status", "end", "missed", "violations", "error", "digest", "command"),
+        "engine",
     ]
     for cell in sweep.cells:
         for run in cell.runs:
             missed = [text for text, met in run.expectations.items() if not met]
+            violations = "not checked" if run.engine is Engine.FAST else "; ".join(run.violations)
             yield [
                 *cell.setting.values(),
                 run.seed,
                 *map(run.metrics.get, plan.metrics),
                 *(cell.verdict, run.exit_status, run.end),
-                *("; ".join(missed), "; ".join(run.violations), run.error, run.digest),
+                *("; ".join(missed), violations, run.error, run.digest),
                 plan.command(cell.setting, run.seed),
+                run.engine,
             ]
 
 

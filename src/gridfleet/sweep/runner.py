@@ -7,20 +7,47 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from gridfleet.analysis.check.transfers import nesting_warning
 from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
+from gridfleet.analysis.verdict import End
 from gridfleet.common.errors import BadInput
 from gridfleet.common.store import schema
+from gridfleet.fast.coverage import refusal, require_covered
+from gridfleet.fast.run import simulate
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
 from gridfleet.run.workers import WorkerPool
-from gridfleet.scenario.expectations import Metric
+from gridfleet.scenario.expectations import Expectation, Metric
 from gridfleet.scenario.loader import Loaded
+from gridfleet.scenario.schema import Scenario, Unfinished
 from gridfleet.settings.samples import Sampled
-from gridfleet.sweep.aggregate import RunResult
+from gridfleet.sweep.aggregate import Engine, RunResult
 from gridfleet.sweep.plan import Setting, SweepPlan, metrics_to_measure, spell
 from gridfleet.sweep.results import Results
+
+
+class EngineChoice(NamedTuple):
+    engine: Engine
+    why: str
+    """A sentence, which names the engine."""
+
+
+def choose_engine(
+    scenarios: Sequence[Scenario], metrics: Sequence[str], forced: Engine | None
+) -> EngineChoice:
+    """The fast engine where it covers the question. To force it elsewhere is BadInput."""
+    if forced is Engine.DAEMONS:
+        return EngineChoice(forced, "The daemons run it, as --engine asks.")
+    for scenario in scenarios:
+        if forced:
+            require_covered(scenario, metrics)
+        elif refused := refusal(scenario, metrics):
+            why = f"The daemons run it, since the fast engine does not cover {refused}."
+            return EngineChoice(Engine.DAEMONS, why)
+    reason = "as --engine asks" if forced else "since it covers the scenario and the metrics"
+    return EngineChoice(Engine.FAST, f"The fast engine runs it, {reason}.")
 
 
 async def complete(
@@ -28,11 +55,19 @@ async def complete(
     scenarios: Sequence[Loaded],
     results: Results,
     pool: WorkerPool,
+    engine: Engine,
     on_progress: Callable[[int, int, str], None],
 ) -> None:
-    """`on_progress` is told the runs done, their total, and where they go."""
+    """`on_progress` is told the runs done, their total, and where they go.
+
+    If the daemons are to run, they also redo the stored runs of the fast engine, to check them.
+    """
     settings, metrics = plan.settings, metrics_to_measure(plan.metrics)
-    outstanding = results.tabulate(plan).outstanding
+    stored = results.tabulate(plan)
+    outstanding = stored.outstanding
+    if engine is Engine.DAEMONS:
+        runs = ((run, i) for i, cell in enumerate(stored.cells) for run in cell.runs)
+        outstanding += [(run.seed, i) for run, i in runs if run.engine is Engine.FAST]
     total = len(settings) * len(plan.seeds)
     done = total - len(outstanding)
 
@@ -41,8 +76,8 @@ async def complete(
         results.add(spec.setting, run, plan.command(spec.setting, run.seed))
         done += 1
 
-    specs = (RunSpec(settings[i], scenarios[i], seed, metrics) for seed, i in outstanding)
-    await pool.map(_run, specs, keep, lambda: on_progress(done, total, str(results.path)))
+    specs = (RunSpec(settings[i], scenarios[i], seed, metrics, engine) for seed, i in outstanding)
+    await pool.map(run_one, specs, keep, lambda: on_progress(done, total, str(results.path)))
 
 
 class RunSpec(NamedTuple):
@@ -50,7 +85,8 @@ class RunSpec(NamedTuple):
     loaded: Loaded
     seed: int
     metrics: list[str]
-    """To measure, besides those of every summary."""
+    """To measure, besides those that are expected. The daemons add those of every summary."""
+    engine: Engine = Engine.DAEMONS
 
 
 def fingerprint(loaded: Loaded) -> str:
@@ -63,9 +99,9 @@ def fingerprint(loaded: Loaded) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
-def _run(spec: RunSpec) -> RunResult:
+def run_one(spec: RunSpec) -> RunResult:
     try:
-        return asyncio.run(_soak(spec))
+        return _simulate(spec) if spec.engine is Engine.FAST else asyncio.run(_soak(spec))
     except BadInput as error:
         which = spell({**spec.setting, "seed": str(spec.seed)})
         raise BadInput(f"with {which}: {error}") from None
@@ -74,6 +110,26 @@ def _run(spec: RunSpec) -> RunResult:
         return RunResult(
             spec.seed, exit_status=1, error=f"{type(error).__name__}: {error} (in {where})"
         )
+
+
+def _simulate(spec: RunSpec) -> RunResult:
+    scenario = spec.loaded.scenario.replace(seed=spec.seed)
+    require_covered(scenario, spec.metrics)
+    run = simulate(spec.loaded._replace(scenario=scenario))
+    expected = {text: Expectation.parse(text) for text in scenario.expect}
+    names = dict.fromkeys([*spec.metrics, *(each.name for each in expected.values())])
+    values = {name: run.metrics.value(Metric.parse(name)) for name in names}
+    met = {text: each.met_by(values[each.name]) for text, each in expected.items()}
+    left_work = run.end is not End.FINISHED and scenario.unfinished is not Unfinished.OK
+    warning = nesting_warning(scenario) if any(t.outputs_per_job for t in scenario.tasks) else None
+    return RunResult(
+        seed=spec.seed,
+        exit_status=3 if not all(met.values()) else 4 if left_work else 0,
+        end=run.end.value,
+        metrics=values,
+        expectations=met,
+        notices=[*spec.loaded.notices, *([warning] if warning else [])],
+    )
 
 
 async def _soak(spec: RunSpec) -> RunResult:

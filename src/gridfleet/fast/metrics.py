@@ -1,0 +1,157 @@
+"""The metrics of a fast run. analysis/metrics.py defines them, on the store."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
+
+from gridfleet.analysis.files import File, FileMetrics, FtsMetrics, Outcome, matches
+from gridfleet.analysis.metrics import WASTING_JOB, WASTING_NODE, Stalls, count_or_share
+from gridfleet.analysis.statistics import statistic
+from gridfleet.common.states import MACHINES, Job, Node, State, Transfer
+from gridfleet.common.units import HOUR, SECOND
+from gridfleet.fast.draws import Task
+from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
+from gridfleet.fast.state import RunState
+from gridfleet.scenario.expectations import Filters, Metric
+from gridfleet.services.job_run import Ending
+
+Rows = Sequence[NodeRow | JobRow | TransferRow]
+
+_OUTCOMES: dict[State, Outcome] = {
+    **dict.fromkeys((Node.DONE, Transfer.DONE), Outcome.ARRIVED),
+    **dict.fromkeys((Node.FAILED, Transfer.FAILED), Outcome.FAILED),
+    **dict.fromkeys((Node.KILLED, Transfer.KILLED), Outcome.KILLED),
+}
+
+
+class FastMetrics:
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._known: dict[tuple[str, Filters, str], list[float]] = {}
+        self._states: dict[tuple[str, Filters], Counter[State]] = {}
+
+    def value(self, metric: Metric) -> float | None:
+        """The metric must be one that `coverage.refusal` accepts."""
+        entity, filters, what = metric.entity, metric.filters, metric.what
+        if entity == "file":
+            return self._files.value(metric)
+        if entity == "fts":
+            return self._fts.value(metric)
+        if what in ("latency", "attempts", "cooloff", "wait"):
+            if (entity, filters, what) not in self._known:
+                self._known[entity, filters, what] = self._sorted(entity, filters, what)
+            return statistic(metric.how, self._known[entity, filters, what])
+        if what == "bytes":
+            transfers = self._transfers(filters)
+            return float(sum(each.size for each in transfers if each.state is Transfer.DONE))
+        if what in ("core_hours", "wasted_core_hours"):
+            return self._core_time(filters, wasted=what != "core_hours") / HOUR
+        if (entity, filters) not in self._states:
+            rows = self._rows(entity, filters)
+            self._states[entity, filters] = Counter([row.state for row in rows])
+        return count_or_share(
+            MACHINES[entity], self._states[entity, filters], filters, what, metric.how
+        )
+
+    def _sorted(self, entity: str, filters: Filters, what: str) -> list[float]:
+        if what == "cooloff":
+            wanted = cache(lambda labels: labels.match(filters))
+            times = [wait for labels, wait in self._run.cooloffs[entity] if wanted(labels)]
+        elif what == "attempts":
+            return sorted([row.attempt for row in self._rows(entity, filters)])
+        else:
+            success, rows = MACHINES[entity].success, self._rows(entity, filters)
+            times = [row.since - row.created for row in rows if row.state is success]
+        times.sort()
+        return [time / SECOND for time in times]
+
+    def _rows(self, entity: str, filters: Filters) -> Rows:
+        if entity == "transfer":
+            return self._transfers(filters)
+        wanted = _task_filter(filters)
+        if entity == "node":
+            return [node for node in self._run.nodes if not filters or wanted(node.task)]
+        return [job for job in self._run.jobs if wanted(job.node.task) and _at(job.site, filters)]
+
+    def _transfers(self, filters: Filters) -> list[TransferRow]:
+        if not filters:
+            return self._run.transfers
+        wanted = {route for route in self._run.draws.routes if route.labels.match(filters)}
+        return [each for each in self._run.transfers if each.route in wanted]
+
+    def _core_time(self, filters: Filters, *, wasted: bool) -> int:
+        """Up to the time limit. Every job run that is covered ends, unless it reaches that."""
+        until, wanted, total = self._run.until, _task_filter(filters), 0
+        stalls = Stalls(self._run.draws.scenario)
+        hung = set(stalls.sites)
+        for run in self._run.job_runs:
+            task, timeline = run.job.node.task, run.timeline
+            if not timeline or (filters and not (wanted(task) and _at(run.site, filters))):
+                continue
+            ended = min(run.ends, until)
+            if not wasted or _is_wasted(run, until):
+                total += task.spec.cores * (ended - run.started)
+            elif run.site in hung or timeline.silent_from is not None:
+                times = ("imported", "silent_from", "silent_until")
+                row = {"site": run.site, "key": run.job.key, "attempt": run.attempt}
+                row |= {name: run.at(getattr(timeline, name)) for name in times}
+                total += task.spec.cores * stalls.of(row | {"started": run.started, "ended": ended})
+        return total
+
+    @cached_property
+    def _fts(self) -> FtsMetrics:
+        return FtsMetrics(self._run.submissions)
+
+    @cached_property
+    def _files(self) -> FileMetrics:
+        return FileMetrics(self._each_file())
+
+    def _each_file(self) -> Iterator[File]:
+        """As the view `files` has them."""
+        arrived, unfinished = Outcome.ARRIVED, Outcome.UNFINISHED
+        for each in self._run.transfers:
+            if each.job is None:
+                outcome = _OUTCOMES.get(each.state, unfinished)
+                time = each.since if outcome is arrived else None
+                yield File(each.route.labels, outcome, each.created, time)
+        for node in self._run.nodes:
+            for output in range(node.task.spec.outputs_per_job):
+                yield _file(node, output)
+
+
+def _file(node: NodeRow, output: int) -> File:
+    """Its transfer is the first that delivered it, or else the last."""
+    job, made, transfer = node.job, None, None
+    while job:
+        if job.state is Job.DONE:
+            made = job.since
+        if job.transfers and (not transfer or job.transfers[output].state is Transfer.DONE):
+            transfer = job.transfers[output]
+        job = job.earlier
+    if transfer and transfer.state is Transfer.DONE:
+        return File(transfer.route.labels, Outcome.ARRIVED, made, transfer.since)
+    labels = transfer.route.labels if transfer else node.task.labels
+    return File(labels, _OUTCOMES.get(node.state, Outcome.UNFINISHED), made, None)
+
+
+def _is_wasted(run: JobRun, until: int) -> bool:
+    job, node = run.job, run.job.node
+    if run.attempt < job.attempt or job.state in WASTING_JOB:
+        return True
+    if node.job is not job or node.state in WASTING_NODE:
+        return True
+    assert run.timeline
+    return run.ends <= until and (run.cut is not None or run.timeline.ending is not Ending.SUCCESS)
+
+
+def _task_filter(filters: Filters) -> Callable[[Task], bool]:
+    @cache
+    def wanted(task: Task) -> bool:
+        labels = task.labels._asdict() | {"queue": task.spec.queue}
+        return all(matches(labels[key], value) for key, value in filters if key != "site")
+
+    return wanted
+
+
+def _at(site: str | None, filters: Filters) -> bool:
+    return not filters or all(matches(site, value) for key, value in filters if key == "site")

@@ -1,0 +1,215 @@
+"""AsynchTransfer, FTSMonitor, Reporter and RetryManager in the fast engine."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from heapq import heappop, heappush
+from operator import attrgetter
+
+from gridfleet.common.retry import RetryPolicy
+from gridfleet.common.rng import child_key
+from gridfleet.common.states import State, Transfer
+from gridfleet.common.units import NEVER
+from gridfleet.core.transfers import FILE_TIMEOUT
+from gridfleet.daemons.asynch_transfer import AsynchTransfer
+from gridfleet.daemons.fts_monitor import FtsMonitor
+from gridfleet.daemons.reporter import Reporter
+from gridfleet.fast.fts import Fts, FtsFile, FtsJob
+from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
+from gridfleet.fast.state import ASYNCH, MONITOR, REPORTER, RETRY_MANAGER, RunState
+from gridfleet.scenario.schema import Scenario
+from gridfleet.services.fts import poison_error
+from gridfleet.settings.faults import FaultKind
+
+NEW, ACQUIRED, RETRY = Transfer.NEW, Transfer.ACQUIRED, Transfer.RETRY
+DONE, FAILED, KILLED = Transfer.DONE, Transfer.FAILED, Transfer.KILLED
+
+_OLDEST_FIRST = attrgetter("since", "id")
+
+
+class Retries:
+    """Reporter's decision about a failed attempt. Each error is looked up only once."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._policies: dict[str, RetryPolicy | None] = {}
+
+    def wait(self, transfer: TransferRow, error: str) -> int | None:
+        """How long it cools off, or None if it fails for good."""
+        scenario = self._scenario
+        if error not in self._policies:
+            recoverable = scenario.table_of(Reporter).recoverable(error)
+            policy = scenario.retry.transfer.for_error(error).replace(overrides=())
+            self._policies[error] = policy if recoverable else None
+        if (known := self._policies[error]) is None:
+            return None
+        return known.wait(scenario.rng(transfer.key, transfer.attempt), error)
+
+
+class StageOut:
+    on_end: Callable[[NodeRow], None]
+    """PostJob's. It is told when one of a node's transfers has ended."""
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._files_per_job = run.scenario.table_of(AsynchTransfer).files_per_job
+        self._monitor = run.scenario.table_of(FtsMonitor)
+        self._earliest_timeout = self._monitor.earliest_timeout
+        self._poisoned = bool(run.scenario.faults_of(FaultKind.POISON))
+        self._retries = Retries(run.scenario)
+        self._fts = Fts()
+        self._new: list[TransferRow] = []
+        self.writers: dict[int, FtsFile] = {}
+        """The input dropbox, by destination file."""
+        self._recent: deque[FtsJob] = deque()
+        self._old: list[FtsJob] = []
+        """The FTS jobs that are old enough to time out."""
+        self._unwanted: list[FtsFile] = []
+        self._results: list[tuple[FtsFile, str | None]] = []
+        """The output dropbox."""
+        self._cooling_off: list[tuple[int, int, TransferRow]] = []
+
+    def add(self, transfer: TransferRow) -> None:
+        run = self._run
+        run.transfers.append(transfer)
+        run.created(transfer)
+        self._new.append(transfer)
+        run.wake(ASYNCH, run.now)
+
+    def inject(self, job: JobRow, now: int) -> None:
+        """Make a transfer of each output of a finished job."""
+        node, made = job.node, self._run.transfers
+        assert job.site
+        route, size = node.task.route(job.site), node.task.spec.output_size
+        for n in range(1, node.task.spec.outputs_per_job + 1):
+            key, file = child_key(job.key, n), child_key(node.key, -n)
+            transfer = TransferRow(len(made), key, file, route, size, n, job, now, now)
+            job.transfers += (transfer,)
+            self.add(transfer)
+
+    def kill(self, job: JobRow, reason: str, states: Iterable[State]) -> None:
+        for transfer in job.transfers:
+            if transfer.state in states:
+                self._run.move(transfer, KILLED, reason)
+                if file := self.writers.get(transfer.file):
+                    self._stop_following(file)
+                    self._unwanted.append(file)
+                    self._run.wake(MONITOR, 0)
+
+    def asynch_transfer(self, now: int) -> None:
+        run, fts, writers = self._run, self._fts, self.writers
+        new, self._new = self._new, []
+        new.sort(key=_OLDEST_FIRST)
+        groups: dict[object, list[TransferRow]] = {}
+        for transfer in new:
+            if transfer.state is not NEW:
+                continue
+            if writer := writers.get(transfer.file):
+                writer.next_writer = transfer
+            else:
+                groups.setdefault(transfer.route.group, []).append(transfer)
+        fts.advance(now)
+        for group in groups.values():
+            for place, transfer in enumerate(group):
+                if place % self._files_per_job == 0:
+                    job = FtsJob(now, [])
+                    if self._earliest_timeout < NEVER:
+                        self._recent.append(job)
+                doom = None
+                if self._poisoned:
+                    doom = poison_error(run.scenario, transfer.name, transfer.file, now)
+                file = writers[transfer.file] = FtsFile(transfer, transfer.attempt, job, doom)
+                job.files.append(file)
+                job.unreported += 1
+                run.move(transfer, ACQUIRED)
+                run.submissions.append((transfer.route.labels, now))
+                fts.submit(file, now)
+        self._wake_monitor(now + self._earliest_timeout)
+
+    def fts_monitor(self, now: int) -> None:
+        fts = self._fts
+        fts.advance(now)
+        for file in fts.ended:
+            del self.writers[file.transfer.file]
+            if not file.reported:
+                self._stop_following(file)
+                self._results.append((file, file.failure))
+            elif file.next_writer:
+                self._new.append(file.next_writer)
+                self._run.wake(ASYNCH, now)
+        fts.ended.clear()
+        next_timeout = self._time_out(now)
+        if self._unwanted:
+            fts.cancel(self._unwanted, now)
+            self._unwanted = []
+        if self._results:
+            self._run.wake(REPORTER, now)
+        self._wake_monitor(next_timeout)
+
+    def _time_out(self, now: int) -> int:
+        """Give up on the files that are overdue, and say when the next may be."""
+        recent, age = self._recent, self._earliest_timeout
+        while recent and (not recent[0].unreported or recent[0].submitted + age <= now):
+            if (job := recent.popleft()).unreported:
+                self._old.append(job)
+        due = recent[0].submitted + age if recent else NEVER
+        if not self._old:
+            return due
+        for job in self._old:
+            deadline = self._monitor.deadline(job.submitted, job.first_start, job.last_change)
+            if deadline > now:
+                due = min(due, deadline)
+                continue
+            for file in job.files:
+                if not file.reported:
+                    self._stop_following(file)
+                    self._results.append((file, FILE_TIMEOUT))
+                    if self._monitor.cancel_on_timeout:
+                        self._unwanted.append(file)
+        self._old = [job for job in self._old if job.unreported]
+        return due
+
+    def _stop_following(self, file: FtsFile) -> None:
+        if not file.reported:
+            file.reported = True
+            file.job.unreported -= 1
+
+    def _wake_monitor(self, due: int) -> None:
+        fts = self._fts
+        if fts.ended:
+            due = 0
+        elif fts.events and fts.events[0][0] < due:
+            due = fts.events[0][0]
+        self._run.wake(MONITOR, due)
+
+    def reporter(self, now: int) -> None:
+        run = self._run
+        for file, error in self._results:
+            transfer = file.transfer
+            if transfer.state is not ACQUIRED:  # it was killed
+                continue
+            if error is None:
+                run.move(transfer, DONE)
+            elif (wait := self._retries.wait(transfer, error)) is None:
+                run.move(transfer, FAILED, error)
+            else:
+                run.move(transfer, RETRY, error)
+                heappush(self._cooling_off, (now + wait, transfer.id, transfer))
+                run.wake(RETRY_MANAGER, now + wait)
+                continue
+            if transfer.job:
+                self.on_end(transfer.job.node)
+        self._results.clear()
+
+    def retry_manager(self, now: int) -> None:
+        run, cooling_off = self._run, self._cooling_off
+        while cooling_off and cooling_off[0][0] <= now:
+            transfer = heappop(cooling_off)[2]
+            if transfer.state is RETRY:
+                run.cooloffs["transfer"].append((transfer.route.labels, now - transfer.since))
+                transfer.attempt += 1
+                run.move(transfer, NEW)
+                self._new.append(transfer)
+        if self._new:
+            run.wake(ASYNCH, now)
+        if cooling_off:
+            run.wake(RETRY_MANAGER, cooling_off[0][0])

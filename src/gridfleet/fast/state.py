@@ -1,0 +1,83 @@
+"""What the stages of one fast run share: whose turn it is, and the rows that have been made."""
+
+from typing import Protocol
+
+from gridfleet.analysis.files import Labels
+from gridfleet.analysis.history import Transition
+from gridfleet.common.states import State
+from gridfleet.common.units import NEVER, SECOND
+from gridfleet.fast.draws import Draws
+from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
+from gridfleet.run.components import interval, time_limit
+from gridfleet.scenario.schema import Scenario
+
+STAGES = (
+    *("arrivals", "dagman", "post_job", "submitd", "job_wrapper"),
+    *("asynch_transfer", "fts_monitor", "reporter", "retry_manager"),
+)
+"""In the order of their turns at one instant, which is that of the daemons' registry."""
+
+ARRIVALS, DAGMAN, POST_JOB, SUBMITD, WRAPPER, ASYNCH, MONITOR, REPORTER, RETRY_MANAGER = range(9)
+
+
+class Stage(Protocol):
+    def __call__(self, now: int, /) -> None:
+        """Take one turn, and wake every stage that this gives work, itself included."""
+
+
+class RunState:
+    """A stage is woken as its daemon is. An idle turn changes nothing, so waking early is safe."""
+
+    def __init__(self, scenario: Scenario, draws: Draws, *, record: bool) -> None:
+        self.scenario = scenario
+        self.draws = draws
+        self.until = time_limit(scenario, None, 0)
+        self.intervals = [interval(scenario, name) or 1 for name in STAGES]
+        self.now = 0
+        self.stage = -1
+        self._turns = [NEVER] * len(STAGES)
+
+        self.nodes: list[NodeRow] = []
+        self.jobs: list[JobRow] = []
+        self.job_runs: list[JobRun] = []
+        self.transfers: list[TransferRow] = []
+        self.submissions: list[tuple[Labels, int]] = []
+        """Each copy that was handed to FTS, and when."""
+        self.cooloffs: dict[str, list[tuple[Labels, int]]] = {"node": [], "transfer": []}
+        """Each wait that was followed by another attempt."""
+        self.history: list[Transition] | None = [] if record else None
+        """Of nodes and transfers, in no particular order."""
+
+    def take_turns(self, stages: list[Stage]) -> bool:
+        """Run until the time limit (True), or until nothing more can happen (False)."""
+        turns, until = self._turns, self.until
+        while (now := min(turns)) <= until:
+            self.now = now
+            self.stage = stage = turns.index(now)
+            turns[stage] = NEVER
+            stages[stage](now)
+        return now < NEVER
+
+    def wake(self, stage: int, time: int) -> None:
+        """Give a stage its first turn from this time on, as `virtual_clock.next_slot` does."""
+        if time <= self.now:
+            time = self.now + 1 if stage <= self.stage else self.now
+        if time < self._turns[stage]:
+            self._turns[stage] = time + -time % self.intervals[stage]
+
+    def created(self, row: NodeRow | TransferRow) -> None:
+        if self.history is not None:
+            self._record(row, None)
+
+    def move(self, row: NodeRow | TransferRow, state: State, reason: str | None = None) -> None:
+        source = row.state
+        row.state = state
+        row.since = self.now
+        row.reason = reason
+        if self.history is not None:
+            self._record(row, source.label)
+
+    def _record(self, row: NodeRow | TransferRow, source: str | None) -> None:
+        assert self.history is not None
+        what = row.entity, row.name, row.attempt, source, row.state.label
+        self.history.append(Transition(self.now / SECOND, *what, STAGES[self.stage], row.reason))
