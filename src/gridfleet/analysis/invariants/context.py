@@ -111,9 +111,8 @@ class PermanentFaults:
         self._scenario, self._now = scenario, context.now
         # Every daemon adds itself to `actor` when it starts, so any other was left out.
         started = {name for (name,) in context.tuples("SELECT name FROM actor")} - context.without
-        out = {each.fault.target for each in scenario.calendars_of(FaultKind.OUTAGE)}
         downtimes = scenario.calendars_of(FaultKind.DOWN)
-        self._gone = {name for name in out if self._for_good(scenario.service_calendars(name))} | {
+        self._gone = {
             name
             for name, settings in scenario.daemons
             if not settings.enabled
@@ -123,7 +122,8 @@ class PermanentFaults:
 
     def gone(self, *names: str) -> bool:
         """Whether one of these daemons or services is not coming back."""
-        return not self._gone.isdisjoint(names)
+        outages = map(self._scenario.service_calendars, names)
+        return not self._gone.isdisjoint(names) or any(map(self._for_good, outages))
 
     def closed(self, site: str) -> bool:
         """Whether a site will never start another job."""
