@@ -124,6 +124,10 @@ class _Task:
         if minutes is not None and not least <= minutes <= most:
             problem = f"is minutes under Automatic splitting, and must be from {least} to {most:,}"
             raise config.error("Data.unitsPerJob", problem)
+        if config.get("JobType.maxJobRuntimeMin"):
+            self._draft.inferred.append(
+                f"{config.name}: CRAB refuses JobType.maxJobRuntimeMin under Automatic splitting."
+            )
         runtime = round((minutes or _AUTOMATIC_MINUTES) * MINUTE)
         self._assume("jobs", TaskSpec().jobs, "Automatic splitting decides it from probe jobs")
         origin = "Data.unitsPerJob" if minutes else "CRAB's default"
@@ -138,7 +142,7 @@ class _Task:
         config, key, unit = self._config, self._key("jobs"), _UNITS[splitting]
         per_job = config.value("Data.unitsPerJob", NUMBER, key)
         total = config.value("Data.totalUnits", NUMBER, key) or 0
-        files = config.value("Data.userInputFiles", TEXTS, key) if unit == "file" else None
+        files = self._input_files() if unit == "file" else None
         if any(map(config.is_unknown, ("Data.unitsPerJob", "Data.totalUnits"))):
             self._assume("jobs", TaskSpec().jobs, "the splitting is not known")
             return
@@ -166,6 +170,12 @@ class _Task:
             self._draft.inferred.append(
                 f"{config.name}: CRAB refuses a task of more than {_CRAB_MAX_JOBS:,} jobs."
             )
+
+    def _input_files(self) -> list[str] | None:
+        found = self._config.get("Data.userInputFiles")
+        if found and isinstance(found.value, str):  # older clients took the name of a list
+            return None
+        return self._config.value("Data.userInputFiles", TEXTS, self._key("jobs"))
 
     def _runtime(self) -> None:
         name = "JobType.maxJobRuntimeMin"

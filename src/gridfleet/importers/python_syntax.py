@@ -78,7 +78,8 @@ _STATEMENTS: dict[type[ast.AST], str] = {
 }
 
 
-class Unknown(NamedTuple):
+@dataclass(frozen=True)
+class Unknown:
     """Stands for a value that the statement at `line` may set."""
 
     line: int
@@ -133,7 +134,8 @@ class _NotFollowed(Exception):
     """Why an expression or a statement was not worked out."""
 
 
-class _Imported(NamedTuple):
+@dataclass(frozen=True)
+class _Imported:
     name: str
     line: int
 

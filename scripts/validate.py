@@ -1,0 +1,180 @@
+"""Prints the tables of docs/trust.md, which set measurements beside gridfleet's figures.
+
+Usage: validate.py [--lpc LOG] [--outages CSV] [--dag HISTORY]. The page says where to get the data.
+"""
+
+import argparse
+import asyncio
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gridfleet
+from gridfleet.analysis.metrics import statistic
+from gridfleet.common.formatting import percent, seconds
+from gridfleet.common.units import DAY, SECOND, YEAR
+from gridfleet.importers import import_files
+from gridfleet.importers.reader import Options
+from gridfleet.importers.source import Source
+from gridfleet.importers.swf import SwfReader
+from gridfleet.scenario.loader import load_scenario
+
+WEEK = 7 * DAY
+LPC_SLOTS = {2: 84, 3: 56}
+LPC_PERIODS = [(2, 24, 8), (2, 37, 1), (3, 20, 1)]
+"""A partition, the first week, counted from 0, and the number of weeks."""
+NEGLIGIBLE_WAIT = 60
+"""Seconds."""
+
+CRAB_RETRY_GAPS = [(68, 165), (129, 48)]
+"""Seconds before the first and the second automatic retry, and the cases, in 62 public tasks."""
+
+DAG_NODES: dict[str, tuple[str, dict[str, Any]]] = {
+    "ok": ("`RETRY 2`; POST exits 0", {}),
+    "always2": ("`RETRY 2`; POST always exits 1", {"grid.condor.failure_rate": 1}),
+    "always3": (
+        "`RETRY 3`; POST always exits 1",
+        {"grid.condor.failure_rate": 1, "retry.node.max_attempts": 4},
+    ),
+    "fatal": (
+        "`RETRY 2 UNLESS-EXIT 2`; POST exits 2",
+        {"grid.condor.failure_rate": 1, "grid.condor.exit_codes": {"50660": 1}},
+    ),
+    "defer": ("`RETRY 2`, `DEFER 4`; POST exits 4 three times, then 0", {"grid.fts.duration": "70m"}),
+}
+"""Each node of the DAG, and the settings under which PostJob exits as its POST script does."""
+ONE_NODE = {"extends": "crab-today", "tasks": [{"name": "t", "jobs": 1, "publish": False}]}
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"| {' | '.join(heading)} |\n{'|---' * len(heading)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)
+
+
+async def replay(log: Path, options: Options, folder: Path) -> list[float]:
+    """Each job's wait in the scenario that `gridfleet import` writes, in order of submission."""
+    scenario = folder / "replay.toml"
+    import_files([log], scenario, force=True, options=options)
+    async with gridfleet.load(scenario) as fleet:
+        await fleet.soak()
+        history = await fleet.history("job")
+    created = {row.id: row.time for row in history if row.to_state == "CREATED"}
+    started = {row.id: row.time for row in reversed(history) if row.to_state == "IMPORTING"}
+    names = (f"job/{number}" for number in range(1, len(created) + 1))
+    return [started[name] - created[name] for name in names]
+
+
+def logged_waits(reader: SwfReader, partition: int) -> list[tuple[int, float]]:
+    """The week and the wait of each job that ran, in order of submission."""
+    start = reader.log_start()
+    jobs = (j for j in reader.logged if j.site == f"partition-{partition}" and not j.left_out)
+    times = sorted(((job.submitted or 0, job.wait or 0) for job in jobs), key=lambda job: job[0])
+    return [((submitted - start) // WEEK, wait / SECOND) for submitted, wait in times]
+
+
+def figures(waits: Sequence[float]) -> list[str]:
+    long = sum(wait > 3600 for wait in waits) / len(waits)
+    return [seconds(fmean(waits)), seconds(statistic("p99", sorted(waits))), percent(long)]
+
+
+def agreement(measured: float, simulated: float) -> str:
+    if max(measured, simulated) < NEGLIGIBLE_WAIT:
+        return "Both under a minute"
+    if measured / 2 <= simulated <= measured * 2:
+        return "Within a factor of two"
+    return "Too short" if simulated < measured else "Too long"
+
+
+async def queue_waits(log: Path, folder: Path) -> None:
+    reader = SwfReader(Options())
+    reader.read(Source(log))
+    logged = {partition: logged_waits(reader, partition) for partition in LPC_SLOTS}
+    rows = []
+    for partition, first, weeks in LPC_PERIODS:
+        options = Options(first * WEEK, weeks * WEEK, partition, LPC_SLOTS[partition])
+        simulated = await replay(log, options, folder)
+        measured = [wait for week, wait in logged[partition] if first <= week < first + weeks]
+        pairs = zip(figures(measured), figures(simulated), strict=True)
+        period = f"{first} to {first + weeks - 1}" if weeks > 1 else first
+        rows.append([partition, period, f"{len(measured):,}", *map(" / ".join, pairs)])
+    print_table(["Partition", "Weeks", "Jobs", "Mean wait", "p99", "Over an hour"], rows)
+
+    counts = {}
+    for partition, slots in LPC_SLOTS.items():
+        simulated = await replay(log, Options(partition=partition, slots=slots), folder)
+        weekly = defaultdict(list)
+        for (week, wait), ours in zip(logged[partition], simulated, strict=True):
+            weekly[week].append((wait, ours))
+        means = (map(fmean, zip(*waits, strict=True)) for waits in weekly.values())
+        counts[partition] = Counter(agreement(*pair) for pair in means)
+    verdicts = ("Both under a minute", "Within a factor of two", "Too short", "Too long")
+    print_table(
+        ["Partition", "Weeks", *verdicts],
+        ([key, each.total(), *(each[name] for name in verdicts)] for key, each in counts.items()),
+    )
+
+
+async def retry_gaps() -> None:
+    async with gridfleet.load(ONE_NODE, overrides={"grid.condor.failure_rate": 1}) as fleet:
+        await fleet.soak()
+        history = await fleet.history("node")
+    failed = [row.time for row in history if row.to_state == "COOLOFF"]
+    again = [row.time for row in history if row.from_state == "COOLOFF"]
+    gaps = zip(("First", "Second"), CRAB_RETRY_GAPS, failed, again, strict=True)
+    print_table(
+        ["Retry", "Cases", "Measured", "gridfleet"],
+        ([name, cases, f"{gap} s", f"{b - a:g} s"] for name, (gap, cases), a, b in gaps),
+    )
+
+
+async def dagman(history: Path) -> None:
+    ran = Counter(ad.get("DAGNodeName") for ad in json.loads(history.read_text()))
+    rows = []
+    for node, (rule, overrides) in DAG_NODES.items():
+        async with gridfleet.load(ONE_NODE, overrides=overrides) as fleet:
+            await fleet.soak()
+            jobs = {row.id for row in await fleet.history("job")}
+        rows.append([f"`{node}`", rule, ran[node], len(jobs)])
+    print_table(["Node", "Rule", "Jobs in DAGMan", "Jobs in gridfleet"], rows)
+
+
+def fitted_outages(record: Path, folder: Path) -> None:
+    rows = []
+    for name, way in (("Recorded", "replay"), ("Fitted, over 100 years", "fit")):
+        import_files([record], folder / "outages.toml", force=True, options=Options(outages=way))
+        calendars = load_scenario(folder / "outages.toml").scenario.calendars
+        windows = [window for each in calendars for window in each.between(0, 100 * YEAR)]
+        years = max(window.start for window in windows) / YEAR
+        lengths = sorted((end - start) / SECOND for start, end in windows)
+        lasts = (seconds(statistic(each, lengths)) for each in ("p50", "p90", "mean"))
+        rows.append([name, f"{len(windows) / years:.1f}", *lasts])
+    print_table(["Outages", "In a year", "Median length", "p90", "Mean"], rows)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lpc", type=Path, help="LPC-EGEE-2004-1.2-cln.swf.gz")
+    parser.add_argument("--outages", type=Path, help="a CSV file of outages")
+    parser.add_argument("--dag", type=Path, help="condor_history -json, after the DAG has run")
+    paths = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        if paths.lpc:
+            await queue_waits(paths.lpc, Path(folder))
+        await retry_gaps()
+        if paths.dag:
+            await dagman(paths.dag)
+        if paths.outages:
+            fitted_outages(paths.outages, Path(folder))
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except (gridfleet.BadInput, OSError) as error:
+        raise SystemExit(str(error)) from None
