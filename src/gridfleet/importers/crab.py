@@ -107,10 +107,7 @@ class _Task:
         splitting = config.value("Data.splitting", TEXT, jobs)
         if splitting is None and not config.is_unknown("Data.splitting"):
             self._automatic()
-        elif splitting is None:
-            self._assume("jobs", TaskSpec().jobs, "the splitting is not known")
-            self._runtime()
-        elif splitting not in _UNITS:
+        elif splitting is not None and splitting not in _UNITS:
             raise config.error("Data.splitting", f"is not known; {suggest(splitting, _UNITS)}")
         elif splitting == "Automatic":
             self._automatic()
@@ -138,12 +135,11 @@ class _Task:
         self.limited_by = "The target of Automatic splitting, and an hour"
         self._draft.left_out.append(f"{config.name}: probe jobs and tail jobs are not modelled.")
 
-    def _jobs(self, splitting: str) -> None:
-        config, key, unit = self._config, self._key("jobs"), _UNITS[splitting]
+    def _jobs(self, splitting: str | None) -> None:
+        config, key = self._config, self._key("jobs")
         per_job = config.value("Data.unitsPerJob", NUMBER, key)
         total = config.value("Data.totalUnits", NUMBER, key) or 0
-        files = self._input_files() if unit == "file" else None
-        if any(map(config.is_unknown, ("Data.unitsPerJob", "Data.totalUnits"))):
+        if not splitting or any(map(config.is_unknown, ("Data.unitsPerJob", "Data.totalUnits"))):
             self._assume("jobs", TaskSpec().jobs, "the splitting is not known")
             return
         if per_job is None or per_job < 1:
@@ -151,6 +147,8 @@ class _Task:
         if splitting == "EventBased" and total < 1:
             raise config.error("Data.totalUnits", "must be 1 or more for EventBased splitting")
 
+        unit = _UNITS[splitting]
+        files = self._input_files() if unit == "file" else None
         if total >= 1:
             units = min(int(total), len(files)) if files else int(total)
         else:  # a fraction of the input, or else all of it
