@@ -5,28 +5,28 @@ Usage: validate.py [--lpc LOG] [--outages CSV] [--dag HISTORY]. The page says wh
 
 import argparse
 import asyncio
+import gzip
+import heapq
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import gridfleet
 from gridfleet.analysis.metrics import statistic
 from gridfleet.common.formatting import percent, seconds
-from gridfleet.common.units import DAY, SECOND, YEAR
+from gridfleet.common.units import SECOND, YEAR
 from gridfleet.importers import import_files
 from gridfleet.importers.reader import Options
-from gridfleet.importers.source import Source
-from gridfleet.importers.swf import SwfReader
 from gridfleet.scenario.loader import load_scenario
 
-WEEK = 7 * DAY
+WEEK = 7 * 24 * 3600
 LPC_SLOTS = {2: 84, 3: 56}
-LPC_PERIODS = [(2, 24, 8), (2, 37, 1), (3, 20, 1)]
-"""A partition, the first week, counted from 0, and the number of weeks."""
+LPC_PERIODS = [(2, 24, 31), (2, 26, 26), (2, 37, 37), (3, 20, 20)]
+"""A partition, and its first and last week, counted from 0."""
 NEGLIGIBLE_WAIT = 60
 """Seconds."""
 
@@ -44,7 +44,10 @@ DAG_NODES: dict[str, tuple[str, dict[str, Any]]] = {
         "`RETRY 2 UNLESS-EXIT 2`; POST exits 2",
         {"grid.condor.failure_rate": 1, "grid.condor.exit_codes": {"50660": 1}},
     ),
-    "defer": ("`RETRY 2`, `DEFER 4`; POST exits 4 three times, then 0", {"grid.fts.duration": "70m"}),
+    "defer": (
+        "`RETRY 2`, `DEFER 4`; POST exits 4 three times, then 0",
+        {"grid.fts.duration": "70m"},
+    ),
 }
 """Each node of the DAG, and the settings under which PostJob exits as its POST script does."""
 ONE_NODE = {"extends": "crab-today", "tasks": [{"name": "t", "jobs": 1, "publish": False}]}
@@ -57,25 +60,49 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     print(flush=True)
 
 
-async def replay(log: Path, options: Options, folder: Path) -> list[float]:
-    """Each job's wait in the scenario that `gridfleet import` writes, in order of submission."""
-    scenario = folder / "replay.toml"
-    import_files([log], scenario, force=True, options=options)
+class LpcJob(NamedTuple):
+    """Times are seconds."""
+
+    submitted: int
+    wait: int
+    runtime: int
+    line: str
+
+    @property
+    def week(self) -> int:
+        return self.submitted // WEEK
+
+
+def read_lpc(log: Path) -> dict[int, list[LpcJob]]:
+    """Each partition's jobs that ran. The importer is not used, so that it is checked too."""
+    partitions = defaultdict(list)
+    with gzip.open(log, "rt") as lines:
+        for line in lines:
+            if (fields := line.partition(";")[0].split()) and int(fields[3]) >= 0:
+                job = LpcJob(int(fields[1]), int(fields[2]), int(fields[3]), line)
+                partitions[int(fields[15])].append(job)
+    return partitions
+
+
+def first_come_waits(jobs: Sequence[LpcJob], slots: int) -> list[float]:
+    free, waits = [0] * slots, []
+    for job in jobs:
+        start = max(job.submitted, free[0])
+        heapq.heapreplace(free, start + job.runtime)
+        waits.append(float(start - job.submitted))
+    return waits
+
+
+async def soaked_waits(jobs: Sequence[LpcJob], slots: int, folder: Path) -> list[float]:
+    log, scenario = folder / "week.swf", folder / "week.toml"
+    log.write_text("".join(job.line for job in jobs))
+    import_files([log], scenario, force=True, options=Options(slots=slots))
     async with gridfleet.load(scenario) as fleet:
         await fleet.soak()
         history = await fleet.history("job")
     created = {row.id: row.time for row in history if row.to_state == "CREATED"}
-    started = {row.id: row.time for row in reversed(history) if row.to_state == "IMPORTING"}
-    names = (f"job/{number}" for number in range(1, len(created) + 1))
-    return [started[name] - created[name] for name in names]
-
-
-def logged_waits(reader: SwfReader, partition: int) -> list[tuple[int, float]]:
-    """The week and the wait of each job that ran, in order of submission."""
-    start = reader.log_start()
-    jobs = (j for j in reader.logged if j.site == f"partition-{partition}" and not j.left_out)
-    times = sorted(((job.submitted or 0, job.wait or 0) for job in jobs), key=lambda job: job[0])
-    return [((submitted - start) // WEEK, wait / SECOND) for submitted, wait in times]
+    started = {row.id: row.time for row in history if row.to_state == "IMPORTING"}
+    return [started[f"job/{n}"] - created[f"job/{n}"] for n in range(1, len(jobs) + 1)]
 
 
 def figures(waits: Sequence[float]) -> list[str]:
@@ -92,25 +119,23 @@ def agreement(measured: float, simulated: float) -> str:
 
 
 async def queue_waits(log: Path, folder: Path) -> None:
-    reader = SwfReader(Options())
-    reader.read(Source(log))
-    logged = {partition: logged_waits(reader, partition) for partition in LPC_SLOTS}
-    rows = []
-    for partition, first, weeks in LPC_PERIODS:
-        options = Options(first * WEEK, weeks * WEEK, partition, LPC_SLOTS[partition])
-        simulated = await replay(log, options, folder)
-        measured = [wait for week, wait in logged[partition] if first <= week < first + weeks]
-        pairs = zip(figures(measured), figures(simulated), strict=True)
-        period = f"{first} to {first + weeks - 1}" if weeks > 1 else first
-        rows.append([partition, period, f"{len(measured):,}", *map(" / ".join, pairs)])
+    """A soak gives the waits of a first-come queue, which stands in for it over many weeks."""
+    partitions, rows = read_lpc(log), []
+    for partition, first, last in LPC_PERIODS:
+        jobs = [job for job in partitions[partition] if first <= job.week <= last]
+        simulated = first_come_waits(jobs, LPC_SLOTS[partition])
+        if first == last and simulated != await soaked_waits(jobs, LPC_SLOTS[partition], folder):
+            raise SystemExit(f"week {first}: the soak differs from a first-come queue")
+        pairs = zip(figures([job.wait for job in jobs]), figures(simulated), strict=True)
+        period = first if first == last else f"{first} to {last}"
+        rows.append([partition, period, f"{len(jobs):,}", *map(" / ".join, pairs)])
     print_table(["Partition", "Weeks", "Jobs", "Mean wait", "p99", "Over an hour"], rows)
 
     counts = {}
     for partition, slots in LPC_SLOTS.items():
-        simulated = await replay(log, Options(partition=partition, slots=slots), folder)
-        weekly = defaultdict(list)
-        for (week, wait), ours in zip(logged[partition], simulated, strict=True):
-            weekly[week].append((wait, ours))
+        jobs, weekly = partitions[partition], defaultdict(list)
+        for job, wait in zip(jobs, first_come_waits(jobs, slots), strict=True):
+            weekly[job.week].append((job.wait, wait))
         means = (map(fmean, zip(*waits, strict=True)) for waits in weekly.values())
         counts[partition] = Counter(agreement(*pair) for pair in means)
     verdicts = ("Both under a minute", "Within a factor of two", "Too short", "Too long")

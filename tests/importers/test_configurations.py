@@ -66,7 +66,10 @@ async def test_a_crab_task_runs_at_its_sites_and_stores_its_outputs_at_the_stora
         ("config.Data.totalUnits += 2 ** 5 // 3", 5),
         ("n, m = 3, 2\nconfig.Data.totalUnits = int(f'{n}{m:02d}')", 76),
         ("config.Data.totalUnits = int('%d%s' % (1, '{}{x}'.format(0, x=1)))", 26),
-        ("big = False\nif big:\n config.Data.totalUnits = 400\nelse:\n config.Data.totalUnits = 40", 10),
+        (
+            "big = False\nif big:\n config.Data.totalUnits = 400\nelse:\n config.Data.totalUnits = 40",
+            10,
+        ),
         ("data = config.section_('Data')\ndata.unitsPerJob = {'mc': 1}['mc']", 10),
         ("f = ['a'] * 4\nf.append('b')\nconfig.Data.userInputFiles = f", 2),
         ("config.Data.totalUnits = 0.5", 13),  # of the 100 files that are assumed
@@ -134,7 +137,9 @@ async def test_an_assumed_runtime_fits_in_a_short_wall_limit():
 
 
 def test_a_pattern_gets_a_site_and_the_whitelist_wins_over_the_blacklist():
-    found = task("config.Site.whitelist = ['T2_US_*', 'T1_A']\nconfig.Site.blacklist = ['T1_A', 'B']")
+    found = task(
+        "config.Site.whitelist = ['T2_US_*', 'T1_A']\nconfig.Site.blacklist = ['T1_A', 'B']"
+    )
     assert (set(found.site_whitelist), found.site_blacklist) == ({"T2_US_Any", "T1_A"}, ("B",))
 
 

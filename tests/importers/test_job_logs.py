@@ -93,7 +93,13 @@ def test_each_ad_is_replayed_or_counted_and_no_undefined_value_is_read_as_zero(s
         *("3,pool,,60,", "4,pool,1,60,0", "5,pool,1,60,143"),
     ]
     assert slots == {"T2_A": 1, "pool": 4}
-    for words in ("listed a second", "with no runtime", "in the sched", "that had not", "that never"):
+    for words in (
+        "listed a second",
+        "with no runtime",
+        "in the sched",
+        "that had not",
+        "that never",
+    ):
         assert f"1 job {words}" in report
     for words in ("for 2.0 hours", "failure rate is set: 1.", "which get one: 1."):
         assert words in report

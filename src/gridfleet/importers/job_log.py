@@ -13,6 +13,7 @@ from gridfleet.common.units import HOUR, SECOND, show_duration
 from gridfleet.importers.draft import Draft
 from gridfleet.importers.reader import MAX_RECORDS, Options, Reader
 from gridfleet.importers.source import Source
+from gridfleet.services.job_run import RESCHEDULE_CODES
 from gridfleet.settings.work import MAX_CORES
 
 CANCELLED = 143
@@ -123,6 +124,8 @@ class JobLogReader(Reader):
         draft.add("jobs", entry, about, {"local": "They report nothing to DIRAC."})
         for key, comment in _NO_OVERHEAD.items():
             draft.set(key, "0s", comment)
+        if any(job.exit_code in RESCHEDULE_CODES for job in jobs):
+            draft.set("daemons.job_wrapper.max_reschedules", 0, "Each job of the log runs once.")
         draft.inferred.append(f"The trace has {about}")
         draft.left_out += [f"{phrase}." for phrase in others]
         self._write_sites(draft, jobs)
