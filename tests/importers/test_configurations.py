@@ -67,7 +67,7 @@ async def test_a_crab_task_runs_at_its_sites_and_stores_its_outputs_at_the_stora
         ("n, m = 3, 2\nconfig.Data.totalUnits = int(f'{n}{m:02d}')", 76),
         ("config.Data.totalUnits = int('%d%s' % (1, '{}{x}'.format(0, x=1)))", 26),
         (
-            "big = False\nif big:\n config.Data.totalUnits = 400\nelse:\n config.Data.totalUnits = 40",
+            "n = 1\nif n > 2:\n n = 400\nelse:\n n = 40\nconfig.Data.totalUnits = n",
             10,
         ),
         ("data = config.section_('Data')\ndata.unitsPerJob = {'mc': 1}['mc']", 10),

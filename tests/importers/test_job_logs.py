@@ -13,7 +13,8 @@ HEADER = f"; UnixStartTime: {T0}\n; MaxProcs: 2\n"
 
 
 def swf(submitted, wait, runtime, *, status=1, cores=1, partition=-1):
-    return f"1 {submitted} {wait} {runtime} {cores} -1 -1 -1 -1 -1 {status} 7 1 -1 1 {partition} -1 -1\n"
+    times = f"{submitted} {wait} {runtime}"
+    return f"1 {times} {cores} -1 -1 -1 -1 -1 {status} 7 1 -1 1 {partition} -1 -1\n"
 
 
 def ad(submitted, wait, runtime, **others):

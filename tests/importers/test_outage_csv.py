@@ -57,7 +57,7 @@ def test_a_replay_keeps_the_chosen_windows_and_merges_those_that_overlap():
 
 
 def test_beside_a_log_outages_are_replayed_on_the_logs_clock():
-    write([("cluster", 0, 1), ("cluster", 2, 1)])
+    write([("cluster", 0, 1), ("cluster", 2, 1), ("elsewhere", 2, 1)])
     job = "1 86400 0 9 1 -1 -1 -1 -1 -1 1 1 1 -1 1 -1 -1 -1"
     Path("log.swf").write_text(f"; UnixStartTime: {START.timestamp():.0f}\n{job}\n")
     assert windows(imported("log.swf")) == {"cluster": [(DAY, DAY + HOUR)]}

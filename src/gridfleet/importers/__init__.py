@@ -100,6 +100,10 @@ def _read(
     for place, (path, kind) in enumerate(zip(inputs, kinds, strict=True)):
         held = readers[kind].read(Source(path, partial(show_position, place)))
         read.append(f"{path.name}: {held}")
+    for reader in readers.values():
+        has_period = options.begin is not None or options.length
+        if has_period and "begin" not in reader.takes and reader.start is not None:
+            raise BadInput(f"--from and --for cannot take a part of {reader.kind}")
     return list(readers.values()), read
 
 

@@ -112,6 +112,9 @@ class Draft:
         sites = (site.values for site in self._sites.values())
         return [str(site["name"]) for site in sites if site.get("slots") != 0]
 
+    def has_site(self, name: str) -> bool:
+        return name.lower() in self._sites
+
     def has_work(self) -> bool:
         return any(self._lists.get(kind) for kind in KINDS)
 

@@ -70,25 +70,26 @@ class OutageCsvReader(Reader):
         return f"{counted(len(rows), 'outage')} at {counted(len({r.site for r in rows}), 'site')}"
 
     def write(self, draft: Draft) -> None:
-        earliest = min(window.start for each in self._windows.values() for window in each)
-        dated_log = draft.origin is not None
-        first, last = self.options.period(earliest)
-        replays = self.options.outages == "replay" or (dated_log and not self.options.outages)
-        if replays and draft.origin is not None:
-            first, last = draft.origin, last if self.options.begins_at_a_date else NEVER
-        elif self.options.begin is None:
-            first = earliest
+        beside_log = draft.origin is not None
+        replays = self.options.outages == "replay" or (beside_log and not self.options.outages)
+        starts = {window.start for each in self._windows.values() for window in each}
+        earliest = min(starts)
+        if draft.origin is None:
+            first, last = self.options.period(earliest)
+        else:  # --from and --for have chosen a part of the log
+            first, last = draft.origin if replays else earliest, NEVER
         places = self._chosen(draft, first, last)
         if not places:
-            problem = f"The outages have no window in the period from {_date(first)}"
-            if not dated_log:
+            problem = f"No outage is at the scenario's sites in the period from {_date(first)}"
+            if not draft.has_work():
                 raise BadInput(problem)
-            draft.left_out.append(f"{problem}; --outages fit makes recurring faults of them.")
+            draft.left_out.append(f"{problem}.")
             return
 
-        for site, affects in places:
-            draft.site(site, None if affects is SiteResource.COMPUTE else 0)
-        starts = sorted({window.start for each in places.values() for window in each})
+        if not draft.has_work():
+            for site, affects in places:
+                draft.site(site, None if affects is SiteResource.COMPUTE else 0)
+            draft.inferred.append("Outages are no work. Add some, or extend this scenario.")
         if replays:
             _replay(draft, places, first)
         elif len(starts) == 1:
@@ -96,21 +97,26 @@ class OutageCsvReader(Reader):
             _replay(draft, places, first)
         else:
             # N starts that are spread over a period span (N - 1) / N of it.
-            period = (starts[-1] - starts[0]) * len(starts) // (len(starts) - 1)
-            _fit(draft, places, (self.options.begin is not None and self.options.length) or period)
-        if not draft.has_work():
-            draft.inferred.append("Outages are no work. Add some, or extend this scenario.")
+            end = earliest + (max(starts) - earliest) * len(starts) // (len(starts) - 1)
+            _fit(draft, places, min(last, end) - max(first, earliest))
 
     def _chosen(self, draft: Draft, first: int, last: int) -> dict[_Place, list[Window]]:
-        """The windows that reach into a period. Those that overlap at one place are merged."""
-        places, outside, merged = {}, 0, 0
+        """The windows that reach into a period, at sites that matter. Overlaps are merged."""
+        places, elsewhere, outside, merged = {}, 0, 0, 0
         for place, windows in sorted(self._windows.items()):
+            if draft.has_work() and not draft.has_site(place.site):
+                elsewhere += len(windows)
+                continue
             inside = [each for each in windows if each.end > first and each.start < last]
             outside += len(windows) - len(inside)
             if inside:
                 places[place] = list(Windows(inside).between(first, last))
                 merged += len(inside) - len(places[place])
-        counts = {"Outages of no length": self._without_length, "Outages in other periods": outside}
+        counts = {
+            "Outages of no length": self._without_length,
+            "Outages in other periods": outside,
+            "Outages at sites that the work does not use": elsewhere,
+        }
         draft.left_out += [f"{what}: {count:,}." for what, count in counts.items() if count]
         counts = {
             "Outages that do not say what they affect, taken as storage": self._without_resource,
