@@ -9,6 +9,7 @@ from gridfleet.chaos.random_scenarios import (
     SPAN,
     CaseRng,
     draw_faults,
+    draw_links,
     draw_settings,
     draw_workload,
 )
@@ -81,6 +82,7 @@ class RandomCases:
     def case(self, seed: int) -> Case:
         rng, plugins = CaseRng(f"scenario {seed}"), self.inputs.plugins
         table = {"until": spell_duration(TIME_LIMIT)} | draw_settings(rng)
+        table |= draw_links(CaseRng(f"links {seed}"))
         with errors_from("--set"):
             for key, value in self.changes:
                 table = tables.assign(scenario_model(plugins), table, key, value)

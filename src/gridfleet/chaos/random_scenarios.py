@@ -78,6 +78,20 @@ def draw_settings(rng: CaseRng) -> Table:
     }
 
 
+def draw_links(rng: CaseRng) -> Table:
+    """Half of the seeds have bandwidths: of a site, of a link or of the whole grid."""
+    if rng.happens(0.5):
+        return {}
+    ends = ("T1_A", "T2_B")
+    links = [
+        rng.some(0.5, source=ends, destination=ends)
+        | {"bandwidth": rng.one("1MB", "7MB", "1GB", "unlimited")}
+        | rng.some(0.2, throughput=("3MB",))
+        for _ in range(rng.randint(1, 3))
+    ]
+    return {"links": links}
+
+
 def _intervals(rng: CaseRng, bus: bool) -> dict[str, str]:
     options = rng.one(("0s",), ("1m", "5m"), ("0s", "7s", "1m", "3m", "10m", "30m"))
     intervals = {name: rng.choice(options if bus else _POLLS) for name in DAEMONS}

@@ -292,10 +292,11 @@ class TransferTimers:
         if slow := [route for route in self._routes if timeout < route.copy < NEVER]:
             route = _slowest(slow)
             extent = "can take" if route.bounded else "in a thousand takes"
+            among = f" while {route.sharers:,} share its bandwidth" if route.sharers > 1 else ""
             yield CheckWarning(
                 WarningCode.COPY_TOO_LONG,
-                f"A copy {extent} {show_duration(route.copy)} on {route.link}, which is longer "
-                f"than daemons.fts_monitor.{key} ({show_duration(timeout)}).",
+                f"A copy {extent} {show_duration(route.copy)} on {route.link}{among}, which is "
+                f"longer than daemons.fts_monitor.{key} ({show_duration(timeout)}).",
             )
         if self._of_jobs and self._awaited.kill_after.least < NEVER:
             yield from self._against_post_job()

@@ -131,6 +131,9 @@ class LivenessCheck:
         find, gone = self._context.find, self._faults.gone
         query = "SELECT kind, name FROM stream WHERE due IS NOT NULL"
         yield from find("{kind} {name!r} never finished arriving", query)
+        query = f"""SELECT transfer FROM fts_progress JOIN fts_file USING (id)
+                    WHERE mark IS NOT NULL OR wake < {NEVER}"""
+        yield from find("FTS never moved the rest of its bytes", query, TRANSFER)
         if not gone("operator"):
             query = "SELECT due AS time FROM action WHERE due IS NOT NULL"
             yield from find("the action at {time} was never carried out", query)
