@@ -1,12 +1,13 @@
 """The summary of a run: what `soak`, `up` and `status` print, and `Fleet.soak` returns."""
 
-import json
 import sqlite3
 from array import array
 from collections import Counter
 from dataclasses import asdict, dataclass
 from hashlib import blake2b
 from typing import Any
+
+from pydantic_core import from_json
 
 from gridfleet.analysis import history
 from gridfleet.analysis.check.transfers import nesting_warning
@@ -197,7 +198,7 @@ def digest(db: sqlite3.Connection) -> str:
     for subjects, *move in cursor.execute(_MOVES):
         hashes = by_state.get(move[0], ())
         known = len(hashes)  # a damaged database may have a history of rows that it lacks
-        theirs = sum([hashes[id_] for id_ in json.loads(subjects) if 0 <= id_ < known])
+        theirs = sum([hashes[id_] for id_ in from_json(subjects) if 0 <= id_ < known])
         total += _hash(ascii(move), 16) * theirs
     return f"{total % _PRIME:032x}"
 

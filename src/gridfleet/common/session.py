@@ -1,8 +1,7 @@
 """One actor's way into the store: transactions that read the clock and announce their commits."""
 
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from sqlite3 import Row
 from typing import Any
@@ -45,8 +44,8 @@ class Session:
     def __init__(self, runtime: Runtime, actor: str, actor_id: int) -> None:
         self.runtime = runtime
         self.actor = actor
-        self._actor_id = actor_id
-        self.announced: Counter[str] = Counter()
+        self.actor_id = actor_id
+        self.announced: defaultdict[str, int] = defaultdict(int)
         """Rows per topic since the loop last cleared this, for the log."""
 
     @property
@@ -58,21 +57,8 @@ class Session:
         if self.runtime.hook:
             await self.runtime.hook(point)
 
-    @asynccontextmanager
-    async def transaction(self, step: str) -> AsyncIterator[Transaction]:
-        await self.passes(step)
-        runtime, connection = self.runtime, self.runtime.connection
-        async with connection.transaction():
-            now = await runtime.clock.read(connection)
-            if runtime.catch_up:
-                runtime.catch_up()
-            tx = Transaction(connection, now, self._actor_id, strict=runtime.strict)
-            yield tx
-            if tx.changed:
-                await runtime.clock.note_change(connection)
-        if tx.topics:
-            self.announced.update(tx.topics)
-            runtime.bus.publish(tx.topics, now)
+    def transaction(self, step: str) -> "Step":
+        return Step(self, step)
 
     async def read(self, query: str, **parameters: Any) -> list[Row]:
         """Query without taking the write lock. Whatever is read may be stale at once."""
@@ -88,3 +74,54 @@ class Session:
             for state in states
         )
         return min((due for (due,) in await self.read(query) if due is not None), default=NEVER)
+
+
+class Step:
+    """One transaction of a session. It is a class, since a generator costs much more."""
+
+    def __init__(self, session: Session, point: str) -> None:
+        self.session = session
+        self.point = point
+
+    async def __aenter__(self) -> Transaction:
+        runtime = self.session.runtime
+        if runtime.hook:
+            await runtime.hook(self.point)
+        connection = self._connection = runtime.connection
+        self._locked = connection.transaction()
+        await self._locked.__aenter__()
+        try:
+            now = await runtime.clock.read(connection)
+            if runtime.catch_up:
+                runtime.catch_up()
+            tx = self._tx = Transaction(
+                connection, now, self.session.actor_id, strict=runtime.strict
+            )
+            await self.prepare(tx)
+        except BaseException as error:
+            await self._roll_back(error)
+            raise
+        return tx
+
+    async def prepare(self, tx: Transaction) -> None:
+        """What a subclass does first in the transaction."""
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error:
+            await self._roll_back(error)
+            return
+        tx, session = self._tx, self.session
+        try:
+            if tx.changed:
+                await session.runtime.clock.note_change(self._connection)
+        except BaseException as failure:
+            await self._roll_back(failure)
+            raise
+        await self._locked.__aexit__(None, None, None)
+        if tx.topics:
+            for topic, count in tx.topics.items():
+                session.announced[topic] += count
+            session.runtime.bus.publish(tx.topics, tx.now)
+
+    async def _roll_back(self, error: BaseException) -> None:
+        await self._locked.__aexit__(type(error), error, error.__traceback__)

@@ -7,7 +7,7 @@ by category, and never by a range.
 
 from collections.abc import Iterable, Mapping
 from enum import Enum, IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 from gridfleet.common.errors import BadInput, suggest
@@ -47,6 +47,7 @@ class State(IntEnum):
         return self.name
 
     @classmethod
+    @cache
     def labelled(cls, label: str) -> Self:
         return next(state for state in cls if state.label == label)
 

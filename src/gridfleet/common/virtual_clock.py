@@ -87,6 +87,8 @@ class Schedule:
         return timer
 
     def book(self, timer: "VirtualTimer", earliest: int, interval: int) -> None:
+        if earliest >= timer.booking.slot:
+            return
         slot = next_slot(max(earliest, self.clock.now), interval, timer.place, self.last_turn)
         if slot < timer.booking.slot:
             timer.booking.slot = slot

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from sqlite3 import Row
 
 from gridfleet.common.rng import key_of
@@ -45,6 +45,10 @@ class Arrivals(Service):
         for stream in await tx.rows("SELECT * FROM stream WHERE due <= :now ORDER BY due, id"):
             await self._admit(tx, stream)
 
+    @cached_property
+    def _grid(self) -> Grid:
+        return Grid(self.session, self.scenario)
+
     async def _admit(self, tx: Transaction, stream: Row) -> None:
         entry = _read(stream["kind"], stream["spec"])
         made, due = stream["made"] + 1, None
@@ -58,7 +62,7 @@ class Arrivals(Service):
                     due = time
                     break
                 made += 1
-        loader = WorkLoader(tx, self.scenario, Grid(self.session, self.scenario))
+        loader = WorkLoader(tx, self.scenario, self._grid)
         for first in range(stream["made"] + 1, made + 1, _CHUNK):
             numbers = range(first, min(first + _CHUNK, made + 1))
             match entry:

@@ -107,6 +107,6 @@ async def _report(tx: Transaction, results: list[Row]) -> None:
         ids=list(failures),
     )
     reports = [(f["transfer"], f["attempt"], failures[f["id"]]) for f in ended if not f["reported"]]
-    await tx.execute(f"DELETE FROM dropbox_input WHERE id IN {IDS}", ids=ids(ended))
+    await tx.execute_many("DELETE FROM dropbox_input WHERE id = ?", [(f["id"],) for f in ended])
     tx.announce(RESULTS, await tx.execute_many(_REPORT, reports))
     tx.announce(FILE_FREED, len(ended) - len(reports))

@@ -22,6 +22,8 @@ EXPIRED = "canceled because it stayed in the queue for too long"
 CANCELED = "canceled by the client"
 EXISTS = "the destination file exists, and overwriting is off"
 
+_RESULTS = f"SELECT id, failure FROM fts_file WHERE phase = {Phase.ENDED} ORDER BY id"
+_ACKNOWLEDGE = f"UPDATE fts_file SET phase = {Phase.ACKNOWLEDGED} WHERE id = ?"
 _AT_DESTINATION = f"""
     SELECT 1 FROM fts_file
     WHERE file = :file AND phase >= {Phase.ENDED} AND (stray OR failure IS NULL)
@@ -94,15 +96,11 @@ class Fts(SlotQueues):
     async def results(self) -> list[Row]:
         """The `id` and `failure` of each file that has ended, until it is acknowledged."""
         async with self.call("results") as tx:
-            return await tx.rows(
-                f"SELECT id, failure FROM fts_file WHERE phase = {Phase.ENDED} ORDER BY id"
-            )
+            return await tx.rows(_RESULTS)
 
     async def acknowledge(self, files: list[int]) -> None:
         async with self.call("acknowledge") as tx:
-            await tx.execute(
-                f"UPDATE fts_file SET phase = {Phase.ACKNOWLEDGED} WHERE id IN {IDS}", ids=files
-            )
+            await tx.execute_many(_ACKNOWLEDGE, [(id_,) for id_ in files])
 
     async def activity(self, tx: Transaction, job: str, file: int) -> Row:
         """When the job that has this file first started one, and when one last changed state."""
@@ -119,7 +117,7 @@ class Fts(SlotQueues):
 
     async def advance(self, tx: Transaction) -> None:
         if not self._sharing:
-            await super().advance(tx)
+            await self.advance_to(tx, tx.now)
             return
         # Each event may move the ends of other copies, so they are taken one time after another.
         while (time := await self.next_event(tx)) <= tx.now:

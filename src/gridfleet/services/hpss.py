@@ -44,6 +44,7 @@ class StageResult(NamedTuple):
 class Hpss(SlotQueues):
     name = "hpss"
     table = "hpss_recall"
+    ended_columns = f"{SlotQueues.ended_columns}, size"
     listens = (Signal("hpss/scheduled"),)
 
     async def stage(self, files: Sequence[Row]) -> None:

@@ -1,11 +1,9 @@
 """What the services have in common."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import ClassVar
 
 from gridfleet.common.loop import Component
-from gridfleet.common.session import Session
+from gridfleet.common.session import Session, Step
 from gridfleet.common.store.transaction import Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.settings.shared import SharedSettings
@@ -16,6 +14,20 @@ REPLY = ".reply"
 
 class CallFailed(Exception):
     """A call gave no answer. It may or may not have happened, so it is made again."""
+
+
+class _Call(Step):
+    def __init__(self, service: "Service", name: str) -> None:
+        super().__init__(service.session, f"{service.name}.{name}")
+        self._service = service
+
+    async def prepare(self, tx: Transaction) -> None:
+        await self._service.advance(tx)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await super().__aexit__(kind, error, trace)
+        if not error:
+            await self.session.passes(self.point + REPLY)
 
 
 class Service(Component):
@@ -35,12 +47,8 @@ class Service(Component):
     async def advance(self, tx: Transaction) -> None:
         """Let everything happen that was due by now."""
 
-    @asynccontextmanager
-    async def call(self, name: str) -> AsyncIterator[Transaction]:
-        async with self.session.transaction(f"{self.name}.{name}") as tx:
-            await self.advance(tx)
-            yield tx
-        await self.session.passes(f"{self.name}.{name}{REPLY}")
+    def call(self, name: str) -> Step:
+        return _Call(self, name)
 
     async def cycle(self) -> int:
         async with self.call("advance") as tx:
@@ -48,7 +56,7 @@ class Service(Component):
 
     async def next_event(self, tx: Transaction) -> int:
         times = await tx.rows(self.NEXT_EVENT)
-        return min((time for (time,) in times if time is not None), default=NEVER)
+        return min([NEVER] + [time for (time,) in times if time is not None])
 
     def reschedule(self, tx: Transaction) -> None:
         """Wake the service's own loop, since a call has changed the time of its next event."""

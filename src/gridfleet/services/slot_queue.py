@@ -11,7 +11,7 @@ from sqlite3 import Row
 from typing import ClassVar
 
 from gridfleet.common.phases import Phase
-from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.store.transaction import Transaction
 from gridfleet.services.service import Service
 from gridfleet.settings.faults import WorkOutcome
 
@@ -25,6 +25,8 @@ So a phase is picked by a second bound, or by the index's own order.
 
 class SlotQueues(Service):
     table: ClassVar[str]
+    ended_columns: ClassVar[str] = "id, lane, phase, ends, failure"
+    """What is read of the items that end."""
     _ENDING: ClassVar[str]
     """The items that end by `time`. `awaited` says that others queue in their lane."""
     _END: ClassVar[str]
@@ -32,12 +34,13 @@ class SlotQueues(Service):
     def __init_subclass__(cls) -> None:
         cls.NEXT_EVENT = f"SELECT min(ends) FROM {cls.table} WHERE {OPEN}"
         cls._ENDING = f"""
-            SELECT *, (SELECT min(phase) FROM {cls.table} WHERE {OPEN} AND lane = item.lane)
-                      = {Phase.QUEUED} AS awaited
+            SELECT {cls.ended_columns},
+                   (SELECT min(phase) FROM {cls.table} WHERE {OPEN} AND lane = item.lane)
+                   = {Phase.QUEUED} AS awaited
             FROM {cls.table} item INDEXED BY {cls.table}_ends
             WHERE {OPEN} AND ends <= :time ORDER BY ends, id
         """
-        cls._END = f"UPDATE {cls.table} SET phase = {Phase.ENDED} WHERE id IN {IDS}"
+        cls._END = f"UPDATE {cls.table} SET phase = {Phase.ENDED} WHERE id = ?"
 
     @abstractmethod
     def slots(self, lane: str) -> int: ...
@@ -66,7 +69,7 @@ class SlotQueues(Service):
                 freed[item["lane"]].append(item["ends"])
         if any([await self._fill(tx, lane, times, time) for lane, times in freed.items()]):
             items = await tx.rows(self._ENDING, time=time)
-        await tx.execute(self._END, ids=ids(items))
+        await tx.execute_many(self._END, [(item["id"],) for item in items])
         await self.ended(tx, items)
 
     async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:

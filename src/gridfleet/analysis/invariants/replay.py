@@ -4,10 +4,11 @@ One pass in the order of writing serves all three invariants. It needs no sort, 
 several times faster than SQLite's window functions.
 """
 
-import json
 from array import array
 from collections.abc import Iterator
 from itertools import compress, count
+
+from pydantic_core import from_json
 
 from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, label
 from gridfleet.common.states import (
@@ -120,7 +121,7 @@ class Replay:
             states, attempts, times = positions.states, positions.attempts, positions.times
             size, position = len(states), (target, attempt, time)
             state, before = _ordinary_start(source, target, attempt)
-            for id_ in json.loads(subjects):
+            for id_ in from_json(subjects):
                 if not 0 <= id_ < size:
                     vanished.add((STATES[target].machine, id_))
                 elif states[id_] == state and attempts[id_] == before and times[id_] <= time:

@@ -10,7 +10,7 @@ from sqlite3 import Row
 from typing import Any, NamedTuple
 
 import structlog
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from gridfleet.common.bus import Event
 from gridfleet.common.states import State, StateMachine
@@ -56,9 +56,13 @@ def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
 
 def _prepare(statement: str, parameters: dict[str, Any], now: int) -> tuple[str, dict[str, Any]]:
     """SQLite builds a temporary table for IDS, which costs more than the work on a single row."""
+    if not parameters:
+        return statement, {"now": now}
     listed = parameters.get("ids")
     if isinstance(listed, list) and len(listed) == 1:
         statement, parameters["only_id"] = _for_one_id(statement), listed[0]
+        if ":ids" not in statement:
+            del parameters["ids"]
     return statement, bind(parameters, now)
 
 
@@ -109,6 +113,8 @@ def _group_by(
     rows: Sequence[Columns], defaults: Columns, *names: str
 ) -> Iterable[tuple[tuple[Any, ...], list[int]]]:
     """The values that rows have in these columns, each with the places of the rows."""
+    if len(rows) == 1:
+        return [(tuple([rows[0][n] if n in rows[0] else defaults[n] for n in names]), [0])]
     columns = [
         map(itemgetter(name), rows) if name in rows[0] else repeat(defaults[name], len(rows))
         for name in names
@@ -121,16 +127,15 @@ def _group_by(
 
 @cache
 def _movable_query(sources: Sources, target: State, where: str) -> str:
-    """A query for the rows that can make a move, in groups that leave one state on one attempt."""
+    """A query for the rows that can make a move, in no order."""
     sources = sources if isinstance(sources, tuple) else (sources,)
     for source in sources:
         if target not in source.machine.targets(source):
             raise IllegalTransition(f"{source.topic} -> {target.label}")
     in_a_source = " OR ".join(f"+state = {source}" for source in sources)  # IN would build a table
     return f"""
-        SELECT state, attempt, json_group_array(id) FROM {target.machine.entity}
+        SELECT state, attempt, id FROM {target.machine.entity}
         WHERE {where} AND ({in_a_source}) AND error IS NULL
-        GROUP BY +state, +attempt ORDER BY +state, +attempt
     """
 
 
@@ -148,7 +153,7 @@ class Transaction:
 
     async def value(self, query: str, **parameters: Any) -> Any:
         """The first column of the first row, or None."""
-        rows = await self.rows(query, **parameters)
+        rows = await self._connection.fetch(*_prepare(query, parameters, self.now))
         return rows[0][0] if rows else None
 
     async def execute(self, statement: str, **parameters: Any) -> int:
@@ -238,9 +243,11 @@ class Transaction:
         return moved
 
     async def _groups(self, query: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
-        """Each group's state, attempt and ids. SQLite promises no order within an aggregate."""
-        rows = await self.rows(query, **parameters)
-        return [(state, attempt, sorted(from_json(group))) for state, attempt, group in rows]
+        """The rows in groups that leave one state on one attempt: each one's, with its ids."""
+        groups = defaultdict(list)
+        for state, attempt, id_ in await self.rows(query, **parameters):
+            groups[state, attempt].append(id_)
+        return sorted([(*kind, sorted(subjects)) for kind, subjects in groups.items()])
 
     async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
         layout, values = _positional(changes, defaults)
