@@ -1,4 +1,4 @@
-"""What `gridfleet import` costs, for FTS logs of growing size."""
+"""What `gridfleet import` costs, for logs of growing size."""
 
 import gzip
 import json
@@ -53,3 +53,29 @@ def fts_import(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> Iterator[str]:
         cpu = sum(after[2:4]) - sum(before[2:4])
         outages = next(line for line in usage.summary["inferred"] if "outage" in line)
         yield f"{size:,} messages {usage}, {cpu:.1f} s of CPU; {outages.partition(':')[0]}"
+
+
+def _job_ads() -> Iterator[str]:
+    """As `condor_history -json -attributes ...` prints them: a whole ad has over 100 attributes."""
+    rng = random.Random(1)
+    for job in count():
+        submitted = _START // 1000 + 3 * job
+        ad = {
+            "GlobalJobId": f"schedd.example.org#{job}.0#{submitted}",
+            "QDate": submitted,
+            "JobStartDate": submitted + rng.randrange(1000),
+            "RemoteWallClockTime": rng.randrange(1, 40_000),
+            "MATCH_EXP_JOBGLIDEIN_CMSSite": f"T2_Site{job % _SITES}",
+            "JobStatus": 4,
+            "RequestCpus": 1,
+            "ExitCode": 0,
+        }
+        yield f"{json.dumps(ad)}\n"
+
+
+def job_import(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> Iterator[str]:
+    for size in sizes:
+        with gzip.open("history.json.gz", "wt", compresslevel=1) as file:
+            file.writelines(islice(_job_ads(), size))
+        usage = measure(*GRIDFLEET, "import", "history.json.gz", "--force", "--json")
+        yield f"{size:,} job ads {usage}"

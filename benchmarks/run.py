@@ -18,6 +18,7 @@ import soaks
 
 BENCHMARKS = (
     *(soaks.start, soaks.peer, soaks.sweep, soaks.samples, imports.fts_import),
+    imports.job_import,
     *(engine.fast_soak, engine.fast_task, engine.fast_outages, engine.fast_million),
     *(live.demo, live.idle, live.latency, live.load, live.pages),
     *(soaks.cms_day, soaks.growth, soaks.months),
