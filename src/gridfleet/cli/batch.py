@@ -1,13 +1,16 @@
-"""What `sweep` and `chaos` share: the options of the worker pool, the progress bar, and Ctrl-C."""
+"""What `sweep`, `tune` and `chaos` share: the worker pool's options, progress, and resuming."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+import shlex
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
 from gridfleet.cli.output import progress_bar
+from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import counted
 from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.run.workers import WorkerPool
@@ -28,6 +31,20 @@ engine = click.option(
     callback=lambda _context, _option, name: name and Engine(name),
     help="Force one; else the fast one where it covers the question.",
 )
+
+
+def how_to_resume(command: str, db: Path, plugins: Sequence[str], **options: object) -> str:
+    words = ["gridfleet", command, "--resume", "--db", str(db)]
+    for option, value in (*(("plugin", path) for path in plugins), *options.items()):
+        if value:
+            words += [f"--{option}", str(value)]
+    return f"What has run is kept. To carry on:\n  {shlex.join(words)}"
+
+
+def require_plugins(db: Path, stored: Sequence[str], given: Sequence[object]) -> None:
+    if stored and not given:
+        needs = " ".join(f"--plugin {shlex.quote(path)}" for path in stored)
+        raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
 
 
 async def unless_stopped(work: Coroutine[None, None, None]) -> bool:

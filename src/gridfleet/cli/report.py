@@ -21,7 +21,7 @@ from gridfleet.common.errors import BadInput
 @options.db_to_read
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def report(output: Path, db: Path, force: bool) -> None:
-    """Write one HTML file about a run, live or stopped, or about a sweep. It works offline."""
+    """Write one HTML file about a run (live or stopped), a sweep or a tuning. It works offline."""
     from gridfleet.web.pages import render_report  # imported here, to keep --help quick
 
     draft = output.parent / f".gridfleet-{uuid.uuid4().hex}.tmp"

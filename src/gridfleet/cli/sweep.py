@@ -1,6 +1,5 @@
 """`gridfleet sweep`."""
 
-import shlex
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from gridfleet.cli.output import (
     show,
     table,
 )
-from gridfleet.common.errors import BadInput, RunFailed
+from gridfleet.common.errors import RunFailed
 from gridfleet.common.formatting import counted, plural
 from gridfleet.common.units import spell_duration
 from gridfleet.run.workers import open_pool
@@ -127,9 +126,7 @@ async def sweep(
         to_check = engine is Engine.DAEMONS and stored.fast_runs
         if arguments == SweepArguments() and not (stored.outstanding or force or to_check):
             _print_and_exit(stored, db, as_csv, as_json)  # which needs none of the scenario's files
-        if stored.plan.plugins and not plugins:
-            needs = " ".join(f"--plugin {shlex.quote(path)}" for path in stored.plan.plugins)
-            raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
+        batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan)
     plan, scenarios = prepare(arguments, plugins)
     choice = choose_engine([each.scenario for each in scenarios], plan.metrics, engine)
@@ -137,7 +134,9 @@ async def sweep(
         db = results.create(db, plan.name)
         with results.opened(db, write=True) as store:
             store.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
-            advice = _how_to_resume(plan, db, engine, jobs, scheduler)
+            advice = batch.how_to_resume(
+                "sweep", db, plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
+            )
             try:
                 with batch.progress("sweep", pool) as update:
                     ended = await batch.unless_stopped(
@@ -149,22 +148,6 @@ async def sweep(
     if not ended:
         click.echo(f"Stopped. {advice}", err=True)
     _print_and_exit(found, db, as_csv, as_json, choice.why)
-
-
-def _how_to_resume(
-    plan: SweepPlan, db: Path, engine: Engine | None, jobs: int | None, scheduler: str | None
-) -> str:
-    words = ["gridfleet", "sweep", "--resume", "--db", str(db)]
-    given = [("--plugin", path) for path in plan.plugins]
-    for option, value in (
-        *given,
-        ("--engine", engine),
-        ("--jobs", jobs),
-        ("--scheduler", scheduler),
-    ):
-        if value:
-            words += [option, str(value)]
-    return f"What has run is kept. To carry on:\n  {shlex.join(words)}"
 
 
 def _print_and_exit(

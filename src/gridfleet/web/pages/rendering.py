@@ -30,8 +30,11 @@ from gridfleet.common.units import NEVER, show_duration
 from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep import results
-from gridfleet.sweep.aggregate import Sweep, show_value
-from gridfleet.web.pages import colours, settings, sweeps
+from gridfleet.sweep.aggregate import Sweep, show_difference, show_value
+from gridfleet.tune import results as tune_results
+from gridfleet.tune import wording
+from gridfleet.tune.answer import Answer
+from gridfleet.web.pages import colours, settings, sweeps, tuning
 from gridfleet.web.pages.analyses import ANALYSES, AnalysisResult, RunVersion
 
 ASSETS = {
@@ -69,10 +72,10 @@ def render(template: str, **context: Any) -> str:
 
 
 def render_report(database: Path) -> str:
-    """All that is known of a run or a sweep, as one page that loads nothing."""
+    """All that is known of a run, a sweep or a tuning, as one page that loads nothing."""
     if results.is_sweep(database):
-        sweep = sweep_context(results.read(database))
-        return render("sweep.html", served=False, database=database, **sweep)
+        template, context = results_page(database)
+        return render(template, served=False, database=database, **context)
     with open_run(database) as original, original.snapshot() as run_db:
         version = RunVersion.of(run_db)
         found = {
@@ -95,7 +98,28 @@ def settings_context(run_db: RunDatabase) -> dict[str, Any]:
     }
 
 
-def sweep_context(sweep: Sweep) -> dict[str, Any]:
+def results_page(database: Path) -> tuple[str, dict[str, Any]]:
+    """The template for a results file, and what it shows."""
+    if tune_results.is_tuning(database):
+        return "tune.html", _tuning_context(tune_results.read(database))
+    return "sweep.html", _sweep_context(results.read(database))
+
+
+def _tuning_context(answer: Answer) -> dict[str, Any]:
+    return {
+        "name": answer.plan.name,
+        "answer": answer,
+        "question": wording.question(answer.plan),
+        "headline": wording.headline(answer),
+        "remarks": wording.remarks(answer),
+        "recommended": wording.is_recommended(answer),
+        "confirmed_on": wording.confirmed_on,
+        "trade_offs": list(tuning.trade_offs(answer)),
+        "by_key": list(tuning.by_key(answer)),
+    }
+
+
+def _sweep_context(sweep: Sweep) -> dict[str, Any]:
     return {
         "name": sweep.plan.name,
         "sweep": sweep,
@@ -140,6 +164,7 @@ def _environment() -> jinja2.Environment:
         "address": address,
         "asset": asset,
         "fingerprint": fingerprint,
+        "show_difference": show_difference,
         "show_value": show_value,
         "in_points": in_points,
         "expectation": Expectation.parse,

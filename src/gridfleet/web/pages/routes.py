@@ -95,8 +95,8 @@ def _open_view(request: Request) -> Iterator[_RunView]:
 @router.get("/")
 def overview(request: Request, database: Database) -> Response:
     if results.is_sweep(database):
-        sweep = rendering.sweep_context(results.read(database))
-        return _page("sweep.html", database=database, **sweep)
+        template, context = rendering.results_page(database)
+        return _page(template, database=database, **context)
     with _open_view(request) as view:
         daemons = _component_statuses(view.run_db) if view.version.live else []
         analyses = "counts", "diagnosis", "charts", "summary"

@@ -1,0 +1,275 @@
+"""`gridfleet tune`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import click
+from rich.text import Text
+
+from gridfleet.cli import batch, options
+from gridfleet.cli.output import Parts, print_json, show, table
+from gridfleet.common.errors import RunFailed
+from gridfleet.common.formatting import MISSING, counted
+from gridfleet.common.units import MINUTE, SECOND, show_duration, spell_duration
+from gridfleet.run.workers import WorkerPool, open_pool
+from gridfleet.scenario.plugins import Plugin
+from gridfleet.sweep.aggregate import Engine, show_difference, show_estimate
+from gridfleet.sweep.results import create
+from gridfleet.sweep.runner import choose_engine, fingerprint
+from gridfleet.tune import results, wording
+from gridfleet.tune.answer import Answer, Confirmation, Outcome, as_json
+from gridfleet.tune.plan import (
+    BUDGET,
+    MAX_BUDGET,
+    MAX_CONFIRM,
+    MAX_SEEDS,
+    Objective,
+    TuneArguments,
+    TunePlan,
+    prepare,
+)
+from gridfleet.tune.runs import needed_metrics
+from gridfleet.tune.search import Tuning
+
+_MARKS = {
+    Outcome.MEETS: Text("✓ meets", "green"),
+    Outcome.UNDECIDED: Text("? undecided", "yellow"),
+    Outcome.MISSES: Text("✗ misses", "red"),
+}
+_MOST_AT_ONCE = 160
+"""The runs of one round of the search. More local workers would be idle."""
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Notes the order of the objectives, which click keeps only within each option."""
+        names = (word.partition("=")[0] for word in args)
+        ctx.meta["directions"] = [name for name in names if name in ("--minimize", "--maximize")]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Command)
+@click.argument("scenario", required=False)
+@click.option(
+    "--vary", multiple=True, metavar="KEY=A..B", help="A range of a scenario key, or a list: A,B,C."
+)
+@click.option("--minimize", multiple=True, metavar="METRIC", help="Else file.latency.mean.")
+@click.option("--maximize", multiple=True, metavar="METRIC", help="Several give the trade-off.")
+@click.option("--require", multiple=True, metavar="BOUND", help='Such as "file.lost.share < 1%".')
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Show this metric too.")
+@click.option(
+    "--budget",
+    type=click.IntRange(1, MAX_BUDGET),
+    metavar="N",
+    help=f"How many policies to try; else {BUDGET}.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(2, MAX_SEEDS),
+    metavar="N",
+    help="How many every policy meets; else 4 to 16, by the outages that they hold.",
+)
+@click.option(
+    "--confirm",
+    type=click.IntRange(2, MAX_CONFIRM),
+    metavar="N",
+    help="How many unseen seeds confirm the best; else as many as it needs, up to a limit.",
+)
+@click.option(
+    "--seed", type=click.IntRange(0, 10**14), metavar="S", help="The first; else the scenario's."
+)
+@click.option("--until", type=options.duration, help="Stop each run at this simulated time.")
+@options.changes
+@options.plugins
+@batch.engine
+@batch.jobs
+@batch.scheduler
+@click.option(
+    "--db",
+    type=options.PATH,
+    metavar="FILE",
+    help="The results, whose runs are not done again; else a new file under runs/.",
+)
+@click.option("--resume", is_flag=True, help="Take what is not given here from the tuning in --db.")
+@click.option("--force", is_flag=True, help="Discard the runs that --db holds.")
+@options.json_output
+@options.asynchronous
+async def tune(
+    scenario: str | None,
+    vary: tuple[str, ...],
+    minimize: tuple[str, ...],
+    maximize: tuple[str, ...],
+    require: tuple[str, ...],
+    metrics: tuple[str, ...],
+    budget: int | None,
+    seeds: int | None,
+    confirm: int | None,
+    seed: int | None,
+    until: int | None,
+    changes: tuple[str, ...],
+    plugins: tuple[Plugin, ...],
+    engine: Engine | None,
+    jobs: int | None,
+    scheduler: str | None,
+    db: Path | None,
+    resume: bool,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Search for the best policy, and confirm it on seeds that the search never saw.
+
+    Exits 3 if no policy is shown to meet the requirements.
+
+    \b
+    gridfleet tune real-outages --vary retry.transfer.cooloff=5m..12h \\
+        --vary retry.transfer.max_attempts=3..30 --vary daemons.post_job.timeout=1d..14d \\
+        --minimize file.latency.mean --require "file.lost.share < 0.5%"
+    """
+    if until is not None:
+        changes = (*changes, f"until={spell_duration(until)}")
+    objectives = _objectives(minimize, maximize)
+    arguments = TuneArguments(
+        scenario, changes, vary, objectives, require, metrics, budget, seed, seeds, confirm
+    )
+    if resume:
+        db = options.db_to_resume(db)
+        stored = results.read(db)
+        is_settled = stored.finished and stored.exit_status != 1  # a crashed run is done again
+        if arguments == TuneArguments() and is_settled and not (force or engine):
+            _print_and_exit(stored, db, as_json)  # which needs none of the scenario's files
+        batch.require_plugins(db, stored.plan.plugins, plugins)
+        arguments = arguments.continuing(stored.plan.arguments)
+    prepared = prepare(arguments, plugins)
+    plan, probes = prepared.plan, prepared.probes
+    chosen = choose_engine([each.scenario for _, each in probes], needed_metrics(prepared), engine)
+    async with open_pool(jobs, scheduler, _MOST_AT_ONCE) as pool:
+        db = create(db, plan.name, "tune")
+        advice = batch.how_to_resume(
+            "tune", db, plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
+        )
+        with results.opened(db, write=True) as store, batch.progress("tune", pool) as update:
+            listener = _Progress(chosen.engine, pool, jobs, update, db)
+            tuning = Tuning(prepared, chosen.engine, store, pool, listener)
+            fingerprints = [(setting, fingerprint(loaded)) for setting, loaded in probes]
+            store.begin(tuning.answer, fingerprints, afresh=force)
+            listener.stage(chosen.why)
+            try:
+                ended = await batch.unless_stopped(tuning.run())
+            except RunFailed as error:
+                raise RunFailed(f"{error}. {advice}") from None
+    if not ended:
+        click.echo(f"Stopped. {advice}", err=True)
+    _print_and_exit(tuning.answer, db, as_json)
+
+
+def _objectives(minimize: Sequence[str], maximize: Sequence[str]) -> tuple[Objective, ...]:
+    """In the order of the command line, since the first decides between those on the front."""
+    left = {
+        "--minimize": [Objective(name) for name in minimize],
+        "--maximize": [Objective(name, maximize=True) for name in maximize],
+    }
+    directions = click.get_current_context().meta["directions"]
+    return tuple(left[option].pop(0) for option in directions if left[option])
+
+
+class _Progress:
+    """Tells of a tuning on stderr."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        pool: WorkerPool,
+        jobs: int | None,
+        update: Callable[[int, int, str], None],
+        db: Path,
+    ) -> None:
+        self._engine, self._pool, self._jobs = engine, pool, jobs
+        self._update, self._db = update, db
+
+    def stage(self, what: str) -> None:
+        # While the progress bar is shown, it stands in for stderr, and prints this above itself.
+        print(what, file=sys.stderr, flush=True)
+
+    def progress(self, done: int, total: int) -> None:
+        self._update(done, total, str(self._db))
+
+    def pace(self, seconds_per_run: float, runs_left: int) -> None:
+        if self._engine is Engine.DAEMONS:
+            workers = max(min(self._pool.size or 1, self._jobs or _MOST_AT_ONCE), 1)
+            time = seconds_per_run * SECOND * runs_left / workers
+            about = round(time / MINUTE) * MINUTE if time > 5 * MINUTE else max(time, SECOND)
+            self.stage(
+                f"This will take about {show_duration(about)}: {counted(runs_left, 'run')} of "
+                f"{seconds_per_run:.2g} s on {counted(workers, 'worker')}. "
+                "A lower --budget or --seeds takes less."
+            )
+
+
+def _print_and_exit(answer: Answer, db: Path, json: bool) -> NoReturn:
+    if json:
+        print_json(as_json(answer, db, wording.remarks(answer)))
+    else:
+        _print_answer(answer, db)
+    sys.exit(answer.exit_status)
+
+
+def _print_answer(answer: Answer, db: Path) -> None:
+    plan, last = answer.plan, answer.confirmation
+    tried = f"{counted(len(answer.trials), 'policy')} on {counted(answer.seeds, 'seed')}"
+    closest = f", and the closest on {answer.closest[0].seeds:,}" if answer.closest else ""
+    show(
+        Text(f"{plan.name}: {wording.question(plan)}", "bold"),
+        f"Tried {tried}{closest}: {counted(answer.runs, 'run')} in {db}",
+    )
+    recommended = wording.is_recommended(answer)
+    if last:
+        title = "best" if recommended else "nearest"
+        show("", f"Means with 95% intervals, on {wording.confirmed_on(last)}:")
+        show(*_beside_the_present(answer, last, title), *_front(plan, last))
+    if remarks := wording.remarks(answer):
+        show("", *remarks)
+    mark, style = ("✓", "green") if recommended else ("✗", "red" if answer.finished else "yellow")
+    show("", Text(f"{mark} {wording.headline(answer)}.", f"bold {style}"))
+    if last:  # unwrapped, to be pasted
+        if recommended:
+            click.echo(f"\nPut this in the scenario:\n\n{last.best.toml}")
+        click.echo("To replay it on one seed, on the daemons:")
+        click.echo(f"  {plan.command(last.best.setting, last.first_seed)}")
+
+
+def _beside_the_present(answer: Answer, last: Confirmation, title: str) -> Parts:
+    plan, present, best = answer.plan, last.present, last.best
+    rows = table("", "present", title, "difference")
+    for key, value in best.setting.items():
+        rows.add_row(key, plan.present[key] or MISSING, Text(value, "bold"))
+    rows.add_row()
+    for name in plan.metrics:
+        cells = [show_estimate(name, each.metrics[name]) for each in (present, best)]
+        if any(each.score(name) != each.metrics[name] for each in (present, best)):
+            rows.add_row(name, *cells)
+            cells = [show_estimate(name, each.score(name)) for each in (present, best)]
+            rows.add_row("  with losses", *cells, show_difference(name, best.differences[name]))
+        else:
+            rows.add_row(name, *cells, show_difference(name, best.differences[name]))
+    if plan.requirements:
+        rows.add_row()
+    for text in plan.requirements:
+        rows.add_row(text, _MARKS[present.requirements[text]], _MARKS[best.requirements[text]])
+    yield from ("", rows)
+
+
+def _front(plan: TunePlan, last: Confirmation) -> Parts:
+    if len(plan.objectives) == 1:
+        return
+    keys = [axis.key for axis in plan.axes]
+    short = [key.rpartition(".")[2] for key in keys]
+    names = [each.metric for each in plan.objectives]
+    headings = [f"{n}\nwith losses" if n in last.best.with_losses else n for n in names]
+    rows = table(*(short if len(set(short)) == len(short) else keys), *headings, "")
+    for each in last.front:
+        scores = (show_estimate(name, each.score(name)) for name in names)
+        mark = _MARKS[each.outcome] if plan.requirements else ""
+        rows.add_row(*each.setting.values(), *scores, mark)
+    yield from ("", f"The trade-off front, on the same seeds, from the best in {names[0]}:", rows)

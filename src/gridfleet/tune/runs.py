@@ -1,0 +1,123 @@
+"""Makes the runs that a tuning asks for, unless the results file has them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Protocol
+
+from gridfleet.common.errors import BadInput
+from gridfleet.run.workers import WorkerPool
+from gridfleet.scenario.loader import Loaded
+from gridfleet.sweep.aggregate import Engine, RunResult
+from gridfleet.sweep.runner import RunSpec, fingerprint, run_one
+from gridfleet.tune import outages
+from gridfleet.tune.evidence import Evidence, metrics_to_measure
+from gridfleet.tune.plan import PRESENT, Policy, Prepared
+from gridfleet.tune.results import TuneResults
+
+_RUNS_PER_CALL = {Engine.FAST: 8, Engine.DAEMONS: 1}
+
+
+class Listener(Protocol):
+    def stage(self, what: str) -> None: ...
+
+    def progress(self, done: int, total: int) -> None:
+        """In runs. The total is a forecast."""
+
+    def pace(self, seconds_per_run: float, runs_left: int) -> None:
+        """Called once, when the first new runs have been timed."""
+
+
+def needed_metrics(prepared: Prepared) -> list[str]:
+    scenario = prepared.scenarios.present.scenario
+    names = metrics_to_measure(prepared.plan.metrics)
+    return [*names, "file.count", *outages.latency_metrics(scenario)]
+
+
+class Runs:
+    """Gets runs into the evidence: from the results file, or else from the workers."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        engine: Engine,
+        store: TuneResults,
+        pool: WorkerPool,
+        listener: Listener,
+    ) -> None:
+        self._plan, self._scenarios, _ = prepared
+        self._engine, self._store, self._pool, self._listener = engine, store, pool, listener
+        self._metrics = needed_metrics(prepared)
+        self._loaded: dict[Policy, Loaded] = {PRESENT: self._scenarios.present}
+        self._times: list[float] = []
+        self._pace_told = False
+        self.evidence = Evidence(self._plan.metrics)
+        self.refused: dict[Policy, str] = {}
+        """The policies whose values the scenario does not take together, and why."""
+        self.done = 0
+        self.planned = 1
+
+    async def make(self, policies: Sequence[Policy], seeds: Sequence[int]) -> None:
+        missing = []
+        for policy in policies:
+            wanted = [seed for seed in seeds if not self.evidence.has(policy, seed)]
+            kept = self._store.runs_of(self._plan.setting(policy)) if wanted else []
+            stored = {run.seed: run for run in kept}
+            for seed in wanted:
+                if seed in stored and self._is_usable(stored[seed]):
+                    self._keep(policy, stored[seed])
+                else:
+                    missing.append((policy, seed))
+        # The fast engine keeps a seed's draws, so a worker gets several policies on a few seeds.
+        missing.sort(key=lambda run: (run[1] - seeds[0]) // 4)
+        await self._pool.map(_run_all, self._calls(missing), self._store_all, self._tell_progress)
+
+    def tell_pace(self) -> None:
+        if self._times and not self._pace_told:
+            self._pace_told = True
+            self._listener.pace(sum(self._times) / len(self._times), self.planned - self.done)
+
+    def _is_usable(self, run: RunResult) -> bool:
+        checked = self._engine is Engine.FAST or run.engine is Engine.DAEMONS
+        return not run.error and run.has_metrics(self._metrics) and checked
+
+    def _calls(self, missing: Sequence[tuple[Policy, int]]) -> Iterator[list[RunSpec]]:
+        specs = (
+            RunSpec(self._plan.setting(policy), loaded, seed, self._metrics, self._engine)
+            for policy, seed in missing
+            if (loaded := self._load(policy))
+        )
+        while call := list(islice(specs, _RUNS_PER_CALL[self._engine])):
+            yield call
+
+    def _load(self, policy: Policy) -> Loaded | None:
+        if policy not in self._loaded and policy not in self.refused:
+            setting = self._plan.setting(policy)
+            try:
+                self._loaded[policy] = self._scenarios.load(setting)
+            except BadInput as error:
+                self.refused[policy] = str(error).partition(": ")[2]
+            else:
+                self._store.add_setting(setting, fingerprint(self._loaded[policy]))
+        return self._loaded.get(policy)
+
+    def _store_all(self, specs: list[RunSpec], reply: tuple[list[RunResult], float]) -> None:
+        runs, seconds = reply
+        self._times.append(seconds / len(runs))
+        made = [(spec.setting, run) for spec, run in zip(specs, runs, strict=True)]
+        self._store.add_all((s, run, self._plan.command(s, run.seed)) for s, run in made)
+        for setting, run in made:
+            self._keep(tuple(setting.values()), run)
+
+    def _keep(self, policy: Policy, run: RunResult) -> None:
+        self.evidence.add(policy, run)
+        self.done += 1
+
+    def _tell_progress(self) -> None:
+        self._listener.progress(self.done, max(self.planned, self.done))
+
+
+def _run_all(specs: list[RunSpec]) -> tuple[list[RunResult], float]:
+    """Runs on a worker, and also gives the seconds that it took."""
+    began = time.perf_counter()
+    return list(map(run_one, specs)), time.perf_counter() - began

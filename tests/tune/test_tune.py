@@ -1,0 +1,255 @@
+"""`gridfleet tune`, on problems whose answers follow from arithmetic."""
+
+import json
+import math
+import os
+import shlex
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import chdir, closing, suppress
+from pathlib import Path
+
+import pytest
+from support import PATIENCE, query
+from support.commands import argv, ask, run, scenario_file
+
+from gridfleet.common.units import HOUR, parse_duration
+
+COOLOFF, ATTEMPTS = "retry.transfer.cooloff", "retry.transfer.max_attempts"
+LOST, LATENCY = "file.lost.share", "file.latency.mean"
+
+# A file each hour, and an outage of 10 hours that meets ten of the twenty. Six attempts span five
+# cooloffs, so 2h is the shortest that loses nothing, and a longer one only adds to the wait.
+STEADY = """
+transfers = [{ destination = "B", rate = "1/h", count = 20, publish = false }]
+faults = [{ name = "down", target = "B", at = "4h50m", duration = "10h" }]
+grid.fts.duration = "5m"
+retry.transfer = { cooloff = "30m", max_attempts = 6 }
+"""
+# The share lost is the mean part of an outage beyond the retries' span, over the time between two.
+RANDOM = """
+transfers = [{ destination = "B", rate = "1/6h", for = "100d", publish = false }]
+grid.fts.duration = "1m"
+retry.transfer = { cooloff = "1h", max_attempts = 5 }
+[[faults]]
+name = "down"
+target = "B"
+every = "10d"
+duration = { exponential = { mean = "12h" } }
+"""
+FEW = ("--seeds", 2, "--confirm", 8, "--jobs", 1)
+SEARCH = ("--vary", f"{COOLOFF}=20m..12h", "--vary", f"{ATTEMPTS}=2..6", "--budget", 30)
+SEARCH += ("--require", f"{LOST} < 5%", "--seeds", 2, "--confirm", 8)
+
+
+def tuned(*arguments, scenario=STEADY, **options):
+    return ask("tune", scenario_file(scenario), *arguments, **options)
+
+
+def printed(*arguments, scenario=STEADY, **options):
+    return run("tune", scenario_file(scenario), *arguments, **options)
+
+
+def count_runs(db):
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{db}?mode=ro", uri=True)) as rows:
+        return rows.execute("SELECT count(*) FROM run").fetchone()[0]
+    return 0
+
+
+@pytest.fixture(scope="module")
+def steady(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("tune")):
+        arguments = "--vary", f"{COOLOFF}=45m..6h", "--require", f"{LOST} < 4%", *FEW
+        return folder, tuned(*arguments)
+
+
+def test_it_finds_the_optimum_and_sets_it_beside_the_present_policy(steady):
+    best, present = steady[1]["best"], steady[1]["present"]
+    assert (best["setting"], best["verdict"], best["at_edge"]) == ({COOLOFF: "2h"}, "meets", [])
+    assert best["metrics"][LOST]["mean"] == 0 < best["metrics"][LOST]["high"]
+    assert (present["values"], present["verdict"]) == ({COOLOFF: "30m"}, "misses")
+    assert present["metrics"][LOST]["mean"] == pytest.approx(7 / 20)  # all but the last 3 hours
+
+
+def test_all_meet_the_same_seeds_the_close_ones_more_and_only_the_winner_the_unseen(steady):
+    rows = query(steady[0] / "t.db", "SELECT setting, seed FROM run ORDER BY seed")
+    seeds = {}
+    for setting, seed in rows:
+        seeds.setdefault(json.loads(setting).get(COOLOFF, "present"), []).append(seed)
+    unseen = list(range(1_000_001, 1_000_009))
+    assert seeds.pop("2h") == seeds.pop("present") == [*range(1, 17), *unseen]
+    assert {tuple(each) for each in seeds.values()} == {(1, 2), tuple(range(1, 17))}
+
+
+def test_the_toml_and_the_replay_command_give_the_winner(steady):
+    with chdir(steady[0]):
+        text = run("tune", "--resume").stdout
+        pasted, _, command = text.partition("in the scenario:")[2].partition("To replay")
+        assert tomllib.loads(pasted) == {"retry": {"transfer": {"cooloff": "2h"}}}
+        replayed = ask(*shlex.split(command.splitlines()[1])[1:], db="replay.db")
+    assert replayed["seed"] == steady[1]["confirmation"]["first_seed"]
+    assert replayed["metrics"][LATENCY] == pytest.approx(
+        steady[1]["best"]["metrics"][LATENCY]["mean"]
+    )
+
+
+def test_the_report_plots_the_trials_the_front_and_the_present_policy(steady):
+    run("report", "-o", "tune.html", db=steady[0] / "t.db")
+    page = Path("tune.html").read_text(encoding="utf-8")
+    figure = json.loads(page.partition("data-figure='")[2].partition("'")[0])
+    traces = {trace["name"]: trace for trace in figure["data"]}
+    assert traces["present"]["x"] == [pytest.approx(35)]
+    assert traces["best"]["x"] == traces["front"]["x"][:1] == [0]
+    tried = traces["mean within the bounds"]["x"] + traces["mean beyond a bound"]["x"]
+    assert len(tried) == len(steady[1]["trials"])
+
+
+@pytest.mark.parametrize("metric", [LATENCY, "file.latency.p95", "transfer.latency.max"])
+def test_giving_up_on_the_slow_files_does_not_win_on_latency(metric):
+    varied = "--vary", f"{ATTEMPTS}=1,3,6", "--set", f"{COOLOFF}=2h"
+    found = tuned(*varied, "--minimize", metric, *FEW)
+    gives_up, _, persists = (each["metrics"][metric]["mean"] for each in found["trials"])
+    assert gives_up < persists
+    assert found["best"]["setting"] == {ATTEMPTS: "6"}
+
+
+def test_when_nothing_meets_the_requirements_it_shows_the_nearest_and_its_limit():
+    asked = "--vary", f"{ATTEMPTS}=2..4", "--set", f"{COOLOFF}=1h", "--require", f"{LOST} < 4%"
+    text = printed(*asked, *FEW, status=3).stdout
+    assert f"{ATTEMPTS} = 4 is at the edge of its range" in text
+    assert f"limited by {LOST} < 4%: it has 35%" in text  # all but the last 3 hours of the 10
+    assert "No policy meets the requirements" in text
+    assert "Put this in" not in text
+
+
+def test_several_objectives_give_the_front_in_the_order_of_the_first():
+    """8h needs as many copies as 5h, and is slower."""
+    varied = "--vary", f"{COOLOFF}=2h,5h,8h,10h", "--set", "transfers.1.count=5"
+    early = "--set", "faults.down.at=0s", "--set", "faults.down.duration=13h50m"
+    aims = "--maximize", "transfer.DONE", "--minimize", LATENCY, "--minimize", "fts.submissions"
+    found = tuned(*varied, *early, *aims, *FEW)
+    scores = [
+        (each["metrics"]["fts.submissions"]["mean"], each["with_losses"][LATENCY]["mean"])
+        for each in found["front"]
+    ]
+    assert len(scores) > 1
+    assert scores == sorted(scores, reverse=True) == sorted(scores, key=lambda pair: pair[1])
+    assert found["best"]["setting"] == found["front"][0]["setting"]
+
+
+def test_seeds_without_outages_decide_nothing_though_nothing_is_lost():
+    rare = "--set", "faults.down.every={ exponential = { mean = '90y' } }"
+    rare += "--set", "transfers.1.for=2d"
+    asked = "--vary", f"{COOLOFF}=1h,2h", "--require", f"{LOST} < 60%", *FEW
+    found = tuned(*asked, *rare, scenario=RANDOM, status=3)
+    assert found["best"]["metrics"][LOST]["high"] < 0.6
+    assert (found["best"]["verdict"], found["confirmation"]["outages"]) == ("undecided", 0)
+    assert "Too few outages to decide" in found["remarks"][0]
+    assert "Raise --confirm to " in found["remarks"][0]
+
+
+def test_outages_count_only_while_there_is_work_and_where_it_goes():
+    sites = "sites = [{ name = 'A' }, { name = 'B' }, { name = 'Bystander', slots = 0 }]\n"
+    changes = "--set", "faults.down.target=B*", "--set", "transfers.1.for=25d", "--until", "300d"
+    found = tuned("--vary", f"{COOLOFF}=1h", *changes, *FEW, scenario=sites + RANDOM)
+    assert found["confirmation"]["outages"] == 2 * 8  # on days 10 and 20
+
+
+def test_the_answer_depends_on_neither_the_workers_nor_a_resume():
+    first = tuned(*SEARCH, "--jobs", 1)
+    assert len({tuple(each["setting"].values()) for each in first["trials"]}) == 30
+    with closing(sqlite3.connect("t.db")) as db, db:
+        db.execute("DELETE FROM run WHERE rowid % 3 = 0")
+    assert tuned(*SEARCH, "--jobs", 2) == first
+    assert tuned(*SEARCH, "--jobs", 3, "--force") == first
+
+
+def test_on_the_daemons_it_first_says_why_and_how_long():
+    lossy = "--set", "transfers.1.count=1", "--set", "daemons.reporter.interval=0s"
+    result = printed("--vary", f"{COOLOFF}=1h", *lossy, "--seeds", 2, "--confirm", 2, "--jobs", 1)
+    why, how_long, *_ = result.stderr.splitlines()
+    assert "daemons.reporter.interval" in why
+    assert how_long.startswith("This will take about ")
+    assert ": 35 runs of " in how_long  # two policies on 16 + 2 seeds, less the one that was timed
+
+
+def test_values_that_the_scenario_refuses_together_are_left_out():
+    scenario = STEADY.replace('"5m"', '{ uniform = { min = "1m", max = "9m" } }')
+    ends = "grid.fts.duration.uniform"
+    found = tuned(
+        "--vary", f"{ends}.min=1m,5m", "--vary", f"{ends}.max=2m,9m", *FEW, scenario=scenario
+    )
+    assert len(found["trials"]) == 3
+    assert [each["setting"] for each in found["left_out"]] == [
+        {f"{ends}.min": "5m", f"{ends}.max": "2m"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "there is nothing to tune"),
+        ("--vary retry.transfer.colloff=1h..2h", "did you mean 'cooloff'"),
+        (f"--vary {ATTEMPTS}=0..3", f"with {ATTEMPTS}=0: "),
+        (f"--vary {COOLOFF}=1h --vary {COOLOFF}=2h", "given twice"),
+        (f"--vary {COOLOFF}=1h --require file.lost==0", "no number of seeds can show that"),
+        (f"--vary {COOLOFF}=1h --minimize file[destination=C].lost", "unknown destination 'C'"),
+        (f"--vary {COOLOFF}=1h --minimize {LOST} --maximize {LOST}", "given twice"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(arguments, message):
+    assert message in printed(*arguments.split(), status=2).stderr
+    assert not Path("t.db").exists()
+
+
+def test_a_results_file_takes_neither_a_sweep_nor_a_changed_scenario(steady):
+    Path("t.db").write_bytes((steady[0] / "t.db").read_bytes())
+    changed = printed("--vary", f"{COOLOFF}=2h", "--set", "faults.down.duration=9h", status=2)
+    assert "is not as it was for its runs (s.toml)" in changed.stderr
+    assert "holds the results of `gridfleet tune`" in run("sweep", "s.toml", status=2).stderr
+    assert count_runs("t.db") == steady[1]["runs"]
+
+
+def test_only_the_search_imports_optuna():
+    code = "import sys, gridfleet.cli.tune, gridfleet.web.pages; assert 'optuna' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=PATIENCE)
+
+
+@pytest.mark.campaign
+def test_both_engines_give_the_same_answer():
+    fast, daemons = (tuned(*SEARCH, "--engine", e, "--force") for e in ("fast", "daemons"))
+    assert fast | {"engine": "daemons"} == daemons
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("seed", [1, 1001, 2001])
+def test_under_random_outages_the_winner_truly_meets_its_bound_and_is_near_the_optimum(seed):
+    """Four waits of c lose 5% * exp(-4c / 12h), so under 1% takes more than 4h50m."""
+    asked = "--vary", f"{COOLOFF}=30m..1d", "--require", f"{LOST} < 1%", "--seed", seed
+    found = tuned(*asked, scenario=RANDOM)
+    hours = parse_duration(found["best"]["setting"][COOLOFF]) / HOUR
+    assert 5 <= hours <= 10
+    lost = found["best"]["metrics"][LOST]
+    assert lost["low"] < 0.9 * 0.05 * math.exp(-4 * hours / 12) < lost["high"]  # nine outages
+    assert found["confirmation"]["outages"] >= 100
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_tuning_resumes_to_the_same_answer_and_keeps_its_runs(stop):
+    asked = *SEARCH, "--confirm", 12
+    whole = tuned(*asked, scenario=RANDOM, db="whole.db")
+    process = subprocess.Popen(argv("tune", "s.toml", *asked, "--db", "t.db"), process_group=0)
+    deadline = time.monotonic() + PATIENCE
+    while count_runs("t.db") < 30 and time.monotonic() < deadline:
+        time.sleep(0.005)
+    os.killpg(process.pid, stop)
+    assert process.wait(PATIENCE) == (4 if stop is signal.SIGINT else -stop)
+    kept = query("t.db", "SELECT rowid, * FROM run")
+    assert 30 <= len(kept) < whole["runs"]
+    assert ask("tune", "--resume") | {"db": "whole.db"} == whole
+    assert query("t.db", "SELECT rowid, * FROM run")[: len(kept)] == kept
