@@ -141,3 +141,9 @@ def test_a_file_that_is_no_run_is_refused_by_name(base):
     Path("notes.db").write_text("not a database, and long enough to have a header\n" * 5)
     for name in ("notes.db", "missing.db"):
         assert name in run("compare", base, name, status=2, db=None).stderr
+
+
+def test_files_lost_are_shown_even_if_both_runs_lose_as_many(tmp_path):
+    db = run_in(tmp_path)
+    shown = run("compare", db, db, db=None).stdout.partition("Files lost")[2].split()
+    assert " ".join(shown).startswith("A 7 of 10 (70%) B 7 of 10 (70%)")

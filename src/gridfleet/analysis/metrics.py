@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gridfleet.analysis.files import FileMetrics, FtsMetrics, read_files, read_submissions
-from gridfleet.analysis.statistics import statistic as statistic
+from gridfleet.analysis.statistics import statistic
 from gridfleet.common.states import (
     JOB,
     MACHINES,

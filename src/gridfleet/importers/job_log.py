@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from gridfleet.analysis.metrics import statistic
+from gridfleet.analysis.statistics import statistic
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import counted, listed
 from gridfleet.common.units import HOUR, SECOND, show_duration
