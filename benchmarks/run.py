@@ -15,11 +15,13 @@ import engine
 import imports
 import live
 import soaks
+import tuning
 
 BENCHMARKS = (
     *(soaks.start, soaks.peer, soaks.sweep, soaks.samples, imports.fts_import),
     imports.job_import,
     *(engine.fast_soak, engine.fast_task, engine.fast_outages, engine.fast_million),
+    tuning.tune,
     *(live.demo, live.idle, live.latency, live.load, live.pages),
     *(soaks.cms_day, soaks.growth, soaks.months),
 )
