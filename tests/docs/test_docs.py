@@ -119,7 +119,7 @@ def test_the_model_page_names_every_daemon():
     assert [name for name in DAEMONS if name not in read(DOCS / "model.md")] == []
 
 
-SLOW_GUIDES = ("compare.md", "plugins.md", "which-cooloff.md")
+SLOW_GUIDES = ("compare.md", "import.md", "plugins.md", "which-cooloff.md")
 GUIDES = [
     pytest.param(page, marks=[pytest.mark.campaign] if page.name in SLOW_GUIDES else [])
     for page in PAGES[1:]

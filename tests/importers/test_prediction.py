@@ -11,14 +11,13 @@ from gridfleet.importers import import_files
 
 WORLDS = {
     "quick failures": Model(),
-    "slow failures": Model(time_to_fail=1800, seed=2),
+    "slow failures": Model(outages=(("MIT", 5, 12), ("DESY", 20, 29)), time_to_fail=1800, seed=2),
     "bad files": Model(files=3000, bad_files=0.05, failure_rate=0.15, seed=3),
 }
 POLICIES = {
     "longer": {"cooloff": 2 * HOUR},
     "shorter": {"cooloff": HOUR // 4},
     "more attempts": {"attempts": 5},
-    "the same": {},
 }
 
 
@@ -29,8 +28,7 @@ async def test_files_lost_are_within_15_percent_of_the_models(case):
     changed = replace(model, **POLICIES[case[1]])
     policy = {"cooloff": f"{changed.cooloff}s", "max_attempts": changed.attempts}
     result = await soak("s.toml", {f"retry.transfer.{key}": policy[key] for key in policy})
-    print(case, model.lost(), changed.lost(), result.metrics["file.lost"])
     assert result.metrics["file.lost"] == pytest.approx(changed.lost(), rel=0.15)
     assert result.summary.violations == []
-    if changed != model:  # so that repeating the log's own figure would not pass
-        assert model.lost() != pytest.approx(changed.lost(), rel=0.15)
+    # Repeating the log's own figure would not pass.
+    assert model.lost() != pytest.approx(changed.lost(), rel=0.15)

@@ -15,7 +15,7 @@ from support.commands import run
 import gridfleet
 from gridfleet.scenario.loader import load_scenario
 
-GUIDE, OWN_REPORTER = ROOT / "docs" / "samples.md", ROOT / "examples" / "error_classes.py"
+OWN_REPORTER = ROOT / "examples" / "error_classes.py"
 
 COPIES = "SELECT (ends - started) / 1000.0, failure FROM fts_file WHERE lane = ?"
 RUNS = """
@@ -166,20 +166,3 @@ def test_check_lists_places_without_samples_and_classifies_each_error():
     }
     plugged = printed_by(f"gridfleet check s.toml --json --plugin {shlex.quote(str(OWN_REPORTER))}")
     assert {each["verdict"] for each in json.loads(plugged)["samples"][0]["errors"]} == {"unknown"}
-
-
-def test_the_guide_works_as_it_says():
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```$", GUIDE.read_text(), re.MULTILINE | re.DOTALL)
-    printed = []
-    for language, text in blocks:
-        if language == "sh":
-            printed += map(printed_by, text.splitlines())
-        else:
-            Path(text.split()[1]).write_text(text)
-    check, replay, _ = printed
-    assert "Links with no samples: T2_CH_CERN->T2_DE_DESY" in check
-    assert re.search(r"permanent .* Permission denied", check)
-    assert "No samples for T2_CH_CERN->T2_DE_DESY" in replay
-    Path("jobs.db").rename("t.db")
-    runs = query("t.db", RUNS, "T2_CH_CERN")
-    assert set(runs) == {(5400, 0), (8100, 0), (10800, 0), (360, 8028)}

@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from gridfleet.analysis.check.transfers import nesting_warning
+from gridfleet.analysis.measured import WHAT_IF
 from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
@@ -149,5 +150,5 @@ async def _soak(spec: RunSpec) -> RunResult:
             metrics=summary.metrics | {name: metrics.value(Metric.parse(name)) for name in missing},
             expectations={each["expect"]: each["ok"] for each in summary.expectations},
             violations=list(dict.fromkeys(each["invariant"] for each in summary.violations)),
-            notices=summary.notices,
+            notices=[each for each in summary.notices if not each.startswith(WHAT_IF)],
         )
