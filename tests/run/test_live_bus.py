@@ -39,7 +39,7 @@ async def test_the_safety_poll_carries_a_run_whose_broker_is_gone(monkeypatch):
 
 
 async def test_a_cycle_that_cannot_get_the_write_lock_is_tried_again(monkeypatch, capsys):
-    impatient = partial(ThreadedConnection.open, patience=0.05)
+    impatient = partial(ThreadedConnection.open, timeout=0.05)
     monkeypatch.setattr("gridfleet.run.process.ThreadedConnection", SimpleNamespace(open=impatient))
     async with running(None, speed=3600) as run_db:
         with closing(sqlite3.connect("a.db", timeout=0)) as intruder:
