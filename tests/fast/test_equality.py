@@ -79,7 +79,7 @@ def test_chaos_gives_the_first_row_that_is_one_tick_late(one_tick_late):
     (found,) = ask("chaos", file, "--engines", "--seeds", 1, status=3, db=None)["differences"]
     release = "RETRY -> NEW on attempt 2 by retry_manager at"
     assert found["message"] == (
-        f"transfer f: the daemons have {release} 2h; the fast engine {release} 125m"
+        f"transfer f: the daemons have {release} 2h; the fast engine {release} 2h5m"
     )
 
 
@@ -108,4 +108,4 @@ def test_a_process_keeps_only_so_many_draws(monkeypatch):
     monkeypatch.setattr(draws, "MOST_KEPT", 300)
     for seed in range(9):
         simulate(load_scenario(STREAM | {"seed": seed}))
-    assert len(draws._kept) == 3  # two of 20 transfers and 100 for the rest, and the run in hand
+    assert len(draws._kept) == 2  # each counts for its 20 transfers, and 100 for the rest

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum, auto
+from functools import cache
 from typing import NamedTuple
 
 from gridfleet.analysis.statistics import statistic
@@ -64,7 +65,11 @@ class File(NamedTuple):
 
 
 class FileMetrics:
-    def __init__(self, files: Iterable[File]) -> None:
+    def __init__(self, files: Iterable[File], others: "FileMetrics | None" = None) -> None:
+        """The files of `others` count too."""
+        self._others = others
+        self.outcomes = cache(self._count)
+        self.latency = cache(self._sorted_latencies)
         self._outcomes = Counter[tuple[Labels, Outcome]]()
         self._latencies: defaultdict[Labels, list[int]] = defaultdict(list)
         for labels, outcome, made, arrived in files:
@@ -87,30 +92,39 @@ class FileMetrics:
             count = outcomes[Outcome.UNFINISHED]
         return count / owed if metric.how == "share" else count
 
-    def outcomes(self, filters: Filters = ()) -> Counter[Outcome]:
-        counts = Counter[Outcome]()
+    def _count(self, filters: Filters = ()) -> Counter[Outcome]:
+        counts = Counter[Outcome](self._others.outcomes(filters) if self._others else ())
         for (labels, outcome), count in self._outcomes.items():
             if labels.match(filters):
                 counts[outcome] += count
         return counts
 
-    def latency(self, filters: Filters = ()) -> list[float]:
-        """In seconds, and sorted."""
-        return [time / SECOND for time in _selected(self._latencies, filters)]
+    def _sorted_latencies(self, filters: Filters = ()) -> list[float]:
+        """In seconds."""
+        own = [time / SECOND for time in _selected(self._latencies, filters)]
+        return sorted(self._others.latency(filters) + own) if self._others else own
 
 
 class FtsMetrics:
-    def __init__(self, submissions: Iterable[tuple[Labels, int]]) -> None:
+    def __init__(
+        self, submissions: Iterable[tuple[Labels, int]], others: "FtsMetrics | None" = None
+    ) -> None:
         """Each submission is a copy, with the time at which it was handed to FTS."""
+        self._others = others
+        self.times = cache(self._sorted_times)
         self._times: defaultdict[Labels, list[int]] = defaultdict(list)
         for labels, time in submissions:
             self._times[labels].append(time)
 
     def value(self, metric: Metric) -> float | None:
-        times = _selected(self._times, metric.filters)
+        times = self.times(metric.filters)
         if metric.filters and not times:
             return None
         return peak(times) if metric.how == "peak" else len(times)
+
+    def _sorted_times(self, filters: Filters) -> list[int]:
+        own = _selected(self._times, filters)
+        return sorted(self._others.times(filters) + own) if self._others else own
 
 
 def peak(times: Sequence[int]) -> int:

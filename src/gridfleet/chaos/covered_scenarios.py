@@ -37,6 +37,8 @@ class _Scenario:
         table["faults"] = [self._fault(f"fault{n}") for n in range(rng.one(0, 1, 2, 4))]
         table["until"] = rng.moment(2 * SPAN) if rng.happens(0.3) else "5d"
         self._samples()
+        if rng.happens(0.3):
+            self._set_apart()
         return table, self._files
 
     def _settings(self) -> None:
@@ -154,6 +156,19 @@ class _Scenario:
                 for _ in range(6)
             ]
             grid["condor"] = {"samples": self._file("jobs", "site,runtime,exit_code", rows)}
+
+    def _set_apart(self) -> None:
+        """The engine takes shorter ways where work can meet only when a site or a link is full."""
+        rng, table = self._rng, self._table
+        for task in table["tasks"]:
+            task["site_whitelist"] = [rng.choice(self._sites[:2])]
+            task.pop("failure_limit", None)
+        for site in table["sites"][:2]:
+            site["slots"] = rng.one(8, 20, 100)
+        for link in table["links"]:
+            link.pop("bandwidth", None)
+        table["grid"].setdefault("fts", {})["slots_per_link"] = rng.one(4, 10, 130)
+        table["daemons"].get("fts_monitor", {}).pop("timeout_restarts", None)
 
     def _ends(self, separator: str) -> str:
         return separator.join(self._rng.sample(self._sites, 2))

@@ -24,8 +24,11 @@ from gridfleet.chaos.covered_scenarios import draw_covered
 from gridfleet.common.errors import BadInput
 from gridfleet.common.states import JOB, NODE, TRANSFER
 from gridfleet.common.store import schema
-from gridfleet.common.units import SECOND, spell_duration
+from gridfleet.common.units import DAY, SECOND, spell_duration
+from gridfleet.daemons.fts_monitor import FtsMonitor
+from gridfleet.daemons.post_job import PostJob
 from gridfleet.fast.coverage import refusal, require_covered
+from gridfleet.fast.draws import draws_of
 from gridfleet.fast.run import FastRun, simulate
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
@@ -102,7 +105,7 @@ def compare_case(case: EngineCase) -> Comparison:
 
 
 async def compare(loaded: Loaded) -> Comparison:
-    """The fast engine runs twice, the second time on draws that another policy has used."""
+    """The fast engine runs twice, the second time on what another policy has left behind."""
     scenario = loaded.scenario
     with closing(schema.connect(None)) as db:
         await database.fill(db, loaded)
@@ -117,6 +120,7 @@ async def compare(loaded: Loaded) -> Comparison:
         end = None if db.execute(_LEFT_OUT).fetchone() else end_of(run_db)
     try:
         first = simulate(loaded, record=True)
+        draws_of(loaded).first_tries = None
         simulate(loaded._replace(scenario=_with_another_policy(scenario)), record=True)
         runs = first, simulate(loaded, record=True)
         differences = (each for run in runs for each in _differences(run, rows, values, end))
@@ -195,7 +199,12 @@ def _with_another_policy(scenario: Scenario) -> Scenario:
     retry = scenario.retry
     change = {"waits": (17 * 60 * SECOND,), "max_attempts": 2}
     policies = {"node": retry.node.replace(**change), "transfer": retry.transfer.replace(**change)}
-    return scenario.replace(retry=retry.replace(**policies))
+    timed = {
+        name: scenario.settings_of(name).replace(timeout=DAY)
+        for name in (PostJob.name, FtsMonitor.name)
+    }
+    daemons = scenario.daemons.replace(**timed)
+    return scenario.replace(retry=retry.replace(**policies), daemons=daemons)
 
 
 def _write(seed: int, folder: Path) -> Path:

@@ -92,7 +92,8 @@ class Condor:
         for cluster in [each for each in self._waiting if each.idle[0].queued + timeout <= time]:
             while cluster.idle and cluster.idle[0].queued + timeout <= time:
                 run = self._take(cluster)
-                run.phase, run.cut = ENDED, Interruption.IDLE_TOO_LONG
+                run.phase, run.ends = ENDED, run.queued + timeout
+                run.cut = Interruption.IDLE_TOO_LONG
                 run.exit_code = self._settings.idle_exit_code
                 self.expired.append(run)
 

@@ -4,13 +4,14 @@ Draws are keyed, so they do not depend on the policy. They are made when a run f
 and the process keeps them for the next run on the same seed.
 """
 
+import gc
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from gridfleet.analysis.files import Labels
 from gridfleet.common.rng import KeyedRng, child_key, key_of
@@ -34,7 +35,7 @@ from gridfleet.settings.work import TaskSpec, TransferSpec
 T = TypeVar("T")
 
 MOST_KEPT = 500_000
-"""The jobs and transfers whose draws a process keeps, besides those of the run in hand."""
+"""The jobs and transfers whose draws a process keeps, unless one run has more."""
 
 
 class _Faultless:
@@ -175,6 +176,14 @@ class BareTransfer(NamedTuple):
     number: int
 
 
+class Work(NamedTuple):
+    """In the order in which it is created."""
+
+    tasks: list[tuple[int, Task, Sequence[int]]]
+    """Each with its time, and the numbers of its nodes."""
+    transfers: list[BareTransfer]
+
+
 class Draws:
     """Of one seed. It reads nothing of the scenario that `_identity` leaves out."""
 
@@ -186,22 +195,23 @@ class Draws:
         self.timelines: defaultdict[object, defaultdict[int, dict[int, RunTimeline]]]
         self.timelines = defaultdict(lambda: defaultdict(dict))
         """By what sets a site's runs apart from another's, then by attempt and key."""
-        self.unqueued: tuple[object, Any] = None, None
-        """What unqueued.py keeps, with the settings for which it holds."""
+        self.first_tries: object = None
+        """See first_tries.py."""
         self.more_arrives = False
         """After the time limit."""
         self._traces = loaded.traces
         self._links: dict[str, Link] = {}
         self.routes: list[Route] = []
         self._tick, self._until = interval(scenario, "arrivals"), time_limit(scenario, None, 0)
-        self.tasks = list(self._in_order(map(self._tasks, scenario.tasks)))
-        """Each with the time at which it is created."""
-        self.transfers = [
-            BareTransfer(time, *rest)
-            for time, rest in self._in_order(map(self._transfers, scenario.transfers))
-        ]
-        nodes = sum(task.spec.jobs * (1 + task.spec.outputs_per_job) for _, task in self.tasks)
-        self.size = 100 + nodes + len(self.transfers)
+        self.ads = [self._ad(spec) for spec in scenario.tasks]
+        tasks = self._in_order(map(self._tasks, scenario.tasks, self.ads))
+        transfers = self._in_order(map(self._transfers, scenario.transfers))
+        self.work = Work(
+            [(time, task, range(1, task.spec.jobs + 1)) for time, task in tasks],
+            [BareTransfer(time, *rest) for time, rest in transfers],
+        )
+        nodes = sum(t.spec.jobs * (1 + t.spec.outputs_per_job) for _, t, _ in self.work.tasks)
+        self.size = 100 + nodes + len(self.work.transfers)
 
     @cached_property
     def sites(self) -> dict[str, Site]:
@@ -214,16 +224,18 @@ class Draws:
         self.routes.append(Route(spec, labels, self._links[name]))
         return self.routes[-1]
 
-    def _tasks(self, spec: TaskSpec) -> Iterator[tuple[int, Task]]:
+    def _ad(self, spec: TaskSpec) -> Ad:
         scenario = self.scenario
-        ad = Ad(
+        return Ad(
             payload=Profile.of(spec, spec.runtime, spec.cores).payload,
             sites=tuple(scenario.eligible(spec.site_whitelist, spec.site_blacklist)),
             priority=spec.priority,
             has_output=spec.outputs_per_job > 0,
             reads=Reads() if scenario.storage_outages and reads_site_storage(spec.inputs) else None,
         )
-        for number, time in enumerate(arrival_times(scenario, spec, 0, spec.at), start=1):
+
+    def _tasks(self, spec: TaskSpec, ad: Ad) -> Iterator[tuple[int, Task]]:
+        for number, time in enumerate(arrival_times(self.scenario, spec, 0, spec.at), start=1):
             yield time, Task(self, spec, spec.id_of(number), ad)
 
     def _transfers(self, spec: TransferSpec) -> Iterator[tuple[int, tuple[int, Route, int, int]]]:
@@ -267,12 +279,21 @@ _kept: OrderedDict[object, Draws] = OrderedDict()
 def draws_of(loaded: Loaded) -> Draws:
     """From the last run on this seed, if the process still has them."""
     identity = _identity(loaded)
-    draws = _kept.pop(identity, None)
-    size = sum(each.size for each in _kept.values())
-    while size > MOST_KEPT:
-        size -= _kept.popitem(last=False)[1].size
-    draws = _kept[identity] = draws or Draws(loaded)
+    if (draws := _kept.pop(identity, None)) is None:
+        _make_room(0)
+        draws = Draws(loaded)
+    _make_room(draws.size)
+    _kept[identity] = draws
     return draws
+
+
+def _make_room(needed: int) -> None:
+    """Forget the seeds that were used longest ago."""
+    size, forgotten = needed + sum(each.size for each in _kept.values()), 0
+    while _kept and size - forgotten > MOST_KEPT:
+        forgotten += _kept.popitem(last=False)[1].size
+    if forgotten > MOST_KEPT / 4:
+        gc.collect()  # they refer to each other, and the collector is off during a run
 
 
 def _identity(loaded: Loaded) -> object:

@@ -48,6 +48,7 @@ class FtsFile:
 @dataclass(slots=True)
 class _Lane:
     active: int = 0
+    most_active: int = 0
     queue: deque[FtsFile] = field(default_factory=deque)
 
 
@@ -67,12 +68,18 @@ class Fts:
         self._lanes: defaultdict[Link, _Lane] = defaultdict(_Lane)
         self._shared: defaultdict[int | None, _Shared] = defaultdict(_Shared)
 
+    @property
+    def most_in_flight(self) -> dict[Link, int]:
+        return {link: lane.most_active for link, lane in self._lanes.items()}
+
     def submit(self, file: FtsFile, now: int) -> None:
         """FTS must have been advanced to now."""
         link = file.transfer.route.link
         lane = self._lanes[link]
         if lane.active < link.slots:
             lane.active += 1
+            if lane.active > lane.most_active:
+                lane.most_active = lane.active
             self._start(file, link, now)
             return
         lane.queue.append(file)

@@ -1,7 +1,7 @@
 """dagman, submitd and the job wrapper in the fast engine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from operator import attrgetter
 
@@ -54,7 +54,7 @@ class Jobs:
         self._condor = Condor(run)
         self._pools: dict[tuple[str, ...], _Pool] = {}
         self._pools_at: defaultdict[str | None, list[_Pool]] = defaultdict(list)
-        for sites in {task.ad.sites for _, task in run.draws.tasks}:
+        for sites in {ad.sites for ad in run.draws.ads}:
             pool = self._pools[sites] = _Pool(sum(scenario.farm[site] for site in sites))
             for site in sites:
                 self._pools_at[site].append(pool)
@@ -67,11 +67,11 @@ class Jobs:
         self._lost: list[JobRun] = []
         self.withdrawals: list[JobRun] = []
 
-    def add(self, task: Task, now: int) -> None:
+    def add(self, now: int, task: Task, numbers: Iterable[int]) -> None:
         run, nodes = self._run, self._nodes_of.setdefault(task, [])
         first, apart = now + self._dagman.prejob_delay, task.spec.release_every
-        for number, key in enumerate(task.node_keys, start=1):
-            node = NodeRow(len(run.nodes), key, task, number, now, now)
+        for number in numbers:
+            node = NodeRow(len(run.nodes), task.node_keys[number - 1], task, number, now, now)
             run.nodes.append(node)
             nodes.append(node)
             run.created(node)
@@ -162,9 +162,11 @@ class Jobs:
     def _admit(self, pool: _Pool) -> list[JobRow]:
         scaling = self._submitd.q_empty, self._submitd.q_full
         room = queue_target(pool.slots, pool.running.total(), *scaling) - pool.idle.total()
+        places = {queue: len(jobs) for queue, jobs in pool.queued.items()}
+        if room < sum(places.values()):
+            self._run.held_back = True
         if room <= 0:
             return []
-        places = {queue: len(jobs) for queue, jobs in pool.queued.items()}
         if len(places) > 1:
             places = allot(room, places, pool.running + pool.idle, self._priorities)
         admitted = []

@@ -25,10 +25,13 @@ _OUTCOMES: dict[State, Outcome] = {
 
 
 class FastMetrics:
-    def __init__(self, run: RunState) -> None:
+    def __init__(self, run: RunState, others: "FastMetrics | None" = None) -> None:
+        """`others` has the rest of the run's rows. Each keeps what it has worked out."""
         self._run = run
-        self._known: dict[tuple[str, Filters, str], list[float]] = {}
-        self._states: dict[tuple[str, Filters], Counter[State]] = {}
+        self._others = others
+        self._states = cache(self._count)
+        self._values = cache(self._sorted)
+        self._total = cache(self._sum)
 
     def value(self, metric: Metric) -> float | None:
         """The metric must be one that `coverage.refusal` accepts."""
@@ -37,33 +40,37 @@ class FastMetrics:
             return self._files.value(metric)
         if entity == "fts":
             return self._fts.value(metric)
-        if what in ("latency", "attempts", "cooloff", "wait"):
-            if (entity, filters, what) not in self._known:
-                self._known[entity, filters, what] = self._sorted(entity, filters, what)
-            return statistic(metric.how, self._known[entity, filters, what])
-        if what == "bytes":
-            transfers = self._transfers(filters)
-            return float(sum(each.size for each in transfers if each.state is Transfer.DONE))
-        if what in ("core_hours", "wasted_core_hours"):
-            return self._core_time(filters, wasted=what != "core_hours") / HOUR
-        if (entity, filters) not in self._states:
-            rows = self._rows(entity, filters)
-            self._states[entity, filters] = Counter([row.state for row in rows])
-        return count_or_share(
-            MACHINES[entity], self._states[entity, filters], filters, what, metric.how
-        )
+        if what in ("latency", "attempts", "cooloff"):
+            return statistic(metric.how, self._values(entity, filters, what))
+        if what in ("bytes", "core_hours", "wasted_core_hours"):
+            return self._total(filters, what) / (1 if what == "bytes" else HOUR)
+        states = self._states(entity, filters)
+        return count_or_share(MACHINES[entity], states, filters, what, metric.how)
+
+    def _count(self, entity: str, filters: Filters) -> Counter[State]:
+        states = Counter([row.state for row in self._rows(entity, filters)])
+        return states + self._others._states(entity, filters) if self._others else states
 
     def _sorted(self, entity: str, filters: Filters, what: str) -> list[float]:
+        values: list[float]
         if what == "cooloff":
             wanted = cache(lambda labels: labels.match(filters))
-            times = [wait for labels, wait in self._run.cooloffs[entity] if wanted(labels)]
+            values = [time / SECOND for of, time in self._run.cooloffs[entity] if wanted(of)]
         elif what == "attempts":
-            return sorted([row.attempt for row in self._rows(entity, filters)])
+            values = [row.attempt for row in self._rows(entity, filters)]
         else:
             success, rows = MACHINES[entity].success, self._rows(entity, filters)
-            times = [row.since - row.created for row in rows if row.state is success]
-        times.sort()
-        return [time / SECOND for time in times]
+            values = [(row.since - row.created) / SECOND for row in rows if row.state is success]
+        if self._others:
+            values += self._others._values(entity, filters, what)
+        return sorted(values)
+
+    def _sum(self, filters: Filters, what: str) -> int:
+        if what == "bytes":
+            own = sum(each.size for each in self._transfers(filters) if each.state is Transfer.DONE)
+        else:
+            own = self._core_time(filters, wasted=what == "wasted_core_hours")
+        return own + self._others._total(filters, what) if self._others else own
 
     def _rows(self, entity: str, filters: Filters) -> Rows:
         if entity == "transfer":
@@ -100,11 +107,11 @@ class FastMetrics:
 
     @cached_property
     def _fts(self) -> FtsMetrics:
-        return FtsMetrics(self._run.submissions)
+        return FtsMetrics(self._run.submissions, self._others._fts if self._others else None)
 
     @cached_property
     def _files(self) -> FileMetrics:
-        return FileMetrics(self._each_file())
+        return FileMetrics(self._each_file(), self._others._files if self._others else None)
 
     def _each_file(self) -> Iterator[File]:
         """As the view `files` has them."""

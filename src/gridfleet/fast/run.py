@@ -2,13 +2,16 @@
 
 import gc
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gridfleet.analysis.history import Transition
 from gridfleet.analysis.verdict import End
 from gridfleet.common.states import NODE, TRANSFER
 from gridfleet.fast import unqueued
-from gridfleet.fast.draws import draws_of
+from gridfleet.fast.draws import Work, draws_of
+from gridfleet.fast.first_tries import FirstTries, can_be_apart, nothing_was_full
 from gridfleet.fast.jobs import Jobs
 from gridfleet.fast.metrics import FastMetrics
 from gridfleet.fast.post_job import PostJob
@@ -31,26 +34,46 @@ def simulate(loaded: Loaded, *, record: bool = False) -> FastRun:
     collecting = gc.isenabled()
     gc.disable()  # a run only adds objects, and looking through them would take a third of its time
     try:
-        draws = draws_of(loaded)
-        run = RunState(loaded.scenario, draws, record=record)
-        if (end := unqueued.follow(run)) is None:
-            run = RunState(loaded.scenario, draws, record=record)
-            end = _take_turns(run)
+        return _simulate(partial(RunState, loaded.scenario, draws_of(loaded), record=record))
     finally:
         if collecting:
             gc.enable()
+
+
+def _simulate(new_run: Callable[[], RunState]) -> FastRun:
+    run = new_run()
+    draws, first_tries = run.draws, run.draws.first_tries
+    if isinstance(first_tries, FirstTries) and first_tries.hold_in(run):
+        run, end = _run(new_run, first_tries.others)
+        if first_tries.leave_room_for(run):
+            history = [*(run.history or ()), *(first_tries.rows.history or ())]
+            return FastRun(end, FastMetrics(run, first_tries.metrics), history)
+    else:
+        draws.first_tries = first_tries = None
+    run, end = _run(new_run, draws.work)
+    if not first_tries and can_be_apart(run) and nothing_was_full(run):
+        draws.first_tries = FirstTries(run)
     return FastRun(end, FastMetrics(run), run.history or [])
 
 
-def _take_turns(run: RunState) -> End:
+def _run(new_run: Callable[[], RunState], work: Work) -> tuple[RunState, End]:
+    run = new_run()
+    if not work.tasks and not any(link.bandwidth for link in run.scenario.links):
+        if end := unqueued.follow(run, work.transfers):
+            return run, end
+        run = new_run()
+    return run, _take_turns(run, work)
+
+
+def _take_turns(run: RunState, work: Work) -> End:
     stage_out = StageOut(run)
     jobs = Jobs(run, stage_out)
     post_job = PostJob(run, jobs, stage_out)
-    tasks, transfers = deque(run.draws.tasks), deque(run.draws.transfers)
+    tasks, transfers = deque(work.tasks), deque(work.transfers)
 
     def arrivals(now: int) -> None:
         while tasks and tasks[0][0] <= now:
-            jobs.add(tasks.popleft()[1], now)
+            jobs.add(*tasks.popleft())
         while transfers and transfers[0].time <= now:
             _, key, route, size, number = transfers.popleft()
             id_ = len(run.transfers)
@@ -67,6 +90,7 @@ def _take_turns(run: RunState) -> End:
             *(stage_out.reporter, stage_out.retry_manager),
         ]
     )
+    run.most_in_flight = stage_out.fts.most_in_flight
     states = {row.state for rows in (run.nodes, run.transfers) for row in rows}
     if run.draws.more_arrives or stage_out.writers or jobs.withdrawals:
         finished = False

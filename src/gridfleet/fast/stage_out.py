@@ -56,7 +56,7 @@ class StageOut:
         self._earliest_timeout = self._monitor.earliest_timeout
         self._poisoned = bool(run.scenario.faults_of(FaultKind.POISON))
         self._retries = Retries(run.scenario)
-        self._fts = Fts()
+        self.fts = Fts()
         self._new: list[TransferRow] = []
         self.writers: dict[int, FtsFile] = {}
         """The input dropbox, by destination file."""
@@ -96,7 +96,7 @@ class StageOut:
                     self._run.wake(MONITOR, 0)
 
     def asynch_transfer(self, now: int) -> None:
-        run, fts, writers = self._run, self._fts, self.writers
+        run, fts, writers = self._run, self.fts, self.writers
         new, self._new = self._new, []
         new.sort(key=_OLDEST_FIRST)
         groups: dict[object, list[TransferRow]] = {}
@@ -126,7 +126,7 @@ class StageOut:
         self._wake_monitor(now + self._earliest_timeout)
 
     def fts_monitor(self, now: int) -> None:
-        fts = self._fts
+        fts = self.fts
         fts.advance(now)
         for file in fts.ended:
             del self.writers[file.transfer.file]
@@ -174,7 +174,7 @@ class StageOut:
             file.job.unreported -= 1
 
     def _wake_monitor(self, due: int) -> None:
-        fts = self._fts
+        fts = self.fts
         if fts.ended:
             due = 0
         elif fts.events and fts.events[0][0] < due:
