@@ -29,11 +29,11 @@ def cpu_of_children() -> float:
     return used.ru_utime + used.ru_stime
 
 
-def soak(root: Path, days: int) -> tuple[float, str]:
+def soak(root: Path, hours: int) -> tuple[float, str]:
     """Its CPU time and its digest."""
     # The streams end early, and the outage moves with them. An expectation may then fail.
-    changes = [f"transfers.{name}.for={days}d" for name in ("to-mit", "to-desy")]
-    changes += [f"faults.mit.at={days * 8}h", "expect=[]"]
+    changes = [f"transfers.{name}.for={hours}h" for name in ("to-mit", "to-desy")]
+    changes += [f"faults.mit.at={hours // 3}h", "expect=[]"]
     sets = [word for change in changes for word in ("--set", change)]
     environment = "env", f"PYTHONPATH={root}", f"PYTHONPYCACHEPREFIX={Path.cwd()}"
     before = cpu_of_children()
@@ -60,8 +60,8 @@ if __name__ == "__main__":
     roots = package_root(given.other), package_root(HERE.parent)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for root in roots:
-            soak(root, 0)  # compiles the modules
-        rounds = [[soak(root, given.days) for root in roots] for _ in range(given.rounds)]
+            soak(root, 1)  # compiles the modules
+        rounds = [[soak(root, 24 * given.days) for root in roots] for _ in range(given.rounds)]
     if len(digests := {digest for each in rounds for _, digest in each}) > 1:
         sys.exit(f"the histories differ: {', '.join(sorted(digests))}")
     theirs, ours = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
