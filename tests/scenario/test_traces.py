@@ -100,6 +100,7 @@ def test_a_key_that_the_rows_replace_gets_a_notice():
         (JOBS, {"trace_summary": {"hash": "0"}}, "has other rows than it had"),
         ("time,site\n0,Z\n", {}, "jobs.t.trace: unknown site 'Z'"),
         ("time,cores\n0,0\n", {}, "row 2: cores: '0' is not a number of cores"),
+        ("time\n45365.33\n45366.4\n", {}, "could be seconds or a spreadsheet's dates"),
         ("time\nsoon\n", {}, "row 2: time: 'soon' is not a duration"),
     ],
 )

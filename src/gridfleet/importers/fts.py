@@ -79,11 +79,11 @@ class FtsReader(Reader):
         if not (url := message.get("dst_url")):
             raise Incomplete("have no dst_url, by which attempts are joined into files")
         ends = fts_messages.endpoint(message, "src"), fts_messages.endpoint(message, "dst")
-        if ends not in self._links:
-            self._links[ends] = (repr(ends[0]), repr(ends[1]))  # until all sites' names are known
+        if not (link := self._links.get(ends)):
+            link = self._links[ends] = repr(ends[0]), repr(ends[1])  # until all names are known
         start, end = fts_messages.times(message)
         size = fts_messages.size(message)
-        return Attempt(start, end, self._links[ends], hash(str(url)), size, error)
+        return Attempt(start, end, link, hash(str(url)), size, error)
 
     @property
     def start(self) -> int:
@@ -180,7 +180,7 @@ def _write_arrivals(draft: Draft, files: list[File]) -> str:
         (_seconds(file[0].start - (draft.origin or 0)), *file[0].link, size)
         for file, size in zip(files, sizes, strict=True)
     )
-    trace = draft.rows("files", ("time", "source", "destination", "size"), rows)
+    trace = draft.rows("files", ("time (s)", "source", "destination", "size"), rows)
     entry: dict[str, object] = {"name": "files", "trace": trace, "publish": False}
     if unknown := sizes.count(None):
         known = [size for size in sizes if size is not None]

@@ -116,6 +116,8 @@ def times(message: Message) -> tuple[int, int]:
 
 
 def _time(message: Message, field: str) -> int | None:
+    if type(plain := message.get(field)) is int and _EARLIEST < plain < _LATEST:
+        return plain
     time = _number(message, field)
     if not time or _EARLIEST < time < _LATEST:
         return time

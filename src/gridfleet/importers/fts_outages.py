@@ -66,8 +66,8 @@ def find_outages(attempts: Sequence[Attempt]) -> list[Outage]:
             for stretch in _stretches(target, own, evidence)
             if stretch.evidence >= needed
         ]
-        outages = list(_best(stretches, by_target, evidence, needed))
-        if not outages:
+        earlier, outages = outages, list(_best(stretches, by_target, evidence, needed))
+        if {each[:3] for each in outages} == {each[:3] for each in earlier}:
             break
     return sorted(outages, key=lambda outage: (outage.start, outage.target))
 

@@ -117,7 +117,7 @@ class JobLogReader(Reader):
             )
             for job in jobs
         )
-        trace = draft.rows("jobs", ("time", "site", "cores", "runtime", "exit_code"), rows)
+        trace = draft.rows("jobs", ("time (s)", "site", "cores", "runtime", "exit_code"), rows)
         span = show_duration((jobs[-1].submitted or 0) - first)
         about = f"{counted(len(jobs), 'job')}, submitted over {span}."
         entry = {"name": "job", "trace": trace, "inputs": 0, "outputs": 0, "local": True}

@@ -15,6 +15,7 @@ from gridfleet.common.units import HORIZON, NEVER, SECOND, show_duration, spell_
 from gridfleet.core.loading import starts_in_a_slot
 from gridfleet.scenario.csv_dates import read_dates
 from gridfleet.scenario.csv_reader import (
+    BadCell,
     CsvColumn,
     Sheet,
     is_placeholder,
@@ -40,6 +41,8 @@ _DATE = re.compile(
     r"|jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec",
     re.IGNORECASE,
 )
+_SPREADSHEET_DAY = re.compile(r"(?:3[7-9]|[45]\d)\d{3}(?:[.,]\d+)?")
+"""Days since 1900, for the years 2001 to 2064."""
 _IF_UNKNOWN = {"site": "may run at any site", "exit_code": "fail at the scenario's rate"}
 
 
@@ -187,6 +190,9 @@ def _read_times(column: CsvColumn, delimiter: str) -> list[int | None]:
             times[index] = round(dates[index].timestamp() * SECOND)
     else:
         times = read_durations(column, delimiter, longest=NEVER)
+        if not column.remark and all(map(_SPREADSHEET_DAY.fullmatch, column.cells)):
+            fix = "end the heading in (s), or save the dates like 2024-03-01 14:00"
+            raise BadCell(column, None, f"could be seconds or a spreadsheet's dates; {fix}")
     first = min((time for time in times if time is not None), default=0)
     if first <= HORIZON and not _has_dates(column):
         return times
