@@ -12,5 +12,5 @@ class MeasuredSettings(Settings):
         {}, "Each is shown beside the run's own value. Times are in seconds."
     )
     settings: Annotated[dict[str, str], Unit("table of text")] | None = setting(
-        None, "The imported settings that are not defaults. A run with others is a what-if."
+        None, "The imported settings that are not defaults, to compare with a run's own."
     )
