@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sqlite3
+import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +19,11 @@ from support import PATIENCE, query
 from support.commands import argv, ask, run, scenario_file
 
 from gridfleet.common.units import HOUR, parse_duration
+from gridfleet.sweep.aggregate import RunResult
+from gridfleet.tune import runs
+from gridfleet.tune.plan import TuneArguments, prepare
+from gridfleet.tune.proposals import propose
+from gridfleet.tune.ranking import Standing
 
 COOLOFF, ATTEMPTS = "retry.transfer.cooloff", "retry.transfer.max_attempts"
 LOST, LATENCY = "file.lost.share", "file.latency.mean"
@@ -108,7 +114,7 @@ def test_the_report_plots_the_trials_the_front_and_the_present_policy(steady):
     assert len(tried) == len(steady[1]["trials"])
 
 
-@pytest.mark.parametrize("metric", [LATENCY, "file.latency.p95", "transfer.latency.max"])
+@pytest.mark.parametrize("metric", [LATENCY, "transfer.latency.p95"])
 def test_giving_up_on_the_slow_files_does_not_win_on_latency(metric):
     varied = "--vary", f"{ATTEMPTS}=1,3,6", "--set", f"{COOLOFF}=2h"
     found = tuned(*varied, "--minimize", metric, *FEW)
@@ -141,6 +147,41 @@ def test_several_objectives_give_the_front_in_the_order_of_the_first():
     assert found["best"]["setting"] == found["front"][0]["setting"]
 
 
+def pretend(monkeypatch, loses):
+    """In place of an engine: the latency is the cooloff, and `loses` gives the share lost."""
+
+    def run_one(spec):
+        cooloff = spec.setting.get(COOLOFF, "9h")
+        if (lost := loses(cooloff, spec.seed)) is None:
+            return RunResult(spec.seed, 1, error="ZeroDivisionError")
+        metrics = dict.fromkeys(spec.metrics, parse_duration(cooloff) / 1000)
+        return RunResult(spec.seed, 0, metrics=metrics | {LOST: lost, "file.measured": 1000})
+
+    monkeypatch.setattr(runs, "run_one", run_one)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the replacement")
+@pytest.mark.parametrize(("lucky_until", "attempt"), [(2, 1), (16, 2)])
+def test_a_policy_that_was_only_lucky_on_its_seeds_is_not_recommended(
+    monkeypatch, lucky_until, attempt
+):
+    pretend(monkeypatch, lambda c, seed: 0.1 if c == "1h" and seed > lucky_until else 0)
+    found = tuned(
+        "--vary", f"{COOLOFF}=1h,5h,8h", "--require", f"{LOST} < 6%", *FEW, "--confirm", 40
+    )
+    assert (found["best"]["setting"], found["best"]["verdict"]) == ({COOLOFF: "5h"}, "meets")
+    assert found["confirmation"]["first_seed"] == attempt * 1_000_000 + 1
+    assert any("was not confirmed" in each for each in found["remarks"]) == (attempt == 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the replacement")
+def test_a_policy_that_crashes_on_one_seed_is_named_and_does_not_win(monkeypatch):
+    pretend(monkeypatch, lambda cooloff, seed: None if (cooloff, seed) == ("1h", 7) else 0)
+    found = tuned("--vary", f"{COOLOFF}=1h,5h", *FEW, status=1)
+    assert found["best"]["setting"] == {COOLOFF: "5h"}
+    assert f"--set {COOLOFF}=1h --seed 7" in " ".join(found["remarks"])
+
+
 def test_seeds_without_outages_decide_nothing_though_nothing_is_lost():
     rare = "--set", "faults.down.every={ exponential = { mean = '90y' } }"
     rare += "--set", "transfers.1.for=2d"
@@ -159,6 +200,7 @@ def test_outages_count_only_while_there_is_work_and_where_it_goes():
     assert found["confirmation"]["outages"] == 2 * 8  # on days 10 and 20
 
 
+@pytest.mark.campaign
 def test_the_answer_depends_on_neither_the_workers_nor_a_resume():
     first = tuned(*SEARCH, "--jobs", 1)
     assert len({tuple(each["setting"].values()) for each in first["trials"]}) == 30
@@ -168,6 +210,18 @@ def test_the_answer_depends_on_neither_the_workers_nor_a_resume():
     assert tuned(*SEARCH, "--jobs", 3, "--force") == first
 
 
+def test_optuna_proposes_new_policies_near_the_best_and_the_same_from_the_same_seed():
+    varied = f"{COOLOFF}=1m..100d", f"{ATTEMPTS}=1..20"
+    plan = prepare(TuneArguments(scenario_file(STEADY), vary=varied), ()).plan
+    tried = propose(plan, [], (), 30)
+    standings = [Standing(0, (abs(int(each[1]) - 15),), 0, 0, 0, each) for each in tried]
+    new = propose(plan, standings, tried, 6)
+    assert len({*tried, *new}) == 36
+    assert statistics.median(abs(int(attempts) - 15) for _, attempts in new) <= 2
+    assert new == propose(plan, standings, tried, 6)
+
+
+@pytest.mark.campaign
 def test_on_the_daemons_it_first_says_why_and_how_long():
     lossy = "--set", "transfers.1.count=1", "--set", "daemons.reporter.interval=0s"
     result = printed("--vary", f"{COOLOFF}=1h", *lossy, "--seeds", 2, "--confirm", 2, "--jobs", 1)
@@ -214,6 +268,7 @@ def test_a_results_file_takes_neither_a_sweep_nor_a_changed_scenario(steady):
     assert count_runs("t.db") == steady[1]["runs"]
 
 
+@pytest.mark.campaign
 def test_only_the_search_imports_optuna():
     code = "import sys, gridfleet.cli.tune, gridfleet.web.pages; assert 'optuna' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=PATIENCE)

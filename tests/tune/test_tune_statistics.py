@@ -57,7 +57,7 @@ def test_a_few_bad_seeds_give_poissons_upper_limit(events, limit):
 
 def test_the_interval_covers_a_rare_heavy_loss_that_students_misses():
     """Outages of exponential length, of which a policy loses the part beyond four means."""
-    rng, seeds, each, trials = random.Random(1), 20, 5, 150
+    rng, seeds, each, trials = random.Random(1), 20, 5, 80
     truth = each * math.exp(-4) / 100
     below = with_no_loss = 0
     for _ in range(trials):

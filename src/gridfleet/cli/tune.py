@@ -69,7 +69,7 @@ class _Command(click.Command):
     "--seeds",
     type=click.IntRange(2, MAX_SEEDS),
     metavar="N",
-    help="How many every policy meets; else 4 to 16, by the outages that they hold.",
+    help="How many every policy meets; else 3 to 16, by the outages that they hold.",
 )
 @click.option(
     "--confirm",
@@ -154,7 +154,8 @@ async def tune(
             tuning = Tuning(prepared, chosen.engine, store, pool, listener)
             fingerprints = [(setting, fingerprint(loaded)) for setting, loaded in probes]
             store.begin(tuning.answer, fingerprints, afresh=force)
-            listener.stage(chosen.why)
+            timing = " One run is timed first." if chosen.engine is Engine.DAEMONS else ""
+            listener.stage(chosen.why + timing)
             try:
                 ended = await batch.unless_stopped(tuning.run())
             except RunFailed as error:
@@ -221,7 +222,8 @@ def _print_answer(answer: Answer, db: Path) -> None:
     closest = f", and the closest on {answer.closest[0].seeds:,}" if answer.closest else ""
     show(
         Text(f"{plan.name}: {wording.question(plan)}", "bold"),
-        f"Tried {tried}{closest}: {counted(answer.runs, 'run')} in {db}",
+        f"Tried {tried}{closest}.",
+        f"{counted(answer.runs, 'run')} {wording.engine(answer)}, in {db}",
     )
     recommended = wording.is_recommended(answer)
     if last:

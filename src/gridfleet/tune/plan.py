@@ -17,6 +17,7 @@ from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import read_change, read_value
+from gridfleet.scenario.workload import usable_links
 from gridfleet.sweep.plan import (
     Axis,
     Setting,
@@ -185,7 +186,10 @@ def _read_axes(arguments: TuneArguments) -> list[Axis]:
 
 
 def _known_metric(scenario: Scenario, name: str) -> str:
-    for problem in misspelt_filters(scenario, Metric.parse(name)):
+    metric = Metric.parse(name)
+    if metric.entity in ("file", "fts") and not usable_links(scenario):
+        raise BadInput(f"{name}: the scenario has no stage-out; name another metric")
+    for problem in misspelt_filters(scenario, metric):
         raise BadInput(f"{name}: {problem}")
     return name
 

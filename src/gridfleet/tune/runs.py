@@ -1,8 +1,8 @@
 """Makes the runs that a tuning asks for, unless the results file has them."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Protocol
 
 from gridfleet.common.errors import BadInput
@@ -58,7 +58,7 @@ class Runs:
         self.planned = 1
 
     async def make(self, policies: Sequence[Policy], seeds: Sequence[int]) -> None:
-        missing = []
+        missing: dict[int, list[Policy]] = {seed: [] for seed in seeds}
         for policy in policies:
             wanted = [seed for seed in seeds if not self.evidence.has(policy, seed)]
             kept = self._store.runs_of(self._plan.setting(policy)) if wanted else []
@@ -67,9 +67,7 @@ class Runs:
                 if seed in stored and self._is_usable(stored[seed]):
                     self._keep(policy, stored[seed])
                 else:
-                    missing.append((policy, seed))
-        # The fast engine keeps a seed's draws, so a worker gets several policies on a few seeds.
-        missing.sort(key=lambda run: (run[1] - seeds[0]) // 4)
+                    missing[seed].append(policy)
         await self._pool.map(_run_all, self._calls(missing), self._store_all, self._tell_progress)
 
     def tell_pace(self) -> None:
@@ -81,14 +79,17 @@ class Runs:
         checked = self._engine is Engine.FAST or run.engine is Engine.DAEMONS
         return not run.error and run.has_metrics(self._metrics) and checked
 
-    def _calls(self, missing: Sequence[tuple[Policy, int]]) -> Iterator[list[RunSpec]]:
-        specs = (
-            RunSpec(self._plan.setting(policy), loaded, seed, self._metrics, self._engine)
-            for policy, seed in missing
-            if (loaded := self._load(policy))
-        )
-        while call := list(islice(specs, _RUNS_PER_CALL[self._engine])):
-            yield call
+    def _calls(self, missing: dict[int, list[Policy]]) -> Iterator[list[RunSpec]]:
+        """The fast engine keeps a seed's draws, so a worker gets several policies on one seed."""
+        for seed, policies in missing.items():
+            parts = math.ceil(len(policies) / _RUNS_PER_CALL[self._engine])
+            for part in range(parts):
+                if call := [
+                    RunSpec(self._plan.setting(policy), loaded, seed, self._metrics, self._engine)
+                    for policy in policies[part::parts]
+                    if (loaded := self._load(policy))
+                ]:
+                    yield call
 
     def _load(self, policy: Policy) -> Loaded | None:
         if policy not in self._loaded and policy not in self.refused:

@@ -34,7 +34,7 @@ from gridfleet.tune.runs import Listener, Runs
 
 ROUND = 10
 """Policies are proposed so many at a time, however many workers there are."""
-FEWEST_SEEDS, MOST_SEEDS, OUTAGES_TO_SEARCH = 4, 16, 60
+FEWEST_SEEDS, MOST_SEEDS, OUTAGES_TO_SEARCH = 3, 16, 50
 """Unless `--seeds` is given, every policy meets enough seeds for so many outages."""
 DOUBLINGS = 3
 """How often the close policies' seeds are doubled."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gridfleet.common.formatting import counted, listed
-from gridfleet.sweep.aggregate import Change, show_estimate, show_value
+from gridfleet.sweep.aggregate import Change, Engine, show_estimate, show_value
 from gridfleet.sweep.plan import spell
 from gridfleet.tune import outages
 from gridfleet.tune.answer import Answer, Confirmation, Outcome, at_edge
@@ -15,6 +15,12 @@ def question(plan: TunePlan) -> str:
     aims = [f"{'maximize' if o.maximize else 'minimize'} {o.metric}" for o in plan.objectives]
     required = f", with {listed(plan.requirements)}" if plan.requirements else ""
     return f"{listed(aims)}{required}"
+
+
+def engine(answer: Answer) -> str:
+    if answer.engine == Engine.FAST:
+        return "on the fast engine, which checks no invariants"
+    return "on the daemons"
 
 
 def headline(answer: Answer) -> str:
@@ -94,6 +100,11 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
             f"{key} = {best.setting[key]} is at the edge of its range, "
             "so a better value may lie beyond it."
         )
+    searched = next((each for each in answer.closest if each.setting == best.setting), None)
+    alike = [t for t in answer.closest if searched and t.metrics == searched.metrics]
+    for key, value in best.setting.items():
+        if others := {each.setting[key]: None for each in alike if each.setting[key] != value}:
+            yield f"{key} = {listed(others, conjunction='or')} did exactly as well in the search."
     aim = plan.objectives[0]
     gain = Change.HIGHER if aim.maximize else Change.LOWER
     if present.outcome is Outcome.MEETS and best.differences[aim.metric].change is not gain:

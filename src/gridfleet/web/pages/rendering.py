@@ -110,6 +110,7 @@ def _tuning_context(answer: Answer) -> dict[str, Any]:
         "name": answer.plan.name,
         "answer": answer,
         "question": wording.question(answer.plan),
+        "engine": wording.engine(answer),
         "headline": wording.headline(answer),
         "remarks": wording.remarks(answer),
         "recommended": wording.is_recommended(answer),

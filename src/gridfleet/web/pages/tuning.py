@@ -13,7 +13,7 @@ from gridfleet.web.pages import colours
 from gridfleet.web.pages.plots import Figure, plain
 from gridfleet.web.pages.sweeps import category_axis, unit_of
 
-_WIDE = 20
+_WIDE = 10
 """An axis whose values differ by more than this factor is logarithmic."""
 _OUTLINE = {"color": "white", "width": 1.5}
 
