@@ -177,6 +177,7 @@ def _metrics(scenario: Scenario) -> list[str]:
     names += [f"{m.entity}.{state.label}" for m in (NODE, JOB, TRANSFER) for state in m.states]
     names += [
         "job.attempts.total",
+        "job.wait.total",
         *(f"{e}.latency.total" for e in ("node", "job", "transfer", "file")),
     ]
     work, site = (*scenario.tasks, *scenario.transfers), scenario.sites[0].name

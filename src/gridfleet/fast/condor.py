@@ -13,7 +13,7 @@ QUEUED, ACTIVE, ENDED = Phase.QUEUED, Phase.ACTIVE, Phase.ENDED
 
 
 class _Cluster:
-    """The idle runs that have the same priority and sites, oldest first."""
+    """The idle runs that have the same priority and site pool, oldest first."""
 
     def __init__(self, priority: int, sites: tuple[str, ...]) -> None:
         self.priority = priority
@@ -26,6 +26,8 @@ class Condor:
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._settings = run.scenario.grid.condor
+        self._expires = self._settings.idle_timeout < NEVER
+        self._can_close = {site for site in run.scenario.farm if run.draws.scenario.closures(site)}
         self._free = dict(run.scenario.farm)
         self._clusters: dict[tuple[int, tuple[str, ...]], _Cluster] = {}
         self._waiting: list[_Cluster] = []
@@ -39,10 +41,11 @@ class Condor:
         self.expired: list[JobRun] = []
         """For submitd to take."""
 
-    def submit(self, runs: list[tuple[JobRun, tuple[str, ...]]], now: int) -> None:
-        """Each run comes with its sites. Condor must have been advanced to now."""
-        for run, sites in runs:
-            kind = run.job.node.task.ad.priority, sites
+    def submit(self, runs: list[JobRun], now: int) -> None:
+        """Condor must have been advanced to now."""
+        for run in runs:
+            ad = run.job.node.task.ad
+            kind = ad.priority, ad.sites
             if (cluster := self._clusters.get(kind)) is None:
                 cluster = self._clusters[kind] = _Cluster(*kind)
             if not cluster.idle:
@@ -70,53 +73,64 @@ class Condor:
             sites = set()
             while events and events[0][0] == time:
                 _, _, site, run = heappop(events)
-                sites.add(site)
                 if run and run.phase is ACTIVE:
                     run.phase = ENDED
                     free[site] += 1
                     self.ended.append(run)
+                if free[site]:
+                    sites.add(site)
             if self._waiting:
-                self._expire(time)
+                if self._expires:
+                    self._expire(time)
                 self._match(time, sites)
-        if self._waiting:
+        if self._waiting and self._expires:
             self._expire(now)
 
     def next_expiry(self) -> int:
-        if (timeout := self._settings.idle_timeout) >= NEVER:
+        if not self._expires or not self._waiting:
             return NEVER
-        return min((each.idle[0].queued + timeout for each in self._waiting), default=NEVER)
+        return min(each.idle[0].queued for each in self._waiting) + self._settings.idle_timeout
 
     def _expire(self, time: int) -> None:
-        if (timeout := self._settings.idle_timeout) >= NEVER:
-            return
+        timeout = self._settings.idle_timeout
         for cluster in [each for each in self._waiting if each.idle[0].queued + timeout <= time]:
             while cluster.idle and cluster.idle[0].queued + timeout <= time:
-                run = self._take(cluster)
+                run = self._take(cluster, 0)
                 run.phase, run.ends = ENDED, run.queued + timeout
                 run.cut = Interruption.IDLE_TOO_LONG
                 run.exit_code = self._settings.idle_exit_code
                 self.expired.append(run)
 
-    def _match(self, time: int, offered: set[str]) -> None:
-        """Those of higher priority go first, and then the oldest."""
+    def _match(self, time: int, sites: set[str]) -> None:
+        """Fill these sites' free slots. Runs of higher priority go first, and then the oldest."""
         free = self._free
-        sites = {site for site in offered if free[site] and self._is_open(site, time)}
-        queue = [
-            (-cluster.priority, cluster.idle[0].id, cluster)
-            for cluster in self._waiting
-            if not sites.isdisjoint(cluster.site_set)
-        ]
+        if self._can_close:
+            sites -= {s for s in sites & self._can_close if not self._is_open(s, time)}
+        queue = [(-each.priority, each.idle[0].id, 0, each) for each in self._waiting]
         queue.sort()
         while queue and sites:
-            priority, _, cluster = heappop(queue)
-            allowed = cluster.sites if len(sites) > 1 else sites & cluster.site_set
-            if not (free_slots := {site: free[site] for site in allowed if site in sites}):
+            priority, _, place, cluster = heappop(queue)
+            if sites.isdisjoint(cluster.site_set):
                 continue
-            site = self._start(self._take(cluster), free_slots, time)
-            if cluster.idle:
-                heappush(queue, (priority, cluster.idle[0].id, cluster))
-            if not free[site]:
-                sites.remove(site)
+            run = cluster.idle[place]
+            if site := self._choose(run, cluster, sites):
+                self._start(self._take(cluster, place), site, time)
+                if not free[site]:
+                    sites.remove(site)
+            else:
+                place += 1
+            if sites and place < len(cluster.idle):
+                heappush(queue, (priority, cluster.idle[place].id, place, cluster))
+
+    def _choose(self, run: JobRun, cluster: _Cluster, sites: set[str]) -> str | None:
+        if len(sites) == 1:
+            (site,) = sites
+            return None if site == run.avoid else site
+        free, avoid = self._free, run.avoid
+        slots = {site: free[site] for site in cluster.sites if site in sites and site != avoid}
+        if len(slots) > 1:
+            return self._run.scenario.rng(run.job.key, run.attempt).pick("site", slots)
+        return next(iter(slots), None)
 
     def _is_open(self, site: str, time: int) -> bool:
         reopens = self._run.draws.sites[site].next_start(time)
@@ -125,18 +139,17 @@ class Condor:
             heappush(self.events, (reopens, -1, site, None))
         return reopens == time
 
-    def _take(self, cluster: _Cluster) -> JobRun:
-        run = cluster.idle.popleft()
+    def _take(self, cluster: _Cluster, place: int) -> JobRun:
+        run = cluster.idle[place]
+        del cluster.idle[place]
         if not cluster.idle:
             self._waiting.remove(cluster)
         return run
 
-    def _start(self, run: JobRun, free_slots: dict[str, int], time: int) -> str:
-        job = run.job
-        rng = self._run.scenario.rng(job.key, run.attempt)
-        site = rng.pick("site", free_slots) if len(free_slots) > 1 else next(iter(free_slots))
-        worker = self._run.draws.sites[site]
-        timeline = run.timeline = worker.run(job.node.task.ad, rng, time, run.forced_exit_code)
+    def _start(self, run: JobRun, site: str, time: int) -> None:
+        job, worker = run.job, self._run.draws.sites[site]
+        timeline = worker.run(job.node.task.ad, job.key, run.attempt, time, run.forced_exit_code)
+        run.timeline = timeline
         run.phase, run.site, run.started = ACTIVE, site, time
         run.ends = timeline.ends - timeline.started + time
         run.cut, run.exit_code = timeline.cut, timeline.exit_code
@@ -144,4 +157,3 @@ class Condor:
         self.started.append(run)
         if run.ends < NEVER:
             heappush(self.events, (run.ends, run.id, site, run))
-        return site

@@ -110,7 +110,7 @@ _CORE_HOURS = ("core_hours", "wasted_core_hours")
 _OF_ROWS = ("count", "measured", "unsuccessful", "latency", "attempts")
 _METRICS = {
     "node": (*_OF_ROWS, "cooloff"),
-    "job": (*_OF_ROWS, *_CORE_HOURS),
+    "job": (*_OF_ROWS, "wait", *_CORE_HOURS),
     "transfer": (*_OF_ROWS, "cooloff", "bytes"),
     "file": ("count", "measured", "lost", "unfinished", "latency"),
     "fts": ("submissions",),

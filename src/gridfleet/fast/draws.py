@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from gridfleet.analysis.files import Labels
-from gridfleet.common.rng import KeyedRng, child_key, key_of
+from gridfleet.common.rng import child_key, key_of
 from gridfleet.common.units import NEVER, next_multiple
 from gridfleet.core.arrivals import arrival_times
 from gridfleet.core.jobs import bound_to_fail, reads_site_storage
@@ -33,6 +33,9 @@ from gridfleet.settings.traces import trace_of
 from gridfleet.settings.work import TaskSpec, TransferSpec
 
 T = TypeVar("T")
+
+AttemptKeys = tuple[int, list[tuple[int, int, int]]]
+"""Of an attempt of a node: its job's key, and the number, key and file of each transfer."""
 
 MOST_KEPT = 500_000
 """The jobs and transfers whose draws a process keeps, unless one run has more."""
@@ -114,20 +117,23 @@ class Site:
         alike = name if scenario.grid.condor.samples else self._worker.failure_rate
         self._timelines = draws.timelines[alike]
 
-    def run(self, ad: Ad, rng: KeyedRng, start: int, forced_exit_code: int | None) -> RunTimeline:
+    def run(
+        self, ad: Ad, key: int, attempt: int, start: int, forced_exit_code: int | None
+    ) -> RunTimeline:
         """A run that meets no fault is the same whenever it starts, so it is drawn for time 0."""
         if forced_exit_code:
             ad = ad.replace(payload=bound_to_fail(ad.payload, forced_exit_code))
         else:
-            timelines = self._timelines[rng.attempt]
-            if (timeline := timelines.get(rng.key)) is None:
-                timeline = timelines[rng.key] = self._draw(ad, rng, 0, faults=False)
+            timelines = self._timelines[attempt]
+            if (timeline := timelines.get(key)) is None:
+                timeline = timelines[key] = self._draw(ad, key, attempt, 0, faults=False)
             faultless = self._faultless_with_storage if ad.reads else self._faultless
             if faultless.between(start, start + timeline.ends):
                 return timeline
-        return self._draw(ad, rng, start, faults=True)
+        return self._draw(ad, key, attempt, start, faults=True)
 
-    def _draw(self, ad: Ad, rng: KeyedRng, start: int, *, faults: bool) -> RunTimeline:
+    def _draw(self, ad: Ad, key: int, attempt: int, start: int, *, faults: bool) -> RunTimeline:
+        rng = self._scenario.rng(key, attempt)
         worker = self._worker if faults else self._undisturbed
         if self._scenario.grid.condor.samples:
             draw = job_draw(self._scenario, self._name, ad.payload, rng)
@@ -161,6 +167,11 @@ class Task:
         assert spec.destination
         self.labels = Labels(self.name, None, spec.user, None, spec.destination)
         self.node_keys = [child_key(key, number) for number in range(1, spec.jobs + 1)]
+        self.first_keys = [self.keys(node, 1) for node in self.node_keys]
+
+    def keys(self, node: int, attempt: int) -> AttemptKeys:
+        job, outputs = child_key(node, attempt), range(1, self.spec.outputs_per_job + 1)
+        return job, [(n, child_key(job, n), child_key(node, -n)) for n in outputs]
 
     def route(self, site: str) -> Route:
         if site not in self._routes:

@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from heapq import heappop, heappush
 from operator import attrgetter
 
-from gridfleet.common.rng import child_key, key_of
+from gridfleet.common.rng import key_of
 from gridfleet.common.states import NODE, TRANSFER, Job, Node, State
 from gridfleet.core.jobs import poisoned_exit_code
 from gridfleet.core.queue_shares import allot, queue_target
@@ -17,13 +18,17 @@ from gridfleet.fast.condor import Condor
 from gridfleet.fast.draws import Task
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow
 from gridfleet.fast.stage_out import StageOut
-from gridfleet.fast.state import ARRIVALS, DAGMAN, SUBMITD, WRAPPER, RunState
+from gridfleet.fast.state import ARRIVALS, BY_ID, DAGMAN, SUBMITD, WRAPPER, RunState, Timers
 from gridfleet.settings.faults import FaultKind
 from gridfleet.settings.grid import includes
 
 QUEUED, SUBMITTED, IN_A_SLOT, DONE = Job.QUEUED, Job.SUBMITTED, Job.IMPORTING, Job.DONE
 
-_BY_ID = attrgetter("id")
+KILLED, RETRY, RUNNING, SUCCEEDED = Job.KILLED, Job.RETRY, Node.RUNNING, RunOutcome.DONE
+
+_MAY_START = (Node.UNSUBMITTED, Node.COOLOFF)
+_MOST_JOBS = 2**40
+"""A job's rank in its queue is its id, less its priority times this."""
 
 
 class _Pool:
@@ -31,8 +36,8 @@ class _Pool:
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
-        self.queued: defaultdict[str, list[tuple[int, int, JobRow]]] = defaultdict(list)
-        """Heaps, with the highest priority and then the oldest first. None is empty."""
+        self.queued: defaultdict[str, list[int]] = defaultdict(list)
+        """Heaps of ranks: the highest priority and then the oldest is first. None is empty."""
         self.idle = Counter[str]()
         self.running = Counter[str]()
         """All jobs at its sites, whichever their pool."""
@@ -49,6 +54,7 @@ class Jobs:
         self._dagman = scenario.table_of(Dagman)
         self._submitd = scenario.table_of(Submitd)
         self._wrapper = scenario.table_of(JobWrapper)
+        self._sequence = cache(partial(self._wrapper.sequence, scenario))
         self._poisoned = bool(scenario.faults_of(FaultKind.POISON))
         self._priorities = {queue.name: queue.priority for queue in scenario.queues}
         self._condor = Condor(run)
@@ -59,10 +65,9 @@ class Jobs:
             for site in sites:
                 self._pools_at[site].append(pool)
         self._nodes_of: dict[Task, list[NodeRow]] = {}
-        self._unsubmitted: list[tuple[int, int, NodeRow]] = []
-        self._cooling_off: list[tuple[int, int, NodeRow]] = []
-        self._to_queue: list[tuple[int, int, JobRow]] = []
-        """These three are heaps, by due time."""
+        self._unsubmitted = Timers[NodeRow]()
+        self._cooling_off = Timers[NodeRow]()
+        self._to_queue = Timers[JobRow]()
         self._to_kill: list[tuple[Task, str]] = []
         self._lost: list[JobRun] = []
         self.withdrawals: list[JobRun] = []
@@ -75,11 +80,11 @@ class Jobs:
             run.nodes.append(node)
             nodes.append(node)
             run.created(node)
-            heappush(self._unsubmitted, (first + number * apart, node.id, node))
+            self._unsubmitted.add(first + number * apart, node)
         run.wake(DAGMAN, first + apart)
 
     def cool_off(self, node: NodeRow, until: int) -> None:
-        heappush(self._cooling_off, (until, node.id, node))
+        self._cooling_off.add(until, node)
         self._run.wake(DAGMAN, until)
 
     def kill(self, task: Task, reason: str) -> None:
@@ -90,13 +95,13 @@ class Jobs:
         while self._to_kill:
             self._kill_nodes(*self._to_kill.pop())
         for waiting in (self._cooling_off, self._unsubmitted):
-            while waiting and waiting[0][0] <= now:
-                if (node := heappop(waiting)[2]).state is not Node.KILLED:
+            for node in waiting.take(now):
+                if node.state in _MAY_START:
                     self._start(node, now)
-            if waiting:
-                self._run.wake(DAGMAN, waiting[0][0])
-        if self._to_queue:
-            self._run.wake(SUBMITD, self._to_queue[0][0])
+            if waiting.times:
+                self._run.wake(DAGMAN, waiting.times[0])
+        if self._to_queue.times:
+            self._run.wake(SUBMITD, self._to_queue.times[0])
 
     def _start(self, node: NodeRow, now: int) -> None:
         run, last, avoid = self._run, node.job, None
@@ -105,12 +110,16 @@ class Jobs:
             node.attempt += 1
             if includes(self._dagman.change_site_after, last.exit_code):
                 avoid = last.site
-        key = child_key(node.key, node.attempt)
-        job = node.job = JobRow(len(run.jobs), key, node, node.attempt, now, now, avoid, last)
+            key, outputs = node.task.keys(node.key, node.attempt)
+        else:
+            key, outputs = node.task.first_keys[node.number - 1]
+        job = node.job = JobRow(
+            len(run.jobs), key, node, node.attempt, now, now, avoid, last, outputs
+        )
         run.jobs.append(job)
-        heappush(self._to_queue, (now, job.id, job))
+        self._to_queue.add(now, job)
         node.deadline, node.deferrals = None, 0
-        run.move(node, Node.RUNNING)
+        run.move(node, RUNNING)
 
     def _kill_nodes(self, task: Task, reason: str) -> None:
         for node in self._nodes_of[task]:
@@ -124,12 +133,13 @@ class Jobs:
                     self._end(job, Job.KILLED, reason, None)
                 self._stage_out.kill(job, reason, TRANSFER.live)
         queued, queue = self._pools[task.ad.sites].queued, task.spec.queue
-        if left := sorted(each for each in queued.pop(queue, ()) if each[2].state is QUEUED):
+        ranks, jobs = queued.pop(queue, ()), self._run.jobs
+        if left := sorted(rank for rank in ranks if jobs[rank % _MOST_JOBS].state is QUEUED):
             queued[queue] = left
         self._run.wake(SUBMITD, 0)
 
     def submitd(self, now: int) -> None:
-        condor, to_queue = self._condor, self._to_queue
+        condor = self._condor
         condor.advance(now)
         if self._lost or condor.expired:
             for run in (*self._lost, *condor.expired):
@@ -139,25 +149,25 @@ class Jobs:
         if self.withdrawals:
             condor.remove(self.withdrawals, now)
             self.withdrawals = []
-        while to_queue and to_queue[0][0] <= now:
-            self._queue(heappop(to_queue)[2])
+        for job in self._to_queue.take(now):
+            self._queue(job)
         admitted = [
             job for pool in self._pools.values() if pool.queued for job in self._admit(pool)
         ]
         if admitted:
-            admitted.sort(key=_BY_ID)
+            admitted.sort(key=BY_ID)
             condor.submit([self._submission(job, now) for job in admitted], now)
         self._follow_condor()
 
     def _queue(self, job: JobRow) -> None:
-        if job.state is Job.KILLED:
+        if job.state is KILLED:
             return
         if job.runs:
             job.attempt += 1
             job.site = job.exit_code = None
         job.state, ad = QUEUED, job.node.task.ad
         queue = self._pools[ad.sites].queued[job.node.task.spec.queue]
-        heappush(queue, (-ad.priority, job.id, job))
+        heappush(queue, job.id - ad.priority * _MOST_JOBS)
 
     def _admit(self, pool: _Pool) -> list[JobRow]:
         scaling = self._submitd.q_empty, self._submitd.q_full
@@ -172,21 +182,24 @@ class Jobs:
         admitted = []
         for queue, count in places.items():
             jobs, count = pool.queued[queue], min(count, room)
-            admitted += [heappop(jobs)[2] for _ in range(count)]
+            admitted += [self._run.jobs[heappop(jobs) % _MOST_JOBS] for _ in range(count)]
             pool.idle[queue] += count
             if not jobs:
                 del pool.queued[queue]
         return admitted
 
-    def _submission(self, job: JobRow, now: int) -> tuple[JobRun, tuple[str, ...]]:
+    def _submission(self, job: JobRow, now: int) -> JobRun:
         state, forced = self._run, None
         if self._poisoned:
             forced = poisoned_exit_code(state.scenario, job.name, key_of(job.node.name), now)
-        run = JobRun(len(state.job_runs), job, job.attempt, now, forced)
+        avoid = job.avoid
+        if avoid and avoid in state.scenario.sites_for(job.node.task.ad.sites, avoid, now):
+            avoid = None
+        run = JobRun(len(state.job_runs), job, job.attempt, now, forced, avoid)
         state.job_runs.append(run)
         job.runs += (run,)
-        job.state, sites = SUBMITTED, job.node.task.ad.sites
-        return run, state.scenario.sites_for(sites, job.avoid, now) if job.avoid else sites
+        job.state = SUBMITTED
+        return run
 
     def job_wrapper(self, now: int) -> None:
         condor = self._condor
@@ -199,7 +212,7 @@ class Jobs:
                 for pool in self._pools_at[run.site]:
                     pool.running[task.spec.queue] += 1
         condor.started.clear()
-        condor.ended.sort(key=lambda run: run.job.id)
+        condor.ended.sort(key=attrgetter("job.id"))
         for run in condor.ended:
             if run.cut:
                 self._lost.append(run)
@@ -214,13 +227,9 @@ class Jobs:
         job, settings, scenario = run.job, self._wrapper, self._run.scenario
         assert run.timeline
         ending, has_output = run.timeline.ending, job.node.task.ad.has_output
-        sequence = settings.sequence(
-            scenario,
-            (ending, run.timeline.failover, run.timeline.detail),
-            has_output,
-            job.reschedules < settings.max_reschedules,
-        )
-        if sequence.outcome is RunOutcome.DONE:
+        end = ending, run.timeline.failover, run.timeline.detail
+        sequence = self._sequence(end, has_output, job.reschedules < settings.max_reschedules)
+        if sequence.outcome is SUCCEEDED:
             self._end(job, DONE, None, 0)
             if settings.injects(scenario, job.key, job.attempt):
                 self._stage_out.inject(job, now)
@@ -229,7 +238,7 @@ class Jobs:
             self._end(job, Job.ERROR, error, run.exit_code or None)
         else:
             self._end(job, Job.RETRY, sequence.cause, None)
-            heappush(self._to_queue, (now + settings.delay(job.reschedules), job.id, job))
+            self._to_queue.add(now + settings.delay(job.reschedules), job)
             job.reschedules += 1
 
     def _end(self, job: JobRow, state: State, reason: str | None, exit_code: int | None) -> None:
@@ -240,7 +249,7 @@ class Jobs:
         elif job.state is SUBMITTED:
             self._pools[task.ad.sites].idle[task.spec.queue] -= 1
         job.state, job.since, job.reason, job.exit_code = state, self._run.now, reason, exit_code
-        if state is not Job.RETRY:
+        if state is not RETRY:
             self.on_end(job.node)
 
     def _follow_condor(self) -> None:
@@ -251,8 +260,8 @@ class Jobs:
         elif condor.events:
             run.wake(WRAPPER, condor.events[0][0])
         run.wake(SUBMITD, 0 if condor.expired else condor.next_expiry())
-        if self._to_queue:
-            run.wake(SUBMITD, self._to_queue[0][0])
+        if self._to_queue.times:
+            run.wake(SUBMITD, self._to_queue.times[0])
 
     def stop(self) -> None:
         """Bring Condor up to the time limit, and each job in a slot to its last relayed step."""

@@ -8,7 +8,7 @@ from gridfleet.analysis.files import File, FileMetrics, FtsMetrics, Outcome, mat
 from gridfleet.analysis.metrics import WASTING_JOB, WASTING_NODE, Stalls, count_or_share
 from gridfleet.analysis.statistics import statistic
 from gridfleet.common.states import MACHINES, Job, Node, State, Transfer
-from gridfleet.common.units import HOUR, SECOND
+from gridfleet.common.units import HOUR, NEVER, SECOND
 from gridfleet.fast.draws import Task
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
 from gridfleet.fast.state import RunState
@@ -40,7 +40,7 @@ class FastMetrics:
             return self._files.value(metric)
         if entity == "fts":
             return self._fts.value(metric)
-        if what in ("latency", "attempts", "cooloff"):
+        if what in ("latency", "attempts", "cooloff", "wait"):
             return statistic(metric.how, self._values(entity, filters, what))
         if what in ("bytes", "core_hours", "wasted_core_hours"):
             return self._total(filters, what) / (1 if what == "bytes" else HOUR)
@@ -56,6 +56,9 @@ class FastMetrics:
         if what == "cooloff":
             wanted = cache(lambda labels: labels.match(filters))
             values = [time / SECOND for of, time in self._run.cooloffs[entity] if wanted(of)]
+        elif what == "wait":
+            starts = ((job, _first_start(job)) for job in self._jobs(filters))
+            values = [(start - job.created) / SECOND for job, start in starts if start < NEVER]
         elif what == "attempts":
             values = [row.attempt for row in self._rows(entity, filters)]
         else:
@@ -75,9 +78,13 @@ class FastMetrics:
     def _rows(self, entity: str, filters: Filters) -> Rows:
         if entity == "transfer":
             return self._transfers(filters)
+        if entity == "job":
+            return self._jobs(filters)
         wanted = _task_filter(filters)
-        if entity == "node":
-            return [node for node in self._run.nodes if not filters or wanted(node.task)]
+        return [node for node in self._run.nodes if not filters or wanted(node.task)]
+
+    def _jobs(self, filters: Filters) -> list[JobRow]:
+        wanted = _task_filter(filters)
         return [job for job in self._run.jobs if wanted(job.node.task) and _at(job.site, filters)]
 
     def _transfers(self, filters: Filters) -> list[TransferRow]:
@@ -139,6 +146,10 @@ def _file(node: NodeRow, output: int) -> File:
         return File(transfer.route.labels, Outcome.ARRIVED, made, transfer.since)
     labels = transfer.route.labels if transfer else node.task.labels
     return File(labels, _OUTCOMES.get(node.state, Outcome.UNFINISHED), made, None)
+
+
+def _first_start(job: JobRow) -> int:
+    return min((run.started for run in job.runs), default=NEVER)
 
 
 def _is_wasted(run: JobRun, until: int) -> bool:

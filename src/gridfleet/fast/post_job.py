@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from operator import attrgetter
 
 from gridfleet.common.rng import KeyedRng
-from gridfleet.common.states import Job, Node, State, Transfer
+from gridfleet.common.states import TRANSFER, Job, Node, State
 from gridfleet.common.units import NEVER, next_multiple
 from gridfleet.daemons import post_job
 from gridfleet.daemons.post_job import NodeFailure, PostJobExit
@@ -17,8 +17,9 @@ from gridfleet.fast.state import POST_JOB, RunState
 
 RUNNING, DEFERRED, TRANSFERRING = Node.RUNNING, Node.DEFERRED, Node.TRANSFERRING
 
-_LIVE = frozenset((Transfer.NEW, Transfer.ACQUIRED, Transfer.RETRY))
+_LIVE = frozenset(TRANSFER.live)
 _SUCCESS = PostJobExit.DONE.reason()
+_STATE = attrgetter("state")
 _BY_DUE = attrgetter("due", "id")
 
 Failures = list[NodeFailure[NodeRow]]
@@ -48,9 +49,11 @@ class PostJob:
             self._wake(node)
 
     def _wake(self, node: NodeRow) -> None:
-        node.due = min(node.due, self._run.now)
+        if node.due > self._run.now:
+            node.due = self._run.now
+        if not self._due:
+            self._run.wake(POST_JOB, 0)
         self._due[node] = None
-        self._run.wake(POST_JOB, 0)
 
     def post_job(self, now: int) -> None:
         due, later = self._due, self._later
@@ -210,7 +213,7 @@ def _job(node: NodeRow) -> JobRow:
 
 
 def _pending(job: JobRow) -> bool:
-    return not _LIVE.isdisjoint([transfer.state for transfer in job.transfers])
+    return not _LIVE.isdisjoint(map(_STATE, job.transfers))
 
 
 def _reported(job: JobRow) -> int | None:

@@ -45,6 +45,8 @@ class JobRow:
     avoid: str | None
     earlier: "JobRow | None"
     """The job of its node's attempt before."""
+    outputs: list[tuple[int, int, int]]
+    """The number, key and file of each transfer that it would have."""
     state: State = Job.CREATED
     """In a slot it stays IMPORTING until the run is over, since nothing depends on its step."""
     attempt: int = 1
@@ -69,6 +71,7 @@ class JobRun:
     attempt: int
     queued: int
     forced_exit_code: int | None
+    avoid: str | None
     phase: Phase = Phase.QUEUED
     site: str | None = None
     started: int = NEVER

@@ -2,11 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from heapq import heappop, heappush
 from operator import attrgetter
 
 from gridfleet.common.retry import RetryPolicy
-from gridfleet.common.rng import child_key
 from gridfleet.common.states import State, Transfer
 from gridfleet.common.units import NEVER
 from gridfleet.core.transfers import FILE_TIMEOUT
@@ -15,7 +13,7 @@ from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.fast.fts import Fts, FtsFile, FtsJob
 from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
-from gridfleet.fast.state import ASYNCH, MONITOR, REPORTER, RETRY_MANAGER, RunState
+from gridfleet.fast.state import ASYNCH, MONITOR, REPORTER, RETRY_MANAGER, RunState, Timers
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.fts import poison_error
 from gridfleet.settings.faults import FaultKind
@@ -66,22 +64,22 @@ class StageOut:
         self._unwanted: list[FtsFile] = []
         self._results: list[tuple[FtsFile, str | None]] = []
         """The output dropbox."""
-        self._cooling_off: list[tuple[int, int, TransferRow]] = []
+        self._cooling_off = Timers[TransferRow]()
 
     def add(self, transfer: TransferRow) -> None:
         run = self._run
         run.transfers.append(transfer)
         run.created(transfer)
+        if not self._new:
+            run.wake(ASYNCH, run.now)
         self._new.append(transfer)
-        run.wake(ASYNCH, run.now)
 
     def inject(self, job: JobRow, now: int) -> None:
         """Make a transfer of each output of a finished job."""
         node, made = job.node, self._run.transfers
         assert job.site
         route, size = node.task.route(job.site), node.task.spec.output_size
-        for n in range(1, node.task.spec.outputs_per_job + 1):
-            key, file = child_key(job.key, n), child_key(node.key, -n)
+        for n, key, file in job.outputs:
             transfer = TransferRow(len(made), key, file, route, size, n, job, now, now)
             job.transfers += (transfer,)
             self.add(transfer)
@@ -193,7 +191,7 @@ class StageOut:
                 run.move(transfer, FAILED, error)
             else:
                 run.move(transfer, RETRY, error)
-                heappush(self._cooling_off, (now + wait, transfer.id, transfer))
+                self._cooling_off.add(now + wait, transfer)
                 run.wake(RETRY_MANAGER, now + wait)
                 continue
             if transfer.job:
@@ -202,8 +200,7 @@ class StageOut:
 
     def retry_manager(self, now: int) -> None:
         run, cooling_off = self._run, self._cooling_off
-        while cooling_off and cooling_off[0][0] <= now:
-            transfer = heappop(cooling_off)[2]
+        for transfer in cooling_off.take(now):
             if transfer.state is RETRY:
                 run.cooloffs["transfer"].append((transfer.route.labels, now - transfer.since))
                 transfer.attempt += 1
@@ -211,5 +208,5 @@ class StageOut:
                 self._new.append(transfer)
         if self._new:
             run.wake(ASYNCH, now)
-        if cooling_off:
-            run.wake(RETRY_MANAGER, cooling_off[0][0])
+        if cooling_off.times:
+            run.wake(RETRY_MANAGER, cooling_off.times[0])

@@ -1,6 +1,8 @@
 """What the stages of one fast run share: whose turn it is, and the rows that have been made."""
 
-from typing import Protocol
+from heapq import heappop, heappush
+from operator import attrgetter
+from typing import Generic, Protocol, TypeVar
 
 from gridfleet.analysis.files import Labels
 from gridfleet.analysis.history import Transition
@@ -19,10 +21,36 @@ STAGES = (
 
 ARRIVALS, DAGMAN, POST_JOB, SUBMITD, WRAPPER, ASYNCH, MONITOR, REPORTER, RETRY_MANAGER = range(9)
 
+BY_ID = attrgetter("id")
+
+T = TypeVar("T")
+
 
 class Stage(Protocol):
     def __call__(self, now: int, /) -> None:
         """Take one turn, and wake every stage that this gives work, itself included."""
+
+
+class Timers(Generic[T]):
+    """Rows that wait for a time. Many wait for the same one, so the heap holds each time once."""
+
+    def __init__(self) -> None:
+        self.times: list[int] = []
+        self._rows: dict[int, list[T]] = {}
+
+    def add(self, time: int, row: T) -> None:
+        if time in self._rows:
+            self._rows[time].append(row)
+        else:
+            self._rows[time] = [row]
+            heappush(self.times, time)
+
+    def take(self, now: int) -> list[T]:
+        """Those that are due, in the order of their times and then of their ids."""
+        due: list[T] = []
+        while self.times and self.times[0] <= now:
+            due += sorted(self._rows.pop(heappop(self.times)), key=BY_ID)
+        return due
 
 
 class RunState:
