@@ -43,8 +43,8 @@ UNUSED = [
     ("jobs.inputs", {}, {"size": "9TB"}, {}),
     ("tasks.inputs", {}, {"size": "9TB"}, {}),
     ("tasks", {"outputs_per_job": 0}, OUTPUTS | {"failure_limit": 10, "max_tries": 0}, {}),
-    ("tasks", {"state": "DONE"}, RUN | SITES | OUTPUTS | {"inputs": 2, "priority": 1}, {}),
-    ("tasks", {"state": "KILLED"}, {"outputs_per_job": 2, "failure_limit": 0}, {}),
+    ("tasks", {"state": "DONE"}, RUN | SITES | {"inputs": 2, "priority": 1, "publish": False}, {}),
+    ("tasks", {"state": "KILLED"}, {"output_size": "9GB", "failure_limit": 0}, {}),
     ("transfers", {"state": "FAILED"}, {"size": "9GB", "publish": False}, {}),
     ("requests", {"events": 9}, PLACEMENT | {"whole_dataset": True, "splitting": "FileBased"}, {}),
     ("requests", {"events": 9}, {"max_tries": 0, "exit_codes": {"7": 1}}, {}),
@@ -99,13 +99,18 @@ UNUSED = [
 
 # The keys that no notice names. Each acts, names the entry, or is refused where it could not act.
 ARRIVAL = "name count at rate for arrivals attempt age state"
+TRACE = "trace columns trace_summary"
 ACTING = {
     "jobs": f"""{ARRIVAL} queue file inputs outputs submit local external stall_timers auto_remove
-        commands""",
+        commands {TRACE}""",
     "jobs.inputs": "type path",
-    "tasks": f"{ARRIVAL} queue user jobs release_every job_state transfer_state",
+    **{
+        f"{kind}.trace_summary.places": "sites rows first last mean largest"
+        for kind in ("jobs", "transfers")
+    },
+    "tasks": f"{ARRIVAL} queue user jobs outputs_per_job release_every job_state transfer_state",
     "tasks.inputs": "type path",
-    "transfers": f"{ARRIVAL} user source destination publication",
+    "transfers": f"{ARRIVAL} user source destination publication {TRACE}",
     "requests": f"""{ARRIVAL} site_whitelist site_blacklist priority queue user destination runs
         filter_efficiency time_per_event file events input_dataset resubmits initial_task costs
         task chain team""",
@@ -118,7 +123,9 @@ ACTING = {
     "queues": "name priority",
     "links": """name source destination duration throughput failure_rate slots_per_link
         queue_timeout bandwidth""",
-    "faults": "name kind target at duration affects rate delay point factor files entity",
+    "faults": """name kind target at duration affects rate delay point factor files entity every
+        calendar start columns windows""",
+    "faults.windows": "site at duration affects",
     "actions": """name at request status priority team site_whitelist site_blacklist task job
         command set""",
     **{f"retry.{of}.overrides": "error max_attempts" for of in ("node", "transfer", "publication")},

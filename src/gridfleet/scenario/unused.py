@@ -149,7 +149,7 @@ class _UnusedKeyRules:
 
     def _task(self, spec: TaskSpec) -> Reasons:
         if Node.labelled(spec.state) in (Node.DONE, Node.KILLED):  # FAILED can be resubmitted
-            work = (*_JOB_RUN_KEYS, *_QUEUEING_KEYS, *_OUTPUT_KEYS, "inputs", "outputs_per_job")
+            work = (*_JOB_RUN_KEYS, *_QUEUEING_KEYS, "inputs", "output_size", "publish")
             yield f"starts {spec.state}", [*work, "failure_limit"]
         if not spec.outputs_per_job:
             yield "has no outputs", _OUTPUT_KEYS
