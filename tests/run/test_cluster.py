@@ -1,4 +1,4 @@
-"""`sweep` and `chaos` on a real Dask scheduler and workers, which cannot see the client's files."""
+"""`sweep`, `tune` and `chaos` on a real Dask cluster, which cannot see the client's files."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support.commands import run
+from support.commands import ask, run, scenario_file
 from support.fleets import Live, wait_for
 from support.sweeps import COOLOFF, ONE_FILE, swept
 
@@ -112,6 +112,13 @@ def test_chaos_gives_the_same_report_as_at_home(cluster):
     home = json.loads(run(*asked, db=None).stdout)
     away = json.loads(run(*asked, "--scheduler", cluster[0], db=None).stdout)
     assert away == home | {"wall_seconds": away["wall_seconds"], "seeds": 2}
+
+
+@pytest.mark.campaign
+def test_a_tuning_gives_the_same_answer_as_at_home(cluster):
+    asked = ("tune", scenario_file(ONE_FILE), "--vary", f"{COOLOFF}=1h,5h", "--force")
+    asked += ("--seeds", 2, "--confirm", 2)
+    assert ask(*asked, "--scheduler", cluster[0]) == ask(*asked)
 
 
 def test_a_lost_scheduler_is_explained_without_a_traceback():
