@@ -134,6 +134,6 @@ def open_database(path: Path, *, write: bool = False) -> sqlite3.Connection:
     if not path.is_file():
         raise BadInput(f"{path}: no such database; `gridfleet init`, `soak` or `up` makes one")
     if application == SWEEP_APPLICATION_ID:
-        readers = "`gridfleet report` and `gridfleet sweep --resume` read it"
-        raise BadInput(f"{path}: holds a sweep, not a run; {readers}")
+        readers = "`gridfleet report` reads it, and so does `sweep --resume` or `tune --resume`"
+        raise BadInput(f"{path}: holds a sweep or a tuning, not a run; {readers}")
     raise BadInput(f"{path}: not a gridfleet database")
