@@ -62,6 +62,12 @@ async def test_a_pause_lasts_its_time_though_the_soak_stops_in_it():
     assert failed.time == 10 * MINUTE + 2 * HOUR
 
 
+def test_a_soak_that_was_cut_off_at_time_0_goes_on_to_the_end():
+    Path("s.toml").write_text(ONE_JOB)
+    run("soak", "s.toml", "--until", "0", status=4)
+    assert ask("soak", "--resume")["digest"] == ask("soak", "s.toml", db="whole.db")["digest"]
+
+
 def test_work_that_is_submitted_to_a_stopped_soak_wakes_its_daemons():
     Path("s.toml").write_text('transfers = [{ at = "9d" }]')
     Path("j.jdf").write_text("[main]\nnum_inputs = 0\nnum_outputs = 0\n[exec-0]\nexec = x\n")

@@ -99,6 +99,11 @@ class RunDatabase:
         return [plugin for plugin in self.plugins if plugin.sha256 not in recorded]
 
     @property
+    def has_run(self) -> bool:
+        """Whether a soak or a live fleet has started on it, even if no time has passed."""
+        return bool(self.db.execute("SELECT 1 FROM meta WHERE name = 'without'").fetchone())
+
+    @property
     def left_out(self) -> list[str]:
         """The daemons that `--without` kept from its latest run."""
         row = self.db.execute("SELECT value FROM meta WHERE name = 'without'").fetchone()

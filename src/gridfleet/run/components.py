@@ -42,11 +42,12 @@ def interval(scenario: Scenario, name: str) -> int:
     return math.gcd(MINUTE, *intervals) if all(intervals) else 0
 
 
-def time_limit(scenario: Scenario, until: int | None, now: int) -> int:
+def time_limit(scenario: Scenario, until: int | None, now: int, *, has_run: bool = False) -> int:
     """Where a run stops. One that is resumed at its scenario's `until` goes on to the end."""
     if until is not None:
         return until
-    if scenario.until is None or 0 < scenario.until <= now:
+    resumed = has_run or now > 0
+    if scenario.until is None or (resumed and scenario.until <= now):
         return HORIZON
     return scenario.until
 

@@ -72,7 +72,9 @@ class Soak:
         self._connection = InlineConnection(run_db.db)
         self._stored = StoredClock()
         self.clock = VirtualClock(run_db.clock_state.now())
-        self.until = components.time_limit(run_db.scenario, until, self.clock.now)
+        self.until = components.time_limit(
+            run_db.scenario, until, self.clock.now, has_run=run_db.has_run
+        )
         self._runtime = Runtime(
             self._connection, self.clock, Bus(), self._check if fail_fast else hook
         )

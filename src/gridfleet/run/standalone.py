@@ -33,7 +33,9 @@ async def run_daemon(
         names, until, companion = [name], NEVER, _follow_fleet(run_db, stop)
     else:  # the grid goes on, whichever daemons are running
         names = [*SERVICES, name]
-        until = components.time_limit(run_db.scenario, None, clock_state.now())
+        until = components.time_limit(
+            run_db.scenario, None, clock_state.now(), has_run=run_db.has_run
+        )
         companion = _run_clock(run_db, broker, speed or run_db.scenario.speed, until, stop)
     with stop_on_signal(stop.set):
         task = asyncio.create_task(companion)

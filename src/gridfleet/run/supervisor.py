@@ -77,7 +77,9 @@ class Supervisor:
         """Those that stopped the run, under `fail_fast`."""
         self.daemons = components.enabled(run_db.scenario, launch.without)
         self.outside = [n for n in components.enabled(run_db.scenario) if n not in self.daemons]
-        self._until = components.time_limit(run_db.scenario, launch.until, run_db.clock_state.now())
+        self._until = components.time_limit(
+            run_db.scenario, launch.until, run_db.clock_state.now(), has_run=run_db.has_run
+        )
         self._secrets = launch.broker.secrets if launch.broker else {}
         self._stop = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
