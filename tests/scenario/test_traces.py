@@ -87,6 +87,14 @@ def test_a_job_with_no_runtime_is_counted_and_not_read_as_zero():
     assert "Rows with no runtime are left out: 2 (the first is row 3)." in loaded.notices[0]
 
 
+async def test_a_job_that_never_ran_or_never_exited_is_counted_and_is_no_success():
+    rows = "time,runtime,exit_code\n0,60,0\n1,0,undefined\n2,0,\n3,60,undefined\n4,0,8021\n"
+    summary = (await soak(traced("jobs", rows))).summary
+    assert summary.states["job"] == {"DONE": 1, "ERROR": 1}
+    assert "Rows that never ran are left out: 2 (the first is row 3)." in summary.notices[0]
+    assert "exit code is undefined are left out: 1 (the first is row 5)." in summary.notices[0]
+
+
 def test_a_key_that_the_rows_replace_gets_a_notice():
     notices = load_scenario(FARM | traced("jobs", JOBS, runtime="2h")).notices
     assert notices == ["t.csv: Its rows have their own values, which replace jobs.t.runtime."]

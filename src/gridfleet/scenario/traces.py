@@ -150,13 +150,11 @@ def read_trace(file: str, headings: Mapping[str, str], renamed: Sequence[str] = 
         cells |= {key: _read_column(key, column, sheet) for key, column in columns.items()}
         remarks = list(_assumed_units(columns))
     kept_rows: Sequence[int] = range(len(sheet.rows))
-    for key in ("time", "runtime"):
-        if key in columns and None in (values := cells[key]):
-            unknown = [index for index in kept_rows if values[index] is None]
-            kept_rows = [index for index in kept_rows if values[index] is not None]
-            if unknown:
-                first = f"the first is row {sheet.rows[unknown[0]]}"
-                remarks.append(f"Rows with no {key} are left out: {len(unknown):,} ({first}).")
+    for reason, unusable in _unusable_rows(columns, cells):
+        if left_out := [index for index in kept_rows if index in unusable]:
+            kept_rows = [index for index in kept_rows if index not in unusable]
+            first = f"the first is row {sheet.rows[left_out[0]]}"
+            remarks.append(f"Rows {reason} are left out: {len(left_out):,} ({first}).")
     if not kept_rows:
         raise BadInput(f"{file}: has no row that can be used. {' '.join(remarks)}")
     order = sorted(kept_rows, key=cells["time"].__getitem__)
@@ -165,6 +163,21 @@ def read_trace(file: str, headings: Mapping[str, str], renamed: Sequence[str] = 
         span = show_duration(cells["time"][-1])
         raise BadInput(f"{file}: its last row is at {span}, past the limit of 10 years")
     return Trace(file, headings, cells, _summarise(cells), tuple(remarks))
+
+
+def _unusable_rows(
+    columns: Mapping[str, CsvColumn], cells: Cells
+) -> Iterator[tuple[str, set[int]]]:
+    """Each reason to leave rows out, with their indexes."""
+    for key in ("time", "runtime"):
+        if key in columns:
+            yield f"with no {key}", {i for i, value in enumerate(cells[key]) if value is None}
+    codes = cells.get("exit_code", [])
+    unknown = [i for i, code in enumerate(codes) if code is None]
+    if len(unknown) < len(codes):
+        yield "that never ran", {i for i in unknown if cells["runtime"][i] == 0}
+        # Condor writes `undefined` for a job that it removed, or that a signal killed.
+        yield "whose exit code is undefined", {i for i in unknown if columns["exit_code"].cells[i]}
 
 
 def _read_column(key: str, column: CsvColumn, sheet: Sheet) -> list[Any]:
