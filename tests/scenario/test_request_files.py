@@ -35,6 +35,11 @@ def test_a_template_soaks_with_no_scenario_and_one_notice():
     assert all(word in notice for word in ("r.json", "SiteWhitelist", "team mc", "Memory"))
 
 
+def test_the_notice_counts_one_file_in_the_singular():
+    (notice,) = load(RERECO | {"LumiList": {"101": [[1, 1]]}}).notices
+    assert "it has 1 file of 1,000 events and 1 lumi (the 1 lumi of LumiList)" in notice
+
+
 async def test_tasks_of_a_chain_feed_one_another_with_the_real_job_counts():
     run = await soak(save(CHAIN))
     # 43200 / 110 = 392 -> 400 events a job; 43200 / 50 = 864 -> 8 of the 100 lumis a job

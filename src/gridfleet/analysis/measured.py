@@ -21,7 +21,7 @@ _ENTRY = "(entry)"
 _MOST_NAMED = 5
 
 
-class Difference(NamedTuple):
+class ChangedKey(NamedTuple):
     key: str
     imported: str | None
     value: str | None
@@ -41,25 +41,25 @@ def own_settings(scenario: Scenario) -> dict[str, str]:
     return {key: value for key, value in _flat(scenario).items() if _defaults().get(key) != value}
 
 
-def differences(scenario: Scenario, changes: Sequence[SettingChange]) -> list[Difference]:
+def differences(scenario: Scenario, changes: Sequence[SettingChange]) -> list[ChangedKey]:
     """From the imported settings, if it has any. An entry that is new or gone counts once."""
     if scenario.measured.settings is None:
         return []
     imported, own = _defaults() | scenario.measured.settings, _flat(scenario)
-    found: list[Difference] = []
+    found: list[ChangedKey] = []
     entry = "."
     for key in imported | own:
         if imported.get(key) != own.get(key) and not key.startswith(entry):
-            found.append(Difference(key, imported.get(key), own.get(key)))
+            found.append(ChangedKey(key, imported.get(key), own.get(key)))
             if _ENTRY in (imported.get(key), own.get(key)):
                 entry = f"{key}."
     for each in changes:
         key = f"{each.key} from {show_duration(each.at)}"
-        found.append(Difference(key, imported.get(each.key), _text(each.value)))
+        found.append(ChangedKey(key, imported.get(each.key), _text(each.value)))
     return found
 
 
-def what_if_notice(found: Sequence[Difference]) -> str:
+def what_if_notice(found: Sequence[ChangedKey]) -> str:
     return (
         f"{WHAT_IF}: {listed(found, _MOST_NAMED)}. "
         "The measured figures are those of the imported settings."

@@ -246,10 +246,10 @@ class Population:
     def _core_hours(self) -> tuple[float, float]:
         used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
         stalls = Stalls(self._scenario)
-        suspects = self._query(
+        maybe_stalled = self._query(
             _MAYBE_STALLED.format(runs=self._runs), hung=json.dumps(stalls.sites)
         )
-        wasted += sum(run["cores"] * stalls.of(run) for run in suspects)
+        wasted += sum(run["cores"] * stalls.of(run) for run in maybe_stalled)
         return used / HOUR, wasted / HOUR
 
     @property

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsed
 from gridfleet.cli import options
 from gridfleet.cli.output import Parts, print_json, progress_bar, section, show
 from gridfleet.common.units import parse_duration
-from gridfleet.importers import Report, import_files
+from gridfleet.importers import ImportSummary, import_files
 from gridfleet.importers.reader import Options
 
 
@@ -85,7 +85,7 @@ def import_(
         show(*_parts(report))
 
 
-def _parts(report: Report) -> Parts:
+def _parts(report: ImportSummary) -> Parts:
     yield f"Wrote {', '.join(report.written)}"
     sections = {"Read": report.read, "Inferred": report.inferred, "Left out": report.left_out}
     for title, lines in sections.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.formatting import counted
 from gridfleet.common.rng import key_of
 from gridfleet.common.states import REQUEST, Category, Job, Node, Publication, Request
 from gridfleet.common.store.transaction import Transaction
@@ -140,7 +141,8 @@ async def _check_move(tx: Transaction, request: Row, status: Request) -> None:
             + (f"a person can make it {choices}" if legal else "a person cannot move it from there")
         )
     if status is Request.CLOSED_OUT and (count := await unpublished(tx, request)):
-        raise BadInput(f"request {name!r} cannot be closed out: {count} files await publication")
+        unpublished = counted(count, "file")
+        raise BadInput(f"request {name!r} cannot be closed out: it has {unpublished} to publish")
 
 
 async def _edit(tx: Transaction, request: Row, edits: Mapping[str, Any]) -> None:

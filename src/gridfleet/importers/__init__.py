@@ -36,7 +36,7 @@ OnProgress = Callable[[str, float | None], None]
 """Is told what is being done, and the share of it that is done, if that is known."""
 
 
-class Report(NamedTuple):
+class ImportSummary(NamedTuple):
     read: list[str]
     inferred: list[str]
     left_out: list[str]
@@ -50,7 +50,7 @@ def import_files(
     force: bool = False,
     options: Options | None = None,
     on_progress: OnProgress = lambda doing, share: None,
-) -> Report:
+) -> ImportSummary:
     require_replaceable([target], inputs, force=force)
     readers, read = _read(inputs, options or Options(), on_progress)
     on_progress("working out the scenario", None)
@@ -78,7 +78,7 @@ def import_files(
             problem = str(error).removeprefix(f"{staged}: ").replace(f"{folder.absolute()}/", "")
             raise BadInput(f"{listed(inputs)}: no valid scenario follows: {problem}") from None
         write_texts(staged, draft.files(heading, own_settings(scenario)))
-    return Report(read, draft.inferred, draft.left_out, list(map(str, written)))
+    return ImportSummary(read, draft.inferred, draft.left_out, list(map(str, written)))
 
 
 def _read(

@@ -17,8 +17,8 @@ from gridfleet.common.units import SECOND, show_duration, spell_duration, spell_
 from gridfleet.daemons.reporter import ReporterSettings
 from gridfleet.importers import fts_messages
 from gridfleet.importers.draft import Draft, plain_name
-from gridfleet.importers.fts_messages import STATE, Attempt, Endpoint, Incomplete, Message
-from gridfleet.importers.fts_outages import Outage, find_outages, outside
+from gridfleet.importers.fts_messages import STATE, Endpoint, Incomplete, LoggedAttempt, Message
+from gridfleet.importers.fts_outages import LoggedOutage, find_outages, outside
 from gridfleet.importers.fts_policy import File, Policy, infer_policy
 from gridfleet.importers.reader import MAX_RECORDS, Options, Reader
 from gridfleet.importers.source import Source
@@ -34,7 +34,7 @@ class FtsReader(Reader):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._attempts: list[Attempt] = []
+        self._attempts: list[LoggedAttempt] = []
         self._links: dict[tuple[Endpoint, Endpoint], tuple[str, str]] = {}
         self._left_out: list[str] = []
 
@@ -71,7 +71,7 @@ class FtsReader(Reader):
         messages = counted(len(own) + incomplete.total(), "FTS completion message")
         return f"{messages}, from {_date(first)} to {_date(last)} UTC"
 
-    def _attempt(self, message: Message) -> Attempt:
+    def _attempt(self, message: Message) -> LoggedAttempt:
         if STATE not in message:
             kind = fts_messages.kind_of(message)
             raise ValueError(f"is {kind}; export only FTS's completion messages to this file")
@@ -83,7 +83,7 @@ class FtsReader(Reader):
             link = self._links[ends] = repr(ends[0]), repr(ends[1])  # until all names are known
         start, end = fts_messages.times(message)
         size = fts_messages.size(message)
-        return Attempt(start, end, link, hash(str(url)), size, error)
+        return LoggedAttempt(start, end, link, hash(str(url)), size, error)
 
     @property
     def start(self) -> int:
@@ -127,7 +127,7 @@ class FtsReader(Reader):
             )
 
 
-def _keep_common_errors(attempts: list[Attempt], draft: Draft) -> None:
+def _keep_common_errors(attempts: list[LoggedAttempt], draft: Draft) -> None:
     errors = Counter(attempt.error for attempt in attempts if attempt.error)
     if rare := set(_commonest(errors)[_MOST_ERRORS:]):
         for attempt in attempts:
@@ -140,12 +140,12 @@ def _commonest(errors: Counter[str]) -> list[str]:
     return sorted(errors, key=lambda error: (-errors[error], error))
 
 
-def _join(messages: list[Attempt], draft: Draft) -> tuple[list[Attempt], list[File]]:
+def _join(messages: list[LoggedAttempt], draft: Draft) -> tuple[list[LoggedAttempt], list[File]]:
     """The attempts and the files, in order of time. A copy after a success is a new file."""
     messages.sort(key=attrgetter("start", "end", "link", "error"))
-    attempts: list[Attempt] = []
+    attempts: list[LoggedAttempt] = []
     files: list[File] = []
-    latest: dict[int, list[Attempt]] = {}
+    latest: dict[int, list[LoggedAttempt]] = {}
     for attempt in messages:
         file = latest.get(attempt.file)
         if file and (file[-1].start, file[-1].end) == (attempt.start, attempt.end):
@@ -192,7 +192,7 @@ def _write_arrivals(draft: Draft, files: list[File]) -> str:
     return draft.add("transfers", entry, comment)
 
 
-def _write_outages(draft: Draft, outages: list[Outage]) -> None:
+def _write_outages(draft: Draft, outages: list[LoggedOutage]) -> None:
     described = []
     for outage in outages:
         source, destination = outage.target
@@ -224,8 +224,8 @@ def _write_outages(draft: Draft, outages: list[Outage]) -> None:
 
 
 def _write_bad_files(
-    draft: Draft, entry: str, files: list[File], background: list[Attempt], policy: Policy
-) -> list[Attempt]:
+    draft: Draft, entry: str, files: list[File], background: list[LoggedAttempt], policy: Policy
+) -> list[LoggedAttempt]:
     """Finds files that no retry would have saved. Returns the background without their attempts."""
     if (limit := policy.max_attempts or 1) == 1:
         return background
@@ -255,7 +255,9 @@ def _write_bad_files(
     return [attempt for attempt in background if id(attempt) not in theirs]
 
 
-def _write_background(draft: Draft, background: list[Attempt], attempts: list[Attempt]) -> None:
+def _write_background(
+    draft: Draft, background: list[LoggedAttempt], attempts: list[LoggedAttempt]
+) -> None:
     if background:
         rows = ((*each.link, _seconds(each.end - each.start), each.error) for each in background)
         samples = draft.rows("attempts", ("source", "destination", "duration", "error"), rows)
@@ -279,7 +281,7 @@ def _write_background(draft: Draft, background: list[Attempt], attempts: list[At
         draft.set("grid.fts.slots_per_link", most, "the most that one link had in flight")
 
 
-def _most_in_flight(attempts: list[Attempt]) -> int:
+def _most_in_flight(attempts: list[LoggedAttempt]) -> int:
     ends: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     most = 0
     for attempt in attempts:
@@ -351,7 +353,7 @@ def _write_waits(draft: Draft, policy: Policy) -> Iterator[str]:
 
 
 def _write_figures(
-    draft: Draft, files: list[File], attempts: list[Attempt], policy: Policy
+    draft: Draft, files: list[File], attempts: list[LoggedAttempt], policy: Policy
 ) -> None:
     failed = [file for file in files if file[-1].error]
     waiting = sum(map(policy.awaits_retry, failed))

@@ -49,7 +49,7 @@ class Endpoint(NamedTuple):
 
 
 @dataclass(slots=True)
-class Attempt:
+class LoggedAttempt:
     start: int
     end: int
     """In milliseconds since 1970."""

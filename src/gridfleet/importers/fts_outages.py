@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from gridfleet.importers.fts_messages import Attempt
+from gridfleet.importers.fts_messages import LoggedAttempt
 
 _FAILS_IN_AN_OUTAGE = 0.95
 _HIGHEST_BACKGROUND = 0.9
@@ -28,16 +28,16 @@ Kind = tuple[Link, int]
 """Retries have rates of their own, since a file that has failed may be one that always does."""
 
 
-class Outage(NamedTuple):
+class LoggedOutage(NamedTuple):
     target: Link
     """Either end may be "*"."""
     start: int
     end: int
-    attempts: list[Attempt]
+    attempts: list[LoggedAttempt]
     """Those that began in it."""
 
     @property
-    def failures(self) -> list[Attempt]:
+    def failures(self) -> list[LoggedAttempt]:
         return [attempt for attempt in self.attempts if attempt.error]
 
 
@@ -49,15 +49,15 @@ class _Stretch(NamedTuple):
     """Places among the target's attempts."""
 
 
-def find_outages(attempts: Sequence[Attempt]) -> list[Outage]:
+def find_outages(attempts: Sequence[LoggedAttempt]) -> list[LoggedOutage]:
     """`attempts` are in order of their start, and so are the outages."""
-    by_target: defaultdict[Link, list[Attempt]] = defaultdict(list)
+    by_target: defaultdict[Link, list[LoggedAttempt]] = defaultdict(list)
     for attempt in attempts:
         source, destination = attempt.link
         for target in (("*", destination), (source, "*"), attempt.link):
             by_target[target].append(attempt)
     needed = math.log(3 * len(attempts) / _FALSE_ALARMS)
-    outages: list[Outage] = []
+    outages: list[LoggedOutage] = []
     for _ in range(_ROUNDS):
         evidence = _Evidence(outside(attempts, outages))
         stretches = [
@@ -72,18 +72,20 @@ def find_outages(attempts: Sequence[Attempt]) -> list[Outage]:
     return sorted(outages, key=lambda outage: (outage.start, outage.target))
 
 
-def outside(attempts: Sequence[Attempt], outages: Sequence[Outage]) -> list[Attempt]:
+def outside(
+    attempts: Sequence[LoggedAttempt], outages: Sequence[LoggedOutage]
+) -> list[LoggedAttempt]:
     inside = {id(attempt) for outage in outages for attempt in outage.attempts}
     return [attempt for attempt in attempts if id(attempt) not in inside]
 
 
 class _Evidence:
-    def __init__(self, background: Sequence[Attempt]) -> None:
+    def __init__(self, background: Sequence[LoggedAttempt]) -> None:
         self._all = Counter(map(_kind, background))
         self._failed = Counter(_kind(attempt) for attempt in background if attempt.error)
         self._known: dict[Kind, tuple[float, float]] = {}
 
-    def of(self, attempt: Attempt) -> float:
+    def of(self, attempt: LoggedAttempt) -> float:
         kind = _kind(attempt)
         if kind not in self._known:
             rate = min((self._failed[kind] + 1) / (self._all[kind] + 2), _HIGHEST_BACKGROUND)
@@ -95,11 +97,13 @@ class _Evidence:
         return if_failed if attempt.error else if_succeeded
 
 
-def _kind(attempt: Attempt) -> Kind:
+def _kind(attempt: LoggedAttempt) -> Kind:
     return attempt.link, min(attempt.number, 3)
 
 
-def _stretches(target: Link, attempts: list[Attempt], evidence: _Evidence) -> Iterator[_Stretch]:
+def _stretches(
+    target: Link, attempts: list[LoggedAttempt], evidence: _Evidence
+) -> Iterator[_Stretch]:
     """Each runs from a failure to where its evidence peaks. A file's failures count once."""
     total = peak = 0.0
     first = last = 0
@@ -124,10 +128,10 @@ def _stretches(target: Link, attempts: list[Attempt], evidence: _Evidence) -> It
 
 def _best(
     stretches: list[_Stretch],
-    by_target: dict[Link, list[Attempt]],
+    by_target: dict[Link, list[LoggedAttempt]],
     evidence: _Evidence,
     needed: float,
-) -> Iterator[Outage]:
+) -> Iterator[LoggedOutage]:
     """One outage shows at its destination, its sources and its links. The best evidence wins."""
 
     def preference(stretch: _Stretch) -> tuple[float, bool, bool]:
@@ -144,7 +148,7 @@ def _best(
             yield outage
 
 
-def _trimmed(attempts: list[Attempt], first: int, last: int) -> tuple[int, int]:
+def _trimmed(attempts: list[LoggedAttempt], first: int, last: int) -> tuple[int, int]:
     """Without the failures at its edges that are there by chance, as their errors show."""
     errors = Counter(attempt.error for attempt in attempts[first : last + 1] if attempt.error)
     usual = {error for error, count in errors.items() if count >= _RARE * max(errors.values())}
@@ -152,7 +156,7 @@ def _trimmed(attempts: list[Attempt], first: int, last: int) -> tuple[int, int]:
     return places[0], places[-1]
 
 
-def _outage(target: Link, attempts: list[Attempt], first: int, last: int) -> Outage:
+def _outage(target: Link, attempts: list[LoggedAttempt], first: int, last: int) -> LoggedOutage:
     inside, before = attempts[first : last + 1], attempts[max(0, first - _NEIGHBOURS) : first]
     start, latest = inside[0].start, inside[-1].start
 
@@ -168,4 +172,4 @@ def _outage(target: Link, attempts: list[Attempt], first: int, last: int) -> Out
         last_survived = max(attempt.end for attempt in successes)
         usual = round(median(attempt.end - attempt.start for attempt in successes))
         start = min(max(first_failed, last_survived), start + usual * 9 // 10, latest)
-    return Outage(target, start, end, inside)
+    return LoggedOutage(target, start, end, inside)

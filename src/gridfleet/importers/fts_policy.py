@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gridfleet.common.retry import Backoff
 from gridfleet.common.units import HOUR, MINUTE, SECOND, spell_duration
-from gridfleet.importers.fts_messages import Attempt
+from gridfleet.importers.fts_messages import LoggedAttempt
 
-File = Sequence[Attempt]
+File = Sequence[LoggedAttempt]
 """Its attempts in order. Only the last can be a success."""
 
 _CURVES = (Backoff.FIXED, Backoff.LINEAR, Backoff.EXPONENTIAL, Backoff.SQUARED)
@@ -125,7 +125,7 @@ def _limit(retried: Counter[tuple[int, str]], dropped: Counter[tuple[int, str]])
     return min((number for number, excess in balance.items() if excess < 0), default=None)
 
 
-def _too_late(failure: Attempt, gaps: Sequence[Gaps], log_end: int) -> bool:
+def _too_late(failure: LoggedAttempt, gaps: Sequence[Gaps], log_end: int) -> bool:
     if not gaps:
         return False
     usual = gaps[min(failure.number, len(gaps)) - 1].usual

@@ -61,7 +61,8 @@ class OutageCsvReader(Reader):
             if row.start == row.end:
                 self._without_length += 1
                 continue
-            self._without_resource += not row.affects
+            if not row.affects:
+                self._without_resource += 1
             for resource in row.affects or [SiteResource.STORAGE]:
                 window = Window(epoch_time(row.start), epoch_time(row.end))
                 self._windows[_Place(site, resource)].append(window)

@@ -410,7 +410,8 @@ class _Evaluator:
                 raise _NotFollowed("this format is not followed")
             parts.append(_formatted(values[name or str(place)], spec or ""))
             self._spend(len(parts[-1]))
-            place += not name
+            if not name:
+                place += 1
         return "".join(parts)
 
     def _forget(self, statement: ast.stmt) -> None:

@@ -99,7 +99,9 @@ class Child:
                 raise RunFailed(last_line)
             if time.monotonic() - started > STABLE_AFTER:
                 deaths = crashes = 0
-            deaths, crashes = deaths + 1, crashes + (status > 0)
+            deaths += 1
+            if status > 0:
+                crashes += 1
             if crashes >= MAX_CRASHES:
                 raise RunFailed(
                     f"{self.name} crashed {crashes} times in a row: {last_line or 'see its log'}. "

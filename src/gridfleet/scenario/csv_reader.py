@@ -122,7 +122,7 @@ class _Header(NamedTuple):
     headings: list[str]
 
 
-class _Layout(NamedTuple):
+class _ColumnPlaces(NamedTuple):
     """The places of the wanted columns, and of those among them that may hold a fraction."""
 
     keys: list[str]
@@ -172,7 +172,7 @@ def read_sheet(
                 raise ValueError("two keys of `columns` name the same column")
             file.seek(0)
             place_of = dict(zip(wanted, places, strict=True))
-            layout = _Layout(
+            layout = _ColumnPlaces(
                 list(wanted),
                 places,
                 max(place_of[key] for key in wanted if key not in optional) + 1,
@@ -234,7 +234,7 @@ def _place(header: _Header, key: str, name: str) -> int:
     return places[0]
 
 
-def _read_rows(path: Path, file: TextIO, header: _Header, layout: _Layout) -> Sheet:
+def _read_rows(path: Path, file: TextIO, header: _Header, layout: _ColumnPlaces) -> Sheet:
     places, has_short_rows = layout.places, False
     lines: Iterator[str] = islice(file, header.row, None)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -274,7 +274,7 @@ def _repeats(row: list[str], header: _Header) -> bool:
     return all(_normalised(a) == _normalised(b) for a, b in zip(row, header.headings, strict=False))
 
 
-def _pad_row(row: list[str], number: int, header: _Header, layout: _Layout) -> None:
+def _pad_row(row: list[str], number: int, header: _Header, layout: _ColumnPlaces) -> None:
     """Pad a row whose empty end was left out. Refuse one whose cells may have shifted."""
     width = len(header.headings)
     split_number = any(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from fractions import Fraction
 
+from gridfleet.common.formatting import counted
 from gridfleet.common.units import SECOND, spell_duration, spell_size
 from gridfleet.core.plans import RERECO_TASK, looks_generated
 from gridfleet.core.splitting import TARGET_JOB_LENGTH
@@ -272,7 +273,9 @@ def _costs(
     per_job = max(1, int(TARGET_JOB_LENGTH / (seconds * SECOND)))
     if not keys["events_per_job"] and per_job != max(1, TARGET_JOB_LENGTH // time):
         costs["events_per_job"] = per_job
-        rounded = f"{spell_duration(time)} per event in {name}, with {per_job:,} events a job"
+        rounded = (
+            f"{spell_duration(time)} per event in {name}, with {counted(per_job, 'event')} a job"
+        )
         out.assumed.append(
             ("events_per_job" if first else "", f"{rounded} from the unrounded time")
         )
@@ -362,7 +365,7 @@ class _InputSelection:
             sizes = [*range(lumis, 100), *range(lumis - 1, 1, -1), self._lumis]
             fitting = (n for n in sizes if self._lumis % n == 0 and self._lumis >= n * least_files)
             size = next(fitting, 1)
-            files, basis = self._lumis // size, f"the {self._lumis:,} lumis of LumiList"
+            files, basis = self._lumis // size, f"the {counted(self._lumis, 'lumi')} of LumiList"
             lumis, events = size, events // lumis * size
             if files > MAX_INPUT_FILES:
                 raise self._fields.refuse(

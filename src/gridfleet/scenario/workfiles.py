@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.formatting import counted
 from gridfleet.core.splitting import unused_keys
 from gridfleet.daemons.agent import Agent, AgentSettings
 from gridfleet.scenario import files, tables
@@ -230,15 +231,16 @@ class WorkFiles:
         assumed, translation = self._assumed[origin.path], origin.translation
         changes: Table = {
             key: None
-            for key, rival in (("events", "input_dataset"), ("input_dataset", "events"))
-            if key in origin.supplied and rival in origin.written
+            for key, alternative in (("events", "input_dataset"), ("input_dataset", "events"))
+            if key in origin.supplied and alternative in origin.written
         }
         dataset = self._datasets.get(changes.get("input_dataset", spec.input_dataset))
         masks = translation.masks
         if dataset and dataset == self._stand_ins.get(dataset.name):
             assumed.append(
-                f"{dataset.name} is not declared, so it has {dataset.files:,} files of "
-                f"{dataset.events_per_file:,} events and {dataset.lumis_per_file:,} lumis "
+                f"{dataset.name} is not declared, so it has {counted(dataset.files, 'file')} of "
+                f"{counted(dataset.events_per_file, 'event')} and "
+                f"{counted(dataset.lumis_per_file, 'lumi')} "
                 f"({translation.sized_by})"
             )
             basis = translation.sized_by

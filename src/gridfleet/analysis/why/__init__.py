@@ -31,9 +31,9 @@ __all__ = [
     "Cause",
     "CauseVerdict",
     "Diagnosis",
+    "EntityState",
     "Explanation",
     "Group",
-    "Step",
     "diagnose",
     "explain",
 ]
@@ -66,7 +66,7 @@ _JOB_AND_FAILED_TRANSFER = f"""
 
 
 @dataclass(frozen=True)
-class Step:
+class EntityState:
     """One entity, as it is now."""
 
     entity: str
@@ -87,7 +87,7 @@ class Group:
     """By entity: how many more wait for those."""
     until: float | None
     """None of them moves on before this, unless it is cancelled. None if that is not known."""
-    chain: tuple[Step, ...]
+    chain: tuple[EntityState, ...]
     """An example, from the top down to the row that has the cause. Background work has none."""
 
 
@@ -103,7 +103,7 @@ class Diagnosis:
 @dataclass(frozen=True)
 class Explanation:
     simulated_seconds: float
-    subject: Step
+    subject: EntityState
     ended: bool
     groups: tuple[Group, ...]
     """At least one, the most severe first. Every chain starts at the subject."""
@@ -125,7 +125,7 @@ def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
     with run_db.read_transaction():
         context = WhyContext(run_db)
         row = history.find(context.db, machine, id)
-        subject = _step(context, key := (machine.entity, row["id"]))
+        subject = _entity_state(context, key := (machine.entity, row["id"]))
         groups = _waits(context, key)
         ended = not groups
         if ended and machine.entity in _FOLLOWS:
@@ -157,10 +157,10 @@ def _scope(context: WhyContext, key: Key) -> Scope | None:
     return scope
 
 
-def _step(context: WhyContext, key: Key) -> Step:
+def _entity_state(context: WhyContext, key: Key) -> EntityState:
     entity, id_ = key
     (row,) = context.rows(f"{history.named(MACHINES[entity])} WHERE x.id = :id", id=id_)
-    return Step(*history.describe(row)[:5])
+    return EntityState(*history.describe(row)[:5])
 
 
 class _Grouper:
@@ -222,7 +222,7 @@ class _Grouper:
             {entity: len(times) for entity, times in held.items()},
             {entity: behind[entity] for entity in reversed(list(MACHINES)) if entity in behind},
             self._until(cause, soonest),
-            tuple(_step(self._context, key) for key in reversed(chain)),
+            tuple(_entity_state(self._context, key) for key in reversed(chain)),
         )
 
     def _until(self, cause: Cause, time: int) -> float | None:
@@ -272,7 +272,7 @@ class _Grouper:
         return [key, *between, *self._chain(above[0], top, within)]
 
 
-def _how_it_ended(context: WhyContext, row: Row, subject: Step) -> tuple[Group, ...]:
+def _how_it_ended(context: WhyContext, row: Row, subject: EntityState) -> tuple[Group, ...]:
     """For a request or an element, its failed nodes follow, by their reasons."""
     state, entity = STATES[row["state"]], subject.entity
     if state is state.machine.success:
@@ -285,7 +285,9 @@ def _how_it_ended(context: WhyContext, row: Row, subject: Step) -> tuple[Group, 
         remedy = _resubmission(context, row["task"]) if state is Node.FAILED else None
         cause = Cause(CauseVerdict.FAILED, "failed", reason, None, remedy)
         below = _below_failed_node(context, row["id"]) if state is Node.FAILED else []
-    own = Group(cause, {entity: 1}, {}, None, (subject, *(_step(context, key) for key in below)))
+    own = Group(
+        cause, {entity: 1}, {}, None, (subject, *(_entity_state(context, key) for key in below))
+    )
     if entity not in ("request", "element") or cause.verdict is CauseVerdict.SUCCEEDED:
         return (own,)
     groups = [own]
@@ -294,7 +296,7 @@ def _how_it_ended(context: WhyContext, row: Row, subject: Step) -> tuple[Group, 
         keys = [("element", element), ("node", node)] if entity == "request" else [("node", node)]
         chain = (
             subject,
-            *(_step(context, key) for key in (*keys, *_below_failed_node(context, node))),
+            *(_entity_state(context, key) for key in (*keys, *_below_failed_node(context, node))),
         )
         cause = Cause(CauseVerdict.FAILED, "failed", f"it ended FAILED: {why}")
         groups.append(Group(cause, {"node": count}, {}, None, chain))

@@ -25,6 +25,7 @@ from gridfleet.analysis.why.context import (
     waiting,
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service
+from gridfleet.common.formatting import counted
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import InputFile, Job, Node, Report, among
 from gridfleet.common.units import NEVER, show_duration, spell_size
@@ -218,7 +219,7 @@ class _Queues:
         ahead = Counter(dict(self._context.tuples(_AHEAD, pool=pool)))
         places = f"are taken by {largest_first(ahead)}" if ahead else "go to others"
         reason = (
-            f"submitd keeps {self._tally.target(sites):,} jobs staging or idle for "
+            f"submitd keeps {counted(self._tally.target(sites), 'job')} staging or idle for "
             f"{first_few(sites)}, and those places {places}"
         )
         remedy = "raise daemons.submitd.q_empty and q_full, or the priority of its queue"

@@ -15,6 +15,7 @@ from gridfleet.analysis.why.context import (
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service
 from gridfleet.analysis.why.retries import cooloff, into_outage
+from gridfleet.common.formatting import counted
 from gridfleet.common.states import NODE, PUBLICATION, Publication, among
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.core.eligibility import OLDEST_READY_FILES, READY_DATASETS, TASK_HAS_ENDED
@@ -53,7 +54,7 @@ def rules(context: WhyContext) -> Rules:
 def _ready(context: WhyContext) -> Rules:
     settings = context.settings(DbsPublisher)
     reason = (
-        f"a dataset is published once it has {settings.files_per_block:,} files ready, "
+        f"a dataset is published once it has {counted(settings.files_per_block, 'file')} ready, "
         f"or has waited {show_duration(settings.max_wait)}"
     )
     remedy = "lower daemons.dbs_publisher.max_wait, or set flush_when_task_ends"
@@ -106,7 +107,7 @@ def _stuck_behind(context: WhyContext, faults: list[Fault]) -> Blocker:
     names = first_few(dict.fromkeys(fault.name for fault in faults))
     reason = (
         f"files with no metadata (fault {names}) stay at the head of the publisher's queue, "
-        "and a block of them starves all that follow"
+        "and a block of them holds up all that follow"
     )
     verdict = CauseVerdict.IMPOSSIBLE if until >= NEVER else CauseVerdict.BLOCKED
     remedy, settings = "fail them, so that they leave it", ("safeguards.drop_bad_rows=true",)

@@ -23,7 +23,7 @@ from gridfleet.common.store.connection import pragmas
 RUN_APPLICATION_ID = int.from_bytes(b"GrFl")
 SWEEP_APPLICATION_ID = int.from_bytes(b"GrSw")
 
-Step = Callable[[sqlite3.Connection], object]
+Operation = Callable[[sqlite3.Connection], object]
 
 _DERIVED = """
     SELECT name, type, sql FROM sqlite_schema WHERE type != 'table' AND sql IS NOT NULL
@@ -39,12 +39,12 @@ class Format:
     """One kind of file. `PRAGMA user_version` holds a file's number."""
 
     application_id: int
-    create_tables: Step
+    create_tables: Operation
     """Makes the present schema in an empty database, and leaves its transaction open."""
-    migrations: Sequence[Step] = ()
+    migrations: Sequence[Operation] = ()
     """The first leads from format 1 to 2. All run in one transaction, which none may end."""
-    after_migrations: Step = lambda db: None
-    require_unused: Step = lambda db: None
+    after_migrations: Operation = lambda db: None
+    require_unused: Operation = lambda db: None
     """Raises if an older gridfleet is writing the file, which must not be migrated under it."""
 
     @property
@@ -78,7 +78,7 @@ class Format:
         db.execute(f"PRAGMA query_only = {not write}")
         return db
 
-    def _migrate(self, db: sqlite3.Connection, *checks: Step) -> None:
+    def _migrate(self, db: sqlite3.Connection, *checks: Operation) -> None:
         """One transaction, so a kill or a full disk leaves the file in its old format."""
         db.execute("PRAGMA writable_schema = ON")  # an old SQLite cannot parse all of format 1
         db.executescript(f"{pragmas()} BEGIN IMMEDIATE;")
