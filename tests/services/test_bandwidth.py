@@ -12,7 +12,7 @@ from support import HOUR, MINUTE, in_memory, scenario, soak
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.run.soak import Soak
 from gridfleet.scenario.loader import load_scenario
-from gridfleet.services.bandwidth import NANOSECONDS, Bottleneck, Progress
+from gridfleet.services.bandwidth import NANOSECONDS, Bottleneck, CopyProgress
 from gridfleet.settings.calendars import Outages
 
 # A file of 60MB takes a minute when it is alone, and no daemon adds a delay.
@@ -52,7 +52,9 @@ def share(arrivals):
             _, done, progress = heapq.heappop(moving)
             assert bottleneck.step(progress, time, Outages([])) is None
             through[done] = time
-        progress = bottleneck.step(Progress(alone * NANOSECONDS, None, start), start, Outages([]))
+        progress = bottleneck.step(
+            CopyProgress(alone * NANOSECONDS, None, start), start, Outages([])
+        )
         heapq.heappush(moving, (progress.mark, number, progress))
     return [through[number] for number in range(len(arrivals))]
 

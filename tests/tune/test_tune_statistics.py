@@ -7,7 +7,7 @@ import pytest
 
 from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep.aggregate import RunResult
-from gridfleet.tune.answer import Outcome, outcome_of
+from gridfleet.tune.answer import RequirementOutcome, outcome_of
 from gridfleet.tune.evidence import Evidence, latency_with_losses, metrics_to_measure
 from gridfleet.tune.outages import shortfall
 from gridfleet.tune.ranking import Standing, contenders, front
@@ -73,11 +73,11 @@ def test_the_interval_covers_a_rare_heavy_loss_that_students_misses():
 @pytest.mark.parametrize(
     ("bound", "enough", "outcome"),
     [
-        ("< 9%", True, Outcome.MEETS),
-        ("< 9%", False, Outcome.UNDECIDED),
-        ("< 5.01%", True, Outcome.UNDECIDED),  # which the mean meets
-        ("< 1%", False, Outcome.MISSES),
-        ("> 1%", True, Outcome.MEETS),
+        ("< 9%", True, RequirementOutcome.MEETS),
+        ("< 9%", False, RequirementOutcome.UNDECIDED),
+        ("< 5.01%", True, RequirementOutcome.UNDECIDED),  # which the mean meets
+        ("< 1%", False, RequirementOutcome.MISSES),
+        ("> 1%", True, RequirementOutcome.MEETS),
     ],
 )
 def test_a_requirement_is_met_only_by_its_whole_interval(bound, enough, outcome):

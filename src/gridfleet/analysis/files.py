@@ -30,7 +30,7 @@ _SUBMISSIONS = """
 """
 
 
-class Outcome(StrEnum):
+class FileOutcome(StrEnum):
     ARRIVED = auto()
     FAILED = auto()
     KILLED = auto()
@@ -56,21 +56,21 @@ def matches(label: str | None, value: str) -> bool:
     return label in (value, value + DISK) or (label or "").startswith(f"{value}/")
 
 
-class File(NamedTuple):
+class OwedFile(NamedTuple):
     labels: Labels
-    outcome: Outcome
+    outcome: FileOutcome
     made: int | None
     """When it first existed."""
     arrived: int | None
 
 
 class FileMetrics:
-    def __init__(self, files: Iterable[File], others: "FileMetrics | None" = None) -> None:
+    def __init__(self, files: Iterable[OwedFile], others: "FileMetrics | None" = None) -> None:
         """The files of `others` count too."""
         self._others = others
         self.outcomes = cache(self._count)
         self.latency = cache(self._sorted_latencies)
-        self._outcomes = Counter[tuple[Labels, Outcome]]()
+        self._outcomes = Counter[tuple[Labels, FileOutcome]]()
         self._latencies: defaultdict[Labels, list[int]] = defaultdict(list)
         for labels, outcome, made, arrived in files:
             self._outcomes[labels, outcome] += 1
@@ -87,13 +87,13 @@ class FileMetrics:
         if not owed and (metric.filters or metric.how == "share"):
             return None  # otherwise "== 0" would pass when the filter matches nothing
         if metric.what == "lost":
-            count = owed - outcomes[Outcome.ARRIVED]
+            count = owed - outcomes[FileOutcome.ARRIVED]
         else:
-            count = outcomes[Outcome.UNFINISHED]
+            count = outcomes[FileOutcome.UNFINISHED]
         return count / owed if metric.how == "share" else count
 
-    def _count(self, filters: Filters = ()) -> Counter[Outcome]:
-        counts = Counter[Outcome](self._others.outcomes(filters) if self._others else ())
+    def _count(self, filters: Filters = ()) -> Counter[FileOutcome]:
+        counts = Counter[FileOutcome](self._others.outcomes(filters) if self._others else ())
         for (labels, outcome), count in self._outcomes.items():
             if labels.match(filters):
                 counts[outcome] += count
@@ -137,10 +137,10 @@ def _selected(times: dict[Labels, list[int]], filters: Filters) -> list[int]:
     return sorted(time for labels, each in times.items() if labels.match(filters) for time in each)
 
 
-def read_files(db: sqlite3.Connection) -> Iterator[File]:
-    outcomes = {each.value: each for each in Outcome}
+def read_files(db: sqlite3.Connection) -> Iterator[OwedFile]:
+    outcomes = {each.value: each for each in FileOutcome}
     for *labels, outcome, made, arrived in db.execute(_FILES):
-        yield File(Labels._make(labels), outcomes[outcome], made, arrived)
+        yield OwedFile(Labels._make(labels), outcomes[outcome], made, arrived)
 
 
 def read_submissions(db: sqlite3.Connection) -> Iterator[tuple[Labels, int]]:

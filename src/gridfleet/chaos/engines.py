@@ -53,7 +53,7 @@ class EngineCase(NamedTuple):
     plugins: tuple[Plugin, ...] = ()
 
 
-class Comparison(NamedTuple):
+class EngineComparison(NamedTuple):
     transitions: int
     metrics: int
     difference: str | None
@@ -84,7 +84,7 @@ class EngineCampaign:
         cases = (self._first._replace(seed=seed) for seed in self.seeds)
         await pool.map(compare_case, cases, self._add, on_progress)
 
-    def _add(self, case: EngineCase, comparison: Comparison) -> None:
+    def _add(self, case: EngineCase, comparison: EngineComparison) -> None:
         self.seeds_run += 1
         self.transitions += comparison.transitions
         self.metrics += comparison.metrics
@@ -95,7 +95,7 @@ class EngineCampaign:
             self.found.append(EngineDifference(case.seed, comparison.difference, file, command))
 
 
-def compare_case(case: EngineCase) -> Comparison:
+def compare_case(case: EngineCase) -> EngineComparison:
     if not (loaded := case.loaded):
         with tempfile.TemporaryDirectory() as folder:
             path = _write(case.seed, Path(folder))
@@ -104,7 +104,7 @@ def compare_case(case: EngineCase) -> Comparison:
     return asyncio.run(compare(loaded._replace(scenario=loaded.scenario.replace(seed=case.seed))))
 
 
-async def compare(loaded: Loaded) -> Comparison:
+async def compare(loaded: Loaded) -> EngineComparison:
     """The fast engine runs twice, the second time on what another policy has left behind."""
     scenario = loaded.scenario
     with closing(schema.connect(None)) as db:
@@ -128,7 +128,7 @@ async def compare(loaded: Loaded) -> Comparison:
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1].name
         difference = f"the fast engine failed with {type(error).__name__}: {error} (in {where})"
-    return Comparison(len(rows), len(values), difference)
+    return EngineComparison(len(rows), len(values), difference)
 
 
 def _differences(

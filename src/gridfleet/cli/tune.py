@@ -19,7 +19,7 @@ from gridfleet.sweep.aggregate import Engine, show_difference, show_estimate
 from gridfleet.sweep.results import create
 from gridfleet.sweep.runner import choose_engine, fingerprint
 from gridfleet.tune import results, wording
-from gridfleet.tune.answer import Answer, Confirmation, Outcome, as_json
+from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, as_json
 from gridfleet.tune.plan import (
     BUDGET,
     MAX_BUDGET,
@@ -34,9 +34,9 @@ from gridfleet.tune.runs import needed_metrics
 from gridfleet.tune.search import Tuning
 
 _MARKS = {
-    Outcome.MEETS: Text("✓ meets", "green"),
-    Outcome.UNDECIDED: Text("? undecided", "yellow"),
-    Outcome.MISSES: Text("✗ misses", "red"),
+    RequirementOutcome.MEETS: Text("✓ meets", "green"),
+    RequirementOutcome.UNDECIDED: Text("? undecided", "yellow"),
+    RequirementOutcome.MISSES: Text("✗ misses", "red"),
 }
 _MOST_AT_ONCE = 160
 """The runs of one round of the search. More local workers would be idle."""

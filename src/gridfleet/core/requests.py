@@ -141,8 +141,8 @@ async def _check_move(tx: Transaction, request: Row, status: Request) -> None:
             + (f"a person can make it {choices}" if legal else "a person cannot move it from there")
         )
     if status is Request.CLOSED_OUT and (count := await unpublished(tx, request)):
-        unpublished = counted(count, "file")
-        raise BadInput(f"request {name!r} cannot be closed out: it has {unpublished} to publish")
+        files = counted(count, "file")
+        raise BadInput(f"request {name!r} cannot be closed out: it has {files} to publish")
 
 
 async def _edit(tx: Transaction, request: Row, edits: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from gridfleet.services.job_run import Interruption
 QUEUED, ACTIVE, ENDED = Phase.QUEUED, Phase.ACTIVE, Phase.ENDED
 
 
-class _Cluster:
+class _IdleRuns:
     """The idle runs that have the same priority and site pool, oldest first."""
 
     def __init__(self, priority: int, sites: tuple[str, ...]) -> None:
@@ -22,15 +22,15 @@ class _Cluster:
         self.idle: deque[JobRun] = deque()
 
 
-class Condor:
+class FastCondor:
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._settings = run.scenario.grid.condor
         self._expires = self._settings.idle_timeout < NEVER
         self._can_close = {site for site in run.scenario.farm if run.draws.scenario.closures(site)}
         self._free = dict(run.scenario.farm)
-        self._clusters: dict[tuple[int, tuple[str, ...]], _Cluster] = {}
-        self._waiting: list[_Cluster] = []
+        self._clusters: dict[tuple[int, tuple[str, ...]], _IdleRuns] = {}
+        self._waiting: list[_IdleRuns] = []
         """Those that have idle runs."""
         self._reopens: dict[str, int] = {}
         self.events: list[tuple[int, int, str, JobRun | None]] = []
@@ -47,7 +47,7 @@ class Condor:
             ad = run.job.node.task.ad
             kind = ad.priority, ad.sites
             if (cluster := self._clusters.get(kind)) is None:
-                cluster = self._clusters[kind] = _Cluster(*kind)
+                cluster = self._clusters[kind] = _IdleRuns(*kind)
             if not cluster.idle:
                 self._waiting.append(cluster)
             cluster.idle.append(run)
@@ -122,7 +122,7 @@ class Condor:
             if sites and place < len(cluster.idle):
                 heappush(queue, (priority, cluster.idle[place].id, place, cluster))
 
-    def _choose(self, run: JobRun, cluster: _Cluster, sites: set[str]) -> str | None:
+    def _choose(self, run: JobRun, cluster: _IdleRuns, sites: set[str]) -> str | None:
         if len(sites) == 1:
             (site,) = sites
             return None if site == run.avoid else site
@@ -139,7 +139,7 @@ class Condor:
             heappush(self.events, (reopens, -1, site, None))
         return reopens == time
 
-    def _take(self, cluster: _Cluster, place: int) -> JobRun:
+    def _take(self, cluster: _IdleRuns, place: int) -> JobRun:
         run = cluster.idle[place]
         del cluster.idle[place]
         if not cluster.idle:

@@ -55,7 +55,7 @@ class _Faultless:
         return end < self._end
 
 
-class Link:
+class LinkDraws:
     """The copies between two sites."""
 
     def __init__(self, draws: "Draws", source: str, destination: str) -> None:
@@ -98,7 +98,7 @@ class Link:
         return self.rules.plan(rng, start, size, doom=doom)
 
 
-class Site:
+class SiteDraws:
     """The job runs at one site."""
 
     def __init__(self, draws: "Draws", name: str) -> None:
@@ -143,10 +143,10 @@ class Site:
         return worker.run(ad, 1, rng, start, [])
 
 
-class Route:
+class TaskRoute:
     """What the transfers of one task between two sites have in common."""
 
-    def __init__(self, spec: TaskSpec | TransferSpec, labels: Labels, link: Link) -> None:
+    def __init__(self, spec: TaskSpec | TransferSpec, labels: Labels, link: LinkDraws) -> None:
         self.spec = spec
         self.labels = labels
         self.link = link
@@ -155,12 +155,12 @@ class Route:
 
 
 @dataclass(eq=False)
-class Task:
+class TaskDraws:
     draws: "Draws"
     spec: TaskSpec
     name: str
     ad: Ad
-    _routes: dict[str, Route] = field(default_factory=dict)
+    _routes: dict[str, TaskRoute] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         spec, key = self.spec, key_of(f"task {self.name}")
@@ -173,7 +173,7 @@ class Task:
         job, outputs = child_key(node, attempt), range(1, self.spec.outputs_per_job + 1)
         return job, [(n, child_key(job, n), child_key(node, -n)) for n in outputs]
 
-    def route(self, site: str) -> Route:
+    def route(self, site: str) -> TaskRoute:
         if site not in self._routes:
             self._routes[site] = self.draws.route(self.spec, self.labels._replace(source=site))
         return self._routes[site]
@@ -182,15 +182,15 @@ class Task:
 class BareTransfer(NamedTuple):
     time: int
     key: int
-    route: Route
+    route: TaskRoute
     size: int
     number: int
 
 
-class Work(NamedTuple):
+class DrawnWork(NamedTuple):
     """In the order in which it is created."""
 
-    tasks: list[tuple[int, Task, Sequence[int]]]
+    tasks: list[tuple[int, TaskDraws, Sequence[int]]]
     """Each with its time, and the numbers of its nodes."""
     transfers: list[BareTransfer]
 
@@ -211,13 +211,13 @@ class Draws:
         self.more_arrives = False
         """After the time limit."""
         self._traces = loaded.traces
-        self._links: dict[str, Link] = {}
-        self.routes: list[Route] = []
+        self._links: dict[str, LinkDraws] = {}
+        self.routes: list[TaskRoute] = []
         self._tick, self._until = interval(scenario, "arrivals"), time_limit(scenario, None, 0)
         self.ads = [self._ad(spec) for spec in scenario.tasks]
         tasks = self._in_order(map(self._tasks, scenario.tasks, self.ads))
         transfers = self._in_order(map(self._transfers, scenario.transfers))
-        self.work = Work(
+        self.work = DrawnWork(
             [(time, task, range(1, task.spec.jobs + 1)) for time, task in tasks],
             [BareTransfer(time, *rest) for time, rest in transfers],
         )
@@ -225,14 +225,14 @@ class Draws:
         self.size = 100 + nodes + len(self.work.transfers)
 
     @cached_property
-    def sites(self) -> dict[str, Site]:
-        return {name: Site(self, name) for name in self.scenario.farm}
+    def sites(self) -> dict[str, SiteDraws]:
+        return {name: SiteDraws(self, name) for name in self.scenario.farm}
 
-    def route(self, spec: TaskSpec | TransferSpec, labels: Labels) -> Route:
+    def route(self, spec: TaskSpec | TransferSpec, labels: Labels) -> TaskRoute:
         assert labels.source
         if (name := link_name(labels.source, labels.destination)) not in self._links:
-            self._links[name] = Link(self, *name.split("->"))
-        self.routes.append(Route(spec, labels, self._links[name]))
+            self._links[name] = LinkDraws(self, *name.split("->"))
+        self.routes.append(TaskRoute(spec, labels, self._links[name]))
         return self.routes[-1]
 
     def _ad(self, spec: TaskSpec) -> Ad:
@@ -245,11 +245,13 @@ class Draws:
             reads=Reads() if scenario.storage_outages and reads_site_storage(spec.inputs) else None,
         )
 
-    def _tasks(self, spec: TaskSpec, ad: Ad) -> Iterator[tuple[int, Task]]:
+    def _tasks(self, spec: TaskSpec, ad: Ad) -> Iterator[tuple[int, TaskDraws]]:
         for number, time in enumerate(arrival_times(self.scenario, spec, 0, spec.at), start=1):
-            yield time, Task(self, spec, spec.id_of(number), ad)
+            yield time, TaskDraws(self, spec, spec.id_of(number), ad)
 
-    def _transfers(self, spec: TransferSpec) -> Iterator[tuple[int, tuple[int, Route, int, int]]]:
+    def _transfers(
+        self, spec: TransferSpec
+    ) -> Iterator[tuple[int, tuple[int, TaskRoute, int, int]]]:
         scenario, key = self.scenario, key_of(f"transfer {spec.name}")
         assert spec.source and spec.destination
         rows: Iterable[tuple[int, str, str, int]]
@@ -258,7 +260,7 @@ class Draws:
         else:
             times = arrival_times(scenario, spec, 0, spec.at)
             rows = ((time, spec.source, spec.destination, spec.size) for time in times)
-        routes: dict[tuple[str, str], Route] = {}
+        routes: dict[tuple[str, str], TaskRoute] = {}
         for number, (time, source, destination, size) in enumerate(rows, start=1):
             if (route := routes.get((source, destination))) is None:
                 labels = Labels(spec.name, None, spec.user, source, destination)

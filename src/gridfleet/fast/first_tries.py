@@ -15,7 +15,7 @@ from gridfleet.core.queue_shares import queue_target
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.submitd import Submitd
-from gridfleet.fast.draws import Task, Work
+from gridfleet.fast.draws import DrawnWork, TaskDraws
 from gridfleet.fast.metrics import FastMetrics
 from gridfleet.fast.rows import JobRun, NodeRow
 from gridfleet.fast.state import ASYNCH, SUBMITD, WRAPPER, RunState
@@ -44,7 +44,7 @@ class FirstTries:
         self._conditions = _conditions(whole)
         self._most_in_flight = whole.most_in_flight
         self.rows = rows = RunState(whole.scenario, whole.draws, record=whole.history is not None)
-        again: defaultdict[Task, list[int]] = defaultdict(list)
+        again: defaultdict[TaskDraws, list[int]] = defaultdict(list)
         self._longest = 0
         """Of the waits for a transfer, by the transfer itself or by its node."""
         for node in whole.nodes:
@@ -62,7 +62,7 @@ class FirstTries:
         tasks = [
             (time, task, again[task]) for time, task, _ in whole.draws.work.tasks if task in again
         ]
-        self.others = Work(tasks, others)
+        self.others = DrawnWork(tasks, others)
 
         poll = whole.intervals[ASYNCH]
         rows.submissions = [(t.route.labels, t.created + -t.created % poll) for t in rows.transfers]

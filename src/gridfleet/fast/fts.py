@@ -6,9 +6,9 @@ from heapq import heappop, heappush
 from itertools import count
 
 from gridfleet.common.units import NEVER
-from gridfleet.fast.draws import Link
+from gridfleet.fast.draws import LinkDraws
 from gridfleet.fast.rows import TransferRow
-from gridfleet.services.bandwidth import Bottleneck, Progress
+from gridfleet.services.bandwidth import Bottleneck, CopyProgress
 from gridfleet.services.fts import CANCELED, EXPIRED
 from gridfleet.services.fts_link import Copy
 
@@ -41,7 +41,7 @@ class FtsFile:
     next_writer: TransferRow | None = None
     """A transfer of the same file, which waits for this copy to end."""
     copy: Copy | None = None
-    progress: Progress | None = None
+    progress: CopyProgress | None = None
     """Only while it has bytes to move through a bottleneck."""
 
 
@@ -55,21 +55,21 @@ class _Lane:
 @dataclass(slots=True)
 class _Shared:
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
-    marks: list[tuple[int, int, FtsFile, Progress]] = field(default_factory=list)
+    marks: list[tuple[int, int, FtsFile, CopyProgress]] = field(default_factory=list)
 
 
-class Fts:
+class FastFts:
     def __init__(self) -> None:
         self.ended: list[FtsFile] = []
         """Those that FTSMonitor has yet to take."""
         self.events: list[tuple[int, int, int, FtsFile]] = []
         """A heap of time, kind, serial number and file. An event may have become out of date."""
         self._serial = count()
-        self._lanes: defaultdict[Link, _Lane] = defaultdict(_Lane)
+        self._lanes: defaultdict[LinkDraws, _Lane] = defaultdict(_Lane)
         self._shared: defaultdict[int | None, _Shared] = defaultdict(_Shared)
 
     @property
-    def most_in_flight(self) -> dict[Link, int]:
+    def most_in_flight(self) -> dict[LinkDraws, int]:
         return {link: lane.most_active for link, lane in self._lanes.items()}
 
     def submit(self, file: FtsFile, now: int) -> None:
@@ -101,7 +101,7 @@ class Fts:
             elif file.ends == time and not file.ended:
                 self._end(file, time)
 
-    def _start(self, file: FtsFile, link: Link, time: int) -> None:
+    def _start(self, file: FtsFile, link: LinkDraws, time: int) -> None:
         file.has_slot = True
         job = file.job
         job.last_change = time
@@ -112,7 +112,7 @@ class Fts:
             end, failure = link.outcome(transfer.key, file.attempt, transfer.size, time, file.doom)
         else:
             copy = file.copy = link.plan(transfer.key, file.attempt, transfer.size, time, file.doom)
-            file.progress = Progress(link.rules.work(copy), None, time)
+            file.progress = CopyProgress(link.rules.work(copy), None, time)
             self._step_at(file, time)
             end, failure = link.rules.cut_off(copy)
         self._end_at(file, end, failure)

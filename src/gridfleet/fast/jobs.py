@@ -14,8 +14,8 @@ from gridfleet.core.status_sequence import RunOutcome
 from gridfleet.daemons.dagman import Dagman
 from gridfleet.daemons.job_wrapper import JobWrapper, crs_error
 from gridfleet.daemons.submitd import Submitd, loss
-from gridfleet.fast.condor import Condor
-from gridfleet.fast.draws import Task
+from gridfleet.fast.condor import FastCondor
+from gridfleet.fast.draws import TaskDraws
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow
 from gridfleet.fast.stage_out import StageOut
 from gridfleet.fast.state import ARRIVALS, BY_ID, DAGMAN, SUBMITD, WRAPPER, RunState, Timers
@@ -57,22 +57,22 @@ class Jobs:
         self._sequence = cache(partial(self._wrapper.sequence, scenario))
         self._poisoned = bool(scenario.faults_of(FaultKind.POISON))
         self._priorities = {queue.name: queue.priority for queue in scenario.queues}
-        self._condor = Condor(run)
+        self._condor = FastCondor(run)
         self._pools: dict[tuple[str, ...], _Pool] = {}
         self._pools_at: defaultdict[str | None, list[_Pool]] = defaultdict(list)
         for sites in {ad.sites for ad in run.draws.ads}:
             pool = self._pools[sites] = _Pool(sum(scenario.farm[site] for site in sites))
             for site in sites:
                 self._pools_at[site].append(pool)
-        self._nodes_of: dict[Task, list[NodeRow]] = {}
+        self._nodes_of: dict[TaskDraws, list[NodeRow]] = {}
         self._unsubmitted = Timers[NodeRow]()
         self._cooling_off = Timers[NodeRow]()
         self._to_queue = Timers[JobRow]()
-        self._to_kill: list[tuple[Task, str]] = []
+        self._to_kill: list[tuple[TaskDraws, str]] = []
         self._lost: list[JobRun] = []
         self.withdrawals: list[JobRun] = []
 
-    def add(self, now: int, task: Task, numbers: Iterable[int]) -> None:
+    def add(self, now: int, task: TaskDraws, numbers: Iterable[int]) -> None:
         run, nodes = self._run, self._nodes_of.setdefault(task, [])
         first, apart = now + self._dagman.prejob_delay, task.spec.release_every
         for number in numbers:
@@ -87,7 +87,7 @@ class Jobs:
         self._cooling_off.add(until, node)
         self._run.wake(DAGMAN, until)
 
-    def kill(self, task: Task, reason: str) -> None:
+    def kill(self, task: TaskDraws, reason: str) -> None:
         self._to_kill.append((task, reason))
         self._run.wake(DAGMAN, 0)
 
@@ -121,7 +121,7 @@ class Jobs:
         node.deadline, node.deferrals = None, 0
         run.move(node, RUNNING)
 
-    def _kill_nodes(self, task: Task, reason: str) -> None:
+    def _kill_nodes(self, task: TaskDraws, reason: str) -> None:
         for node in self._nodes_of[task]:
             if node.state not in NODE.live:
                 continue

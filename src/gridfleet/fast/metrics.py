@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 
-from gridfleet.analysis.files import File, FileMetrics, FtsMetrics, Outcome, matches
+from gridfleet.analysis.files import FileMetrics, FileOutcome, FtsMetrics, OwedFile, matches
 from gridfleet.analysis.metrics import WASTING_JOB, WASTING_NODE, Stalls, count_or_share
 from gridfleet.analysis.statistics import statistic
 from gridfleet.common.states import MACHINES, Job, Node, State, Transfer
 from gridfleet.common.units import HOUR, NEVER, SECOND
-from gridfleet.fast.draws import Task
+from gridfleet.fast.draws import TaskDraws
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
 from gridfleet.fast.state import RunState
 from gridfleet.scenario.expectations import Filters, Metric
@@ -17,10 +17,10 @@ from gridfleet.services.job_run import Ending
 
 Rows = Sequence[NodeRow | JobRow | TransferRow]
 
-_OUTCOMES: dict[State, Outcome] = {
-    **dict.fromkeys((Node.DONE, Transfer.DONE), Outcome.ARRIVED),
-    **dict.fromkeys((Node.FAILED, Transfer.FAILED), Outcome.FAILED),
-    **dict.fromkeys((Node.KILLED, Transfer.KILLED), Outcome.KILLED),
+_OUTCOMES: dict[State, FileOutcome] = {
+    **dict.fromkeys((Node.DONE, Transfer.DONE), FileOutcome.ARRIVED),
+    **dict.fromkeys((Node.FAILED, Transfer.FAILED), FileOutcome.FAILED),
+    **dict.fromkeys((Node.KILLED, Transfer.KILLED), FileOutcome.KILLED),
 }
 
 
@@ -120,20 +120,20 @@ class FastMetrics:
     def _files(self) -> FileMetrics:
         return FileMetrics(self._each_file(), self._others._files if self._others else None)
 
-    def _each_file(self) -> Iterator[File]:
+    def _each_file(self) -> Iterator[OwedFile]:
         """As the view `files` has them."""
-        arrived, unfinished = Outcome.ARRIVED, Outcome.UNFINISHED
+        arrived, unfinished = FileOutcome.ARRIVED, FileOutcome.UNFINISHED
         for each in self._run.transfers:
             if each.job is None:
                 outcome = _OUTCOMES.get(each.state, unfinished)
                 time = each.since if outcome is arrived else None
-                yield File(each.route.labels, outcome, each.created, time)
+                yield OwedFile(each.route.labels, outcome, each.created, time)
         for node in self._run.nodes:
             for output in range(node.task.spec.outputs_per_job):
                 yield _file(node, output)
 
 
-def _file(node: NodeRow, output: int) -> File:
+def _file(node: NodeRow, output: int) -> OwedFile:
     """Its transfer is the first that delivered it, or else the last."""
     job, made, transfer = node.job, None, None
     while job:
@@ -143,9 +143,9 @@ def _file(node: NodeRow, output: int) -> File:
             transfer = job.transfers[output]
         job = job.earlier
     if transfer and transfer.state is Transfer.DONE:
-        return File(transfer.route.labels, Outcome.ARRIVED, made, transfer.since)
+        return OwedFile(transfer.route.labels, FileOutcome.ARRIVED, made, transfer.since)
     labels = transfer.route.labels if transfer else node.task.labels
-    return File(labels, _OUTCOMES.get(node.state, Outcome.UNFINISHED), made, None)
+    return OwedFile(labels, _OUTCOMES.get(node.state, FileOutcome.UNFINISHED), made, None)
 
 
 def _first_start(job: JobRow) -> int:
@@ -162,9 +162,9 @@ def _is_wasted(run: JobRun, until: int) -> bool:
     return run.ends <= until and (run.cut is not None or run.timeline.ending is not Ending.SUCCESS)
 
 
-def _task_filter(filters: Filters) -> Callable[[Task], bool]:
+def _task_filter(filters: Filters) -> Callable[[TaskDraws], bool]:
     @cache
-    def wanted(task: Task) -> bool:
+    def wanted(task: TaskDraws) -> bool:
         labels = task.labels._asdict() | {"queue": task.spec.queue}
         return all(matches(labels[key], value) for key, value in filters if key != "site")
 

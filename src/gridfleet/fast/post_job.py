@@ -9,7 +9,7 @@ from gridfleet.common.states import TRANSFER, Job, Node, State
 from gridfleet.common.units import NEVER, next_multiple
 from gridfleet.daemons import post_job
 from gridfleet.daemons.post_job import NodeFailure, PostJobExit
-from gridfleet.fast.draws import Task
+from gridfleet.fast.draws import TaskDraws
 from gridfleet.fast.jobs import Jobs
 from gridfleet.fast.rows import JobRow, NodeRow
 from gridfleet.fast.stage_out import StageOut
@@ -25,7 +25,7 @@ _BY_DUE = attrgetter("due", "id")
 Failures = list[NodeFailure[NodeRow]]
 
 
-class PostJob:
+class FastPostJob:
     def __init__(self, run: RunState, jobs: Jobs, stage_out: StageOut) -> None:
         self._run = run
         self._jobs = jobs
@@ -35,9 +35,9 @@ class PostJob:
         self._due: dict[NodeRow, None] = {}
         self._later: list[tuple[int, int, NodeRow]] = []
         """A heap of due times. One that is no longer its node's is out of date."""
-        self._done = Counter[Task]()
-        self._failed = Counter[Task]()
-        self._killed: set[Task] = set()
+        self._done = Counter[TaskDraws]()
+        self._failed = Counter[TaskDraws]()
+        self._killed: set[TaskDraws] = set()
         jobs.on_end, stage_out.on_end = self.job_ended, self.transfer_ended
 
     def job_ended(self, node: NodeRow) -> None:
@@ -188,7 +188,7 @@ class PostJob:
             job = job.earlier
         return failure.after_spending(spent, budget)
 
-    def _aborts(self, task: Task) -> bool:
+    def _aborts(self, task: TaskDraws) -> bool:
         limit, done, failed = task.spec.failure_limit, self._done[task], self._failed[task]
         if limit is None or task in self._killed or not post_job.too_many(done, failed + 1, limit):
             return False

@@ -6,7 +6,7 @@ from typing import ClassVar
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import Job, Node, State, Transfer
 from gridfleet.common.units import NEVER
-from gridfleet.fast.draws import Route, Task
+from gridfleet.fast.draws import TaskDraws, TaskRoute
 from gridfleet.services.job_run import Interruption, RunTimeline
 
 
@@ -16,7 +16,7 @@ class NodeRow:
 
     id: int
     key: int
-    task: Task
+    task: TaskDraws
     number: int
     created: int
     since: int
@@ -94,7 +94,7 @@ class TransferRow:
     id: int
     key: int
     file: int
-    route: Route
+    route: TaskRoute
     size: int
     number: int
     """Among its job's outputs, or its entry's arrivals."""

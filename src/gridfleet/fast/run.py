@@ -10,11 +10,11 @@ from gridfleet.analysis.history import Transition
 from gridfleet.analysis.verdict import End
 from gridfleet.common.states import NODE, TRANSFER
 from gridfleet.fast import unqueued
-from gridfleet.fast.draws import Work, draws_of
+from gridfleet.fast.draws import DrawnWork, draws_of
 from gridfleet.fast.first_tries import FirstTries, can_be_apart, nothing_was_full
 from gridfleet.fast.jobs import Jobs
 from gridfleet.fast.metrics import FastMetrics
-from gridfleet.fast.post_job import PostJob
+from gridfleet.fast.post_job import FastPostJob
 from gridfleet.fast.rows import TransferRow
 from gridfleet.fast.stage_out import StageOut
 from gridfleet.fast.state import ARRIVALS, RunState
@@ -56,7 +56,7 @@ def _simulate(new_run: Callable[[], RunState]) -> FastRun:
     return FastRun(end, FastMetrics(run), run.history or [])
 
 
-def _run(new_run: Callable[[], RunState], work: Work) -> tuple[RunState, End]:
+def _run(new_run: Callable[[], RunState], work: DrawnWork) -> tuple[RunState, End]:
     run = new_run()
     if not work.tasks and not any(link.bandwidth for link in run.scenario.links):
         if end := unqueued.follow(run, work.transfers):
@@ -65,10 +65,10 @@ def _run(new_run: Callable[[], RunState], work: Work) -> tuple[RunState, End]:
     return run, _take_turns(run, work)
 
 
-def _take_turns(run: RunState, work: Work) -> End:
+def _take_turns(run: RunState, work: DrawnWork) -> End:
     stage_out = StageOut(run)
     jobs = Jobs(run, stage_out)
-    post_job = PostJob(run, jobs, stage_out)
+    post_job = FastPostJob(run, jobs, stage_out)
     tasks, transfers = deque(work.tasks), deque(work.transfers)
 
     def arrivals(now: int) -> None:

@@ -11,7 +11,7 @@ from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons.asynch_transfer import AsynchTransfer
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
-from gridfleet.fast.fts import Fts, FtsFile, FtsJob
+from gridfleet.fast.fts import FastFts, FtsFile, FtsJob
 from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
 from gridfleet.fast.state import ASYNCH, MONITOR, REPORTER, RETRY_MANAGER, RunState, Timers
 from gridfleet.scenario.schema import Scenario
@@ -24,7 +24,7 @@ DONE, FAILED, KILLED = Transfer.DONE, Transfer.FAILED, Transfer.KILLED
 _OLDEST_FIRST = attrgetter("since", "id")
 
 
-class Retries:
+class RetryDecisions:
     """Reporter's decision about a failed attempt. Each error is looked up only once."""
 
     def __init__(self, scenario: Scenario) -> None:
@@ -53,8 +53,8 @@ class StageOut:
         self._monitor = run.scenario.table_of(FtsMonitor)
         self._earliest_timeout = self._monitor.earliest_timeout
         self._poisoned = bool(run.scenario.faults_of(FaultKind.POISON))
-        self._retries = Retries(run.scenario)
-        self.fts = Fts()
+        self._retries = RetryDecisions(run.scenario)
+        self.fts = FastFts()
         self._new: list[TransferRow] = []
         self.writers: dict[int, FtsFile] = {}
         """The input dropbox, by destination file."""

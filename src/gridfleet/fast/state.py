@@ -8,7 +8,7 @@ from gridfleet.analysis.files import Labels
 from gridfleet.analysis.history import Transition
 from gridfleet.common.states import State
 from gridfleet.common.units import NEVER, SECOND
-from gridfleet.fast.draws import Draws, Link
+from gridfleet.fast.draws import Draws, LinkDraws
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
 from gridfleet.run.components import interval, time_limit
 from gridfleet.scenario.schema import Scenario
@@ -73,7 +73,7 @@ class RunState:
         """Each copy that was handed to FTS, and when."""
         self.cooloffs: dict[str, list[tuple[Labels, int]]] = {"node": [], "transfer": []}
         """Each wait that was followed by another attempt."""
-        self.most_in_flight: dict[Link, int] = {}
+        self.most_in_flight: dict[LinkDraws, int] = {}
         self.held_back = False
         """Whether submitd has kept a job in its queue."""
         self.history: list[Transition] | None = [] if record else None

@@ -8,9 +8,9 @@ from collections import defaultdict
 
 from gridfleet.analysis.verdict import End
 from gridfleet.daemons.fts_monitor import FtsMonitor
-from gridfleet.fast.draws import BareTransfer, Link
+from gridfleet.fast.draws import BareTransfer, LinkDraws
 from gridfleet.fast.rows import TransferRow
-from gridfleet.fast.stage_out import ACQUIRED, DONE, FAILED, NEW, RETRY, Retries
+from gridfleet.fast.stage_out import ACQUIRED, DONE, FAILED, NEW, RETRY, RetryDecisions
 from gridfleet.fast.state import ARRIVALS, ASYNCH, REPORTER, RETRY_MANAGER, RunState
 from gridfleet.services.fts import poison_error
 from gridfleet.settings.faults import FaultKind
@@ -20,10 +20,10 @@ def follow(run: RunState, arrivals: list[BareTransfer]) -> End | None:
     """Fill in a run. None means that a copy would queue or time out, so the run is of no use."""
     acquire, monitor, report, release = run.intervals[ASYNCH:]
     scenario, until, end_of_run = run.scenario, run.until, End.FINISHED
-    retries, timeout = Retries(scenario), scenario.table_of(FtsMonitor).earliest_timeout
+    retries, timeout = RetryDecisions(scenario), scenario.table_of(FtsMonitor).earliest_timeout
     poisoned = bool(scenario.faults_of(FaultKind.POISON))
-    starts: defaultdict[Link, list[int]] = defaultdict(list)
-    ends: defaultdict[Link, list[int]] = defaultdict(list)
+    starts: defaultdict[LinkDraws, list[int]] = defaultdict(list)
+    ends: defaultdict[LinkDraws, list[int]] = defaultdict(list)
     for time, key, route, size, number in arrivals:
         transfer, link = TransferRow(0, key, key, route, size, number, None, time, time), route.link
         run.transfers.append(transfer)

@@ -355,8 +355,8 @@ class _InputSelection:
         """The dataset, and what its size comes from."""
         usual = Dataset()
         files, lumis, events = usual.files, usual.lumis_per_file, usual.events_per_file
-        if counted := top.integer("TotalInputFiles", 0, MAX_INPUT_FILES):
-            files, basis = counted, "the recorded totals"
+        if recorded := top.integer("TotalInputFiles", 0, MAX_INPUT_FILES):
+            files, basis = recorded, "the recorded totals"
             lumis = max(1, round((top.integer("TotalInputLumis", 0) or lumis * files) / files))
             total = top.integer("TotalInputEvents", 0)
             events = events if total is None else max(1, round(total / files))

@@ -23,7 +23,7 @@ def work_of(size: int, bandwidth: int) -> int:
     return min(size * SECOND * NANOSECONDS // bandwidth, _MOST_WORK)
 
 
-class Progress(NamedTuple):
+class CopyProgress(NamedTuple):
     """Of a copy that has a slot, and bytes to move."""
 
     work: int
@@ -60,18 +60,18 @@ class Bottleneck:
             return self.since
         return min(self.since + (mark - self.served - 1) * self.copies // NANOSECONDS + 1, NEVER)
 
-    def step(self, progress: Progress, now: int, outages: Outages) -> Progress | None:
+    def step(self, progress: CopyProgress, now: int, outages: Outages) -> CopyProgress | None:
         """Take a copy past its `wake` or its mark. None means that its bytes are through."""
         work = self.leave(progress, now)
         if work <= 0:
             return None
         hang = outages.next_hang(now)
         if hang and hang.start <= now:
-            return Progress(work, None, outages.finish(now, 0))
+            return CopyProgress(work, None, outages.finish(now, 0))
         self._count(now, +1)
-        return Progress(work, self.served + work, hang.start if hang else NEVER)
+        return CopyProgress(work, self.served + work, hang.start if hang else NEVER)
 
-    def leave(self, progress: Progress, now: int) -> int:
+    def leave(self, progress: CopyProgress, now: int) -> int:
         """Give a copy's share to the others, and return the work that it has left."""
         if progress.mark is None:
             return progress.work

@@ -5,7 +5,7 @@ from sqlite3 import Row
 
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
-from gridfleet.services.bandwidth import Bottleneck, Progress
+from gridfleet.services.bandwidth import Bottleneck, CopyProgress
 from gridfleet.services.fts_link import Copy, FtsLink
 
 _NEXT_STEP = f"""
@@ -75,8 +75,8 @@ class Sharing:
         await _save(tx, bottlenecks, gone=[file["id"] for file in unfinished])
 
 
-def _progress(file: Row) -> Progress:
-    return Progress(file["work"], file["mark"], file["wake"])
+def _progress(file: Row) -> CopyProgress:
+    return CopyProgress(file["work"], file["mark"], file["wake"])
 
 
 async def _load(tx: Transaction, file: Row, loaded: dict[int, Bottleneck]) -> Bottleneck:

@@ -14,7 +14,7 @@ from gridfleet.tune.evidence import Evidence, is_latency
 from gridfleet.tune.plan import PRESENT, Policy, TunePlan
 
 
-class Outcome(StrEnum):
+class RequirementOutcome(StrEnum):
     """Of one requirement, or of all of them."""
 
     MEETS = "meets"
@@ -33,11 +33,15 @@ class Trial:
     metrics: dict[str, Estimate]
     with_losses: dict[str, Estimate]
     """Each latency again, with what was lost counted as late."""
-    requirements: dict[str, Outcome]
+    requirements: dict[str, RequirementOutcome]
 
     @property
-    def outcome(self) -> Outcome:
-        return max(self.requirements.values(), key=list(Outcome).index, default=Outcome.MEETS)
+    def outcome(self) -> RequirementOutcome:
+        return max(
+            self.requirements.values(),
+            key=list(RequirementOutcome).index,
+            default=RequirementOutcome.MEETS,
+        )
 
     def score(self, name: str) -> Estimate:
         """What it is judged by."""
@@ -72,7 +76,9 @@ class Confirmation:
     @property
     def best(self) -> Finalist:
         """If none meets the requirements, the nearest."""
-        return next((each for each in self.front if each.outcome is Outcome.MEETS), self.front[0])
+        return next(
+            (each for each in self.front if each.outcome is RequirementOutcome.MEETS), self.front[0]
+        )
 
     @property
     def too_few_outages(self) -> bool:
@@ -80,7 +86,7 @@ class Confirmation:
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class LeftOutPolicy:
     setting: dict[str, str]
     why: str
     exit_status: int
@@ -100,7 +106,7 @@ class Answer:
     """On the same seeds."""
     closest: list[Trial] = field(default_factory=list)
     """The policies that got the most seeds, the best first, on all of those."""
-    left_out: list[LeftOut] = field(default_factory=list)
+    left_out: list[LeftOutPolicy] = field(default_factory=list)
     late: dict[str, float] = field(default_factory=dict)
     """For each latency, the fewest seconds that a lost item counts as."""
     confirmations: list[Confirmation] = field(default_factory=list)
@@ -119,16 +125,22 @@ class Answer:
             return min(troubles)
         if not self.finished:
             return 4
-        return 0 if self.confirmation and self.confirmation.best.outcome is Outcome.MEETS else 3
+        return (
+            0
+            if self.confirmation and self.confirmation.best.outcome is RequirementOutcome.MEETS
+            else 3
+        )
 
 
-def outcome_of(wanted: Expectation, found: Estimate, *, enough_outages: bool = True) -> Outcome:
+def outcome_of(
+    wanted: Expectation, found: Estimate, *, enough_outages: bool = True
+) -> RequirementOutcome:
     if found.low is None or found.high is None:
-        return Outcome.UNDECIDED
+        return RequirementOutcome.UNDECIDED
     ends = wanted.met_by(found.low), wanted.met_by(found.high)
     if all(ends) and enough_outages:
-        return Outcome.MEETS
-    return Outcome.UNDECIDED if any(ends) else Outcome.MISSES
+        return RequirementOutcome.MEETS
+    return RequirementOutcome.UNDECIDED if any(ends) else RequirementOutcome.MISSES
 
 
 def trial(

@@ -18,7 +18,7 @@ from gridfleet.tune.results import TuneResults
 _RUNS_PER_CALL = {Engine.FAST: 8, Engine.DAEMONS: 1}
 
 
-class Listener(Protocol):
+class ProgressListener(Protocol):
     def stage(self, what: str) -> None: ...
 
     def progress(self, done: int, total: int) -> None:
@@ -43,7 +43,7 @@ class Runs:
         engine: Engine,
         store: TuneResults,
         pool: WorkerPool,
-        listener: Listener,
+        listener: ProgressListener,
     ) -> None:
         self._plan, self._scenarios, _ = prepared
         self._engine, self._store, self._pool, self._listener = engine, store, pool, listener

@@ -19,8 +19,8 @@ from gridfleet.tune.answer import (
     Answer,
     Confirmation,
     Finalist,
-    LeftOut,
-    Outcome,
+    LeftOutPolicy,
+    RequirementOutcome,
     Trial,
     finalist,
     round_up,
@@ -30,7 +30,7 @@ from gridfleet.tune.evidence import Figure, margin
 from gridfleet.tune.plan import MAX_CONFIRM, PRESENT, Policy, Prepared, as_toml
 from gridfleet.tune.ranking import Standing, contenders, front, spread
 from gridfleet.tune.results import TuneResults
-from gridfleet.tune.runs import Listener, Runs
+from gridfleet.tune.runs import ProgressListener, Runs
 
 ROUND = 10
 """Policies are proposed so many at a time, however many workers there are."""
@@ -55,7 +55,7 @@ class Tuning:
         engine: Engine,
         store: TuneResults,
         pool: WorkerPool,
-        listener: Listener,
+        listener: ProgressListener,
     ) -> None:
         self._plan = plan = prepared.plan
         self._present = prepared.scenarios.present
@@ -170,7 +170,7 @@ class Tuning:
         if not ranked:
             return
         first, unseen = await self._try_on_unseen(ranked, searched, attempt=1)
-        if not first or first.best.outcome is Outcome.MEETS:
+        if not first or first.best.outcome is RequirementOutcome.MEETS:
             return
         if first.too_few_outages or ranked[0].miss:
             return
@@ -200,7 +200,7 @@ class Tuning:
         finalists = [self._finalist(policy, seeds, seen) for policy in policies]
         present = self._finalist(PRESENT, seeds, seen)
         found = Confirmation(start, len(seeds), seen, present, finalists, None)
-        if found.best.outcome is Outcome.UNDECIDED or found.too_few_outages:
+        if found.best.outcome is RequirementOutcome.UNDECIDED or found.too_few_outages:
             best = tuple(found.best.setting.values())
             found = replace(found, seeds_to_decide=self._seeds_to_decide(best, seeds))
         self._save(confirmations=[*self.answer.confirmations, found])
@@ -276,15 +276,17 @@ class Tuning:
         toml = as_toml(self._present.scenario, self._plan.setting(policy))
         return finalist(self._plan, self._evidence, policy, seeds, seen, toml)
 
-    def _left_out(self) -> Iterator[LeftOut]:
+    def _left_out(self) -> Iterator[LeftOutPolicy]:
         for policy in (PRESENT, *self._tried):
             setting = dict(self._plan.setting(policy))
             if why := self._runs.refused.get(policy):
-                yield LeftOut(setting, why, 0)
+                yield LeftOutPolicy(setting, why, 0)
             elif (run := self._evidence.untrusted.get(policy)) and run.error:
-                yield LeftOut(setting, f"crashed with {run.error}", 1, run.seed)
+                yield LeftOutPolicy(setting, f"crashed with {run.error}", 1, run.seed)
             elif run:
-                yield LeftOut(setting, f"broke the invariant {run.violations[0]}", 3, run.seed)
+                yield LeftOutPolicy(
+                    setting, f"broke the invariant {run.violations[0]}", 3, run.seed
+                )
 
     def _save(self, **found: Any) -> None:
         self.answer = replace(

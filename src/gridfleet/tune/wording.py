@@ -7,7 +7,7 @@ from gridfleet.common.formatting import counted, listed
 from gridfleet.sweep.aggregate import Change, Engine, show_estimate, show_value
 from gridfleet.sweep.plan import spell
 from gridfleet.tune import outages
-from gridfleet.tune.answer import Answer, Confirmation, Outcome, at_edge
+from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, at_edge
 from gridfleet.tune.plan import TunePlan
 
 
@@ -28,11 +28,11 @@ def headline(answer: Answer) -> str:
         return f"Not finished: {len(answer.trials):,} of {counted(answer.plan.budget, 'policy')}"
     if not (last := answer.confirmation):
         return "No policy gave a result"
-    if last.best.outcome is Outcome.MISSES:
+    if last.best.outcome is RequirementOutcome.MISSES:
         return "No policy meets the requirements"
     if last.too_few_outages:
         return "Too few outages to decide"
-    if last.best.outcome is Outcome.UNDECIDED:
+    if last.best.outcome is RequirementOutcome.UNDECIDED:
         return "No policy is shown to meet the requirements"
     if answer.plan.requirements:
         return "The best policy meets the requirements on unseen seeds"
@@ -41,7 +41,7 @@ def headline(answer: Answer) -> str:
 
 def is_recommended(answer: Answer) -> bool:
     last = answer.confirmation
-    return bool(last and last.best.outcome is Outcome.MEETS and not last.too_few_outages)
+    return bool(last and last.best.outcome is RequirementOutcome.MEETS and not last.too_few_outages)
 
 
 def confirmed_on(last: Confirmation) -> str:
@@ -86,7 +86,7 @@ def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
             yield f"No policy met {text} in the search. Widen the ranges, or vary another key."
         elif len(plan.requirements) > 1:
             yield f"{counted(able, 'policy')} met {text} by itself in the search, on the mean."
-    if best.outcome is Outcome.UNDECIDED and not last.too_few_outages:
+    if best.outcome is RequirementOutcome.UNDECIDED and not last.too_few_outages:
         if last.seeds_to_decide:
             yield f"These seeds are too few to decide. Raise --confirm to {last.seeds_to_decide}."
         else:
@@ -107,7 +107,10 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
             yield f"{key} = {listed(others, conjunction='or')} did exactly as well in the search."
     aim = plan.objectives[0]
     gain = Change.HIGHER if aim.maximize else Change.LOWER
-    if present.outcome is Outcome.MEETS and best.differences[aim.metric].change is not gain:
+    if (
+        present.outcome is RequirementOutcome.MEETS
+        and best.differences[aim.metric].change is not gain
+    ):
         meets = "meets the requirements, and " if plan.requirements else ""
         yield f"The present policy {meets}is not measurably worse in {aim.metric}."
     lost = best.differences.get("file.lost.share")
@@ -123,7 +126,7 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
     for text, seeds in best.seeds_beyond.items():
         if seeds and text not in plan.requirements:
             yield f"It misses the scenario's expectation {text} on {seeds:,} of the seeds."
-        elif seeds and best.outcome is Outcome.MEETS:
+        elif seeds and best.outcome is RequirementOutcome.MEETS:
             yield f"{text} holds for the mean over seeds. Taken singly, {seeds:,} of them miss it."
     if best.unfinished:
         yield f"It left work unfinished on {best.unfinished:,} of the seeds."

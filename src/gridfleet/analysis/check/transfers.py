@@ -42,7 +42,7 @@ def transfer_daemons(scenario: Scenario) -> list[str]:
     return daemons
 
 
-class StageOut:
+class StageOutTimes:
     """Times run from a transfer's creation. A `copy` is how long FTS takes over one attempt."""
 
     def __init__(self, scenario: Scenario, *, awaited: bool) -> None:
@@ -200,7 +200,11 @@ class _Attempts:
     """A series of failed attempts, timed from the start of the first."""
 
     def __init__(
-        self, stage_out: StageOut, waits: Sequence[int], copy: int, first_copy: int | None = None
+        self,
+        stage_out: StageOutTimes,
+        waits: Sequence[int],
+        copy: int,
+        first_copy: int | None = None,
     ) -> None:
         self._stage_out = stage_out
         self._waits = waits
@@ -234,8 +238,8 @@ class TransferTimers:
         """Without the timers of nodes, a file is taken to get one transfer only."""
         self._scenario = scenario
         self._routes = routes
-        self._standalone = StageOut(scenario, awaited=False)
-        self._awaited = StageOut(scenario, awaited=True)
+        self._standalone = StageOutTimes(scenario, awaited=False)
+        self._awaited = StageOutTimes(scenario, awaited=True)
         self.reruns = NodeReruns(scenario, nodes)
         self._survived: dict[tuple[bool, int, Curve, Reruns, Effect], int] = {}
         self.polls = self._standalone.polls
@@ -330,7 +334,7 @@ class TransferTimers:
     def _of_jobs(self) -> list[Route]:
         return [route for route in self._routes if route.of_jobs]
 
-    def _stage_out_of(self, route: Route) -> StageOut:
+    def _stage_out_of(self, route: Route) -> StageOutTimes:
         return self._awaited if route.of_jobs else self._standalone
 
     def _survives_any(self, routes: Sequence[Route], effect: Effect) -> int:
