@@ -59,7 +59,7 @@ class FirstTries:
                 rows.transfers.append(transfer)
             else:
                 others.append(arrival)
-        tasks = [
+        tasks: list[tuple[int, TaskDraws, Sequence[int]]] = [
             (time, task, again[task]) for time, task, _ in whole.draws.work.tasks if task in again
         ]
         self.others = DrawnWork(tasks, others)
