@@ -45,7 +45,7 @@ def imported(text, *options):
     sites = tomllib.loads(Path("log.toml").read_text())["sites"]
     return (
         "\n".join(report["inferred"] + report["left_out"]),
-        Path("log.jobs.csv").read_text().split()[1:],
+        Path("log.jobs.csv").read_text().splitlines()[1:],
         {site["name"]: site.get("slots") for site in sites},
     )
 
