@@ -5,7 +5,6 @@ files are the rows of the view `files`, which common/store/files.sql defines.
 """
 
 import sqlite3
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum, auto
@@ -129,8 +128,11 @@ class FtsMetrics:
 
 def peak(times: Sequence[int]) -> int:
     """The most of these sorted times that lie within one hour, wherever that hour begins."""
-    counts = (bisect_left(times, start + HOUR) - bisect_left(times, start) for start in set(times))
-    return max(counts, default=0)
+    most = 0
+    for last, time in enumerate(times):
+        if time - times[last - most] < HOUR:  # it and the `most` before it lie within an hour
+            most += 1
+    return most
 
 
 def _selected(times: dict[Labels, list[int]], filters: Filters) -> list[int]:

@@ -68,16 +68,25 @@ class LinkDraws:
         self._faultless = _Faultless(scenario.link_calendars("fts", source, destination))
         self._depends_on_start = scenario.faults_of(FaultKind.SLOW_LINK, FaultKind.FALSE_FAILURE)
         self._copies: defaultdict[int, dict[int, Copy]] = defaultdict(dict)
-        """By attempt and key."""
+        self._times: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._failures: defaultdict[int, dict[int, str]] = defaultdict(dict)
+        """By attempt and key. Without a bottleneck, the last two are all that is kept of a copy."""
 
     def outcome(
         self, key: int, attempt: int, size: int, start: int, doom: str | None
     ) -> tuple[int, str | None]:
         """When and how a copy ends, if it shares no bandwidth."""
-        copy = None if doom else self._copies[attempt].get(key)
-        if copy and self._faultless.between(start, end := start + copy.least):
-            return end, copy.failure
-        return self.rules.outcome(self.plan(key, attempt, size, start, doom))
+        if doom or self._depends_on_start:
+            return self.rules.outcome(self._draw(key, attempt, size, start, doom))
+        if (time := self._times[attempt].get(key)) is None:
+            copy = self._draw(key, attempt, size, start, None)
+            time = self._times[attempt][key] = copy.least
+            if copy.failure:
+                self._failures[attempt][key] = copy.failure
+        failure = self._failures[attempt].get(key)
+        if self._faultless.between(start, start + time):
+            return start + time, failure
+        return self.rules.outcome(Copy(start, time, time, size, failure))
 
     def plan(self, key: int, attempt: int, size: int, start: int, doom: str | None) -> Copy:
         if doom or self._depends_on_start:
@@ -190,7 +199,7 @@ class BareTransfer(NamedTuple):
 class DrawnWork(NamedTuple):
     """In the order in which it is created."""
 
-    tasks: list[tuple[int, TaskDraws, Sequence[int]]]
+    tasks: Sequence[tuple[int, TaskDraws, Sequence[int]]]
     """Each with its time, and the numbers of its nodes."""
     transfers: list[BareTransfer]
 
@@ -305,8 +314,8 @@ def _make_room(needed: int) -> None:
     size, forgotten = needed + sum(each.size for each in _kept.values()), 0
     while _kept and size - forgotten > MOST_KEPT:
         forgotten += _kept.popitem(last=False)[1].size
-    if forgotten > MOST_KEPT / 4:
-        gc.collect()  # they refer to each other, and the collector is off during a run
+    if forgotten + needed > MOST_KEPT / 4:
+        gc.collect()  # old rows refer to each other, and the collector is off during a run
 
 
 def _identity(loaded: Loaded) -> object:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from gridfleet.common.states import Node, Transfer
+from gridfleet.common.units import next_multiple
 from gridfleet.core.queue_shares import queue_target
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.post_job import PostJob
@@ -65,7 +66,8 @@ class FirstTries:
         self.others = DrawnWork(tasks, others)
 
         poll = whole.intervals[ASYNCH]
-        rows.submissions = [(t.route.labels, t.created + -t.created % poll) for t in rows.transfers]
+        for each in rows.transfers:
+            rows.submissions[each.route].append(next_multiple(each.created, poll))
         self._longest = max([self._longest, *[t.since - t.created for t in rows.transfers]])
         if whole.history is not None:
             names = {

@@ -52,21 +52,24 @@ class FastMetrics:
         return states + self._others._states(entity, filters) if self._others else states
 
     def _sorted(self, entity: str, filters: Filters, what: str) -> list[float]:
-        values: list[float]
-        if what == "cooloff":
-            wanted = cache(lambda labels: labels.match(filters))
-            values = [time / SECOND for of, time in self._run.cooloffs[entity] if wanted(of)]
-        elif what == "wait":
-            starts = ((job, _first_start(job)) for job in self._jobs(filters))
-            values = [(start - job.created) / SECOND for job, start in starts if start < NEVER]
-        elif what == "attempts":
-            values = [row.attempt for row in self._rows(entity, filters)]
+        if what == "attempts":
+            values: list[float] = [row.attempt for row in self._rows(entity, filters)]
         else:
-            success, rows = MACHINES[entity].success, self._rows(entity, filters)
-            values = [(row.since - row.created) / SECOND for row in rows if row.state is success]
+            values = [time / SECOND for time in sorted(self._times(entity, filters, what))]
         if self._others:
             values += self._others._values(entity, filters, what)
-        return sorted(values)
+        values.sort()
+        return values
+
+    def _times(self, entity: str, filters: Filters, what: str) -> list[int]:
+        if what == "cooloff":
+            wanted = cache(lambda labels: labels.match(filters))
+            return [time for labels, time in self._run.cooloffs[entity] if wanted(labels)]
+        if what == "wait":
+            starts = ((job, _first_start(job)) for job in self._jobs(filters))
+            return [start - job.created for job, start in starts if start < NEVER]
+        success, rows = MACHINES[entity].success, self._rows(entity, filters)
+        return [row.since - row.created for row in rows if row.state is success]
 
     def _sum(self, filters: Filters, what: str) -> int:
         if what == "bytes":
@@ -114,7 +117,9 @@ class FastMetrics:
 
     @cached_property
     def _fts(self) -> FtsMetrics:
-        return FtsMetrics(self._run.submissions, self._others._fts if self._others else None)
+        routes = self._run.submissions.items()
+        submissions = ((route.labels, time) for route, times in routes for time in times)
+        return FtsMetrics(submissions, self._others._fts if self._others else None)
 
     @cached_property
     def _files(self) -> FileMetrics:

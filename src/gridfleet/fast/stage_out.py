@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import cache
 from operator import attrgetter
 
 from gridfleet.common.retry import RetryPolicy
@@ -25,22 +26,27 @@ _OLDEST_FIRST = attrgetter("since", "id")
 
 
 class RetryDecisions:
-    """Reporter's decision about a failed attempt. Each error is looked up only once."""
+    """Reporter's decisions about failed attempts. One that needs no draw is made only once."""
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
-        self._policies: dict[str, RetryPolicy | None] = {}
+        self._policy_for = cache(self._policy)
+        self._waits: dict[tuple[str, int], int | None] = {}
 
     def wait(self, transfer: TransferRow, error: str) -> int | None:
         """How long it cools off, or None if it fails for good."""
-        scenario = self._scenario
-        if error not in self._policies:
-            recoverable = scenario.table_of(Reporter).recoverable(error)
-            policy = scenario.retry.transfer.for_error(error).replace(overrides=())
-            self._policies[error] = policy if recoverable else None
-        if (known := self._policies[error]) is None:
+        if (failure := (error, transfer.attempt)) in self._waits:
+            return self._waits[failure]
+        policy, rng = self._policy_for(error), self._scenario.rng(transfer.key, transfer.attempt)
+        wait = policy.wait(rng, error) if policy else None
+        if not policy or (policy.computable and not policy.jitter):
+            self._waits[failure] = wait
+        return wait
+
+    def _policy(self, error: str) -> RetryPolicy | None:
+        if not self._scenario.table_of(Reporter).recoverable(error):
             return None
-        return known.wait(scenario.rng(transfer.key, transfer.attempt), error)
+        return self._scenario.retry.transfer.for_error(error).replace(overrides=())
 
 
 class StageOut:
@@ -119,7 +125,7 @@ class StageOut:
                 job.files.append(file)
                 job.unreported += 1
                 run.move(transfer, ACQUIRED)
-                run.submissions.append((transfer.route.labels, now))
+                run.submissions[transfer.route].append(now)
                 fts.submit(file, now)
         self._wake_monitor(now + self._earliest_timeout)
 
@@ -170,6 +176,8 @@ class StageOut:
         if not file.reported:
             file.reported = True
             file.job.unreported -= 1
+            if not file.job.unreported:
+                file.job.files = []  # which frees them without the garbage collector
 
     def _wake_monitor(self, due: int) -> None:
         fts = self.fts

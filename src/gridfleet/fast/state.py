@@ -1,5 +1,7 @@
 """What the stages of one fast run share: whose turn it is, and the rows that have been made."""
 
+from array import array
+from collections import defaultdict
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
@@ -8,7 +10,7 @@ from gridfleet.analysis.files import Labels
 from gridfleet.analysis.history import Transition
 from gridfleet.common.states import State
 from gridfleet.common.units import NEVER, SECOND
-from gridfleet.fast.draws import Draws, LinkDraws
+from gridfleet.fast.draws import Draws, LinkDraws, TaskRoute
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
 from gridfleet.run.components import interval, time_limit
 from gridfleet.scenario.schema import Scenario
@@ -69,8 +71,8 @@ class RunState:
         self.jobs: list[JobRow] = []
         self.job_runs: list[JobRun] = []
         self.transfers: list[TransferRow] = []
-        self.submissions: list[tuple[Labels, int]] = []
-        """Each copy that was handed to FTS, and when."""
+        self.submissions: defaultdict[TaskRoute, array[int]] = defaultdict(lambda: array("q"))
+        """When each copy was handed to FTS."""
         self.cooloffs: dict[str, list[tuple[Labels, int]]] = {"node": [], "transfer": []}
         """Each wait that was followed by another attempt."""
         self.most_in_flight: dict[LinkDraws, int] = {}

@@ -32,7 +32,7 @@ def follow(run: RunState, arrivals: list[BareTransfer]) -> End | None:
         while (start := time + -time % acquire) <= until:
             run.now, run.stage = start, ASYNCH
             run.move(transfer, ACQUIRED)
-            run.submissions.append((route.labels, start))
+            run.submissions[route].append(start)
             doom = poison_error(scenario, transfer.name, key, start) if poisoned else None
             end, error = link.outcome(key, transfer.attempt, size, start, doom)
             if end - start >= timeout:
