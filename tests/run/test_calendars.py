@@ -168,6 +168,27 @@ def test_check_promises_survival_only_if_a_transfer_cannot_meet_two_windows(ever
     assert (outage["within_bound"], outage["risks"]) == (True, risks)
 
 
+@pytest.mark.parametrize(
+    ("every", "duration", "copy", "lost"),
+    [
+        ("1h", "5m", "1h", True),  # no copy fits between two windows
+        ("2h", "1h", "10m", True),  # the retries keep step with the windows
+        ("7d", "3h", "2h", False),  # a long copy meets only one window
+        ("4h", "1h", "10m", False),  # the second attempt falls between two
+        ("2h", "5m", "1m", False),  # polling puts each attempt five minutes later
+    ],
+)
+def test_check_warns_of_windows_that_every_attempt_can_meet(every, duration, copy, lost):
+    source = SITES | {
+        "transfers": [COPY],
+        "grid": {"fts": {"duration": copy}},
+        "faults": [{"target": "T2_B", "at": "0s", "every": every, "duration": duration}],
+    }
+    warnings = ask("check", scenario_file(source), db=None)["warnings"]
+    assert ("outage-not-survived" in [each["code"] for each in warnings]) == lost
+    assert ask("soak", scenario_file(source))["metrics"]["file.lost"] == int(lost)
+
+
 def test_years_of_windows_get_a_row_for_each_site_and_leave_the_plot_unshaded():
     marks = [plots.Mark(site, day * DAY, day * DAY + HOUR) for site in "AB" for day in range(3650)]
     layout = plots.over_time([0, 10 * YEAR], [plots.Line("x", "#000", [0, 1])], marks)["layout"]

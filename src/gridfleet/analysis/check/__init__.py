@@ -64,6 +64,7 @@ def check_timers(scenario: Scenario, samples: Sequence[Samples] = ()) -> CheckRe
     }
     verdicts = list(first.outages(steady))
     lost = [_not_survived(each) for each in verdicts if not each.within_bound]
+    lost += first.frequent_outages(verdicts)
     notes = [note for period in periods for note in period.notes]
     if changing := [entity for entity in first.daemons if entity not in steady]:
         notes.append(
@@ -122,6 +123,26 @@ class _PeriodCheck:
             yield from _transfer_outages(self._scenario, timers, self._links)
         if self._publication and "publication" in steady:
             yield from _publication_outages(self._scenario, self._publication)
+
+    def frequent_outages(self, verdicts: Sequence[OutageVerdict]) -> Iterator[CheckWarning]:
+        """Of the outages whose windows a transfer survives singly, those that recur too often."""
+        if not (timers := self._transfer):
+            return
+        within_bound = {each.fault for each in verdicts if each.within_bound}
+        calendars = self._scenario.calendars_of(*_OUTAGES)
+        for outage in (f for f in self._scenario.faults if f.name in within_bound and f.every):
+            at_targets = [each.fault for each in calendars if each.fault.name == outage.name]
+            hit = [route for route in self._links if any(map(route.meets, at_targets))]
+            if (
+                hit
+                and not timers.may_need_rerun(outage, hit, outage.duration.longest)
+                and timers.can_fail_every_attempt(outage, max(route.copy for route in hit))
+            ):
+                yield CheckWarning(
+                    WarningCode.OUTAGE,
+                    f"A transfer can fail under fault {outage.name!r}: it outlasts one window, "
+                    "but they recur so often that each of its attempts can meet one.",
+                )
 
     def warnings(self) -> Iterator[CheckWarning]:
         until = self._scenario.until

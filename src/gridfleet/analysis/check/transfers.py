@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 from gridfleet.analysis.check.cooloffs import Curve, Curves, NodeTimers
 from gridfleet.analysis.check.load import QUANTILE, Route
@@ -31,6 +32,8 @@ from gridfleet.settings.faults import Effect, Fault
 MAX_GROUPS = 5
 """Measured links all differ. After the slowest few, the rest share the bounds of their slowest."""
 
+_PHASES = 100
+"""At how many times within a recurring window a first failure is tried."""
 _AT_ONCE = 0
 
 
@@ -270,6 +273,27 @@ class TransferTimers:
         return self.survives(outage, routes, rerun=False) < min(
             length, self.survives(outage, routes)
         )
+
+    def can_fail_every_attempt(self, outage: Fault, copy: int) -> bool:
+        """Whether each attempt of a transfer can meet a window, if these recur at fixed times."""
+        period, length = outage.every and outage.every.fixed, outage.duration.fixed
+        curve = self.curves.of(outage.error_text)
+        if not (period and length and curve.followed_to_the_end) or outage.effect is Effect.HANG:
+            return False
+        starts = (self.starts(curve, attempt).least for attempt in range(1, curve.attempts + 1))
+        waits = [later - earlier for earlier, later in pairwise(starts)]
+
+        def all_fail(time: int) -> bool:
+            """`time` is that of the first failure, from the start of a window."""
+            for wait in waits:
+                time = (time + wait) % period
+                if time >= length:
+                    if time + copy <= period:
+                        return False
+                    time = 0  # the next window ends the copy
+            return True
+
+        return any(all_fail(length * step // _PHASES) for step in range(_PHASES))
 
     def follows(self, curve: Curve) -> bool:
         """Whether every attempt that could matter to a bound is followed."""
