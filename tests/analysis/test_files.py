@@ -1,7 +1,10 @@
 """Files are counted once each, whatever transfers, reruns and Resubmissions they take."""
 
+from pathlib import Path
+
 import pytest
 from support import HOUR, MINUTE, query, soak
+from support.commands import run
 
 from gridfleet.analysis.files import peak
 from gridfleet.common import units
@@ -171,3 +174,16 @@ def test_the_peak_is_that_of_any_sixty_minutes(minutes, most):
 def test_a_metric_that_files_do_not_have_is_refused(name):
     with pytest.raises(BadInput):
         Metric.parse(name)
+
+
+@pytest.mark.parametrize(
+    ("expect", "warned"), [("transfer.FAILED.share < 0.5%", True), ("file.lost <= 10", False)]
+)
+def test_a_sweep_that_ticks_a_setting_tells_of_lost_files_that_were_not_judged(expect, warned):
+    # PostJob kills the transfers after a day, so none is FAILED and all ten files are lost.
+    source = f'{task("3d")}\nexpect = ["{expect}"]\nretry.transfer.max_attempts = 20'
+    Path("s.toml").write_text(source)
+    said = " ".join(run("sweep", "s.toml", "--seeds", "1", "--jobs", "1").stdout.split())
+    assert ("loses as much as 100% of its files" in said) == warned
+    run("report", "-o", "s.html")
+    assert ("loses as much as 100% of its files" in Path("s.html").read_text()) == warned

@@ -3,8 +3,10 @@
 import asyncio
 import math
 import os
+import shlex
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -145,6 +147,24 @@ def logging(default: str) -> Callable[[F], F]:
     )
 
 
+@contextmanager
+def suggesting_import(scenario: str | None) -> Iterator[None]:
+    """If what fails to load as a scenario is a log or a configuration, the error says so."""
+    try:
+        yield
+    except BadInput:
+        from gridfleet.importers import importable_kind  # slow to load, and seldom needed
+
+        if not scenario or scenario.lower().endswith(".toml"):
+            raise
+        if not (kind := importable_kind(Path(scenario))):
+            raise
+        raise BadInput(
+            f"{scenario}: is not a scenario, and looks like {kind}; "
+            f"try: gridfleet import {shlex.quote(scenario)}"
+        ) from None
+
+
 @dataclass(frozen=True)
 class NewRun:
     """What the command line says about a scenario and the database to make from it."""
@@ -162,7 +182,8 @@ class NewRun:
             changes.append(("seed", self.seed))
         if self.until is not None:
             changes.append(("until", spell_duration(self.until)))
-        return load_scenario(self.scenario or "demo", changes, plugins=plugins)
+        with suggesting_import(self.scenario):
+            return load_scenario(self.scenario or "demo", changes, plugins=plugins)
 
     async def create(self, loaded: Loaded) -> Path:
         return await database.create(loaded, self.db, force=self.force)

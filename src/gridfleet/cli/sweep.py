@@ -20,7 +20,7 @@ from gridfleet.cli.output import (
     table,
 )
 from gridfleet.common.errors import RunFailed
-from gridfleet.common.formatting import counted, plural
+from gridfleet.common.formatting import counted, percent, plural
 from gridfleet.common.units import spell_duration
 from gridfleet.run.workers import open_pool
 from gridfleet.scenario.plugins import Plugin
@@ -128,7 +128,8 @@ async def sweep(
             _print_and_exit(stored, db, as_csv, as_json)  # which needs none of the scenario's files
         batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan)
-    plan, scenarios = prepare(arguments, plugins)
+    with options.suggesting_import(scenario):
+        plan, scenarios = prepare(arguments, plugins)
     choice = choose_engine([each.scenario for each in scenarios], plan.metrics, engine)
     async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds)) as pool:
         db = results.create(db, plan.name)
@@ -297,6 +298,12 @@ def _verdict(sweep: Sweep) -> Iterator[Text]:
         yield Text(
             f"✓ {_rows(good, len(cells))} {verb} the expectations on every seed.", "bold green"
         )
+        if lost := sweep.unjudged_loss:
+            yield Text(
+                f"! A ✓ here loses as much as {percent(lost)} of its files. "
+                "To judge by those, put file.lost.share in `expect`.",
+                "bold yellow",
+            )
     elif not any(run.expectations for cell in cells for run in cell.runs):
         if any(run.engine for cell in cells for run in cell.runs):
             yield Text("The scenario has no `expect`, so no setting is marked as good.")

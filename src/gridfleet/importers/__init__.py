@@ -81,6 +81,14 @@ def import_files(
     return ImportSummary(read, draft.inferred, draft.left_out, list(map(str, written)))
 
 
+def importable_kind(path: Path) -> str | None:
+    """What the file holds, such as "FTS completion messages", if it is something to import."""
+    try:
+        return _kind_of(Source(path)).kind
+    except BadInput:
+        return None
+
+
 def _read(
     inputs: Sequence[Path], options: Options, on_progress: OnProgress
 ) -> tuple[list[Reader], list[str]]:

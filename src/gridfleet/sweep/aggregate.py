@@ -138,6 +138,18 @@ class Sweep:
         ]
 
     @property
+    def unjudged_loss(self) -> float:
+        """The largest share of files lost by a setting that meets expectations on other things."""
+        shares = (
+            cell.metrics["file.lost.share"].mean or 0
+            for cell in self.cells
+            if cell.verdict is SettingVerdict.MEETS
+            and "file.lost.share" in cell.metrics
+            and not any("file.lost" in text.lower() for text in cell.runs[0].expectations)
+        )
+        return max(shares, default=0)
+
+    @property
     def exit_status(self) -> int:
         """Finding settings that miss is a sweep's work, so one that meets is enough."""
         verdicts = {cell.verdict for cell in self.cells}
