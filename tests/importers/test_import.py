@@ -32,7 +32,10 @@ def files():
         ((LINE + "7\n").encode(), "line 2: '7' is not a JSON object"),
         (LINE.replace("1001", '"big"').encode(), "line 1: f_size: 'big' is not a number"),
         (LINE.replace("dst_url", "url").encode(), "line 1: no message can be used: they have no"),
-        (gzip.compress(LINE.encode(), mtime=0)[:-12], "the gzip file is cut off"),
+        (
+            gzip.compress(LINE.encode(), mtime=0)[:-12],
+            "the gzip file is cut off, at or after line 1",
+        ),
         (b"\xff\xfe{\x00", "is not UTF-8"),
         (b'{"a":' * 5000, "line 1: has a record that is nested too deeply"),
     ],
@@ -130,6 +133,26 @@ async def test_a_setting_that_differs_from_the_imported_one_makes_a_what_if(chan
     assert (
         (await soak("s.toml", change)).summary.notices[0].startswith(f"This is a what-if: {said}.")
     )
+
+
+def test_a_time_limit_makes_no_what_if():
+    run("import", write_log([message(1, 0, 60)]), "-o", "s.toml", db=None)
+    assert ask("soak", "s.toml", "--until", "1d")["what_if"] == []
+
+
+@pytest.mark.parametrize("command", ["soak", "check", "sweep"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("log.jsonl.gz", gzip.compress(LINE.encode(), mtime=0)),
+        ("history.json", b'[{"ClusterId": 1, "QDate": 1700000000}]'),
+        ("crabConfig.py", b"import os\nconfig.Data.splitting = 'FileBased'\n"),
+    ],
+    ids=["fts", "condor", "crab"],
+)
+def test_a_log_or_configuration_given_as_a_scenario_is_sent_to_import(command, name, content):
+    Path(name).write_bytes(content)
+    assert f"gridfleet import {name}" in refusal(command, name, db=None)
 
 
 def test_an_edit_of_the_scenario_makes_a_what_if_too():

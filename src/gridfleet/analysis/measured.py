@@ -13,7 +13,7 @@ from gridfleet.scenario.schema import Scenario
 
 WHAT_IF = "This is a what-if"
 
-_NOT_COMPARED = {"seed", "description", "expect", "unfinished", "speed", "measured"}
+_NOT_COMPARED = {"seed", "until", "description", "expect", "unfinished", "speed", "measured"}
 _PATHS = ("samples", "trace", "trace_summary.places")
 """A file may move. Its hash is compared instead."""
 _ENTRY = "(entry)"

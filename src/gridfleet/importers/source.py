@@ -124,7 +124,8 @@ class Source:
             raise self.error(None, f"is not UTF-8 text, at or after line {line:,}") from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             problem = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
-            raise self.error(None, f"the gzip file {problem} after line {lines:,}") from None
+            where = f"at or after line {lines + 1:,}"
+            raise self.error(None, f"the gzip file {problem}, {where}") from None
         except OSError as error:
             raise self.error(None, str(error.strerror)) from None
 
