@@ -6,7 +6,7 @@ files are the rows of the view `files`, which common/store/files.sql defines.
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum, auto
 from functools import cache
 from typing import NamedTuple
@@ -110,16 +110,21 @@ class FtsMetrics:
     ) -> None:
         """Each submission is a copy, with the time at which it was handed to FTS."""
         self._others = others
+        self.count: Callable[[Filters], int] = cache(self._count)
         self.times = cache(self._sorted_times)
         self._times: defaultdict[Labels, list[int]] = defaultdict(list)
         for labels, time in submissions:
             self._times[labels].append(time)
 
     def value(self, metric: Metric) -> float | None:
-        times = self.times(metric.filters)
-        if metric.filters and not times:
+        count = self.count(metric.filters)
+        if metric.filters and not count:
             return None
-        return peak(times) if metric.how == "peak" else len(times)
+        return peak(self.times(metric.filters)) if metric.how == "peak" else count
+
+    def _count(self, filters: Filters) -> int:
+        own = sum(len(times) for labels, times in self._times.items() if labels.match(filters))
+        return own + self._others.count(filters) if self._others else own
 
     def _sorted_times(self, filters: Filters) -> list[int]:
         own = _selected(self._times, filters)
