@@ -68,6 +68,16 @@ def test_a_soak_that_was_cut_off_at_time_0_goes_on_to_the_end():
     assert ask("soak", "--resume")["digest"] == ask("soak", "s.toml", db="whole.db")["digest"]
 
 
+def test_stopping_before_the_scenarios_until_takes_no_work_from_its_stream():
+    Path("s.toml").write_text('until = "10h"\ntransfers = [{ rate = "2/h" }]')
+    run("soak", "s.toml", "--until", "2h", status=4)
+    resumed = ask("soak", "--resume", status=4)
+    assert resumed["states"]["transfer"] == {"DONE": 20}
+    assert resumed["digest"] == ask("soak", "s.toml", db="whole.db", status=4)["digest"]
+    longer = ask("soak", "s.toml", "--until", "15h", db="longer.db", status=4)
+    assert longer["states"]["transfer"] == {"DONE": 30}
+
+
 def test_work_that_is_submitted_to_a_stopped_soak_wakes_its_daemons():
     Path("s.toml").write_text('transfers = [{ at = "9d" }]')
     Path("j.jdf").write_text("[main]\nnum_inputs = 0\nnum_outputs = 0\n[exec-0]\nexec = x\n")

@@ -176,14 +176,15 @@ class NewRun:
     db: Path | None
     force: bool
 
-    def load(self, plugins: tuple[Plugin, ...] = ()) -> Loaded:
+    def load(self, plugins: tuple[Plugin, ...] = (), *, to_run: bool = False) -> Loaded:
+        """With `to_run`, the caller stops the run at `--until`, so a later `until` is kept."""
         changes = list(map(read_change, self.changes))
         if self.seed is not None:
             changes.append(("seed", self.seed))
-        if self.until is not None:
+        if self.until is not None and not to_run:
             changes.append(("until", spell_duration(self.until)))
         with suggesting_import(self.scenario):
-            return load_scenario(self.scenario or "demo", changes, plugins=plugins)
+            return load_scenario(self.scenario or "demo", changes, plugins=plugins, stop=self.until)
 
     async def create(self, loaded: Loaded) -> Path:
         return await database.create(loaded, self.db, force=self.force)

@@ -46,7 +46,7 @@ async def soak(
     if resume:
         path = run.to_resume()
     else:
-        loaded = run.load(plugins)
+        loaded = run.load(plugins, to_run=True)
         diracx_forwarder.refuse_in_a_soak(loaded.scenario)
         components.enabled(loaded.scenario, without)
         path = await run.create(loaded)

@@ -84,7 +84,7 @@ async def up(
         with open_to_continue(path, plugins) as run_db:
             await _refuse_unusable(run_db.scenario, address, without)
     else:
-        loaded = run.load(plugins)
+        loaded = run.load(plugins, to_run=True)
         await _refuse_unusable(loaded.scenario, address, without)
         path = await run.create(loaded)
     with open_to_continue(path, plugins) as run_db:

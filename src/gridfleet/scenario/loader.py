@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.settings import Settings
+from gridfleet.common.units import spell_duration
 from gridfleet.scenario import files, tables
 from gridfleet.scenario.calendars import load_calendars, with_absolute_calendars
 from gridfleet.scenario.changes import check_actions
@@ -64,10 +65,13 @@ def load_scenario(
     samples: Sequence[Samples] = (),
     plugins: tuple[Plugin, ...] = (),
     traces: Sequence[Trace] = (),
+    stop: int | None = None,
 ) -> Loaded:
     """`changes` are pairs of a dotted key and its value, as `--set` gives them.
 
     `samples` and `traces` from an earlier load stand for their files, which need not exist.
+    `stop` is when the caller will stop the run. It replaces `until`, unless `until` is later: a
+    stream may last to `until`, and a run that is stopped early must still have all its work.
     """
     # 1. Read the scenario's tables, on top of those of the files that it extends.
     work = WorkFiles()
@@ -92,6 +96,9 @@ def load_scenario(
             table = _with_default_names(work.expand(table))
 
     with work.errors_from(origin):
+        if stop is not None and stop >= (validate(table, plugins).until or 0):
+            table = table | {"until": spell_duration(stop)}
+
         # 4. Turn the tables into typed settings, and fill in what they leave implicit.
         written = _expand_ranges(work.adapt(validate(table, plugins)))
         notices = work.notices
