@@ -47,9 +47,9 @@ def test_the_daemons_redo_the_fast_runs_when_asked_and_give_the_same_answer():
 
 
 def test_the_daemons_run_what_is_not_covered_and_the_sweep_says_why():
-    found = swept("s.toml", "--set", f"{COOLOFF}=5h", "--seeds", 1, "--metric", "run.duration")
-    assert found["runs"][0]["engine"] == "daemons"
-    assert "does not cover the metric run.duration" in found["engine_choice"]
+    result = sweep("s.toml", "--seeds", 1, "--metric", "run.duration", "--json", status=3)
+    assert json.loads(result.stdout)["runs"][0]["engine"] == "daemons"
+    assert "does not cover the metric run.duration" in result.stderr
 
 
 def test_a_forced_fast_engine_refuses_if_any_setting_is_not_covered():

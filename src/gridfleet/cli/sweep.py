@@ -131,6 +131,8 @@ async def sweep(
     with options.suggesting_import(scenario):
         plan, scenarios = prepare(arguments, plugins)
     choice = choose_engine([each.scenario for each in scenarios], plan.metrics, engine)
+    if as_csv or as_json:  # the table has it
+        click.echo(choice.why, err=True)
     async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds)) as pool:
         db = results.create(db, plan.name)
         with results.opened(db, write=True) as store:
@@ -155,7 +157,7 @@ def _print_and_exit(
     found: Sweep, db: Path, as_csv: bool, as_json: bool, why: str | None = None
 ) -> NoReturn:
     if as_json:
-        print_json(aggregate.as_json(found, db) | {"engine_choice": why})
+        print_json(aggregate.as_json(found, db))
     elif as_csv:
         header, *rows = aggregate.as_csv_rows(found)
         print_csv(map(str, header), rows)
