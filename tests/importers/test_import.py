@@ -10,7 +10,10 @@ from support import soak
 from support.commands import ask, refusal, run
 from support.fts_logs import Model, message, write_log
 
+from gridfleet.common.retry import mentions
+from gridfleet.daemons.reporter import Reporter
 from gridfleet.importers import source
+from gridfleet.scenario.loader import load_scenario
 
 LINE = json.dumps(message(1, 0, 60)) + "\n"
 
@@ -133,6 +136,25 @@ async def test_a_setting_that_differs_from_the_imported_one_makes_a_what_if(chan
     assert (
         (await soak("s.toml", change)).summary.notices[0].startswith(f"This is a what-if: {said}.")
     )
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "is_retried"),
+    [
+        ("config.Data.splitting = 'FileBased'", "checksum mismatch", True),  # not by crab-today
+        ("config.RetryManager.pollInterval = 60", "permission denied", False),  # wmagent would
+    ],
+)
+def test_the_log_and_not_a_preset_says_which_errors_are_retried(config, error, is_retried):
+    log = [message(n, n * 600, n * 600 + 5, error if n % 3 else "timeout") for n in range(0, 60, 2)]
+    log += [message(n, n * 600, n * 600 + 5) for n in range(1, 60, 2)]
+    retried = [n for n in range(0, 60, 2) if is_retried or n % 3 == 0]
+    log += [message(n, n * 600 + 3605, n * 600 + 3610) for n in retried]
+    log += [message(99, 10**5, 10**5 + 5)]
+    Path("config.py").write_text(config)
+    run("import", write_log(log), "config.py", "-o", "s.toml", db=None)
+    permanent = load_scenario("s.toml").scenario.table_of(Reporter).permanent_errors
+    assert mentions(f"Error: {error}", permanent) != is_retried
 
 
 def test_a_time_limit_makes_no_what_if():

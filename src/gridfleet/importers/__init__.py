@@ -55,7 +55,8 @@ def import_files(
     readers, read = _read(inputs, options or Options(), on_progress)
     on_progress("working out the scenario", None)
     starts = [reader.start for reader in readers if reader.start is not None]
-    draft = Draft(target.stem, min(starts, default=None))
+    presets = [reader.preset for reader in readers if reader.preset]
+    draft = Draft(target.stem, min(starts, default=None), presets)
     while readers:  # each is freed once it has written, with what it has read
         readers.pop(0).write(draft)
     draft.record_figures()

@@ -36,6 +36,7 @@ _SETTING = re.compile(r"^[^#\n]{0,200}\.(?:JobType|Data|Site)\.\w+ *=", re.MULTI
 
 class CrabReader(Reader):
     kind = "crabConfig.py"
+    preset = "crab-today"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -50,7 +51,6 @@ class CrabReader(Reader):
         return "a CRAB task"
 
     def write(self, draft: Draft) -> None:
-        draft.extend("crab-today")
         tasks: list[_Task] = []
         for config in self._configs:
             tasks.append(_Task(config, draft, {task.name for task in tasks}))

@@ -42,7 +42,7 @@ class _Table:
 class Draft:
     """Values are as a scenario has them: a duration is text, such as `spell_duration` gives."""
 
-    def __init__(self, stem: str, origin: int | None) -> None:
+    def __init__(self, stem: str, origin: int | None, presets: Sequence[str]) -> None:
         self.origin = origin
         """The scenario's time 0, in milliseconds since 1970: the earliest start of any input."""
         self.inferred: list[str] = []
@@ -52,17 +52,10 @@ class Draft:
         self.figures: dict[str, float] = {}
         """The log's own value of each metric, in the metric's unit."""
         self._stem = stem
-        self._presets: list[str] = []
+        self.presets = presets
         self._tables: dict[str, _Table] = {"": _Table()}
         self._lists: dict[str, list[_Table]] = {"sites": []}
         self._sites: dict[str, _Table] = {}
-
-    def extend(self, preset: str) -> None:
-        if preset not in self._presets:
-            self._presets.append(preset)
-
-    def extends(self, preset: str) -> bool:
-        return preset in self._presets
 
     def set(self, dotted: str, value: object, comment: str = "") -> None:
         """Give a key, such as `retry.transfer.cooloff`. It replaces an earlier reader's value."""
@@ -153,7 +146,7 @@ class Draft:
             lines = [*_comment(_ABOUT_SETTINGS), "[measured.settings]"]
             lines += _keys(_Table(values=dict(settings)))
             beside[f"{self._stem}.imported.toml"] = "\n".join(lines) + "\n"
-        return {"": self._text(heading, [*self._presets, *beside]), **beside}
+        return {"": self._text(heading, [*self.presets, *beside]), **beside}
 
     def _text(self, heading: Iterable[str], extends: Sequence[str]) -> str:
         top, *tables = self._tables.items()

@@ -14,7 +14,7 @@ from gridfleet.analysis.statistics import statistic
 from gridfleet.common.formatting import counted, listed, percent
 from gridfleet.common.retry import RetryPolicy, mentions
 from gridfleet.common.units import SECOND, show_duration, spell_duration, spell_size
-from gridfleet.daemons.reporter import ReporterSettings
+from gridfleet.daemons.reporter import Reporter
 from gridfleet.importers import fts_messages
 from gridfleet.importers.draft import Draft, plain_name
 from gridfleet.importers.fts_messages import STATE, Endpoint, Incomplete, LoggedAttempt, Message
@@ -22,6 +22,7 @@ from gridfleet.importers.fts_outages import LoggedOutage, find_outages, outside
 from gridfleet.importers.fts_policy import File, Policy, infer_policy
 from gridfleet.importers.reader import MAX_RECORDS, Options, Reader
 from gridfleet.importers.source import Source
+from gridfleet.scenario.loader import load_scenario
 from gridfleet.settings.grid import FtsSettings, link_name
 
 _MOST_ERRORS = 50
@@ -309,7 +310,7 @@ def _write_policy(draft: Draft, policy: Policy, files: list[File]) -> None:
         draft.set("retry.transfer.max_attempts", limit, f"a guess: {unknown}")
         draft.inferred.append(f"retry.transfer.max_attempts = {limit} is a guess: {unknown}.")
 
-    usual = ReporterSettings().permanent_errors
+    usual = load_scenario({"extends": draft.presets}).scenario.table_of(Reporter).permanent_errors
     phrases = [*usual, *(error for error in policy.permanent if not mentions(error, usual))]
     kept = [each for each in phrases if not any(mentions(e, [each]) for e in policy.retried)]
     if kept != list(usual):

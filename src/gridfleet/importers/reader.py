@@ -49,6 +49,8 @@ class Reader(ABC):
     """As in "FTS completion messages"."""
     takes: ClassVar[tuple[str, ...]] = ()
     """The fields of `Options` that it follows."""
+    preset: ClassVar[str | None] = None
+    """The one that the scenario extends."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

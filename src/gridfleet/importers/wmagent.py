@@ -54,6 +54,7 @@ _SETTING = re.compile(rf"^[^#\n]{{0,200}}\.(?:{_COMPONENTS})\.[\w.]+ *=", re.MUL
 
 class WmagentReader(Reader):
     kind = "WMAgentConfig.py"
+    preset = "wmagent"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -70,12 +71,11 @@ class WmagentReader(Reader):
         return "a WMAgent's settings"
 
     def write(self, draft: Draft) -> None:
-        if draft.extends("crab-today"):
+        if "crab-today" in draft.presets:
             raise BadInput(
                 f"{self._configs[0].name}: a scenario has one retry policy for jobs, CRAB's or "
                 "WMAgent's; import the two configurations apart"
             )
-        draft.extend("wmagent")
         _Agent(self._configs[0], draft).write()
 
 
