@@ -124,7 +124,7 @@ async def tune(
 
     \b
     gridfleet tune real-outages --vary retry.transfer.cooloff=5m..12h \\
-        --vary retry.transfer.max_attempts=3..30 --vary daemons.post_job.timeout=1d..14d \\
+        --vary retry.transfer.max_attempts=3..12 --vary daemons.post_job.timeout=1d..7d \\
         --minimize file.latency.mean --require "file.lost.share < 0.5%"
     """
     if until is not None:
