@@ -127,7 +127,7 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
         if seeds and text not in plan.requirements:
             yield f"It misses the scenario's expectation {text} on {seeds:,} of the seeds."
         elif seeds and best.outcome is RequirementOutcome.MEETS:
-            yield f"{text} holds for the mean over seeds. Taken singly, {seeds:,} of them miss it."
+            yield f"{text} holds for the mean over seeds, but not on {counted(seeds, 'seed')}."
     if best.unfinished:
         yield f"It left work unfinished on {best.unfinished:,} of the seeds."
     if not last.outages:

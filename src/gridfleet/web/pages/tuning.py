@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gridfleet.common.formatting import number
 from gridfleet.sweep.aggregate import show_value
 from gridfleet.tune.answer import Answer, Trial
 from gridfleet.tune.plan import Objective
@@ -94,8 +95,10 @@ class _Axis:
         title = f"{metric}, with losses" if metric in answer.late else metric
         self.layout: Figure = {"title": {"text": plain(title, 60)}, "ticksuffix": suffix}
         if most > _WIDE * least > 0:
-            self.layout |= {"type": "log", "dtick": "D2" if most < 1000 * least else 1}
-            self.layout["minorloglabels"] = "complete"
+            figures = (1, 2, 5) if most < 1000 * least else (1,)
+            ticks = [float(f"{figure}e{power}") for power in range(-6, 16) for figure in figures]
+            labels = [f"{number(tick)}{suffix}" for tick in ticks]
+            self.layout |= {"type": "log", "tickvals": ticks, "ticktext": labels, "ticksuffix": ""}
 
     def of(self, trials: Sequence[Trial]) -> list[float | None]:
         means = (each.score(self._metric).mean for each in trials)
