@@ -89,6 +89,16 @@ def test_force_never_replaces_an_input(name):
     assert files() == {name: LINE.encode()}
 
 
+def test_force_never_replaces_a_database_with_a_scenario_or_a_report():
+    write_log([message(1, 0, 60)])
+    for name in ("a.db", "b.db"):
+        run("init", "retry-soak", "--db", name)
+    before = files()
+    assert "is a database" in refusal("import", "log.jsonl", "-o", "a.db", "--force", db=None)
+    assert "is the database" in refusal("report", "-o", "a.db", "--force", db="b.db")
+    assert files() == before
+
+
 def test_a_scenario_that_would_not_load_leaves_the_old_one_whole():
     run("import", write_log([message(1, 0, 60)]), "-o", "s.toml", db=None)
     write_log([message(1, 0, 60, link=("fts", "B"))])

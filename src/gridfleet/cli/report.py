@@ -7,6 +7,7 @@ import click
 
 from gridfleet.cli import options
 from gridfleet.common.errors import BadInput
+from gridfleet.common.store.formats import application_of
 
 
 @click.command()
@@ -26,7 +27,7 @@ def report(output: Path, db: Path, force: bool) -> None:
 
     draft = output.parent / f".gridfleet-{uuid.uuid4().hex}.tmp"
     try:
-        _require_replaceable(output, db, force)
+        _require_replaceable(output, force)
         page = render_report(db)
         output.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -39,12 +40,12 @@ def report(output: Path, db: Path, force: bool) -> None:
     click.echo(f"wrote {output}, about {db}")
 
 
-def _require_replaceable(output: Path, db: Path, force: bool) -> None:
+def _require_replaceable(output: Path, force: bool) -> None:
     if not output.exists():
         return
     if not output.is_file():
         raise BadInput(f"{output}: is not a file")
-    if db.exists() and output.samefile(db):
-        raise BadInput(f"{output}: is the database; name another file")
+    if application_of(output):
+        raise BadInput(f"{output}: is the database of a run or a sweep; name another file")
     if not force:
         raise BadInput(f"{output}: exists; add --force to replace it, or name another file")

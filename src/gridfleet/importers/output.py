@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gridfleet.common.errors import BadInput
+from gridfleet.common.store.formats import application_of
 from gridfleet.importers.draft import SideFile
 
 
@@ -18,6 +19,8 @@ def require_replaceable(targets: Iterable[Path], inputs: Sequence[Path], *, forc
             raise BadInput(f"{target}: is an input, which is never replaced; name another with -o")
         if not target.is_file():
             raise BadInput(f"{target}: is not a file")
+        if application_of(target):
+            raise BadInput(f"{target}: is a database, which is never replaced; use -o")
         if not force:
             raise BadInput(f"{target}: exists; add --force to replace it, or name another with -o")
 
