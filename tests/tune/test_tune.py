@@ -36,7 +36,8 @@ faults = [{ name = "down", target = "B", at = "4h50m", duration = "10h" }]
 grid.fts.duration = "5m"
 retry.transfer = { cooloff = "30m", max_attempts = 6 }
 """
-# The share lost is the mean part of an outage beyond the retries' span, over the time between two.
+# Nine outages meet 400 files. A file is lost if the outage outlasts its four waits, and files come
+# 0h, 6h, 12h, ... into each outage, so the chances of their loss form a geometric series.
 RANDOM = """
 transfers = [{ destination = "B", rate = "1/6h", for = "100d", publish = false }]
 grid.fts.duration = "1m"
@@ -283,13 +284,14 @@ def test_both_engines_give_the_same_answer():
 @pytest.mark.campaign
 @pytest.mark.parametrize("seed", [1, 1001, 2001])
 def test_under_random_outages_the_winner_truly_meets_its_bound_and_is_near_the_optimum(seed):
-    """Four waits of c lose 5% * exp(-4c / 12h), so under 1% takes more than 4h50m."""
+    """Four waits of c lose 5.7% * exp(-4c / 12h), so under 1% takes more than 5h13m."""
     asked = "--vary", f"{COOLOFF}=30m..1d", "--require", f"{LOST} < 1%", "--seed", seed
     found = tuned(*asked, scenario=RANDOM)
     hours = parse_duration(found["best"]["setting"][COOLOFF]) / HOUR
-    assert 5 <= hours <= 10
+    assert 6 <= hours <= 10
     lost = found["best"]["metrics"][LOST]
-    assert lost["low"] < 0.9 * 0.05 * math.exp(-4 * hours / 12) < lost["high"]  # nine outages
+    expected = 9 / 400 * math.exp(-4 * hours / 12) / (1 - math.exp(-6 / 12))
+    assert lost["low"] < expected < lost["high"]
     assert found["confirmation"]["outages"] >= 100
 
 
