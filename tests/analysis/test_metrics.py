@@ -348,10 +348,11 @@ async def test_every_filter_that_an_expectation_may_name_selects_its_entity():
         "daemons": {"agent": {"teams": "blue"}},
     }
     values = {"task": "r", "request": "r", "user": "ann", "team": "blue", "queue": "default"}
+    totals = {entity: "submissions" if entity == "fts" else "measured" for entity in FILTER_KEYS}
     filtered = {
-        f"{entity}[{key}={values.get(key, 'A')}].measured": f"{entity}.measured"
-        for entity, keys in FILTER_KEYS.items()
-        for key in keys
+        f"{entity}[{key}={values.get(key, 'A')}].{total}": f"{entity}.{total}"
+        for entity, total in totals.items()
+        for key in FILTER_KEYS[entity]
     }
     counts = await measure(work, {*filtered, *filtered.values()})
     assert counts["publication.measured"] > 0

@@ -71,7 +71,8 @@ def test_ctrl_c_ends_a_soak_with_its_summary_and_a_database_that_can_be_resumed(
     assert b"stopped" in out and process.returncode in (3, 4)
     stopped = ask("status", "--db", "x.db")["simulated_seconds"]
     later = f"{stopped + DAY}s"
-    assert ask("soak", "--resume", "--db", "x.db", "--until", later, status=4)["end"] == "limit"
+    resumed = ask("soak", "--resume", "--db", "x.db", "--until", later, status=(3, 4))
+    assert (resumed["end"], resumed["violations"]) == ("limit", [])
 
 
 async def test_an_even_stream_is_evenly_spaced_and_ends_when_it_says():

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -48,3 +49,9 @@ def url_of(live):
         lambda: re.search(r"serving (http://[^\s\"]+)", live.log + live.output), "its address"
     )
     return said[1]
+
+
+def endless_analysis(database, name):
+    """It is here since a worker process cannot import a test's module."""
+    Path("began").touch()
+    time.sleep(600)

@@ -174,15 +174,10 @@ def test_a_large_run_is_analysed_in_another_process(monkeypatch):
     assert visitor()("charts").figures["attempts-node"]["data"][0]["y"] == [0, 0, 1]
 
 
-def never_ends(database, name):
-    Path("began").touch()
-    time.sleep(600)
-
-
 def test_a_server_that_stops_ends_the_analysis_in_progress(monkeypatch):
     init(TASK)
     monkeypatch.setattr(analyses, "SMALL_RUN", -1)
-    monkeypatch.setattr(analyses, "analyse", never_ends)
+    monkeypatch.setattr(analyses, "analyse", servers.endless_analysis)
     with servers.serving() as url:
         assert "Reading the run" in httpx.get(f"{url}/charts", timeout=100).text
         wait_for(Path("began").exists, "the analysis to begin")
