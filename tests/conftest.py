@@ -1,10 +1,22 @@
 import gc
+from collections import Counter
 
 import pytest
 
 from gridfleet.common.logs import Logging
 
 pytest.register_assert_rewrite("support")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the quick cases of a `mostly_campaign` test, all but every fourth join the campaign."""
+    cases = Counter()
+    for item in items:
+        if item.get_closest_marker("mostly_campaign") and not item.get_closest_marker("campaign"):
+            if cases[item.function] % 4:
+                item.add_marker("campaign")
+            cases[item.function] += 1
 
 
 def pytest_collection_finish():

@@ -91,6 +91,7 @@ IMPATIENT = {"daemons.post_job.timeout": "3h"}
         (BARE, UNCANCELLED | {"safeguards.overwrite": False}, "hang", 360 - 10),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_an_outage_of_the_bound_is_survived_and_a_longer_one_is_not(
     scenario, settings, effect, minutes
 ):
@@ -122,6 +123,7 @@ RERUNS = (1 + 60) + (2 + 60)
         (RERUN | IMPATIENT, "hang", 180 - 4 - 10 - 1),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_a_file_survives_through_its_nodes_reruns_unless_post_job_gives_up(
     settings, effect, minutes
 ):

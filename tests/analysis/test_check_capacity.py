@@ -66,6 +66,7 @@ def test_a_burst_of_5000_files_is_320_too_many_for_a_default_link():
         (TASK.format("jobs = 40, outputs_per_job = 2"), 8, "fts_monitor"),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_the_files_of_a_burst_that_are_said_to_time_out_do(work, late, key):
     assert await timed_out(GRID + work) == late
     if late:
@@ -102,6 +103,7 @@ async def test_the_files_of_a_burst_that_are_said_to_time_out_do(work, late, key
         (REQUEST.format("events = 90"), False),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_streams_and_stage_out_get_a_warning_just_if_a_soak_loses_files(work, fits):
     assert (await timed_out(GRID + work) == 0) is fits
     assert (warnings(GRID + work) == []) is fits

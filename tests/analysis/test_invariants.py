@@ -374,6 +374,7 @@ def test_the_command_exits_3_on_a_violation_and_judges_the_end_only_at_the_end()
 
 
 @pytest.mark.parametrize("name", ["demo", "unhappy-paths"])
+@pytest.mark.campaign
 async def test_a_bundled_scenario_is_clean_midway_and_at_the_end(name):
     run_db = await started(name)
     for until in (HOUR, 2 * HOUR, 3 * HOUR, None):
@@ -473,6 +474,7 @@ IMPOSSIBLE = {
 
 
 @pytest.mark.parametrize("case", IMPOSSIBLE)
+@pytest.mark.mostly_campaign
 async def test_work_that_cannot_end_is_no_violation(case):
     summary = (await soak(IMPOSSIBLE[case])).summary
     assert summary.end in ("stuck", "finished")
@@ -514,6 +516,7 @@ async def test_a_lost_input_file_excuses_only_a_request_that_needs_it():
 
 
 @pytest.mark.parametrize("daemon", [name for name, _ in load_scenario("demo", []).scenario.daemons])
+@pytest.mark.mostly_campaign
 async def test_any_daemon_may_be_left_out(daemon):
     run_db = await started(MIXED)
     await Soak(run_db, without=[daemon]).run()

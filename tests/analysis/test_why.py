@@ -57,6 +57,7 @@ def first_cause(summary):
 
 
 @pytest.mark.parametrize("code", STUCK)
+@pytest.mark.mostly_campaign
 async def test_stuck_work_has_its_cause_named_and_the_remedy_frees_it(code):
     summary = (await soak(STUCK[code])).summary
     verdict = {"disabled": "orphaned", "down": "orphaned", "person": "resting"}.get(code)
@@ -97,6 +98,7 @@ async def test_stuck_work_has_its_cause_named_and_the_remedy_frees_it(code):
         ),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_an_incident_is_diagnosed_while_it_happens(name, changes, until, expected):
     assert first_cause((await soak(name, changes | {"until": until})).summary) == expected
 

@@ -96,6 +96,7 @@ def test_unnamed_jobs_get_ids_of_their_own_and_list_selects_by_state():
         (("list", "-s", "QUED"), "did you mean 'QUEUED'"),
     ],
 )
+@pytest.mark.mostly_campaign
 def test_a_refused_command_says_why_and_changes_nothing(arguments, message):
     save()
     init('[[jobs]]\nname = "reco"\nstate = "QUEUED"\n[[jobs]]\nname = "later"\nat = "1d"')

@@ -132,6 +132,7 @@ def closed_pipe():
     [(["verify"], 3), (["history", "--json"], 0), (["history", "nonsense"], 2)],
     ids=str,
 )
+@pytest.mark.mostly_campaign
 def test_a_closed_pipe_does_not_change_the_exit_status(arguments, status):
     init(ONE_JOB)
     with closing(sqlite3.connect("t.db")) as db, db:

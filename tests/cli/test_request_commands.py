@@ -83,6 +83,7 @@ def test_each_verb_makes_its_move(start, verb, status):
         (("submit", "r.json", "--set", "count=1000000000"), "past the limit"),
     ],
 )
+@pytest.mark.mostly_campaign
 def test_a_refused_command_says_why_and_changes_nothing(arguments, message):
     save()
     init(
@@ -132,6 +133,7 @@ def test_reading_changes_nothing_and_names_are_never_markup():
     assert contents() == before
 
 
+@pytest.mark.campaign
 def test_a_live_fleet_takes_up_a_submitted_request():
     scenario = live_scenario(SITES, ["operator"])
     with Live("up", scenario, "--db", "t.db", "--keep-running", "--speed", 7200) as fleet:

@@ -68,6 +68,7 @@ def rows():
 
 
 @pytest.mark.parametrize("number", range(1, RUN.number + 1))
+@pytest.mark.mostly_campaign
 def test_every_format_is_migrated_to_that_of_a_new_database_and_keeps_its_rows(number):
     init()
     present = layout()
@@ -82,6 +83,7 @@ def test_every_format_is_migrated_to_that_of_a_new_database_and_keeps_its_rows(n
 
 
 @pytest.mark.parametrize("number", range(1, RUN.number + 1))
+@pytest.mark.mostly_campaign
 def test_a_run_keeps_its_history_and_carries_on(number):
     restore(f"run-{number}")
     before = query("SELECT * FROM history")
@@ -135,6 +137,7 @@ def _read_without_rights(folder):
 
 
 @pytest.mark.parametrize("number", range(1, RUN.number + 1))
+@pytest.mark.mostly_campaign
 def test_readers_work_on_a_file_and_in_a_folder_that_are_read_only(number, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.chdir(folder)
@@ -166,6 +169,7 @@ def _die(db):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("run-1", RUN), ("sweep-1", results.SWEEP)])
+@pytest.mark.mostly_campaign
 def test_a_migration_that_is_killed_or_fills_the_disk_changes_nothing(name, kind, monkeypatch):
     restore(name)
     before = rows(), query("SELECT * FROM sqlite_schema"), query("PRAGMA user_version")

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from support import ROOT, in_memory, soak
 
 from gridfleet.analysis.invariants.context import CheckContext, SettingsPeriod
@@ -65,6 +66,7 @@ def test_no_source_file_selects_states_by_a_range():
     assert found == []
 
 
+@pytest.mark.campaign
 async def test_a_run_has_the_same_history_when_the_states_are_numbered_in_another_order():
     states = Path(shutil.copytree(SOURCE, "copy/gridfleet"), "common/states.py")
     numbers = re.compile(r"\d+(?=, Category)")

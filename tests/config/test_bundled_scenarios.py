@@ -38,6 +38,7 @@ def demo():
     return asyncio.run(soak("demo"))
 
 
+@pytest.mark.campaign
 async def test_demo_and_unhappy_paths_reach_every_state(demo):
     every = {(entity, s.label) for entity, machine in MACHINES.items() for s in machine.states}
     left = every - reached(demo)
@@ -82,6 +83,7 @@ async def test_real_outages_loses_the_files_that_are_made_long_before_an_outages
     assert outcomes == {False: {"arrived"}, True: {"failed"}}
 
 
+@pytest.mark.campaign
 async def test_retry_soak_loses_the_files_whose_three_attempts_all_meet_the_outage():
     changes = {"faults.mit.at": "1d", "grid.fts.failure_rate": 0, "until": "2d"}
     run = await soak("retry-soak", changes)

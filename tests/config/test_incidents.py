@@ -44,6 +44,7 @@ def unmet(run):
 
 
 @pytest.mark.parametrize(("name", "seed"), seeded(INCIDENTS))
+@pytest.mark.mostly_campaign
 async def test_as_bundled_an_incident_passes(name, seed):
     run = await soak(name, {"seed": seed})
     assert run.summary.expectations
@@ -189,6 +190,7 @@ async def test_a_lost_file_is_not_blamed_for_a_request_that_is_not_waiting_for_i
 
 @pytest.mark.parametrize("seed", quick_slice(SEEDS[:2]))
 @pytest.mark.parametrize(("ahead", "fails"), [(100, "recalls.mean"), (5, "slot_use")])
+@pytest.mark.campaign
 async def test_staging_far_ahead_costs_recalls_and_too_little_costs_slots(seed, ahead, fails):
     changes = {"daemons.submitd.q_empty": ahead, "daemons.submitd.q_full": ahead, "seed": seed}
     run = await soak("tape-thrash", changes)

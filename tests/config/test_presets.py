@@ -197,6 +197,7 @@ async def test_diracs_watchdog_ends_a_payload_after_three_days():
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.mostly_campaign
 async def test_each_ending_gives_the_runs_that_the_real_system_gives(ending):
     changes, *counts = ENDINGS[ending]
     expected = {preset: count for preset, count in zip(PRESETS, counts, strict=True) if count}

@@ -50,6 +50,7 @@ def test_places_go_to_the_queues_that_are_below_their_share(backlog, active, gra
     assert allot(40, backlog, active, {"a": 1, "b": 3}) == granted
 
 
+@pytest.mark.campaign
 async def test_busy_queues_share_the_farm_in_proportion_to_their_priorities():
     priorities = {"low": 1, "mid": 3, "high": 6}
     runtime = {"uniform": {"min": "20m", "max": "60m"}}

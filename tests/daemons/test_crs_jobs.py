@@ -80,6 +80,7 @@ async def test_a_job_that_is_not_submitted_waits_until_an_operator_submits_it():
 
 
 @pytest.mark.parametrize("state", [*LIVE, *RESTING, "DONE"])
+@pytest.mark.mostly_campaign
 async def test_a_job_may_start_in_any_state_and_runs_on_to_an_end(state):
     run = await soak_jobs(one_job(state=state, age="30s", attempt=2, inputs=TAPE))
     full = [*NORMAL[:2], "STAGING", *NORMAL[2:]]

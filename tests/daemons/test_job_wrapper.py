@@ -104,6 +104,7 @@ def named(table):
 
 
 @pytest.mark.parametrize(("settings", "steps", "minor"), RESCHEDULES, ids=named(RESCHEDULES))
+@pytest.mark.mostly_campaign
 async def test_a_failing_step_reschedules_three_times_and_then_fails(settings, steps, minor):
     run = await soak_jobs(one_job(runtime="3m"), settings)
     for attempt, status in enumerate(["Rescheduled"] * 3 + ["Failed"], start=1):

@@ -69,6 +69,7 @@ async def instructions(scenario):
 @pytest.mark.parametrize(
     ("kind", "work", "count"), [("jobs", {"runtime": "12h"}, 100), ("transfers", {}, 400)]
 )
+@pytest.mark.campaign
 async def test_a_backlog_costs_in_proportion_to_its_length(kind, work, count):
     narrow = {
         "sites": [{"slots": 25}],

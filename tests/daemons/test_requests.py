@@ -73,6 +73,7 @@ def test_the_table_of_transitions_is_wmcores():
 
 
 @pytest.mark.parametrize("status", LEGAL)
+@pytest.mark.mostly_campaign
 async def test_an_operator_can_make_only_legal_moves_and_edits(status):
     edits = [{"priority": 1}, {"site_whitelist": ["T2_XX_Default"]}, {"team": "hlt"}]
     states, refused = await refusals(status, [{"status": s} for s in BY_HAND] + edits)

@@ -78,6 +78,7 @@ async def test_the_backoff_sets_each_wait(backoff, hours):
 
 
 @pytest.mark.parametrize(("rate", "attempts"), [(0.5, 3), (0.3, 2), (0.8, 5)])
+@pytest.mark.mostly_campaign
 async def test_the_failed_share_is_the_rate_to_the_power_of_the_attempts(rate, attempts):
     count, expected = 4000, rate**attempts
     changes = {"grid.fts.failure_rate": rate, "retry.transfer.max_attempts": attempts}

@@ -96,6 +96,7 @@ def test_every_toml_block_is_a_valid_scenario(page):
         load_scenario(save(block, "example.toml"))
 
 
+@pytest.mark.campaign
 def test_the_pytest_example_passes_in_a_project_of_its_own():
     page = DOCS / "one-daemon.md"
     (scenario,), (example,) = blocks(page, "toml"), blocks(page, "python")

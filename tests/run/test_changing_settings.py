@@ -170,6 +170,7 @@ async def finish(db):
 @pytest.mark.parametrize(
     ("source", "values", "look", "expected"), CASES, ids=[next(iter(case[1])) for case in CASES]
 )
+@pytest.mark.mostly_campaign
 async def test_a_change_holds_from_then_on_also_after_a_resume_and_without_the_bus(
     source, values, look, expected
 ):

@@ -121,6 +121,7 @@ def test_a_tuning_gives_the_same_answer_as_at_home(cluster):
     assert ask(*asked, "--scheduler", cluster[0]) == ask(*asked)
 
 
+@pytest.mark.campaign
 def test_a_lost_scheduler_is_explained_without_a_traceback():
     card = Path("scheduler.json")
     command = [sys.executable, "-m", "distributed.cli.dask_scheduler", *LOOPBACK, "--port", "0"]

@@ -138,6 +138,7 @@ async def test_a_troubled_message_costs_only_time(fault, done):
 
 
 @pytest.mark.parametrize("kind", ["drop", "delay", "duplicate", "reorder"])
+@pytest.mark.mostly_campaign
 async def test_troubled_reports_never_change_what_becomes_of_a_job(kind):
     work = {"jobs": [{"count": 40}], "grid": {"wrapper": {"failures": {"output_sandbox": 0.3}}}}
     calm, run = (
@@ -166,6 +167,7 @@ def calm():
 
 
 @pytest.mark.parametrize("daemon", DAEMONS)
+@pytest.mark.mostly_campaign
 async def test_the_outcomes_are_the_same_however_often_a_daemon_crashes(daemon, calm):
     run = await survive(MIXED, {"kind": "crash", "target": daemon, "rate": 0.1})
     assert run.states == calm.states

@@ -112,6 +112,7 @@ def test_ctrl_c_leaves_a_summary_and_a_run_that_resumes_with_an_outside_daemon()
     once = "daemon", "retry_manager", "--db", "a.db"
     with Live("up", scenario, "--db", "a.db", "--speed", 10) as fleet:
         fleet.says("cooling off: 1 transfer")
+        wait_for(lambda: value("a.db", "SELECT seen FROM clock"), "the clock to start")
         assert ask("status", "--db", "a.db")["end"] == "running"
         for command in (
             (*once, "--once", "--advance", "2h"),

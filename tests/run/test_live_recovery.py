@@ -111,6 +111,7 @@ async def test_a_fleet_sits_out_a_locked_database_and_ignores_junk_on_its_topics
 
 
 @pytest.mark.parametrize("mode", quick_slice(["soak", "up"]))
+@pytest.mark.campaign
 async def test_a_run_that_is_out_of_space_says_so_and_can_be_resumed(mode):
     text = STREAM.replace("speed = 3600", "speed = 14400")
     expected = await soak(text)
@@ -131,6 +132,7 @@ async def test_a_run_that_is_out_of_space_says_so_and_can_be_resumed(mode):
         assert summary["digest"] == expected.summary.digest
 
 
+@pytest.mark.campaign
 async def test_a_soak_whose_commit_fails_resumes_to_the_same_history():
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

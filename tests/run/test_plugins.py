@@ -192,6 +192,7 @@ def test_a_database_has_the_hash_and_not_the_code_and_resumes_only_with_the_same
     assert resumed["digest"] == whole["digest"]
 
 
+@pytest.mark.campaign
 def test_readers_never_run_a_plugin():
     file = write("open('ran', 'w').close()\n" + IDLE.format("mine"))
     init(OUTAGE, "--plugin", file, "--plugin", JITTER, "--set=retry.transfer.backoff=full-jitter")

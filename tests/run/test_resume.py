@@ -49,6 +49,7 @@ async def in_parts(source, *stops):
         (PAUSED, ["30m", "90m", "150m", "170m"]),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_a_soak_in_parts_has_the_history_of_a_whole_one(source, stops):
     whole = await soak(source)
     summary, history = await in_parts(source, *stops)

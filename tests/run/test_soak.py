@@ -31,6 +31,7 @@ def test_one_seed_gives_one_digest_across_processes_and_hash_seeds(name):
 
 
 @pytest.mark.parametrize("intervals", [["0s"], ["7m", "90s", "0s", "11m"], ["3m", "2m", "10m"]])
+@pytest.mark.mostly_campaign
 async def test_history_does_not_depend_on_the_bus_whatever_the_intervals(intervals):
     work = {
         "requests": [{"events": 3000, "events_per_job": 500, "time_per_event": "2s"}],
@@ -45,6 +46,7 @@ async def test_history_does_not_depend_on_the_bus_whatever_the_intervals(interva
     assert woken.summary.simulated_seconds == polled.summary.simulated_seconds
 
 
+@pytest.mark.campaign
 async def test_a_soak_in_two_parts_has_the_history_of_a_whole_one():
     async with gridfleet.load("demo") as fleet:
         first = await fleet.soak(until="150m30s")
@@ -62,6 +64,7 @@ def test_a_run_in_which_nothing_more_can_happen_ends_at_once_and_says_what_is_le
     assert "2 transfers: reporter was left out of the run" in run("status", db=None).stdout
 
 
+@pytest.mark.campaign
 def test_ctrl_c_ends_a_soak_with_its_summary_and_a_database_that_can_be_resumed(tmp_path):
     arguments = argv("soak", "retry-soak", "--db", "x.db", "--log-level", "info")
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -161,6 +161,7 @@ def test_every_key_of_every_entry_is_known_to_act_or_has_a_case():
 
 
 @pytest.mark.parametrize(("path", "entry", "keys", "rest"), UNUSED)
+@pytest.mark.mostly_campaign
 async def test_keys_that_change_nothing_are_named(path, entry, keys, rest):
     plain, changed = [await soak(scenario(path, each, rest)) for each in (entry, entry | keys)]
     assert (changed.history, changed.metrics) == (plain.history, plain.metrics)

@@ -39,6 +39,7 @@ async def test_an_outage_of_storage_alone_spares_the_jobs_with_no_input():
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.mostly_campaign
 async def test_no_slot_is_lost_or_lent_twice_whatever_goes_wrong(seed):
     compute = {"affects": ["compute"], "duration": "7m"}
     runtime = {"exponential": {"mean": "4m"}}

@@ -40,6 +40,7 @@ RUNNING, COMPLETING = line(11, Report.RUNNING), line(12, Report.COMPLETING)
         ([RUNNING, line(0, Report.RECEIVED, 2), COMPLETING], "Running Received Received", ["late"]),
     ],
 )
+@pytest.mark.mostly_campaign
 async def test_late_and_illegal_reports_are_recorded_once_and_leave_the_status(
     lines, path, ignored, together
 ):
@@ -94,6 +95,7 @@ def paths(db):
     ],
     ids=str,
 )
+@pytest.mark.mostly_campaign
 async def test_dying_after_any_commit_changes_no_path_and_repeats_no_report(grid):
     source = one_job(inputs=[{"type": "HPSS"}] * 2) | {"grid": grid}
     calm = await soak_jobs(source, polled=False)

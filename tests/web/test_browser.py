@@ -81,6 +81,7 @@ def the_server(page):
     return home
 
 
+@pytest.mark.campaign
 def test_the_html_report_draws_with_names_as_text_and_loads_nothing_else():
     run("soak", scenario_file(MARKUP))
     run("report", "-o", "r.html")

@@ -167,6 +167,7 @@ def test_a_slow_analysis_holds_no_transaction_on_the_file(monkeypatch):
     assert analyses.analyse(Path("t.db"), "summary").value == (0, 0)
 
 
+@pytest.mark.campaign
 def test_a_large_run_is_analysed_in_another_process(monkeypatch):
     run("soak", scenario_file(TASK), "--force")
     monkeypatch.setattr(analyses, "SMALL_RUN", 0)
