@@ -104,6 +104,10 @@ def _add_bandwidth(db: sqlite3.Connection) -> None:
     """)
 
 
+def _to_3(db: sqlite3.Connection) -> None:
+    """Has the views `transfers` and `jobs`."""
+
+
 def _edit_schema(db: sqlite3.Connection, *statements: str) -> None:
     """For changes that touch no stored row: https://sqlite.org/lang_altertable.html#otheralter."""
     ((version,),) = db.execute("PRAGMA schema_version")
@@ -120,7 +124,7 @@ def require_stopped(db: sqlite3.Connection, doing: str = "migrate this database"
 RUN = Format(
     RUN_APPLICATION_ID,
     schema.create_tables,
-    migrations=(_to_2,),
+    migrations=(_to_2, _to_3),
     after_migrations=schema.name_states,
     require_unused=require_stopped,
 )
