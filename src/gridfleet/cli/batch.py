@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
+from gridfleet.cli import options
 from gridfleet.cli.output import progress_bar
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import counted
@@ -31,11 +32,21 @@ engine = click.option(
     callback=lambda _context, _option, name: name and Engine(name),
     help="Force one; else the fast one where it covers the question.",
 )
+results_file = options.combined(
+    click.option(
+        "--db",
+        type=options.PATH,
+        metavar="FILE",
+        help="The results, whose runs are not done again; else a new file under runs/.",
+    ),
+    click.option("--resume", is_flag=True, help="Take what is not given here from --db."),
+    click.option("--force", is_flag=True, help="Discard the runs that --db holds."),
+)
 
 
-def how_to_resume(command: str, db: Path, plugins: Sequence[str], **options: object) -> str:
+def how_to_resume(command: str, db: Path, plugins: Sequence[str], **given: object) -> str:
     words = ["gridfleet", command, "--resume", "--db", str(db)]
-    for option, value in (*(("plugin", path) for path in plugins), *options.items()):
+    for option, value in (*(("plugin", path) for path in plugins), *given.items()):
         if value:
             words += [f"--{option}", str(value)]
     return f"What has run is kept. To carry on:\n  {shlex.join(words)}"

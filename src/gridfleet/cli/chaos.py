@@ -63,18 +63,15 @@ async def chaos(
     pairs = list(map(_change, changes))
     arguments = [scenario] if scenario else []
     arguments += [word for change in changes for word in ("--set", change)]
-    if engines:
-        if crash_points:
-            raise click.UsageError("choose --engines or --crash-points")
+    if engines and crash_points:
+        raise click.UsageError("choose --engines or --crash-points")
+    with options.suggesting_import(scenario):
         loaded = load_scenario(scenario, pairs, plugins=plugins) if scenario else None
+    if engines:
         arguments += [word for plugin in plugins for word in ("--plugin", str(plugin.path))]
         comparison = EngineCampaign(EngineCase(seed, loaded, pairs, plugins), seeds, arguments)
         sys.exit(await _compare_engines(comparison, jobs, scheduler, as_json))
-    source = (
-        load_scenario(scenario, pairs, plugins=plugins)
-        if scenario
-        else RandomCases(pairs, CaseInputs(plugins))
-    )
+    source = loaded or RandomCases(pairs, CaseInputs(plugins))
     campaign = ChaosCampaign(
         source, range(seed, seed + seeds), crash_points=crash_points, arguments=arguments
     )

@@ -75,14 +75,7 @@ _GAP = 2
 @batch.engine
 @batch.jobs
 @batch.scheduler
-@click.option(
-    "--db",
-    type=options.PATH,
-    metavar="FILE",
-    help="The results, whose runs are not done again; else a new file under runs/.",
-)
-@click.option("--resume", is_flag=True, help="Take what is not given here from the sweep in --db.")
-@click.option("--force", is_flag=True, help="Discard the runs that --db holds.")
+@batch.results_file
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with a row for each run.")
 @options.json_output
 @options.asynchronous

@@ -86,14 +86,7 @@ class _Command(click.Command):
 @batch.engine
 @batch.jobs
 @batch.scheduler
-@click.option(
-    "--db",
-    type=options.PATH,
-    metavar="FILE",
-    help="The results, whose runs are not done again; else a new file under runs/.",
-)
-@click.option("--resume", is_flag=True, help="Take what is not given here from the tuning in --db.")
-@click.option("--force", is_flag=True, help="Discard the runs that --db holds.")
+@batch.results_file
 @options.json_output
 @options.asynchronous
 async def tune(
@@ -141,7 +134,8 @@ async def tune(
             _print_and_exit(stored, db, as_json)  # which needs none of the scenario's files
         batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan.arguments)
-    prepared = prepare(arguments, plugins)
+    with options.suggesting_import(scenario):
+        prepared = prepare(arguments, plugins)
     plan, probes = prepared.plan, prepared.probes
     chosen = choose_engine([each.scenario for _, each in probes], needed_metrics(prepared), engine)
     async with open_pool(jobs, scheduler, _MOST_AT_ONCE) as pool:
