@@ -4,6 +4,7 @@ import pytest
 
 from gridfleet.common.formatting import counted, in_points, listed, long_duration, number, percent
 from gridfleet.common.units import DAY, YEAR
+from gridfleet.scenario.expectations import Expectation
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,25 @@ from gridfleet.common.units import DAY, YEAR
 )
 def test_a_share_is_none_or_all_only_if_it_is_exactly_that(share, text):
     assert percent(share) == text
+
+
+@pytest.mark.parametrize(
+    ("expect", "value", "text"),
+    [
+        ("file.lost.share < 1%", 0.009_999_6, "0.99996%"),
+        ("file.lost.share <= 1%", 0.010_004, "1.0004%"),
+        ("file.lost.share <= 7%", 7 / 100, "7%"),
+        ("file.lost.share > 12.34%", 0.123_44, "12.344%"),
+        ("file.lost <= 200", 200.25, "200.2"),
+        ("file.latency.p95 < 2h", 7199.7, "1h59m59s700ms"),
+        ("file.latency.p95 <= 12d", 12 * 86_400 + 70, "12d1m"),
+        ("file.latency.p95 <= 2h", 7200.0002, "2h1ms"),
+        ("file.latency.p95 < 2h", 7199.9998, "1h59m59s999ms"),
+        ("file.latency.p95 < 2h", 3610, "1h"),
+    ],
+)
+def test_a_value_is_never_rounded_onto_or_across_its_bound(expect, value, text):
+    assert Expectation.parse(expect).metric.show(value, ["job.count > 200", expect]) == text
 
 
 def test_a_number_keeps_its_whole_part_and_has_no_exponent():

@@ -1,10 +1,12 @@
 """Numbers, shares, times, plurals and lists for people, the same in the terminal and on pages.
 
-A value that was not measured (None) is written as a dash.
+A value that was not measured (None) is written as a dash. A value that is shown beside `bounds`
+gets as many figures as it takes to stay on its own side of each, and to equal none that it misses.
 """
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 from gridfleet.common.units import (
@@ -20,24 +22,40 @@ from gridfleet.common.units import (
 
 MISSING = "-"
 
+# The units to which a duration is rounded, each with the duration from which it is used.
+_STEPS = (MINUTE, DAY), (SECOND, SECOND), (1, 0)
+_ROUGH_STEPS = (HOUR, 10 * DAY), (MINUTE, 10 * MINUTE), (SECOND, SECOND), (1, 0)
 
-def number(value: float | None, digits: int = 3) -> str:
+
+def number(value: float | None, digits: int = 3, bounds: Collection[float] = ()) -> str:
     """To `digits` significant figures, but with the whole part in full: 0.0123, 12.3, 12,345."""
     if value is None:
         return MISSING
-    if abs(value) >= 10 ** (digits - 1):
-        return f"{value:,.0f}"
-    return f"{Decimal(f'{value:.{digits}g}'):,f}"
+    while not _on_the_same_sides(float(_rounded(value, digits)), value, bounds):
+        digits += 1
+    return f"{_rounded(value, digits):,f}"
 
 
-def percent(share: float | None) -> str:
+def _rounded(value: float, digits: int) -> Decimal:
+    return Decimal(f"{value:.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}")
+
+
+def _on_the_same_sides(shown: float, value: float, bounds: Collection[float]) -> bool:
+    return all(side_of(bound, shown) == side_of(bound, value) for bound in bounds)
+
+
+def side_of(bound: float, value: float) -> int:
+    """-1 below it, 0 on it and 1 above it. 7 of 100 is on 7%, whatever floats make of each."""
+    if math.isclose(value, bound, rel_tol=1e-12):
+        return 0
+    return 1 if value > bound else -1
+
+
+def percent(share: float | None, bounds: Collection[float] = ()) -> str:
     """To three figures, or as many more as it takes: only 0 is "0%", and only 1 is "100%"."""
     if share is None:
         return MISSING
-    digits = 3
-    while number(share * 100, digits) == "100" and share * 100 != 100:
-        digits += 1
-    return f"{number(share * 100, digits)}%"
+    return f"{number(share * 100, bounds=[100 * each for each in (1, *bounds)])}%"
 
 
 def in_points(text: str) -> str:
@@ -45,9 +63,20 @@ def in_points(text: str) -> str:
     return f"{text.replace('%', '')} points" if "%" in text else text
 
 
-def seconds(value: float | None) -> str:
-    """A duration given in seconds, as metrics and JSON give it: "1h30m"."""
-    return MISSING if value is None else show_duration(value * SECOND)
+def seconds(value: float | None, bounds: Collection[float] = (), *, rough: bool = False) -> str:
+    """A duration given in seconds, as metrics and JSON give it: "1h30m".
+
+    `rough` is for means, and keeps about three figures.
+    """
+    if value is None:
+        return MISSING
+    time, limits = value * SECOND, [each * SECOND for each in bounds]
+    for step, used_from in _ROUGH_STEPS if rough else _STEPS:
+        shown = round(time / step) * step
+        if time >= used_from and _on_the_same_sides(shown, time, limits):
+            return spell_duration(shown)
+    above = _on_the_same_sides(math.ceil(time), time, limits)  # it is within 1 ms of a bound
+    return spell_duration(math.ceil(time) if above else math.floor(time))
 
 
 def timestamp(time: float) -> str:

@@ -7,12 +7,13 @@ expectation compares one with a bound, such as `file.lost.share < 0.1%`.
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Self
 
 from gridfleet.common.errors import BadInput, suggest
+from gridfleet.common.formatting import number, percent, seconds, side_of
 from gridfleet.common.states import MACHINES
 from gridfleet.common.units import SECOND, parse_duration
 from gridfleet.scenario.schema import Scenario
@@ -110,6 +111,22 @@ class Metric:
         timed = self.what in ("latency", "cooloff", "duration", "wait")
         return Dimension.TIME if timed else Dimension.NUMBER
 
+    def show(self, value: float | None, expect: Iterable[str] = (), *, rough: bool = True) -> str:
+        """A value, or a difference of two, to about three figures.
+
+        It is never rounded onto or across a bound that one of `expect` sets on this metric.
+        """
+        if value is not None and value < 0:
+            return f"-{self.show(-value, rough=rough)}"
+        bounds = [each.bound for each in map(Expectation.parse, expect) if each.metric == self]
+        match self.dimension:
+            case Dimension.TIME:
+                return seconds(value, bounds, rough=rough)
+            case Dimension.SHARE:
+                return percent(value, bounds)
+            case Dimension.NUMBER:
+                return number(value, bounds=bounds)
+
 
 def _distributions(entity: str) -> list[str]:
     if not (machine := MACHINES.get(entity)):
@@ -161,26 +178,25 @@ class Expectation:
 
     def met_by(self, value: float | None) -> bool:
         """A metric with no value meets no expectation."""
-        if value is not None and math.isclose(value, self.bound, rel_tol=1e-12):
-            value = self.bound  # 7 of 100 is 7%, whatever floating point makes of each
-        return value is not None and bool(_COMPARISONS[self.comparison](value, self.bound))
+        compare = _COMPARISONS[self.comparison]
+        return value is not None and bool(compare(side_of(self.bound, value), 0))
 
 
 def _bound(text: str, dimension: Dimension) -> float:
     if dimension is Dimension.TIME:
         return parse_duration(text) / SECOND
-    percent = text.endswith("%")
-    if percent and dimension is not Dimension.SHARE:
+    in_percent = text.endswith("%")
+    if in_percent and dimension is not Dimension.SHARE:
         raise ValueError("this metric is a count; add .share to compare it with a percentage")
     try:
-        number = float(text.removesuffix("%")) / (100 if percent else 1)
+        bound = float(text.removesuffix("%")) / (100 if in_percent else 1)
     except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
+        bound = math.nan
+    if not math.isfinite(bound):
         raise ValueError(f"{text!r} is not a number")
-    if dimension is Dimension.SHARE and not 0 <= number <= 1:
+    if dimension is Dimension.SHARE and not 0 <= bound <= 1:
         raise ValueError(f"a share is between 0 and 1; write 0.05 or 5%, not {text}")
-    return number
+    return bound
 
 
 def check_expectation(scenario: Scenario, text: str) -> None:

@@ -8,8 +8,7 @@ from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 
-from gridfleet.common.formatting import MISSING, in_points, number, percent
-from gridfleet.common.units import DAY, HOUR, MINUTE, SECOND, show_duration
+from gridfleet.common.formatting import in_points
 from gridfleet.scenario.expectations import Dimension, Metric
 from gridfleet.sweep.intervals import Estimate, estimate, unseen_share
 from gridfleet.sweep.plan import Setting, SweepPlan, sibling_metric
@@ -317,21 +316,9 @@ def as_csv_rows(sweep: Sweep) -> Iterator[list[object]]:
             ]
 
 
-def show_value(name: str, value: float | None) -> str:
-    """A metric's value, or a difference of two, to about three figures."""
-    if value is None:
-        return MISSING
-    if value < 0:
-        return f"-{show_value(name, -value)}"
-    match Metric.parse(name).dimension:
-        case Dimension.TIME:
-            time = value * SECOND
-            step = HOUR if time >= 10 * DAY else MINUTE if time >= 10 * MINUTE else 1
-            return show_duration(round(time / step) * step)
-        case Dimension.SHARE:
-            return percent(value)
-        case Dimension.NUMBER:
-            return number(value)
+def show_value(name: str, value: float | None, expect: Iterable[str] = ()) -> str:
+    """`Metric.show`, by the metric's name."""
+    return Metric.parse(name).show(value, expect)
 
 
 def show_estimate(name: str, found: Estimate) -> str:
