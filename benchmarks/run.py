@@ -1,4 +1,4 @@
-"""Measures the figures of docs/performance.md, and prints a line for each.
+"""Measures the figures of docs/internals/performance.md, and prints a line for each.
 
     .venv/bin/python benchmarks/run.py [NAME]...
 

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the settings, and docs/states.md from the transition tables."""
+"""Writes the pages of docs/reference/ that come from the code."""
 
 import inspect
 import json
@@ -19,7 +19,7 @@ from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import join, shapes
 from gridfleet.settings.shared import RetrySettings
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+DOCS = Path(__file__).resolve().parent.parent / "docs" / "reference"
 
 _BANNER = "<!-- Written by scripts/generate_docs.py. Change the code, and run that. -->"
 _OVERFLOW_BOUND = 10**15
@@ -29,8 +29,8 @@ _REFERENCE = """\
 # Scenario reference
 
 Every key of a scenario, with its type and default. A dash means that the key may be left out, and
-has no value then. [Scenarios](scenarios.md) explains `extends`, `--set` and how each type is
-written. [The model](model.md#defaults) says which defaults are assumptions."""
+has no value then. [Scenarios](../guides/scenarios.md) explains `extends`, `--set` and how each type
+is written. [The model](../internals/model.md#defaults) says which defaults are assumptions."""
 
 _STATES = """\
 # States
@@ -38,7 +38,7 @@ _STATES = """\
 Each entity's legal transitions; the fleet makes no others. A run has finished when nothing more
 arrives and every entity is in a settled state. Success is the state that `latency` runs to. Work
 begins in the first state shown, unless its scenario gives it a
-[starting state](scenarios.md#starting-states)."""
+[starting state](../guides/scenarios.md#starting-states)."""
 
 _ABOUT = {
     "request": "A ReqMgr2 request. `failed` needs an operator to reassign or reject it.",
@@ -217,7 +217,7 @@ def _page(*parts: str) -> str:
     return "\n\n".join(filter(None, (_BANNER, *parts))) + "\n"
 
 
-PAGES = {"reference.md": reference, "states.md": states}
+PAGES = {"scenario-keys.md": reference, "states.md": states}
 
 if __name__ == "__main__":
     for name, write in PAGES.items():

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/trust.md, which set measurements beside gridfleet's figures.
+"""Prints the tables of docs/internals/trust.md, which set measurements beside gridfleet's figures.
 
 Usage: validate.py [--lpc LOG] [--outages CSV] [--dag HISTORY]. The page says where to get the data.
 """

@@ -1,4 +1,4 @@
-"""All that a plugin imports from gridfleet. See docs/plugins.md.
+"""All that a plugin imports from gridfleet. See docs/guides/plugins.md.
 
 Times and durations are simulated milliseconds.
 """

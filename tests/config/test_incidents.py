@@ -13,7 +13,7 @@ from gridfleet.scenario.loader import load_scenario
 from gridfleet.settings.shared import Safeguards
 
 INCIDENTS = {name: path for name, path in bundled().items() if path.parent.name == "incidents"}
-PAGE = (ROOT / "docs" / "incidents.md").read_text()
+PAGE = (ROOT / "docs/guides/faults.md").read_text()
 SEEDS = (1, 2, 3)
 SEED_DEPENDENT = ("poison-rows", "late-report", "lost-input-file", "tape-thrash")
 
@@ -67,9 +67,9 @@ def test_every_safeguard_has_its_incident():
 
 def test_the_page_and_each_file_give_the_command_the_link_and_the_invariant():
     assert len(INCIDENTS) == 16
-    assert sorted(re.findall(r"^### (\S+)", PAGE, re.MULTILINE)) == sorted(INCIDENTS)
+    assert sorted(re.findall(r"^#### (\S+)", PAGE, re.MULTILINE)) == sorted(INCIDENTS)
     for name, path in INCIDENTS.items():
-        section, text = PAGE.partition(f"### {name}\n")[2].partition("\n#")[0], path.read_text()
+        section, text = PAGE.partition(f"#### {name}\n")[2].partition("\n#")[0], path.read_text()
         assert f"gridfleet soak {name}" in section
         for mention in re.findall(r"https://\S+|--set \S+", text):
             assert mention in section

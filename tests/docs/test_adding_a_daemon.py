@@ -24,7 +24,7 @@ TASK = """
 
 def follow_the_guide():
     """Makes its edits under ./src, and returns its commands, each with the lines that it shows."""
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/internals/architecture.md").read_text(encoding="utf-8")
     *edits, (_, session) = FENCE.findall(page.partition("## Adding a daemon")[2])
     shutil.copytree(ROOT / "src/gridfleet", "src/gridfleet")
     for kind, block in edits:

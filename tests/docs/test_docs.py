@@ -17,7 +17,7 @@ from gridfleet.scenario.expectations import Metric
 from gridfleet.scenario.loader import load_scenario
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 GENERATED = runpy.run_path(str(ROOT / "scripts" / "generate_docs.py"))["PAGES"]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -56,12 +56,12 @@ def save(block, otherwise):
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_generated_page_is_fresh(name):
-    assert read(DOCS / name) == GENERATED[name](), "run scripts/generate_docs.py"
+    assert read(DOCS / "reference" / name) == GENERATED[name](), "run scripts/generate_docs.py"
 
 
 def test_the_reference_gives_each_retry_policy_its_own_defaults():
     assert re.search(
-        r"\| `cooloff` .* `\"1m\"` \| `\"2h\"` \| `\"10m\"` \|", GENERATED["reference.md"]()
+        r"\| `cooloff` .* `\"1m\"` \| `\"2h\"` \| `\"10m\"` \|", GENERATED["scenario-keys.md"]()
     )
 
 
@@ -74,8 +74,9 @@ def test_every_relative_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(PAGES[0]))
+def test_the_index_lists_every_page():
+    listed = {DOCS / link.partition("#")[0] for link in links(DOCS / "README.md")}
+    assert set(DOCS.glob("*/*.md")) <= listed
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_every_toml_block_is_a_valid_scenario(page):
 
 @pytest.mark.campaign
 def test_the_pytest_example_passes_in_a_project_of_its_own():
-    page = DOCS / "one-daemon.md"
+    page = DOCS / "guides/one-daemon.md"
     (scenario,), (example,) = blocks(page, "toml"), blocks(page, "python")
     save(scenario, "example.toml")
     command = [sys.executable, "-m", "pytest", "-q", str(save(example, "test_example.py"))]
@@ -107,8 +108,8 @@ def test_the_pytest_example_passes_in_a_project_of_its_own():
     assert f"{example.count('async def test_')} passed" in result.stdout
 
 
-def test_the_metrics_that_the_soak_page_shows_exist():
-    section = prose(DOCS / "soak.md").partition("## Metrics")[2].partition("The statistics")[0]
+def test_the_metrics_that_the_metrics_page_shows_exist():
+    section = prose(DOCS / "reference/metrics.md").partition("The statistics")[0]
     shown = re.findall(r"`(\w+(?:\[.*?\])?\.[\w.-]+)`", section)
     examples = [name for name in shown if name[0].islower()]
     assert examples
@@ -117,10 +118,10 @@ def test_the_metrics_that_the_soak_page_shows_exist():
 
 
 def test_the_model_page_names_every_daemon():
-    assert [name for name in DAEMONS if name not in read(DOCS / "model.md")] == []
+    assert [name for name in DAEMONS if name not in read(DOCS / "internals/model.md")] == []
 
 
-SLOW_GUIDES = ("compare.md", "import.md", "plugins.md", "which-cooloff.md")
+SLOW_GUIDES = ("sweep.md", "import.md", "plugins.md", "which-cooloff.md")
 GUIDES = [
     pytest.param(page, marks=[pytest.mark.campaign] if page.name in SLOW_GUIDES else [])
     for page in PAGES[1:]

@@ -186,7 +186,7 @@ async def test_a_change_holds_from_then_on_also_after_a_resume_and_without_the_b
 
 def test_every_key_that_may_change_has_a_case_and_is_in_the_guide():
     assert {key for case in CASES for key in case[1]} == set(CHANGEABLE)
-    guide = (ROOT / "docs" / "changing-settings.md").read_text()
+    guide = (ROOT / "docs/reference/retries.md").read_text()
     assert [key for key in CHANGEABLE if "daemons" in key and f"`{key}`" not in guide] == []
 
 

@@ -12,7 +12,7 @@ from gridfleet.common.store import schema
 from gridfleet.core.daemon import Daemon
 from gridfleet.plugin import NEVER
 
-GUIDE = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+GUIDE = (ROOT / "docs/guides/plugins.md").read_text(encoding="utf-8")
 ENTITIES = ("request", "node", "job", "transfer", "publication")
 SOURCES = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py")} | {
     name: code for code, name in re.findall(r"```python\n(# (\S+).*?)```", GUIDE, re.DOTALL)

@@ -58,7 +58,9 @@ def test_the_examples_import_only_public_names_and_the_guide_lists_them_all():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert node.module == "gridfleet.plugin"
                 assert {name.name for name in node.names} <= set(plugin.__all__)
-    guide = (ROOT / "docs" / "plugins.md").read_text().partition("## What a plugin may import")[2]
+    guide = (
+        (ROOT / "docs/guides/plugins.md").read_text().partition("## What a plugin may import")[2]
+    )
     assert [n for n in plugin.__all__ if f"`{n}" not in guide and f"`@{n}" not in guide] == []
 
 

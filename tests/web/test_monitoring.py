@@ -149,13 +149,13 @@ def test_a_fleet_on_a_guarded_broker_can_be_watched_and_gives_no_secret_away(gua
         assert series(reply, f"daemon_{name}", "daemon")["ms_transferor",] > 0
     assert series(reply, "speed") == {(): 720}
 
-    page = (ROOT / "docs" / "monitoring.md").read_text()
+    page = (ROOT / "docs/guides/monitoring.md").read_text()
     assert [n for n in re.findall(r"# TYPE (\w+)", reply.text) if f"`{n}`" not in page] == []
 
 
 def test_the_monitoring_page_lists_every_topic_that_is_not_a_state():
     source = "".join(file.read_text() for file in (ROOT / "src" / "gridfleet").rglob("*.py"))
-    page = (ROOT / "docs" / "monitoring.md").read_text()
+    page = (ROOT / "docs/guides/monitoring.md").read_text()
     topics = set(re.findall(r'Signal\("(.+?)"\)', source))
     assert topics
     assert {topic for topic in topics if f"`{topic}`" not in page} == set()

@@ -90,7 +90,10 @@ AnyBackoff = Annotated[
     Backoff | PluginBackoff,
     PlainValidator(_backoff),
     PlainSerializer(str, return_type=str),
-    Unit(f"{', '.join(f'`{each}`' for each in Backoff)}, or a [plugin's](plugins.md#a-backoff)"),
+    Unit(
+        f"{', '.join(f'`{each}`' for each in Backoff)}, "
+        "or a [plugin's](../guides/plugins.md#a-backoff)"
+    ),
 ]
 
 

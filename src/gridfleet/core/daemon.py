@@ -1,4 +1,4 @@
-"""The base class of every daemon, built in or in a plugin. docs/plugins.md describes its calls."""
+"""The base class of every daemon, built in or in a plugin. See docs/guides/plugins.md."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager

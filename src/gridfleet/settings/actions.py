@@ -53,7 +53,9 @@ class Action(Settings):
     task: Name | None = setting(None, "The CRAB task to kill or resubmit.")
     job: Name | None = setting(None, "The job to kill, reset or submit.")
     command: Command | None = setting(None, "What to do with the task or job.")
-    set: NewValues | None = setting(None, "[Settings to change](changing-settings.md), by key.")
+    set: NewValues | None = setting(
+        None, "[Settings to change](retries.md#change-a-setting-in-mid-run), by key."
+    )
 
     @property
     def edits(self) -> dict[str, Any]:

@@ -132,7 +132,7 @@ def is_pattern(name: str) -> bool:
 
 
 class Fault(Settings):
-    """See [faults](faults.md) for each kind, its targets and its keys."""
+    """See [faults](../guides/faults.md) for each kind, its targets and its keys."""
 
     name: Name = setting("fault", "Names it in errors, in `extends` and in `--set`.")
     kind: FaultKind = setting("outage", "What happens.")

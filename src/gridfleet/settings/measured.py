@@ -6,7 +6,7 @@ from gridfleet.common.settings import Settings, Unit, setting
 
 
 class MeasuredSettings(Settings):
-    """What a log showed, as [`gridfleet import`](import.md) writes it. It changes no run."""
+    """What an [imported](../guides/import.md) log showed. It does not affect the run."""
 
     figures: Annotated[dict[str, float], Unit("table of metric = number")] = setting(
         {}, "Each is shown beside the run's own value. Times are in seconds."

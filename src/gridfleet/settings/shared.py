@@ -36,7 +36,7 @@ class RetrySettings(Settings):
 
 
 class Safeguards(Settings):
-    """Each is on by default. See [incidents](incidents.md) for what happens without it."""
+    """Each is on by default, and prevents one of the [incidents](../guides/faults.md#incidents)."""
 
     cancel_in_flight: bool = setting(True, "PostJob's timeout also kills transfers past `NEW`.")
     overwrite: bool = setting(True, "A transfer may replace a file that is already there.")

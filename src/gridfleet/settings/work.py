@@ -199,7 +199,9 @@ class TraceSummary(Settings):
 class TraceableWork(Work):
     """Work that may come from a trace."""
 
-    trace: SampleFile = setting("", "A CSV file with a row for each item: see [traces](import.md).")
+    trace: SampleFile = setting(
+        "", "A [CSV file](../guides/import.md#traces) with a row for each item."
+    )
     trace_summary: TraceSummary | None = setting(None, "")
 
     @property

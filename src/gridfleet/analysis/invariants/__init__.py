@@ -1,4 +1,4 @@
-"""The invariant checker: tests a database against docs/invariants.md.
+"""The invariant checker: tests a database against docs/reference/invariants.md.
 
 It reads the history, the stored rows, the services' records and the scenario's settings. It calls
 none of the daemons' logic, so that a mistake there is not repeated here.
