@@ -1,15 +1,16 @@
-"""Plotly figures, as the JSON that plotly.js takes. static/pages.js adds the look they share.
+"""Plotly figures, as the JSON that plotly.js takes. static/plots.js adds the look they share.
 
 Plotly reads every label as markup, and a hover template as a format. So users' text goes through
 `plain`, and reaches a hover only as data.
 """
 
 import html
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from gridfleet.analysis.timeline import TimelineEntity, TimelineEvent
@@ -54,6 +55,51 @@ def plain(text: str, most: int = 200) -> str:
     if len(text) > most:
         text = f"{text[: most // 2]}…{text[1 - most // 2 :]}"
     return html.escape(text, quote=False)
+
+
+def figure(
+    title: str,
+    traces: Sequence[Figure],
+    layout: Figure,
+    *,
+    x: str,
+    y: str,
+    note: str = "",
+    min_width: int = 0,
+) -> Figure:
+    """Every chart is made here, so that each has a title and the axis titles `x` and `y`.
+
+    An axis title names its unit: "latency (hours)". The `note` goes under the title, inside the
+    image. A chart with less room than `min_width` pixels scrolls on a screen and shrinks on paper.
+    """
+    axes = {
+        axis: layout.get(axis, {}) | {"title": {"text": plain(text)}}
+        for axis, text in (("xaxis", x), ("yaxis", y))
+    }
+    heading = {"title": plain(title), "note": plain(note, 500)}
+    return heading | {"min_width": min_width, "data": list(traces), "layout": layout | axes}
+
+
+def short_labels(texts: Sequence[str], most: int) -> list[str]:
+    """Markup for texts cut to `most` characters, or as few more as it takes to tell them apart.
+
+    Where cutting out the middle would lose the difference, the words that all share are cut first.
+    """
+    texts = [redact(text) for text in texts]
+    different = len(set(texts))
+    if len({plain(text, most) for text in texts}) < different:
+        words = [re.findall(r"[^\W_]+|.", text, re.DOTALL) for text in texts]
+        shared = set(words[0]).intersection(*words)
+        cut = [_without(each, shared) for each in words]
+        texts = cut if len(set(cut)) == different else texts
+    while len({plain(text, most) for text in texts}) < different:
+        most += 2
+    return [plain(text, most) for text in texts]
+
+
+def _without(words: Sequence[str], shared: set[str]) -> str:
+    runs = ((is_shared, "".join(run)) for is_shared, run in groupby(words, shared.__contains__))
+    return "".join("…" if is_shared and len(run) > 3 else run for is_shared, run in runs)
 
 
 @dataclass(frozen=True)

@@ -34,11 +34,12 @@ from gridfleet.sweep.aggregate import Sweep, show_difference, show_value
 from gridfleet.tune import results as tune_results
 from gridfleet.tune import wording
 from gridfleet.tune.answer import Answer
-from gridfleet.web.pages import colours, settings, sweeps, tuning
+from gridfleet.web.pages import colours, plots, settings, sweeps, tuning
 from gridfleet.web.pages.analyses import ANALYSES, AnalysisResult, RunVersion
 
 ASSETS = {
     "plotly.js": ("plotly", "package_data/plotly.min.js"),
+    "plots.js": ("gridfleet.web", "static/plots.js"),
     "pages.js": ("gridfleet.web", "static/pages.js"),
     "pages.css": ("gridfleet.web", "static/pages.css"),
 }
@@ -156,7 +157,9 @@ def _environment() -> jinja2.Environment:
         "colour": colours.of_state,
         "counted": counted,
         "duration": show_duration,
+        "file_name": lambda path: Path(path).name,
         "number": number,
+        "plain": plots.plain,
         "plural": plural,
         "percent": percent,
         "seconds": seconds,

@@ -1,30 +1,5 @@
-// Draws a page's plots and, where the page is served, keeps it up to date.
+// Keeps a served page up to date. plots.js has `draw`.
 "use strict";
-
-const AXIS = { gridcolor: "#edf0f4", linecolor: "#c9d1dd", tickcolor: "#c9d1dd", zeroline: false, automargin: true, title: { standoff: 8, font: { size: 12 } } };
-const TEMPLATE = {
-  layout: {
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11.5, color: "#5f6b7e" },
-    margin: { l: 44, r: 14, t: 22, b: 26 },
-    xaxis: { ...AXIS, showgrid: false, showline: true },
-    yaxis: { ...AXIS, fixedrange: true, ticklabelstandoff: 6, separatethousands: true },
-    showlegend: false,
-    legend: { orientation: "h", traceorder: "normal", x: 0, y: -0.16, yanchor: "top", title: { font: { size: 12 } } },
-    hoverlabel: { bgcolor: "#fff", bordercolor: "#c9d1dd", font: { color: "#18212f" }, align: "left", namelength: -1 },
-  },
-};
-// The buttons are listed, since Plotly's own choice has one that uploads the plot.
-const CONFIG = { responsive: true, displaylogo: false, showTips: false, modeBarButtons: [["resetScale2d", "toImage"]] };
-
-async function draw() {
-  for (const plot of document.querySelectorAll(".plot")) {
-    if (plot.drawn === plot.dataset.figure) continue;
-    plot.drawn = plot.dataset.figure;
-    const { data, layout } = JSON.parse(plot.drawn);
-    await Plotly.react(plot, data, { ...layout, template: TEMPLATE, uirevision: true }, CONFIG);
-    await new Promise((resume) => setTimeout(resume)); // so that the page scrolls meanwhile
-  }
-}
 
 const parts = (root) => [...root.querySelectorAll("[data-part]")];
 const sources = new Map(parts(document).map((part) => [part.id, part.outerHTML]));
@@ -35,7 +10,6 @@ function renew(old, fresh) {
     const drawn = document.getElementById(plot.id);
     if (!drawn) continue;
     drawn.dataset.figure = plot.dataset.figure;
-    drawn.style.height = plot.style.height;
     plot.replaceWith(drawn);
   }
   for (const list of fresh.querySelectorAll("details")) list.open = document.getElementById(list.id)?.open;
