@@ -120,7 +120,8 @@ CREATE TABLE fts_file (
     head_start  INTEGER NOT NULL DEFAULT 0, -- of a copy that was under way when the run began
     sampled     INTEGER,                    -- its duration, if it replays a user's measurement
     doom        TEXT,                       -- the error of a poisoned file, or of its measurement
-    stray       INTEGER NOT NULL DEFAULT 0  -- it landed, though it is reported as failed
+    stray       INTEGER NOT NULL DEFAULT 0, -- it landed, though it is reported as failed
+    through     INTEGER                     -- when its last byte passed its link's bottleneck
 );
 CREATE INDEX fts_file_unread ON fts_file (id) WHERE phase = {Phase.ENDED};
 

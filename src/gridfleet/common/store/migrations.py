@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gridfleet.common.clock import ClockState
 from gridfleet.common.errors import BadInput
+from gridfleet.common.phases import Phase
 from gridfleet.common.store import schema
 from gridfleet.common.store.formats import (
     RUN_APPLICATION_ID,
@@ -106,6 +107,16 @@ def _add_bandwidth(db: sqlite3.Connection) -> None:
 
 def _to_3(db: sqlite3.Connection) -> None:
     """Has the views `transfers` and `jobs`."""
+    _add_through(db)
+
+
+def _add_through(db: sqlite3.Connection) -> None:
+    """Format 2 did not keep when a copy had passed its bottleneck, so its start stands for that."""
+    db.execute("ALTER TABLE fts_file ADD COLUMN through INTEGER")
+    db.execute(f"""
+        UPDATE fts_file SET through = started
+        WHERE phase = {Phase.ACTIVE} AND id NOT IN (SELECT id FROM fts_progress)
+    """)
 
 
 def _edit_schema(db: sqlite3.Connection, *statements: str) -> None:
