@@ -9,8 +9,10 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+import click
 from pydantic.fields import FieldInfo
 
+from gridfleet.cli.main import main
 from gridfleet.common.distributions import Distribution, DistributionOrNever
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.settings import Settings, Unit
@@ -24,6 +26,8 @@ DOCS = Path(__file__).resolve().parent.parent / "docs" / "reference"
 _BANNER = "<!-- Written by scripts/generate_docs.py. Change the code, and run that. -->"
 _OVERFLOW_BOUND = 10**15
 """An upper bound of this size only keeps arithmetic safe, and is not worth a reader's time."""
+_LARGE_LIMIT = 10**6
+"""The same, for an option of a command."""
 
 _REFERENCE = """\
 # Scenario reference
@@ -31,6 +35,13 @@ _REFERENCE = """\
 Every key of a scenario, with its type and default. A dash means that the key may be left out, and
 has no value then. [Scenarios](../guides/scenarios.md) explains `extends`, `--set` and how each type
 is written. [The model](../internals/model.md#defaults) says which defaults are assumptions."""
+
+_COMMANDS = """\
+# Commands
+
+This page has the text of each command's `--help`. Durations are written as in
+[scenarios](../guides/scenarios.md#units). A command's exit status does not change if the reader of
+its output stops early, as `head` does."""
 
 _STATES = """\
 # States
@@ -213,11 +224,57 @@ def states() -> str:
     return _page(_STATES, *(part for each in MACHINES.values() for part in _machine_section(each)))
 
 
+def _help(text: str | None) -> Iterator[str]:
+    """Each paragraph of a help text. Those that click does not rewrap become code blocks."""
+    for paragraph in inspect.cleandoc(text or "").split("\n\n"):
+        if paragraph.startswith("\b\n"):
+            yield f"```text{paragraph[1:]}\n```"
+        else:
+            yield re.sub(r"`.*?`|--[a-z-]+", lambda code: f"`{code[0].strip('`')}`", paragraph)
+
+
+def _option(option: click.Option) -> tuple[str, str]:
+    name, kind, notes = ", ".join(option.opts), option.type, [*_help(option.help)]
+    if isinstance(kind, click.Choice):
+        name += f" {'|'.join(kind.choices)}"
+    elif not option.is_flag:
+        name += f" {option.metavar or kind.name.upper()}"
+    if isinstance(kind, click.IntRange) and kind.max and kind.max < _LARGE_LIMIT:
+        notes.append(f"The range is {kind.min} to {kind.max:,}.")
+    if option.multiple:
+        notes.append("It may be repeated.")
+    if option.required and not option.envvar:
+        notes.append("It is required.")
+    return f"`{name}`", " ".join(notes)
+
+
+def _command_sections(command: click.Command, words: Sequence[str]) -> Iterator[str]:
+    context = click.Context(command)
+    usage = " ".join(["gridfleet", *words, *command.collect_usage_pieces(context)])
+    if words:
+        yield f"{'#' * (len(words) + 1)} {' '.join(words)}"
+    yield f"`{usage}`"
+    yield from _help(command.help)
+    if rows := [_option(each) for each in command.params if isinstance(each, click.Option)]:
+        yield _table(("Option", "Meaning"), rows)
+    yield from _help(command.epilog)
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            inner = command.get_command(context, name)
+            assert inner
+            yield from _command_sections(inner, [*words, name])
+
+
+def commands() -> str:
+    contents = ", ".join(f"[{name}](#{name})" for name in main.list_commands(click.Context(main)))
+    return _page(_COMMANDS, f"{contents}.", *_command_sections(main, []))
+
+
 def _page(*parts: str) -> str:
     return "\n\n".join(filter(None, (_BANNER, *parts))) + "\n"
 
 
-PAGES = {"scenario-keys.md": reference, "states.md": states}
+PAGES = {"commands.md": commands, "scenario-keys.md": reference, "states.md": states}
 
 if __name__ == "__main__":
     for name, write in PAGES.items():

@@ -21,25 +21,33 @@ jobs = click.option(
     "--jobs",
     type=click.IntRange(1, 10_000),
     metavar="N",
-    help="Runs at once; else one per core, or per Dask worker.",
+    help="How many runs to do at once. The default is one per core, or one per Dask worker.",
 )
 scheduler = click.option(
-    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, as tcp://HOST:PORT."
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Run on the Dask cluster whose scheduler is at `tcp://HOST:PORT`.",
 )
 engine = click.option(
     "--engine",
     type=click.Choice([each.value for each in Engine]),
     callback=lambda _context, _option, name: name and Engine(name),
-    help="Force one; else the fast one where it covers the question.",
+    help="Use this engine. By default the fast engine runs if it covers the scenario and the "
+    "metrics.",
 )
 results_file = options.combined(
     click.option(
         "--db",
         type=options.PATH,
         metavar="FILE",
-        help="The results, whose runs are not done again; else a new file under runs/.",
+        help="The file of results. Runs that it already holds are not repeated. The default is a "
+        "new file under runs/.",
     ),
-    click.option("--resume", is_flag=True, help="Take what is not given here from --db."),
+    click.option(
+        "--resume",
+        is_flag=True,
+        help="Continue from --db, which supplies the options that you leave out.",
+    ),
     click.option("--force", is_flag=True, help="Discard the runs that --db holds."),
 )
 

@@ -27,17 +27,33 @@ from gridfleet.scenario.tables import read_change
 @click.command()
 @click.argument("scenario", required=False)
 @click.option(
-    "--seeds", type=click.IntRange(1, 10**9), default=100, metavar="N", help="How many; else 100."
+    "--seeds",
+    type=click.IntRange(1, 10**9),
+    default=100,
+    metavar="N",
+    help="How many seeds to run. The default is 100.",
 )
 @click.option(
-    "--seed", type=click.IntRange(0, 10**14), default=1, metavar="S", help="The first; else 1."
+    "--seed",
+    type=click.IntRange(0, 10**14),
+    default=1,
+    metavar="S",
+    help="The first seed. The default is 1.",
 )
 @options.changes
 @options.plugins
 @batch.jobs
 @batch.scheduler
-@click.option("--crash-points", is_flag=True, help="Then crash each daemon at every boundary.")
-@click.option("--engines", is_flag=True, help="Instead, compare the fast engine with the daemons.")
+@click.option(
+    "--crash-points",
+    is_flag=True,
+    help="After the seeds, crash each daemon at each of its crash points.",
+)
+@click.option(
+    "--engines",
+    is_flag=True,
+    help="Compare the fast engine with the daemons, instead of checking invariants.",
+)
 @options.json_output
 @options.asynchronous
 async def chaos(
@@ -52,13 +68,17 @@ async def chaos(
     engines: bool,
     as_json: bool,
 ) -> None:
-    """Break the fleet with seeded faults, and check that nothing is lost or done twice.
+    """Inject random faults, and check that nothing is lost or done twice.
 
-    Each seed draws a workload, settings and faults; with SCENARIO, only the faults. A seed that
-    fails is shrunk, and written under runs/ for `soak` to replay. Exits 3 on any failure.
+    Each seed draws a workload, settings and faults. With SCENARIO, it draws only the faults. A seed
+    that fails is reduced to the faults that matter, and saved under runs/ for `soak` to replay.
+    --set applies to every run, but cannot address drawn work or faults.
 
     With --engines, each seed draws a scenario that the fast engine covers, or takes SCENARIO as it
     is. Both engines run it, and must give the same transitions and metrics.
+
+    The exit status is 3 if a run failed, and 4 if Ctrl-C stopped a search that had found nothing.
+    After Ctrl-C, the report covers the runs that had ended.
     """
     pairs = list(map(_change, changes))
     arguments = [scenario] if scenario else []

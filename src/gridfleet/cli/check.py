@@ -53,10 +53,11 @@ def check(
     plugins: tuple[Plugin, ...],
     as_json: bool,
 ) -> None:
-    """Validate a scenario without running it, do its timer arithmetic, and estimate its load.
+    """Validate a scenario without running it, work out what its timers allow, and estimate its
+    load.
 
-    SCENARIO is a bundled name or a file; demo by default. Exits 2 if it is not valid, and
-    otherwise 0, whatever the warnings.
+    SCENARIO is a bundled name or a file, and the default is `demo`. The exit status is 2 if it is
+    not valid, and otherwise 0, whatever the warnings.
     """
     loaded = options.NewRun(scenario, seed, until, changes, db=None, force=False).load(plugins)
     timers = check_timers(loaded.scenario, loaded.samples)

@@ -39,7 +39,8 @@ _EXAMPLES_SHOWN = 3
 def compare(a: Path, b: Path, as_json: bool) -> None:
     """Show the settings, the metrics and the outcomes that differ between two runs.
 
-    Changes are from A to B. Either run may be live. Exits 0 whether or not they differ.
+    Changes are from A to B, and either run may be live. The exit status is 0 whether or not they
+    differ.
     """
     with open_run(a) as first, open_run(b) as second:
         comparison = compare_runs(first, second)

@@ -21,13 +21,18 @@ from gridfleet.scenario.plugins import Plugin
 
 
 @click.command(
-    epilog=f"The daemons: {', '.join(DAEMONS)}.\n\nWith --once, also: {', '.join(SERVICES)}."
+    epilog=f"NAME is one of: {', '.join(DAEMONS)}.\n\n"
+    f"With --once, it may also be one of: {', '.join(SERVICES)}."
 )
 @click.argument("name")
 @options.db_to_change
 @options.plugins
 @click.option("--once", is_flag=True, help="Do one cycle now, and print what it changed.")
-@click.option("--advance", type=options.duration, help="First move the stopped clock, such as 2h.")
+@click.option(
+    "--advance",
+    type=options.duration,
+    help="First move the stopped clock forward by this much, such as 2h.",
+)
 @options.broker
 @options.speed
 @options.json_output
@@ -46,8 +51,8 @@ async def daemon(
 ) -> None:
     """Run one daemon against a database.
 
-    Without --once it loops until Ctrl-C: as the one that `up --without NAME` left out, or else
-    alone, running the clock and the grid itself.
+    Without --once, it loops until Ctrl-C. It joins a fleet that was started with `up --without
+    NAME`. If there is no such fleet, it runs the clock and the services itself.
     """
     if once and (broker or speed):
         raise BadInput("--broker and --speed are for a daemon that loops; leave out --once")

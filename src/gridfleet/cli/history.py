@@ -19,10 +19,9 @@ from gridfleet.run.database import open_run
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with times in seconds.")
 @options.json_output
 def history(entity: str | None, id_: str | None, db: Path, as_csv: bool, as_json: bool) -> None:
-    """List transitions in order: all, those of one kind of ENTITY, or those of one ID.
+    """List the changes of state in order: all of them, those of one ENTITY, or those of one ID.
 
-    The entities: request, element, node, job, input_file, output_file, report, transfer and
-    publication.
+    ENTITY is request, element, node, job, input_file, output_file, report, transfer or publication.
     """
     if as_csv and as_json:
         raise click.UsageError("choose --csv or --json")

@@ -46,15 +46,32 @@ def _length(text: str) -> int:
     "begin",
     type=_date_or_duration,
     metavar="WHEN",
-    help="Take a log from this date (UTC), or from this long after its start, such as 24w.",
+    help="Read a log from this date (UTC), or from this long after its start, such as 24w.",
 )
-@click.option("--for", "length", type=_length, metavar="DURATION", help="Take this much of a log.")
-@click.option("--partition", type=click.IntRange(0), help="Take one partition of an SWF log.")
-@click.option("--slots", type=click.IntRange(1), help="The slots of a job log's one site.")
+@click.option(
+    "--for",
+    "length",
+    type=_length,
+    metavar="DURATION",
+    help="Read only this length of time from a log, such as 8w.",
+)
+@click.option(
+    "--partition",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Read only this partition of an SWF log.",
+)
+@click.option(
+    "--slots",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The number of slots, for a job log that has only one site.",
+)
 @click.option(
     "--outages",
     type=click.Choice(["fit", "replay"]),
-    help="What a CSV file of outages becomes. By default it is replayed beside a log, else fitted.",
+    help="Fit recurring faults to a CSV file of outages, or replay its rows. By default they "
+    "are replayed if a log is given too, and otherwise fitted.",
 )
 @options.json_output
 def import_(

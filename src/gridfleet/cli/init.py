@@ -16,9 +16,9 @@ from gridfleet.scenario.plugins import Plugin
 @options.json_output
 @options.asynchronous
 async def init(run: NewRun, plugins: tuple[Plugin, ...], as_json: bool) -> None:
-    """Make a test database: SCENARIO's work loaded, the clock stopped, nothing run.
+    """Make a test database that holds SCENARIO's work, with its clock stopped and nothing run.
 
-    Work may start in any state; see `state`, `attempt` and `age` in the scenario reference.
+    The keys `state`, `attempt` and `age` let work start in any state.
     """
     with open_run(await run.create(run.load(plugins))) as run_db:
         summary = summarise(run_db)

@@ -72,8 +72,10 @@ for _command, _about in _COMMANDS.items():
 
 
 @job.command("list")
-@click.option("--state", "-s", multiple=True, help="Only those in this state.")
-@click.option("--all", "removed", is_flag=True, help="Also those that auto_remove has removed.")
+@click.option("--state", "-s", multiple=True, help="List only the jobs in this state.")
+@click.option(
+    "--all", "removed", is_flag=True, help="Include the jobs that `auto_remove` has removed."
+)
 @options.db_to_read
 @options.json_output
 def list_(state: tuple[str, ...], removed: bool, db: Path, as_json: bool) -> None:

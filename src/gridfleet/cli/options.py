@@ -60,30 +60,48 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, None]]) -> Callable
 
 json_output = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 changes = click.option(
-    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a scenario key."
+    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Override a key of the scenario."
 )
 scenario = combined(
     click.argument("scenario", required=False),
-    click.option("--seed", type=click.IntRange(0, 10**15), metavar="N", help="Its seed."),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 10**15),
+        metavar="N",
+        help="Use this seed in place of the scenario's.",
+    ),
     click.option("--until", type=duration, help="Stop at this simulated time, such as 30d."),
     changes,
 )
-fail_fast = click.option("--fail-fast", is_flag=True, help="Stop once an invariant is violated.")
-speed = click.option("--speed", type=number, help="Simulated seconds per wall second.")
+fail_fast = click.option(
+    "--fail-fast",
+    is_flag=True,
+    help="Check the invariants during the run, and stop at the first violation.",
+)
+speed = click.option(
+    "--speed",
+    type=number,
+    help="Simulated seconds per wall second. The default is the scenario's `speed`.",
+)
 broker = click.option(
     "--broker",
     metavar="URL",
-    help="An MQTT broker, as mqtt[s]://[USER@]HOST:PORT; password in GRIDFLEET_BROKER_PASSWORD.",
+    help="Use the MQTT broker at `mqtt[s]://[USER@]HOST:PORT`. Its password is taken from "
+    "GRIDFLEET_BROKER_PASSWORD.",
 )
-without = click.option("--without", multiple=True, metavar="NAME", help="Leave this daemon out.")
-resume = click.option("--resume", is_flag=True, help="Carry on with the database of --db.")
+without = click.option("--without", multiple=True, metavar="NAME", help="Run without this daemon.")
+resume = click.option(
+    "--resume",
+    is_flag=True,
+    help="Continue the run in the database that --db or GRIDFLEET_DB names.",
+)
 plugins = click.option(
     "--plugin",
     "plugins",
     multiple=True,
     metavar="FILE.py",
     callback=lambda context, _, paths: () if context.resilient_parsing else read_plugins(paths),
-    help="Run this file, and use its daemons and backoffs.",
+    help="Execute this Python file, and use the daemons and backoffs that it defines.",
 )
 
 db_to_read = click.option(
@@ -92,7 +110,7 @@ db_to_read = click.option(
     envvar="GRIDFLEET_DB",
     metavar="FILE",
     callback=lambda context, _, path: path or context.resilient_parsing or database.latest(),
-    help="The database; else GRIDFLEET_DB, or the latest under runs/.",
+    help="The database to read. The default is GRIDFLEET_DB, or else the latest under runs/.",
 )
 db_to_change = click.option(
     "--db",
@@ -100,7 +118,7 @@ db_to_change = click.option(
     envvar="GRIDFLEET_DB",
     required=True,
     metavar="FILE",
-    help="The database; else GRIDFLEET_DB.",
+    help="The database to change. GRIDFLEET_DB can name it instead.",
 )
 listening = combined(
     click.option(
@@ -108,19 +126,21 @@ listening = combined(
         type=click.IntRange(0, 65535),
         default=0,
         metavar="N",
-        help="The web server's; else a free one.",
+        help="The web server's port. The default is any free one.",
     ),
     click.option(
         "--host",
         default="127.0.0.1",
         metavar="ADDRESS",
-        help="The web server's; else 127.0.0.1. Beyond loopback it needs a token.",
+        help="The web server's address. The default is 127.0.0.1, and any address beyond "
+        "loopback needs a token.",
     ),
     click.option(
         "--token-file",
         type=PATH,
         metavar="FILE",
-        help=f"Holds the token that callers must give; else {TOKEN}.",
+        help="A file with the token that every caller must give: 16 to 1,000 ASCII characters "
+        f"with no spaces. {TOKEN} can hold the token instead.",
     ),
 )
 
@@ -141,8 +161,18 @@ def logging(default: str) -> Callable[[F], F]:
     levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
     formats = click.Choice(["console", "json"], case_sensitive=False)
     return combined(
-        click.option("--log-level", type=levels, default=default, help="info logs every cycle."),
-        click.option("--log-format", type=formats, default="console", help="For stderr."),
+        click.option(
+            "--log-level",
+            type=levels,
+            default=default,
+            help=f"The default is {default}. At info, each cycle that did something is logged.",
+        ),
+        click.option(
+            "--log-format",
+            type=formats,
+            default="console",
+            help="The format of the log, which goes to stderr.",
+        ),
         decorate,
     )
 
@@ -214,7 +244,17 @@ def new_run(function: F) -> F:
 
     return combined(
         scenario,
-        click.option("--db", type=PATH, metavar="FILE", help="Else a new file under runs/."),
-        click.option("--force", is_flag=True, help="Replace the database if it exists."),
+        click.option(
+            "--db",
+            type=PATH,
+            metavar="FILE",
+            help="The database to write. The default is a new file under runs/.",
+        ),
+        click.option(
+            "--force",
+            is_flag=True,
+            help="Replace an existing gridfleet database, once the new one is complete. No other "
+            "kind of file is ever replaced.",
+        ),
         decorate,
     )(function)

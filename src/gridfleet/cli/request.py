@@ -14,7 +14,7 @@ from gridfleet.run.submit import Changes, act, submit_requests
 _STATUS_COMMANDS = {
     "approve": (Request.ASSIGNMENT_APPROVED, "Approve a new request for assignment."),
     "release": (Request.STAGED, "Let a staging request go on without the rest of its input."),
-    "abort": (Request.ABORTED, "Abort a request: its jobs die, and only cleanup runs."),
+    "abort": (Request.ABORTED, "Abort a request: its jobs are killed, and only cleanup runs."),
     "force-complete": (Request.FORCE_COMPLETE, "End a running request with what it has made."),
     "reject": (Request.REJECTED, "Reject a request that is not running."),
     "close-out": (Request.CLOSED_OUT, "Accept the output of a completed request."),
@@ -31,7 +31,10 @@ def request() -> None:
 @work.from_file
 @options.asynchronous
 async def submit(file: Path, name: str | None, changes: Changes, db: Path, as_json: bool) -> None:
-    """Submit the requests in a ReqMgr2 JSON file. They start as new."""
+    """Submit the requests in a ReqMgr2 JSON file, all of them or none. They start as new.
+
+    If the file has several requests, --name picks one.
+    """
     with open_run(db, write=True) as run_db:
         ids, notices = await submit_requests(run_db, file, name, changes)
         made = [listings.request_line(history.find(run_db.db, REQUEST, id_)) for id_ in ids]
@@ -71,7 +74,7 @@ for _verb, (_status, _about) in _STATUS_COMMANDS.items():
 @click.argument("name")
 @click.option("--team", help="The team whose agent is to pull it.")
 @work.site_lists
-@click.option("--priority", type=int, metavar="N", help="From 0 to 999999.")
+@click.option("--priority", type=int, metavar="N", help="The priority, from 0 to 999999.")
 @options.db_to_change
 @options.json_output
 @options.asynchronous
@@ -84,7 +87,7 @@ async def assign(
     db: Path,
     as_json: bool,
 ) -> None:
-    """Assign an approved request, or a failed one anew. What is left out stays as it is."""
+    """Assign an approved request, or reassign a failed one. Options left out keep their values."""
     await _change(
         db,
         as_json,
@@ -109,7 +112,9 @@ async def priority(name: str, value: int, db: Path, as_json: bool) -> None:
 
 
 @request.command("list")
-@click.option("--status", "--state", "-s", multiple=True, help="Only those in this status.")
+@click.option(
+    "--status", "--state", "-s", multiple=True, help="List only the requests in this status."
+)
 @options.db_to_read
 @options.json_output
 def list_(status: tuple[str, ...], db: Path, as_json: bool) -> None:

@@ -21,7 +21,9 @@ from gridfleet.settings.actions import dotted
 _DAEMON_KEYS = "\n".join(key for key in CHANGEABLE if key.startswith("daemons."))
 
 
-@click.command(epilog=f"\b\nEvery key under retry can change, and:\n{_DAEMON_KEYS}")
+@click.command(
+    epilog=f"Every key under `retry` can change, and so can these:\n\n\b\n{_DAEMON_KEYS}"
+)
 @click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE...")
 @options.db_to_change
 @options.json_output
@@ -29,7 +31,8 @@ _DAEMON_KEYS = "\n".join(key for key in CHANGEABLE if key.startswith("daemons.")
 async def set(changes: tuple[str, ...], db: Path, as_json: bool) -> None:
     """Change settings from now on, in a run that is live or stopped.
 
-    The change is recorded. Deadlines that are already stored stand.
+    It sets all of the keys or none, and records the change. Deadlines that are already stored do
+    not move.
     """
     values: dict[str, object] = {}
     for text in changes:

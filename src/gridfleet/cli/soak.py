@@ -40,8 +40,11 @@ async def soak(
 ) -> None:
     """Run the fleet on virtual time, and report on its retries, cooloffs and latencies.
 
-    SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description
-    file; demo by default. One seed always gives one history.
+    SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description file.
+    The default is `demo`. The same scenario and seed always give the same history.
+
+    The exit status is 3 if an invariant or an expectation failed. It is 4 if work was left, unless
+    the scenario says `unfinished = "ok"`.
     """
     if resume:
         path = run.to_resume()

@@ -26,7 +26,7 @@ def task() -> None:
 async def resubmit(name: str, db: Path, as_json: bool, **site_lists: str | None) -> None:
     """Give a task's FAILED nodes a new round of attempts.
 
-    A whitelist replaces their sites, and a blacklist is taken from them.
+    A whitelist replaces their sites, and a blacklist removes sites from them.
     """
     await _change(db, as_json, "is resubmitted", task=name, command=Command.RESUBMIT, **site_lists)
 

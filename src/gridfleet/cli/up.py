@@ -49,8 +49,16 @@ _COUNTING_SHARE = 0.1
 @options.broker
 @options.listening
 @options.without
-@click.option("--keep-running", is_flag=True, help="Stay up when the work is done.")
-@click.option("--wall-limit", type=options.duration, help="Stop after this much wall time.")
+@click.option(
+    "--keep-running",
+    is_flag=True,
+    help="Keep running when the work is done, so that more can be submitted.",
+)
+@click.option(
+    "--wall-limit",
+    type=options.duration,
+    help="Stop after this much wall time, counted from the start of the clock.",
+)
 @options.resume
 @options.fail_fast
 @options.json_output
@@ -74,8 +82,11 @@ async def up(
 ) -> None:
     """Launch the whole fleet: a process per daemon, a web server, and a broker unless one is named.
 
-    SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description
-    file; demo by default. Ctrl-C stops the fleet, and --resume carries on from there.
+    SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description file.
+    The default is `demo`. Ctrl-C stops the fleet, and --resume continues from there.
+
+    The exit status is 3 if an invariant or an expectation failed. It is 4 if work was left, unless
+    the scenario says `unfinished = "ok"`.
     """
     address = Broker.parse(broker) if broker is not None else None
     listener = click.get_current_context().with_resource(listen(host, port, token_file))

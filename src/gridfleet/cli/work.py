@@ -21,14 +21,18 @@ _TIMES = ("time", "since", "created", "released")
 
 from_file = options.combined(
     click.argument("file", type=options.PATH),
-    click.option("--name", help="Else the name in the file, or that of the file."),
+    click.option(
+        "--name",
+        help="The name to use. The default is the name in the file, or else the file's name.",
+    ),
     click.option(
         "--set",
         "changes",
         multiple=True,
         metavar="KEY=VALUE",
         callback=lambda _context, _option, texts: list(map(read_change, texts)),
-        help="Override the file with a key of its scenario table.",
+        help="Override the file with a key of `[[requests]]` or `[[jobs]]`, except one that "
+        "times an arrival or sets a starting state.",
     ),
     options.db_to_change,
     options.json_output,
@@ -41,9 +45,9 @@ site_lists = options.combined(
             multiple=True,
             metavar="SITES",
             callback=lambda _context, _option, texts: ",".join(texts) if texts else None,
-            help=f'With commas; "" for {empty}.',
+            help=f'Sites, separated by commas. An empty list, "", means {empty}.',
         )
-        for name, empty in (("--site-whitelist", "any"), ("--site-blacklist", "none"))
+        for name, empty in (("--site-whitelist", "any site"), ("--site-blacklist", "none"))
     )
 )
 
