@@ -61,9 +61,7 @@ async def test_a_policy_whose_transfers_post_job_kills_misses_an_expectation_on_
     run = await soak(task("3d"), changes, db="a.db")
     assert run.metrics["transfer.FAILED.share"] == 0
     assert (run.metrics["file.lost.share"], run.summary.exit_status) == (1, 3)
-    assert files("outcome, reason") == [
-        ("failed", "exit 2: Cancelled ASO transfer after timeout", 10)
-    ]
+    assert files("outcome, reason") == [("failed", "Cancelled ASO transfer after timeout", 10)]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +126,7 @@ async def test_resubmissions_deliver_the_files_of_their_original():
     assert set(failed) == {"mc", "first"}
     assert counts(run) == [6, 0, 0]
     assert files("request, attempts") == [("mc", 1, 6)]
+    assert query("a.db", "SELECT count(*) FROM transfers t JOIN files f ON f.id = t.file") == [(6,)]
 
 
 async def test_the_jobs_of_an_element_that_never_starts_are_owed():

@@ -34,6 +34,7 @@ _COMMANDS = {
     "request": "Submit, drive and show requests.",
     "task": "Resubmit or kill a CRAB task.",
     "job": "Create, drive and show CRS jobs.",
+    "migrate": "Bring an old database to the present format, for sqlite3.",
     "scenarios": "List the bundled scenarios and presets.",
 }
 

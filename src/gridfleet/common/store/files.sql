@@ -61,43 +61,56 @@ SELECT coalesce(r.original, trace.node) AS first_node, number, max(trace.node) A
 FROM trace LEFT JOIN resubmitted_node r ON r.node = trace.node
 GROUP BY 1, 2;
 
--- Times are in seconds, as in `history`. Work that starts DONE has no time of arrival.
-CREATE VIEW files
-    (id, task, request, user, source, destination, attempts, made, arrived, outcome, reason) AS
+-- Times are in seconds, as in `history`. Work that starts in its final state has no time for that.
+-- `site` is known even of a file that has had no transfer, and so has no `source`.
+CREATE VIEW files (id, task, request, user, site, source, destination, attempts,
+                   made, arrived, ended, outcome, reason) AS
 WITH arrivals AS (SELECT id FROM actor WHERE name = 'arrivals'),
-file (name, task, source, destination, attempts, made, arrived, state, reason) AS (
-    SELECT a.name || '/out' || o.number, a.task, t.source, t.destination, o.attempts, o.made,
-           iif(t.state = {Transfer.DONE} AND t.actor NOT IN arrivals, t.since, NULL),
+file (name, task, site, source, destination, attempts, made, since, state, reason) AS (
+    SELECT a.name || '/out' || o.number, a.task,
+           iif(o.arrived, t.source, coalesce(job.site, t.source)),
+           t.source, t.destination, o.attempts, o.made,
+           CASE WHEN NOT o.arrived THEN iif(z.actor IN arrivals, NULL, z.since)
+                WHEN t.state = {Transfer.DONE} AND t.actor NOT IN arrivals THEN t.since END,
            iif(o.arrived, {Node.DONE}, z.state),
-           iif(o.arrived, NULL,
-               coalesce(z.error, t.error, iif(z.state = {Node.TRANSFERRING}, t.reason, z.reason)))
+           -- A node's reason begins with PostJob's exit status, and has a job's failure only as a
+           -- code. The job's own reason also has it in words.
+           iif(o.arrived, NULL, coalesce(z.error, t.error, CASE
+               WHEN z.state = {Node.TRANSFERRING} THEN t.reason
+               WHEN z.reason GLOB 'exit ?: exit code *' AND job.state = {Job.ERROR}
+                   THEN coalesce(job.reason, substr(z.reason, 9))
+               WHEN z.reason GLOB 'exit ?: *' THEN substr(z.reason, 9)
+               ELSE z.reason END))
     FROM node_output o
     CROSS JOIN node a ON a.id = o.first_node
     CROSS JOIN node z ON z.id = o.last_node
+    LEFT JOIN job ON job.id = z.job
     LEFT JOIN transfer t ON t.id = o.transfer
     UNION ALL
-    SELECT name, task, source, destination, attempt, created,
-           iif(state = {Transfer.DONE} AND actor NOT IN arrivals, since, NULL), state,
-           coalesce(error, reason)
+    SELECT name, task, source, source, destination, attempt, created,
+           iif(actor IN arrivals, NULL, since), state, coalesce(error, reason)
     FROM transfer WHERE job IS NULL
     UNION ALL
     -- The jobs of an element that has made no node, since it still waits or was cancelled first.
     SELECT e.name || '/' || iif(chained, substr(task.name, length(r.name) + 2) || '/', '')
                || (slice.key + 1) || '/out1',
-           task.id, NULL, NULL, 0, NULL, NULL, e.state,
-           iif(e.state = {Element.CANCELED}, 'its request was cancelled', e.error)
+           task.id, NULL, NULL, NULL, 0, NULL, e.since, e.state,
+           iif(e.state = {Element.CANCELED}, 'its request was cancelled', coalesce(e.error, e.reason))
     FROM (SELECT id, name, attempt, json_array_length(plan, '$.spec.chain') AS chained FROM request
           WHERE json_extract(plan, '$.spec.resubmits') IS NULL) r
     CROSS JOIN task ON task.request = r.id AND task.step = 0 AND +task.kind = 'production'
     CROSS JOIN element e ON e.request = r.id AND e.attempt = r.attempt
         AND NOT EXISTS (SELECT 1 FROM node WHERE element = e.id AND +node.task = task.id)
-    CROSS JOIN json_each(e.slices) slice)
-SELECT file.name, task.name, request.name, task.user, file.source,
-       coalesce(file.destination, task.destination), file.attempts, file.made / 1000.0,
-       file.arrived / 1000.0,
-       CASE WHEN file.state IN ({Node.DONE}, {Transfer.DONE}) THEN 'arrived'
-            WHEN file.state IN ({Node.FAILED}, {Transfer.FAILED}, {Element.FAILED}) THEN 'failed'
-            WHEN file.state IN ({Node.KILLED}, {Transfer.KILLED}, {Element.CANCELED}) THEN 'killed'
-            ELSE 'unfinished' END,
-       file.reason
-FROM file CROSS JOIN task ON task.id = file.task LEFT JOIN request ON request.id = task.request;
+    CROSS JOIN json_each(e.slices) slice),
+judged AS (
+    SELECT *, CASE
+        WHEN state IN ({Node.DONE}, {Transfer.DONE}) THEN 'arrived'
+        WHEN state IN ({Node.FAILED}, {Transfer.FAILED}, {Element.FAILED}) THEN 'failed'
+        WHEN state IN ({Node.KILLED}, {Transfer.KILLED}, {Element.CANCELED}) THEN 'killed'
+        ELSE 'unfinished' END AS outcome
+    FROM file)
+SELECT f.name, task.name, request.name, task.user, f.site, f.source,
+       coalesce(f.destination, task.destination), f.attempts, f.made / 1000.0,
+       iif(f.outcome = 'arrived', f.since / 1000.0, NULL),
+       iif(f.outcome = 'unfinished', NULL, f.since / 1000.0), f.outcome, f.reason
+FROM judged f CROSS JOIN task ON task.id = f.task LEFT JOIN request ON request.id = task.request;

@@ -18,7 +18,7 @@ _CACHED_PAGES = 6000
 _PAGES_PER_SLOT = 0.4
 _MOST_CACHED_PAGES = 100_000
 
-_SCRIPTS = ("fleet.sql", "grid.sql", "diracx.sql", "reqmgr.sql", "samples.sql", "files.sql")
+_SCRIPTS = ("fleet", "grid", "diracx", "reqmgr", "samples", "files", "work")
 
 _ENTITY_COLUMNS = """id INTEGER PRIMARY KEY,
     state INTEGER NOT NULL, attempt INTEGER NOT NULL DEFAULT 1,
@@ -83,7 +83,7 @@ def room_for(db: sqlite3.Connection, slots: int) -> Iterator[None]:
 def create_tables(db: sqlite3.Connection) -> None:
     enums = {each.__name__: each for each in (Element, Node, Job, Transfer, Phase)}
     script = [
-        (files(__package__) / name)
+        (files(__package__) / f"{name}.sql")
         .read_text(encoding="utf-8")
         .format(ENTITY=_ENTITY_COLUMNS, LANE=_LANE_COLUMNS, NEVER=NEVER, **enums)
         for name in _SCRIPTS
