@@ -45,6 +45,13 @@ _FILE_FAILURES = {
     "input_file": (InputFile.MISS, InputFile.ERROR),
     "output_file": (OutputFile.NOT_FOUND, OutputFile.ERROR),
 }
+_WHOLE_WORK = {
+    "request": "TRUE",
+    "node": "TRUE",
+    "job": "node IS NULL",
+    "transfer": "job IS NULL",
+    "publication": "TRUE",
+}
 _JOB_OF = {"input_file": "x.job", "output_file": "x.job", "report": "x.id"}
 _REQUEST_VERDICTS = f"""
     SELECT subject, reason FROM event
@@ -82,6 +89,18 @@ def final_reasons(db: sqlite3.Connection) -> list[FinalReason]:
         counts = _final_reasons(db, machine)
         ranked = sorted(counts, key=lambda reason: (-counts[reason], reason))
         found += [FinalReason(entity, reason, counts[reason]) for reason in ranked]
+    return found
+
+
+def failed_for_good(db: sqlite3.Connection) -> dict[str, int]:
+    """By entity, the work that ended without success. A node's job is only one of its attempts."""
+    found = {}
+    for entity, own in _WHOLE_WORK.items():
+        machine = MACHINES[entity]
+        ends = among([state for state in machine.settled if state is not machine.success])
+        query = f"SELECT count(*) FROM {entity} WHERE state IN {ends} AND {own}"
+        if count := db.execute(query).fetchone()[0]:
+            found[entity] = count
     return found
 
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from gridfleet.analysis import history
 from gridfleet.analysis.check.transfers import nesting_warning
-from gridfleet.analysis.failures import final_reasons
+from gridfleet.analysis.failures import failed_for_good, final_reasons
 from gridfleet.analysis.measured import differences, what_if_notice
 from gridfleet.analysis.metrics import Metrics, Population
 from gridfleet.analysis.run_db import RunDatabase
@@ -80,6 +80,8 @@ class Summary:
     """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
     failures: list[dict[str, Any]]
     """Why work ended without success: an `entity`, a `reason` and their `count`."""
+    failed_for_good: dict[str, int]
+    """By entity: how many of those no retry makes up for."""
     why: list[dict[str, Any]]
     """What has not finished, by root cause: the groups of `gridfleet why --json`."""
     invariants: list[str]
@@ -143,6 +145,7 @@ def summarise(run_db: RunDatabase) -> Summary:
                 {"entity": entity, "reason": reason, "count": count}
                 for entity, reason, count in final_reasons(db)
             ],
+            failed_for_good=failed_for_good(db),
             why=[asdict(group) for group in diagnosis.groups],
             invariants=invariants,
             violations=violations,

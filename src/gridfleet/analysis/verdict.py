@@ -45,6 +45,16 @@ class End(StrEnum):
     RUNNING = "running"
 
 
+class Tone(StrEnum):
+    """Which colour a statement gets, in the terminal and on pages."""
+
+    GOOD = "good"
+    BAD = "bad"
+    WARN = "warn"
+    BUSY = "busy"
+    IDLE = "idle"
+
+
 class Verdict(NamedTuple):
     end: End
     invariants: list[str]

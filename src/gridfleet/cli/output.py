@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gridfleet.analysis.history import Transition
+from gridfleet.analysis.verdict import Tone
 from gridfleet.common.formatting import timestamp
 from gridfleet.common.states import MACHINES
 from gridfleet.common.terminal import escape, verbatim
@@ -24,6 +25,14 @@ from gridfleet.common.units import SECOND
 Part = Table | Text | str
 Parts = Iterator[Part]
 """What `show` prints, one below the other."""
+
+STYLES = {
+    Tone.GOOD: "bold green",
+    Tone.BAD: "bold red",
+    Tone.WARN: "bold yellow",
+    Tone.BUSY: "bold cyan",
+    Tone.IDLE: "bold",
+}
 
 _TROUBLE = ("FAILED", "ERROR", "KILLED", "REJECTED", "ABORTED", "CANCEL", "NOT_FOUND", "HELD")
 _WAITING = ("RETRY", "COOLOFF", "RESCHEDULED", "STALLED", "DEFERRED", "MISS", "UNKNOWN")

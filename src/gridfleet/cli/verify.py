@@ -2,29 +2,25 @@
 
 import sys
 from collections.abc import Sequence
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.text import Text
 
+from gridfleet.analysis import summary_text
 from gridfleet.analysis.history import Transition
-from gridfleet.analysis.invariants import invariants
 from gridfleet.analysis.verdict import End, verdict
 from gridfleet.cli import options
 from gridfleet.cli.output import (
+    STYLES,
     Parts,
     print_json,
     show,
     table,
     transition_line,
 )
-from gridfleet.common.formatting import counted
 from gridfleet.run.database import open_run
-
-_MOVES_SHOWN = 16
 
 
 @click.command()
@@ -49,20 +45,10 @@ def verify(db: Path, as_json: bool) -> None:
 
 
 def invariant_parts(checked: Sequence[str], violations: Sequence[dict[str, Any]]) -> Parts:
-    failed = {each["invariant"] for each in violations}
-    if failed:
-        yield Text(f"{len(checked) - len(failed)} of {len(checked)} invariants held.", "bold red")
-    else:
-        yield Text(f"All {len(checked)} invariants held.", "green")
-    for name in invariants(at_rest=True):
-        if name not in checked:
-            yield Text(f"{name} is not checked before a run has ended.", "dim")
-    for name, group in groupby(violations, itemgetter("invariant")):
-        examples = list(group)
-        count = examples[0]["count"]
-        extent = counted(count, "violation")
-        if count > len(examples):
-            extent += f", of which the first {len(examples)}"
+    tone, held = summary_text.invariants_held(checked, violations)
+    yield Text(f"{held}.", STYLES[tone])
+    yield from (Text(each, "dim") for each in summary_text.invariants_left_out(checked))
+    for name, extent, examples in summary_text.broken_invariants(violations):
         yield from ("", Text.assemble((f"✗ {name}", "bold red"), f": {extent}"))
         for example in examples:
             yield from _violation(example)
@@ -78,9 +64,9 @@ def _violation(violation: dict[str, Any]) -> Parts:
     )
     yield heading
     moves = violation["history"]
-    if (earlier := len(moves) - _MOVES_SHOWN) > 0:
+    if (earlier := len(moves) - summary_text.MOVES_SHOWN) > 0:
         yield Text(f"    ({earlier:,} earlier transitions are in --json)", "dim")
-    for move in moves[-_MOVES_SHOWN:]:
+    for move in moves[-summary_text.MOVES_SHOWN :]:
         time, _, rest = transition_line(Transition(**move)).lstrip().partition("  ")
         lines.add_row("", time, rest, style="dim")
     if moves:

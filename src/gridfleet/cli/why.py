@@ -1,6 +1,5 @@
 """`gridfleet why`."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +9,10 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from gridfleet.analysis.why import CauseVerdict, Diagnosis, Explanation, diagnose, explain
+from gridfleet.analysis.why import CauseVerdict, Diagnosis, Explanation, diagnose, explain, wording
 from gridfleet.cli import options
 from gridfleet.cli.output import (
+    STYLES,
     Parts,
     notes,
     print_json,
@@ -20,26 +20,8 @@ from gridfleet.cli.output import (
     state_style,
     table,
 )
-from gridfleet.common.formatting import counted, seconds
+from gridfleet.common.formatting import seconds
 from gridfleet.run.database import open_run
-
-_STYLES = {
-    **dict.fromkeys(
-        (CauseVerdict.IMPOSSIBLE, CauseVerdict.SET_ASIDE, CauseVerdict.FAILED), "bold red"
-    ),
-    **dict.fromkeys(
-        (CauseVerdict.ORPHANED, CauseVerdict.LOOPING, CauseVerdict.BLOCKED), "bold yellow"
-    ),
-    **dict.fromkeys((CauseVerdict.RESTING, CauseVerdict.WAITING), "bold cyan"),
-    CauseVerdict.SUCCEEDED: "bold green",
-}
-_NOUNS = {
-    "stream": "stream of work",
-    "withdrawal": "abandoned run",
-    "message": "status report",
-    "outgoing": "outgoing report",
-    "copy": "abandoned copy",
-}
 
 
 @click.command()
@@ -92,15 +74,13 @@ def _group(group: Mapping[str, Any]) -> Table:
     cause, result = group["cause"], table("", "")
     result.columns[0].width = max(map(len, CauseVerdict))
     headline = Text.assemble((_counts(group["counts"]), "bold"), f": {cause['reason']}")
-    result.add_row(Text(cause["verdict"], _STYLES[cause["verdict"]]), headline)
-    daemon = cause["daemon"] if cause["verdict"] != CauseVerdict.IMPOSSIBLE else None
-    when = None if group["until"] is None else f"not before {seconds(group['until'])}"
+    result.add_row(Text(cause["verdict"], STYLES[wording.TONES[cause["verdict"]]]), headline)
     lines = {
         "holds up": _counts(group["holds_up"]),
-        "next": ", ".join(filter(None, (daemon, when))),
+        "next": wording.next_to_act(group),
         "such as" if sum(group["counts"].values()) > 1 else "chain": _chain(group["chain"]),
         "remedy": cause["remedy"],
-        "": " ".join(f"--set {shlex.quote(each)}" for each in cause["settings"]),
+        "": wording.options(cause),
     }
     for label, text in lines.items():
         if text:
@@ -109,7 +89,7 @@ def _group(group: Mapping[str, Any]) -> Table:
 
 
 def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(counted(count, _NOUNS.get(kind, kind)) for kind, count in counts.items())
+    return ", ".join(wording.rows(kind, count) for kind, count in counts.items())
 
 
 def _chain(steps: Sequence[Mapping[str, Any]]) -> Text:
@@ -117,8 +97,7 @@ def _chain(steps: Sequence[Mapping[str, Any]]) -> Text:
         Text.assemble(
             f"{'  ' * depth}{step['entity']} {step['id']} ",
             (step["state"], state_style(step["entity"], step["state"])),
-            f", attempt {step['attempt']}" if step["attempt"] > 1 else "",
-            f" since {seconds(step['since'])}",
+            wording.attempt_and_time(step),
         )
         for depth, step in enumerate(steps)
     )
