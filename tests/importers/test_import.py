@@ -172,7 +172,7 @@ def test_a_time_limit_makes_no_what_if():
     assert ask("soak", "s.toml", "--until", "1d")["what_if"] == []
 
 
-@pytest.mark.parametrize("command", ["soak", "check", "sweep"])
+@pytest.mark.parametrize("command", ["soak", "check", "sweep", "chaos", "tune --vary until=1h"])
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -184,7 +184,7 @@ def test_a_time_limit_makes_no_what_if():
 )
 def test_a_log_or_configuration_given_as_a_scenario_is_sent_to_import(command, name, content):
     Path(name).write_bytes(content)
-    assert f"gridfleet import {name}" in refusal(command, name, db=None)
+    assert f"gridfleet import {name}" in refusal(*command.split(), name, db=None)
 
 
 def test_an_edit_of_the_scenario_makes_a_what_if_too():

@@ -12,12 +12,9 @@ from gridfleet.cli import batch, options
 from gridfleet.cli.output import Parts, print_json, show, table
 from gridfleet.common.errors import RunFailed
 from gridfleet.common.formatting import MISSING, counted
-from gridfleet.common.units import MINUTE, SECOND, show_duration, spell_duration
-from gridfleet.run.workers import WorkerPool, open_pool
+from gridfleet.common.units import spell_duration
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.sweep.aggregate import Engine, show_difference, show_estimate
-from gridfleet.sweep.results import create
-from gridfleet.sweep.runner import choose_engine, fingerprint
 from gridfleet.tune import results, wording
 from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, as_json
 from gridfleet.tune.plan import (
@@ -30,16 +27,14 @@ from gridfleet.tune.plan import (
     TunePlan,
     prepare,
 )
-from gridfleet.tune.runs import needed_metrics
-from gridfleet.tune.search import Tuning
+from gridfleet.tune.runs import ProgressListener
+from gridfleet.tune.search import open_tuning
 
 _MARKS = {
     RequirementOutcome.MEETS: Text("✓ meets", "green"),
     RequirementOutcome.UNDECIDED: Text("? undecided", "yellow"),
     RequirementOutcome.MISSES: Text("✗ misses", "red"),
 }
-_MOST_AT_ONCE = 160
-"""The runs of one round of the search. More local workers would be idle."""
 
 
 class _Command(click.Command):
@@ -136,22 +131,16 @@ async def tune(
         arguments = arguments.continuing(stored.plan.arguments)
     with options.suggesting_import(scenario):
         prepared = prepare(arguments, plugins)
-    plan, probes = prepared.plan, prepared.probes
-    chosen = choose_engine([each.scenario for _, each in probes], needed_metrics(prepared), engine)
-    async with open_pool(jobs, scheduler, _MOST_AT_ONCE) as pool:
-        db = create(db, plan.name, "tune")
+    async with open_tuning(
+        prepared, engine=engine, jobs=jobs, scheduler=scheduler, db=db, force=force
+    ) as tuning:
+        db = tuning.path
         advice = batch.how_to_resume(
-            "tune", db, plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
+            "tune", db, prepared.plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
         )
-        with results.opened(db, write=True) as store, batch.progress("tune", pool) as update:
-            listener = _Progress(chosen.engine, pool, jobs, update, db)
-            tuning = Tuning(prepared, chosen.engine, store, pool, listener)
-            fingerprints = [(setting, fingerprint(loaded)) for setting, loaded in probes]
-            store.begin(tuning.answer, fingerprints, afresh=force)
-            timing = " One run is timed first." if chosen.engine is Engine.DAEMONS else ""
-            listener.stage(chosen.why + timing)
+        with batch.progress("tune", tuning.pool) as update:
             try:
-                ended = await batch.unless_stopped(tuning.run())
+                ended = await batch.unless_stopped(tuning.run(_Progress(update, db)))
             except RunFailed as error:
                 raise RunFailed(f"{error}. {advice}") from None
     if not ended:
@@ -169,18 +158,10 @@ def _objectives(minimize: Sequence[str], maximize: Sequence[str]) -> tuple[Objec
     return tuple(left[option].pop(0) for option in directions if left[option])
 
 
-class _Progress:
+class _Progress(ProgressListener):
     """Tells of a tuning on stderr."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        pool: WorkerPool,
-        jobs: int | None,
-        update: Callable[[int, int, str], None],
-        db: Path,
-    ) -> None:
-        self._engine, self._pool, self._jobs = engine, pool, jobs
+    def __init__(self, update: Callable[[int, int, str], None], db: Path) -> None:
         self._update, self._db = update, db
 
     def stage(self, what: str) -> None:
@@ -189,17 +170,6 @@ class _Progress:
 
     def progress(self, done: int, total: int) -> None:
         self._update(done, total, str(self._db))
-
-    def pace(self, seconds_per_run: float, runs_left: int) -> None:
-        if self._engine is Engine.DAEMONS:
-            workers = max(min(self._pool.size or 1, self._jobs or _MOST_AT_ONCE), 1)
-            time = seconds_per_run * SECOND * runs_left / workers
-            about = round(time / MINUTE) * MINUTE if time > 5 * MINUTE else max(time, SECOND)
-            self.stage(
-                f"This will take about {show_duration(about)}: {counted(runs_left, 'run')} of "
-                f"{seconds_per_run:.2g} s on {counted(workers, 'worker')}. "
-                "A lower --budget or --seeds takes less."
-            )
 
 
 def _print_and_exit(answer: Answer, db: Path, json: bool) -> NoReturn:

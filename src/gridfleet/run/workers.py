@@ -39,6 +39,12 @@ class WorkerPool:
         self.size: int | None = None
         """How many workers there were when they were last counted."""
 
+    @property
+    def at_once(self) -> int:
+        """How many calls run at the same time."""
+        size = max(self.size or 1, 1)
+        return min(size, self._limit or size)
+
     async def map(
         self,
         function: Callable[[T], R],

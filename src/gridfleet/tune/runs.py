@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from statistics import fmean
 
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import counted
+from gridfleet.common.units import MINUTE, SECOND, show_duration
 from gridfleet.run.workers import WorkerPool
 from gridfleet.scenario.loader import Loaded
 from gridfleet.sweep.aggregate import Engine, RunResult
@@ -18,14 +20,14 @@ from gridfleet.tune.results import TuneResults
 _RUNS_PER_CALL = {Engine.FAST: 8, Engine.DAEMONS: 1}
 
 
-class ProgressListener(Protocol):
-    def stage(self, what: str) -> None: ...
+class ProgressListener:
+    """Is told how a tuning goes. This one does nothing with it."""
+
+    def stage(self, what: str) -> None:
+        """A sentence about what comes next."""
 
     def progress(self, done: int, total: int) -> None:
         """In runs. The total is a forecast."""
-
-    def pace(self, seconds_per_run: float, runs_left: int) -> None:
-        """Called once, when the first new runs have been timed."""
 
 
 def needed_metrics(prepared: Prepared) -> list[str]:
@@ -38,15 +40,11 @@ class Runs:
     """Gets runs into the evidence: from the results file, or else from the workers."""
 
     def __init__(
-        self,
-        prepared: Prepared,
-        engine: Engine,
-        store: TuneResults,
-        pool: WorkerPool,
-        listener: ProgressListener,
+        self, prepared: Prepared, engine: Engine, store: TuneResults, pool: WorkerPool
     ) -> None:
         self._plan, self._scenarios, _ = prepared
-        self._engine, self._store, self._pool, self._listener = engine, store, pool, listener
+        self._engine, self._store, self._pool = engine, store, pool
+        self.listener = ProgressListener()
         self._metrics = needed_metrics(prepared)
         self._loaded: dict[Policy, Loaded] = {PRESENT: self._scenarios.present}
         self._times: list[float] = []
@@ -71,9 +69,17 @@ class Runs:
         await self._pool.map(_run_all, self._calls(missing), self._store_all, self._tell_progress)
 
     def tell_pace(self) -> None:
-        if self._times and not self._pace_told:
-            self._pace_told = True
-            self._listener.pace(sum(self._times) / len(self._times), self.planned - self.done)
+        """Says once how long the daemons will take, as soon as a new run has been timed."""
+        if self._engine is Engine.FAST or self._pace_told or not self._times:
+            return
+        self._pace_told = True
+        each, left, workers = fmean(self._times), self.planned - self.done, self._pool.at_once
+        total = each * SECOND * left / workers
+        about = round(total / MINUTE) * MINUTE if total > 5 * MINUTE else max(total, SECOND)
+        self.listener.stage(
+            f"This will take about {show_duration(about)}: {counted(left, 'run')} of "
+            f"{each:.2g} s on {counted(workers, 'worker')}. A lower --budget or --seeds takes less."
+        )
 
     def _is_usable(self, run: RunResult) -> bool:
         checked = self._engine is Engine.FAST or run.engine is Engine.DAEMONS
@@ -115,7 +121,7 @@ class Runs:
         self.done += 1
 
     def _tell_progress(self) -> None:
-        self._listener.progress(self.done, max(self.planned, self.done))
+        self.listener.progress(self.done, max(self.planned, self.done))
 
 
 def _run_all(specs: list[RunSpec]) -> tuple[list[RunResult], float]:

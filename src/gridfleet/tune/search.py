@@ -5,16 +5,20 @@ So to resume is to start again, with the stored runs in place of new ones.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import counted
-from gridfleet.run.workers import WorkerPool
+from gridfleet.run.workers import WorkerPool, open_pool
 from gridfleet.sweep.aggregate import Engine, RunResult
-from gridfleet.tune import outages
+from gridfleet.sweep.results import create
+from gridfleet.sweep.runner import EngineChoice, choose_engine, fingerprint
+from gridfleet.tune import outages, results
 from gridfleet.tune.answer import (
     Answer,
     Confirmation,
@@ -30,7 +34,7 @@ from gridfleet.tune.evidence import Figure, margin
 from gridfleet.tune.plan import MAX_CONFIRM, PRESENT, Policy, Prepared, as_toml
 from gridfleet.tune.ranking import Standing, contenders, front, spread
 from gridfleet.tune.results import TuneResults
-from gridfleet.tune.runs import ProgressListener, Runs
+from gridfleet.tune.runs import ProgressListener, Runs, needed_metrics
 
 ROUND = 10
 """Policies are proposed so many at a time, however many workers there are."""
@@ -48,26 +52,47 @@ _BAD_SEED_GROWTH = 1.5
 """The worst of many seeds is worse than the worst of a few, and a forecast allows for that."""
 
 
+@asynccontextmanager
+async def open_tuning(
+    prepared: Prepared,
+    *,
+    engine: Engine | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    db: Path | None = None,
+    force: bool = False,
+) -> AsyncIterator["Tuning"]:
+    """A tuning that is ready to `run`, with its workers and its results file."""
+    probes = prepared.probes
+    choice = choose_engine([each.scenario for _, each in probes], needed_metrics(prepared), engine)
+    async with open_pool(jobs, scheduler, ROUND * MOST_SEEDS) as pool:
+        with results.opened(create(db, prepared.plan.name, "tune"), write=True) as store:
+            tuning = Tuning(prepared, choice, store, pool)
+            fingerprints = [(setting, fingerprint(loaded)) for setting, loaded in probes]
+            store.begin(tuning.answer, fingerprints, afresh=force)
+            yield tuning
+
+
 class Tuning:
     def __init__(
-        self,
-        prepared: Prepared,
-        engine: Engine,
-        store: TuneResults,
-        pool: WorkerPool,
-        listener: ProgressListener,
+        self, prepared: Prepared, choice: EngineChoice, store: TuneResults, pool: WorkerPool
     ) -> None:
         self._plan = plan = prepared.plan
         self._present = prepared.scenarios.present
-        self._engine, self._store, self._listener = engine, store, listener
-        self._runs = Runs(prepared, engine, store, pool, listener)
+        self._engine, self._why = choice
+        self._store, self.path, self.pool = store, store.path, pool
+        self._runs = Runs(prepared, self._engine, store, pool)
         self._evidence = self._runs.evidence
         self._tried: list[Policy] = []
         notices = [notice for _, loaded in prepared.probes for notice in loaded.notices]
-        self.answer = Answer(plan, engine, notices=list(dict.fromkeys(notices)))
+        self.answer = Answer(plan, self._engine, notices=list(dict.fromkeys(notices)))
         """As far as it has come."""
 
-    async def run(self) -> None:
+    async def run(self, listener: ProgressListener | None = None) -> None:
+        """If it is cancelled, the results file keeps every run that has ended."""
+        self._runs.listener = listener or ProgressListener()
+        timing = " One run is timed first." if self._engine is Engine.DAEMONS else ""
+        self._runs.listener.stage(self._why + timing)
         await self._choose_seeds()
         await self._search()
         if ranked := self._rank(self._tried, self._seeds):
@@ -102,7 +127,7 @@ class Tuning:
     async def _search(self) -> None:
         plan = self._plan
         policies, seeds = counted(plan.budget, "policy"), counted(len(self._seeds), "seed")
-        self._listener.stage(f"Trying {policies}, each on the same {seeds}.")
+        self._runs.listener.stage(f"Trying {policies}, each on the same {seeds}.")
         while len(self._tried) < plan.budget:
             new = self._next_policies()
             await self._runs.make([PRESENT, *new], self._seeds)
@@ -150,7 +175,7 @@ class Tuning:
             seeds = range(seeds.start, seeds.stop + len(seeds))
             chosen = [each.policy for each in contenders(left, self._places(doubling))]
             closest = counted(len(chosen), "policy")
-            self._listener.stage(f"Running the closest {closest} on {len(seeds):,} seeds.")
+            self._runs.listener.stage(f"Running the closest {closest} on {len(seeds):,} seeds.")
             await self._runs.make([PRESENT, *chosen], seeds)
             left = self._rank(chosen, seeds)
             if not left or left[0].miss:
@@ -174,7 +199,7 @@ class Tuning:
             return
         if first.too_few_outages or ranked[0].miss:
             return
-        self._listener.stage("It was not confirmed, so the others run on those seeds too.")
+        self._runs.listener.stage("It was not confirmed, so the others run on those seeds too.")
         policies, seeds = [each.policy for each in ranked], [*searched, *unseen]
         self._runs.planned = self._runs.done + (len(policies) - 1) * len(unseen)
         await self._runs.make(policies, unseen)
@@ -191,7 +216,7 @@ class Tuning:
         start = self._plan.seed + attempt * UNSEEN
         seeds = range(start, start + self._seeds_to_confirm(policies[0], searched, start))
         what = "the best" if len(policies) == 1 else f"{len(policies)} on the front"
-        self._listener.stage(f"Confirming {what} on {counted(len(seeds), 'unseen seed')}.")
+        self._runs.listener.stage(f"Confirming {what} on {counted(len(seeds), 'unseen seed')}.")
         self._runs.planned = self._runs.done + (len(policies) + 1) * len(seeds)
         await self._runs.make([PRESENT, *policies], seeds)
         if not (policies := list(filter(self._is_usable, policies))):
