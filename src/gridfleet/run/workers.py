@@ -82,15 +82,15 @@ class WorkerPool:
 
 @asynccontextmanager
 async def open_pool(
-    jobs: int | None, scheduler: str | None, runs: int
+    jobs: int | None, scheduler: str | None, runs: int, *, fork: bool = True
 ) -> AsyncIterator[WorkerPool]:
     """`jobs` is how many run at once; else one for each core, or each worker of the cluster.
 
-    No more local processes are started than there are `runs` to do.
+    No more local processes are started than there are `runs` to do. For `fork`, see `process_pool`.
     """
     if not scheduler:
         size = min(jobs or _cores(), runs)
-        with process_pool(size, fork=True) as executor:
+        with process_pool(size, fork=fork) as executor:
             yield WorkerPool(_LocalWorkers(executor, size), None)
         return
     try:
