@@ -11,7 +11,7 @@ from gridfleet.analysis.statistics import statistic
 from gridfleet.cli import output
 from gridfleet.cli.status import print_summary
 from gridfleet.common.errors import BadInput
-from gridfleet.scenario.expectations import FILTER_KEYS, Expectation
+from gridfleet.scenario.expectations import FILTER_KEYS, Dimension, Expectation, Metric
 from gridfleet.sweep.aggregate import RunResult, _mean
 from gridfleet.sweep.intervals import unseen_share
 
@@ -47,7 +47,7 @@ failure_rate = 1
 
 
 async def measure(source, names, changes=None):
-    bounds = {name: "0s" if "latency" in name or "cooloff" in name else "0" for name in names}
+    bounds = {n: "0s" if Metric.parse(n).dimension is Dimension.TIME else "0" for n in names}
     expect = [f"{name} >= {bound}" for name, bound in bounds.items()]
     metrics = (await soak(source, {"expect": expect, **(changes or {})})).metrics
     return {name: metrics[name] for name in names}
@@ -367,3 +367,36 @@ async def test_a_sites_filter_includes_its_disk_endpoint():
 async def test_work_that_starts_done_has_no_latency():
     run = await soak({"transfers": [{"count": 9, "state": "DONE"}, {}]})
     assert run.metrics["transfer.latency.p50"] == 10 * MINUTE
+
+
+# Each job holds the only slot for one hour, and no daemon adds a delay.
+TASKS = """
+sites = [{ name = "A", slots = 1 }]
+grid.wrapper = { import_time = "0s", export_time = "0s" }
+tasks = [
+    { name = "three", jobs = 3, outputs_per_job = 0, user = "ann" },
+    { name = "two", jobs = 2, outputs_per_job = 0, user = "bob", at = "10h" },
+]
+[daemons]
+dagman.interval = "0s"
+submitd.interval = "0s"
+job_wrapper.interval = "0s"
+post_job.interval = "0s"
+"""
+
+
+async def test_a_task_lasts_until_its_last_node_ends_and_has_no_duration_before():
+    expected = {"task.duration.max": 3 * HOUR, "task[user=bob].duration.max": 2 * HOUR}
+    expected |= {"task.count": 2, "task.unfinished": 0}
+    assert await measure(TASKS, expected) == expected
+    expected = {"task.duration.min": 3 * HOUR, "task[task=two].duration.max": None}
+    expected |= {"task.unfinished.share": 0.5}
+    assert await measure(TASKS, expected, {"until": "11h30m"}) == expected
+
+
+async def test_the_backlog_is_of_transfers_that_exist_and_have_not_ended():
+    expected = {"transfer.backlog.peak": 5, "transfer[user=ann].backlog.peak": 4}
+    assert await measure(FILES, expected) == expected
+    # The four files to B have arrived before the one to C exists.
+    later = await measure(FILES, expected, {"transfers.good-not.at": "2h"})
+    assert later["transfer.backlog.peak"] == 4

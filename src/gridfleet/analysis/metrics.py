@@ -7,15 +7,25 @@ statistics leave out a request's log collection and cleanup, unless a filter nam
 import json
 import sqlite3
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gridfleet.analysis.files import FileMetrics, FtsMetrics, read_files, read_submissions
-from gridfleet.analysis.statistics import statistic
+from gridfleet.analysis.files import (
+    FileMetrics,
+    FtsMetrics,
+    matches,
+    read_files,
+    read_submissions,
+)
+from gridfleet.analysis.statistics import most_at_once, statistic
 from gridfleet.common.states import (
     JOB,
     MACHINES,
+    NODE,
+    REQUEST,
     STATES,
+    Category,
     Job,
     Node,
     State,
@@ -107,6 +117,36 @@ _RECALLS = """
     SELECT count(*) FROM hpss_recall
     WHERE started IS NOT NULL AND key IN (SELECT x.key {rows} AND x.tape) GROUP BY key
 """
+_MAKING_NODES = REQUEST.of(Category.QUEUED, Category.PENDING, Category.ACTIVE)
+# Nodes that the scenario created in their final state give their task no duration.
+_TASKS = f"""
+    SELECT task.name AS task, request.name AS request, task.user,
+           coalesce(max(n.state IN {among(NODE.live)}), FALSE)
+               OR coalesce(request.state IN {among(_MAKING_NODES)}, FALSE) AS unfinished,
+           max(iif(n.actor = (SELECT id FROM actor WHERE name = 'arrivals'), NULL, n.since))
+               - min(n.created) AS duration
+    FROM task LEFT JOIN node n ON n.task = task.id LEFT JOIN request ON request.id = task.request
+    WHERE task.kind IN ('{TaskKind.CRAB}', '{TaskKind.PRODUCTION}') GROUP BY task.id
+"""
+
+
+class TaskProgress(NamedTuple):
+    unfinished: bool
+    duration: int | None
+    """From the creation of its first node to the end of its last, whatever their outcome."""
+
+
+def of_tasks(metric: Metric, tasks: Sequence[TaskProgress]) -> float | None:
+    """A metric of the tasks that pass its filters."""
+    if metric.what == "duration":
+        times = (each.duration for each in tasks if not each.unfinished)
+        return statistic(metric.how, sorted(time / SECOND for time in times if time is not None))
+    if metric.what in ("count", "measured"):
+        return len(tasks)
+    if not tasks and (metric.filters or metric.how == "share"):
+        return None
+    unfinished = sum(each.unfinished for each in tasks)
+    return unfinished / len(tasks) if metric.how == "share" else unfinished
 
 
 def count_or_share(
@@ -166,6 +206,11 @@ class Population:
         if what == "bytes":
             done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
             return float(self._query(done)[0][0])
+        if what == "backlog":
+            rows = self._query(f"SELECT x.created, x.since, x.state {self._rows}")
+            ends = (since for _, since, state in rows if state in self.machine.settled)
+            peak = most_at_once((created for created, _, _ in rows), ends)
+            return peak if rows or not self._filters else None
         states = self._measured_states if how == "share" or what == "measured" else self.states
         return count_or_share(self.machine, states, self._filters, what, how)
 
@@ -309,11 +354,20 @@ class Metrics:
     def _fts(self) -> FtsMetrics:
         return FtsMetrics(read_submissions(self._db))
 
+    def _tasks(self, filters: Filters) -> list[TaskProgress]:
+        return [
+            TaskProgress(row["unfinished"], row["duration"])
+            for row in self._db.execute(_TASKS)
+            if all(matches(row[key], value) for key, value in filters)
+        ]
+
     def value(self, metric: Metric) -> float | None:
         if metric.entity == "file":
             return self.files.value(metric)
         if metric.entity == "fts":
             return self._fts.value(metric)
+        if metric.entity == "task":
+            return of_tasks(metric, self._tasks(metric.filters))
         if metric.entity == "run":
             return self._now / SECOND
         if metric.entity == "daemon":

@@ -1,7 +1,8 @@
 """The statistics that a metric can ask for."""
 
 import statistics
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 
 
 def statistic(name: str, ordered: Sequence[float]) -> float | None:
@@ -14,3 +15,10 @@ def statistic(name: str, ordered: Sequence[float]) -> float | None:
     rank = (len(ordered) - 1) * (float(name[1:]) if percent is None else percent) / 100
     below, above = ordered[int(rank)], ordered[min(int(rank) + 1, len(ordered) - 1)]
     return below + (above - below) * (rank - int(rank))
+
+
+def most_at_once(starts: Iterable[int], ends: Iterable[int]) -> int:
+    """The most periods that overlap. One that ends at the instant when another starts does not."""
+    ended = sorted(ends)
+    begun = enumerate(sorted(starts), 1)
+    return max((count - bisect_right(ended, time) for count, time in begun), default=0)

@@ -178,6 +178,7 @@ def _metrics(scenario: Scenario) -> list[str]:
     names += [
         "job.attempts.total",
         "job.wait.total",
+        *("task.duration.total", "task.unfinished", "transfer.backlog.peak"),
         *(f"{e}.latency.total" for e in ("node", "job", "transfer", "file")),
     ]
     work, site = (*scenario.tasks, *scenario.transfers), scenario.sites[0].name
@@ -186,6 +187,7 @@ def _metrics(scenario: Scenario) -> list[str]:
     for name in (
         *("node.cooloff.total", "job.DONE", "job.wasted_core_hours", "transfer.FAILED.share"),
         *("transfer.bytes", "file.lost", "file.latency.mean", "fts.submissions"),
+        *("task.duration.max", "transfer.backlog.peak"),
     ):
         entity, _, what = name.partition(".")
         keys = [key for key in filters if key in FILTER_KEYS[entity]]

@@ -111,7 +111,8 @@ _OF_ROWS = ("count", "measured", "unsuccessful", "latency", "attempts")
 _METRICS = {
     "node": (*_OF_ROWS, "cooloff"),
     "job": (*_OF_ROWS, "wait", *_CORE_HOURS),
-    "transfer": (*_OF_ROWS, "cooloff", "bytes"),
+    "transfer": (*_OF_ROWS, "cooloff", "bytes", "backlog"),
+    "task": ("count", "measured", "unfinished", "duration"),
     "file": ("count", "measured", "lost", "unfinished", "latency"),
     "fts": ("submissions",),
 }

@@ -1,13 +1,20 @@
 """The metrics of a fast run. analysis/metrics.py defines them, on the store."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 
 from gridfleet.analysis.files import FileMetrics, FileOutcome, FtsMetrics, OwedFile, matches
-from gridfleet.analysis.metrics import WASTING_JOB, WASTING_NODE, Stalls, count_or_share
-from gridfleet.analysis.statistics import statistic
-from gridfleet.common.states import MACHINES, Job, Node, State, Transfer
+from gridfleet.analysis.metrics import (
+    WASTING_JOB,
+    WASTING_NODE,
+    Stalls,
+    TaskProgress,
+    count_or_share,
+    of_tasks,
+)
+from gridfleet.analysis.statistics import most_at_once, statistic
+from gridfleet.common.states import MACHINES, NODE, TRANSFER, Job, Node, State, Transfer
 from gridfleet.common.units import HOUR, NEVER, SECOND
 from gridfleet.fast.draws import TaskDraws
 from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
@@ -40,12 +47,40 @@ class FastMetrics:
             return self._files.value(metric)
         if entity == "fts":
             return self._fts.value(metric)
+        if entity == "task":
+            return of_tasks(metric, self._tasks(filters))
+        if what == "backlog":
+            return self._peak_backlog(filters)
         if what in ("latency", "attempts", "cooloff", "wait"):
             return statistic(metric.how, self._values(entity, filters, what))
         if what in ("bytes", "core_hours", "wasted_core_hours"):
             return self._total(filters, what) / (1 if what == "bytes" else HOUR)
         states = self._states(entity, filters)
         return count_or_share(MACHINES[entity], states, filters, what, metric.how)
+
+    @property
+    def _parts(self) -> "tuple[FastMetrics, ...]":
+        return (self, self._others) if self._others else (self,)
+
+    def _tasks(self, filters: Filters) -> list[TaskProgress]:
+        nodes, wanted = defaultdict(list), _task_filter(filters)
+        for part in self._parts:
+            for node in part._run.nodes:
+                nodes[node.task].append(node)
+        return [
+            TaskProgress(
+                unfinished=any(node.state in NODE.live for node in own),
+                duration=max(node.since for node in own) - min(node.created for node in own),
+            )
+            for task, own in nodes.items()
+            if wanted(task)
+        ]
+
+    def _peak_backlog(self, filters: Filters) -> int | None:
+        rows = [each for part in self._parts for each in part._transfers(filters)]
+        ends = [each.since for each in rows if each.state in TRANSFER.settled]
+        peak = most_at_once([each.created for each in rows], ends)
+        return peak if rows or not filters else None
 
     def _count(self, entity: str, filters: Filters) -> Counter[State]:
         states = Counter([row.state for row in self._rows(entity, filters)])

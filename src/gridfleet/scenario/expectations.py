@@ -50,8 +50,9 @@ FILTER_KEYS = {
     "publication": _OF_TRANSFER,
     "file": _OF_TRANSFER,
     "fts": _OF_TRANSFER,
+    "task": _OF_TASK,
 }
-"""By entity. `file` and `fts` have no state machine."""
+"""By entity. `file`, `fts` and `task` have no state machine."""
 
 _NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
 _STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
@@ -130,7 +131,7 @@ class Metric:
 
 def _distributions(entity: str) -> list[str]:
     if not (machine := MACHINES.get(entity)):
-        return ["latency"] if entity == "file" else []
+        return {"file": ["latency"], "task": ["duration"]}.get(entity, [])
     extra = ["recalls"] if entity == "input_file" else ["cooloff"] if machine.cooloff else []
     if entity == "job":
         extra.append("wait")
@@ -142,7 +143,12 @@ def _single_values(entity: str) -> list[str]:
         return ["count", "measured", "lost", "lost.share", "unfinished", "unfinished.share"]
     if entity == "fts":
         return ["submissions", "submissions.peak"]
-    extra = {"job": ["core_hours", "wasted_core_hours", "slot_use"], "transfer": ["bytes"]}
+    if entity == "task":
+        return ["count", "measured", "unfinished", "unfinished.share"]
+    extra = {
+        "job": ["core_hours", "wasted_core_hours", "slot_use"],
+        "transfer": ["bytes", "backlog.peak"],
+    }
     return ["count", "measured", "unsuccessful", "unsuccessful.share", *extra.get(entity, [])]
 
 
