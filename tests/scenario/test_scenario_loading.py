@@ -277,3 +277,36 @@ async def test_setting_one_weight_of_a_mix_keeps_the_others():
 async def test_what_would_be_misread_or_ignored_is_refused(changes, complaint):
     with pytest.raises(gridfleet.BadInput, match=complaint):
         await soak({"transfers": [{"name": "t"}]}, changes)
+
+
+def with_policy(scenario, names, *changes):
+    Path("s.toml").write_text(f"transfers = [{{}}]\n{scenario}")
+    return load_scenario("s.toml", [*changes, ("extends", names)])
+
+
+def test_a_policy_that_set_names_overrides_the_scenario_and_other_changes_override_it():
+    Path("p.toml").write_text('retry.transfer = { cooloff = "5h", max_attempts = 9 }')
+    own = 'retry.transfer = { cooloff = "1h", backoff = "linear" }'
+    loaded = with_policy(own, "p.toml", ("retry.transfer.max_attempts", 4))
+    policy = loaded.scenario.retry.transfer
+    assert (policy.cooloff, policy.backoff, policy.max_attempts) == (5 * HOUR, "linear", 4)
+    assert loaded.notices[-1].endswith("leaves the scenario's own retry.transfer.backoff")
+
+
+@pytest.mark.parametrize("names", ["crab-today", "aso-2015", "p.toml", ["wmagent", "dirac-9"]])
+def test_a_preset_that_set_names_leaves_nothing_of_the_scenarios_preset(names):
+    Path("p.toml").write_text('extends = "crab-today"')
+    assert with_policy('extends = "aso-2015"', names) == with_policy("", names)
+
+
+def test_a_policy_without_a_preset_keeps_the_scenarios_preset():
+    Path("p.toml").write_text("retry.transfer.max_attempts = 9")
+    policy = with_policy('extends = "crab-today"', "p.toml").scenario.retry.transfer
+    assert (policy.cooloff, policy.max_attempts) == (600_000, 9)
+
+
+def test_a_policy_that_the_scenario_already_extends_is_refused_but_the_scenario_is_not():
+    Path("p.toml").write_text("retry.transfer.max_attempts = 9")
+    with pytest.raises(BadInput, match=r"already extends p\.toml"):
+        with_policy('extends = "p.toml"', "p.toml")
+    assert with_policy('extends = "p.toml"', "s.toml") == load_scenario("s.toml")

@@ -26,6 +26,10 @@ def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_BUNDLED.rglob("*.toml"))}
 
 
+def is_preset(path: Path) -> bool:
+    return path.resolve().parent == (_BUNDLED / "presets").resolve()
+
+
 def locate(name: str, folder: Path, *, unless: Path | None = None) -> Path:
     """A file in `folder`, or else a bundled scenario. The file `unless` is passed over."""
     path = folder / Path(name).expanduser()

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import listed
 from gridfleet.common.settings import Settings
 from gridfleet.common.units import spell_duration
 from gridfleet.scenario import files, tables
@@ -78,11 +79,14 @@ def load_scenario(
     reader = _ScenarioReader(work, plugins)
     if isinstance(source, Mapping):
         name = origin = "scenario"
-        table = reader.layer(source, origin, Path(), ())
     else:
-        path = files.locate(str(source), Path())
-        name, origin = path.stem, str(source)
-        table = reader.file(path, ())
+        origin, source = str(source), files.locate(str(source), Path())
+        name = source.stem
+    if policies := [value for key, value in changes if _is_extends(key)]:
+        table, kept = reader.with_policy(source, policies[-1])
+        changes = [(key, value) for key, value in changes if not _is_extends(key)]
+    else:
+        table, kept = reader.scenario(source), []
 
     # 2. Replace each `file` key by what that request or job file says.
     with work.errors_from(origin):
@@ -102,6 +106,10 @@ def load_scenario(
         # 4. Turn the tables into typed settings, and fill in what they leave implicit.
         written = _expand_ranges(work.adapt(validate(table, plugins)))
         notices = work.notices
+        if kept := [key for key in kept if key not in dict(changes)]:
+            notices.append(
+                f"the policy that `extends` names leaves the scenario's own {listed(kept, 8)}"
+            )
         scenario, traces = load_traces(written, notices, traces)
         scenario = resolve_sites(scenario, notices, work.sites)
 
@@ -119,11 +127,42 @@ def load_scenario(
 class _ScenarioReader:
     """Follows `extends`. A `chain` is the files that led to the current one."""
 
-    def __init__(self, work: WorkFiles, plugins: tuple[Plugin, ...]) -> None:
+    def __init__(
+        self, work: WorkFiles, plugins: tuple[Plugin, ...], passed_over: Iterable[Path] = ()
+    ) -> None:
         self._plugins = plugins
         self._model = scenario_model(plugins)
         self._work = work
-        self._seen: set[Path] = set()
+        self._seen = set(passed_over)
+
+    def scenario(self, source: Path | Mapping[str, Any]) -> Table:
+        if isinstance(source, Path):
+            return self.file(source, ())
+        return self.layer(source, "scenario", Path(), ())
+
+    def with_policy(
+        self, source: Path | Mapping[str, Any], names: object
+    ) -> tuple[Table, list[str]]:
+        """For `--set extends=`: the named files on top of the scenario, which they override.
+
+        It also returns the scenario's keys of retries and daemons that they leave in force.
+        """
+        table = self.scenario(source)
+        presets = set(filter(files.is_preset, self._seen))
+        self._seen -= presets
+        included = self._seen - {source.resolve() if isinstance(source, Path) else None}
+        policy = self.layer({"extends": names}, "--set", Path(), ())
+        for name in names if isinstance(names, list) else [names]:
+            if files.locate(str(name), Path()).resolve() in included:
+                raise BadInput(
+                    f"--set: extends: the scenario already extends {name}, whose keys would stay "
+                    "under every other policy; take it out of the scenario's `extends`"
+                )
+        if presets and any(map(files.is_preset, self._seen)):  # one real system replaces another
+            table = _ScenarioReader(self._work, self._plugins, presets).scenario(source)
+        table = tables.merge(self._model, table, policy)
+        replaced = set(_policy_keys(policy))
+        return table, [key for key in _policy_keys(table) if policy and key not in replaced]
 
     def file(self, path: Path, chain: tuple[Path, ...]) -> Table:
         chain = (*chain, path.resolve())
@@ -149,7 +188,7 @@ class _ScenarioReader:
         self, written: Mapping[str, Any], origin: object, folder: Path, chain: tuple[Path, ...]
     ) -> Table:
         """One file's tables, on top of those of the files that it extends."""
-        own = {key: value for key, value in written.items() if str(key).lower() != "extends"}
+        own = {key: value for key, value in written.items() if not _is_extends(key)}
         parents: Any = next((written[key] for key in written.keys() - own.keys()), [])
         parents = [parents] if isinstance(parents, str | Path) else parents
         with errors_from(origin):
@@ -168,6 +207,16 @@ class _ScenarioReader:
                 raise BadInput(f"{origin}: extends: {error}") from None
             base = tables.merge(self._model, base, self.file(path, chain))
         return tables.merge(self._model, base, table)
+
+
+def _is_extends(key: object) -> bool:
+    return str(key).strip().lower() == "extends"
+
+
+def _policy_keys(table: Table) -> Iterator[str]:
+    for section in ("retry", "daemons"):
+        for name, keys in table.get(section, {}).items():
+            yield from (f"{section}.{name}.{key}" for key in keys)
 
 
 def _kind_of_work(path: Path) -> str | None:
@@ -236,20 +285,20 @@ def _expand_ranges(scenario: Scenario) -> Scenario:
 
 def _entries_of(entry: S, where: str) -> Iterator[S]:
     """A range in a list becomes all of its names. Any other gives one name to each new entry."""
-    one_each, listed = {}, {}
+    one_each, in_lists = {}, {}
     for key, value in entry:
         at = f"{where}.{key}"
         if isinstance(value, str) and _RANGE.search(value):
             one_each[key] = _expand_range(value, at)
         elif isinstance(value, tuple) and any(_RANGE.search(v) for v in value if type(v) is str):
-            listed[key] = tuple(name for text in value for name in _expand_range(text, at))
+            in_lists[key] = tuple(name for text in value for name in _expand_range(text, at))
     if one_each and "name" not in one_each:
         raise BadKey(
             f"{where}.{next(iter(one_each))}", "has a range, so the entry's name needs one"
         )
     for number in range(len(one_each.get("name", [where]))):
         own = {key: names[number % len(names)] for key, names in one_each.items()}
-        yield entry.replace(**own, **listed) if own or listed else entry
+        yield entry.replace(**own, **in_lists) if own or in_lists else entry
 
 
 def _expand_range(text: str, where: str) -> list[str]:
