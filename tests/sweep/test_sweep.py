@@ -97,7 +97,8 @@ def test_the_table_marks_what_meets_and_names_the_policy_for_every_condition(gri
         ["✓", "4", "5h"],
     ]
     assert ["Row", "3:", "missed", "transfer.FAILED", "==", "0"] in lines
-    assert lines[-2:] == [["For", "every", f"{OUTAGE}:"], [f"{COOLOFF}=5h"]]
+    assert ["Best:", f"{COOLOFF}=5h"] in lines
+    assert lines[-1] == ["For", "every", f"{OUTAGE}:", f"{COOLOFF}=5h"]
 
 
 def test_a_rows_command_replays_its_run(grid):
@@ -139,6 +140,36 @@ def test_only_the_runs_that_a_file_lacks_are_done(added):
     novel = "transfer[destination=T2_US_MIT].DONE.share"
     found = swept(*ONE_RUN, "--metric", novel)
     assert (added[2:], found["settings"][0]["metrics"][novel]["mean"]) == ([("5h", 1)], 1)
+
+
+def test_a_new_metric_is_announced_and_the_stored_runs_keep_all_that_they_had(added):
+    Path("s.toml").write_text(ONE_FILE.partition("[daemons]")[0])  # which both engines cover
+    old, new = "file[user=user].latency.max", "transfer.backlog.peak"
+    before = swept(*ONE_RUN, "--metric", old, "--engine", "daemons")
+    again = sweep("--resume", "--db", "r.db", "--metric", new, "--json")
+    assert f"1 stored run must be done again, to measure {new}" in again.stderr
+    assert "The fast engine runs it" in again.stderr
+    after = json.loads(again.stdout)
+    assert after["metrics"] == [*before["metrics"], new]
+    (earlier,), (later,) = before["runs"], after["runs"]
+    assert later["metrics"].items() >= {**earlier["metrics"], new: 1}.items()
+    assert (later["digest"], later["violations"]) == (earlier["digest"], [])
+    swept("--resume", "--db", "r.db", "--metric", new)
+    assert added == [("5h", 1)] * 2
+
+
+def test_whole_policies_are_compared_by_name_and_override_the_scenarios_own():
+    # Three attempts get the file through if two cooloffs outlast the 8 hours, as only 5h does.
+    Path("s.toml").write_text(ONE_FILE + '[retry.transfer]\ncooloff = "9h"')
+    Path("patient.toml").write_text('retry.transfer.cooloff = "5h"')
+    found = swept("s.toml", "--vary", "extends=aso-2015,patient.toml", "--seeds", 1, "--jobs", 1)
+    verdicts = [(each["setting"]["extends"], each["verdict"]) for each in found["settings"]]
+    assert verdicts == [("aso-2015", "misses"), ("patient.toml", "meets")]
+    assert found["answer"]["best"] == {"extends": "patient.toml"}
+    row = found["runs"][1]
+    replay = json.loads(run(*shlex.split(row["command"])[1:], "--json", db=None).stdout)
+    assert replay["metrics"][LATENCY] == row["metrics"][LATENCY]
+    assert 10 * HOUR < row["metrics"][LATENCY] < 11 * HOUR
 
 
 def test_runs_of_different_scenarios_are_never_mixed(added):

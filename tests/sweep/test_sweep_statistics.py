@@ -12,10 +12,11 @@ from gridfleet.sweep.intervals import estimate, student_t
 from gridfleet.sweep.plan import Axis, SweepPlan
 
 HOURS, SHARE = "job.core_hours", "job.ERROR.share"
-MET = RunResult(1, 0, "finished", metrics={HOURS: 1}, expectations={"e": True})
+CHEAP = f"{HOURS} < 1000000"
+MET = RunResult(1, 0, "finished", metrics={HOURS: 1}, expectations={CHEAP: True})
 RUNS = {
     "meets": [MET],
-    "misses": [replace(MET, exit_status=3, expectations={"e": False})],
+    "misses": [replace(MET, exit_status=3, expectations={CHEAP: False})],
     "violates": [replace(MET, exit_status=3, violations=["cooloff"])],
     "unfinished": [replace(MET, exit_status=4, end="stuck")],
     "ran": [replace(MET, expectations={})],

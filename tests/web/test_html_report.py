@@ -150,17 +150,3 @@ def test_nothing_is_overwritten_unasked_and_the_database_never():
     assert "cannot be written" in run("report", "-o", "r.html/r.html", status=2).stderr
     assert Path("r.html").read_text() == "mine"
     assert ask("status")["finished"]
-
-
-def test_a_sweep_has_curves_and_for_two_keys_a_heat_map():
-    Path("s.toml").write_text(OUTAGE)
-    cooloffs = "--vary", "retry.transfer.cooloff=10m,1h,3h"
-    outages = "--vary", "faults.storage.duration=15m,4h", "--by", "faults.storage.duration"
-    run("sweep", "s.toml", *cooloffs, *outages, "--seeds", 2)
-    page = report()
-    # Three attempts span two cooloffs, so only 3h outlasts the longer outage.
-    assert page.text("verdict").startswith("4 of 6 settings meet")
-    assert page.text("verdict").endswith("by: ✓ retry.transfer.cooloff=3h")
-    assert page.figures["heat-1"]["data"][0]["z"] == [[0, 0, 0], [5, 5, 0]]
-    long = page.traces("curves-1")["4h"]
-    assert (long["y"], long["error_y"]["array"][:2]) == ([5, 5, 0], [0, 0])

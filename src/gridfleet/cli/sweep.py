@@ -1,8 +1,7 @@
 """`gridfleet sweep`."""
 
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +19,7 @@ from gridfleet.cli.output import (
     table,
 )
 from gridfleet.common.errors import RunFailed
-from gridfleet.common.formatting import counted, percent, plural
+from gridfleet.common.formatting import counted
 from gridfleet.common.units import spell_duration
 from gridfleet.run.workers import open_pool
 from gridfleet.scenario.plugins import Plugin
@@ -30,18 +29,17 @@ from gridfleet.sweep.aggregate import (
     Change,
     Difference,
     Engine,
-    RunResult,
     SettingVerdict,
     Sweep,
+    severity,
     show_difference,
     show_estimate,
 )
-from gridfleet.sweep.intervals import Estimate
+from gridfleet.sweep.answer import SweepAnswer, answer
 from gridfleet.sweep.plan import (
     MAX_RUNS,
     SEEDS,
     SweepArguments,
-    SweepPlan,
     prepare,
     read_axis,
     spell,
@@ -55,6 +53,7 @@ _MARKS = {
     SettingVerdict.UNFINISHED: Text("✗", "yellow"),
 }
 _FAILED = Text("✗", "red")
+_STYLES = {"good": "bold green", "idle": "bold", "warn": "bold yellow", "bad": "bold red"}
 _GAP = 2
 
 
@@ -100,11 +99,12 @@ async def sweep(
 ) -> None:
     """Soak every combination of some settings on several seeds, and compare them.
 
-    Each setting is compared with the first, seed by seed. Exits 3 if none meets the scenario's
-    expectations on every seed.
+    Each setting is compared with the first, seed by seed, and the best is named. Exits 3 if none
+    meets the scenario's expectations on every seed.
 
     \b
     gridfleet sweep retry-soak --vary retry.transfer.cooloff=2h,5h --seeds 5
+    gridfleet sweep retry-soak --vary extends=aso-2015,crab-today
     """
     if as_csv and as_json:
         raise click.UsageError("choose --csv or --json")
@@ -136,7 +136,7 @@ async def sweep(
             try:
                 with batch.progress("sweep", pool) as update:
                     ended = await batch.unless_stopped(
-                        complete(plan, scenarios, store, pool, choice.engine, update)
+                        complete(plan, scenarios, store, pool, choice.engine, update, _notice)
                     )
             except RunFailed as error:
                 raise RunFailed(f"{error}. {advice}") from None
@@ -146,11 +146,15 @@ async def sweep(
     _print_and_exit(found, db, as_csv, as_json, choice.why)
 
 
+def _notice(text: str) -> None:
+    click.echo(text, err=True)
+
+
 def _print_and_exit(
     found: Sweep, db: Path, as_csv: bool, as_json: bool, why: str | None = None
 ) -> NoReturn:
     if as_json:
-        print_json(aggregate.as_json(found, db))
+        print_json(aggregate.as_json(found, db) | {"answer": answer(found).as_json()})
     elif as_csv:
         header, *rows = aggregate.as_csv_rows(found)
         print_csv(map(str, header), rows)
@@ -161,7 +165,7 @@ def _print_and_exit(
 
 def print_sweep(sweep: Sweep, path: Path, why: str | None = None) -> None:
     """A table for each condition, what went wrong, and the verdict. `why` tells of the engine."""
-    plan = sweep.plan
+    plan, found = sweep.plan, answer(sweep)
     runs, total = sum(len(cell.runs) for cell in sweep.cells), len(sweep.cells) * len(plan.seeds)
     size = f"{counted(len(sweep.cells), 'setting')} on {counted(len(plan.seeds), 'seed')}"
     parts: list[Part] = [Text(f"{plan.name}: {size}", "bold")]
@@ -171,17 +175,17 @@ def print_sweep(sweep: Sweep, path: Path, why: str | None = None) -> None:
         parts.append("Fast runs check no invariants, and leave out publication.")
     if len(plan.seeds) > 1:
         parts.append("Means with 95% intervals. Differences are taken seed by seed.")
-    else:
-        parts.append("One seed gives no interval, so any difference may be noise.")
     for number, group in enumerate(sweep.groups):
-        parts += _group(plan, group, 1 + number * len(group))
-    show(*parts, "", *_remarks(sweep, _problems), *_remarks(sweep, lambda run: run.notices))
+        parts += _group(sweep, found, group, 1 + number * len(group))
+    show(*parts, "", *found.remarks)
     _print_replay(sweep)
-    show("", *_verdict(sweep))
+    warnings = (Text(f"! {warning}", _STYLES["warn"]) for warning in found.warnings)
+    show("", Text(found.headline, _STYLES[found.tone]), *found.findings, *warnings)
 
 
-def _group(plan: SweepPlan, cells: list[Cell], first: int) -> Parts:
+def _group(sweep: Sweep, found: SweepAnswer, cells: list[Cell], first: int) -> Parts:
     """The metrics go into as many tables as the terminal's width calls for."""
+    plan = sweep.plan
     if plan.by:
         yield from ("", Text(spell({key: cells[0].setting[key] for key in plan.by}), "bold cyan"))
     keys = [axis.key for axis in plan.axes if axis.key not in plan.by]
@@ -197,7 +201,7 @@ def _group(plan: SweepPlan, cells: list[Cell], first: int) -> Parts:
         for number, label in enumerate(labels[1:], first + 1)
     ]
     columns = {
-        _heading(name): [_mean(name, cell.metrics[name], len(cell.runs)) for cell in cells]
+        _heading(name): [_mean(name, cell, found.mark(cell, name)) for cell in cells]
         + [_difference(name, cell.differences[name]) for cell in cells[1:]]
         for name in plan.metrics
     }
@@ -230,9 +234,12 @@ def _split_to_fit(columns: dict[str, list[Text]], room: int) -> Iterator[list[st
     yield shown
 
 
-def _mean(name: str, found: Estimate, runs: int) -> Text:
-    fewer = f" ({counted(found.seeds, 'seed')})" if 0 < found.seeds < runs else ""
-    return Text(show_estimate(name, found) + fewer)
+def _mean(name: str, cell: Cell, mark: str) -> Text:
+    found = cell.metrics[name]
+    text = show_estimate(name, found, cell.expectations)
+    if 0 < found.seeds < len(cell.runs):
+        text += f" ({counted(found.seeds, 'seed')})"
+    return Text(text + mark)
 
 
 def _difference(name: str, found: Difference) -> Text:
@@ -240,71 +247,11 @@ def _difference(name: str, found: Difference) -> Text:
     return Text(show_difference(name, found), "" if is_real else "dim")
 
 
-def _remarks(sweep: Sweep, about: Callable[[RunResult], Iterable[str]]) -> Iterator[str]:
-    """Each distinct remark about a run, with the rows that it applies to."""
-    rows: dict[str, dict[int, int]] = defaultdict(dict)
-    for number, cell in enumerate(sweep.cells, 1):
-        seeds = Counter(remark for run in cell.runs for remark in dict.fromkeys(about(run)))
-        for remark, count in seeds.items():
-            rows[remark][number] = count
-    for remark, counts in rows.items():
-        runs = {number: len(sweep.cells[number - 1].runs) for number in counts}
-        if counts == runs:
-            yield f"{_rows([*counts], len(sweep.cells))}: {remark}"
-        else:
-            where = [f"{row} ({count} of {runs[row]} seeds)" for row, count in counts.items()]
-            yield f"{_rows(where)}: {remark}"
-
-
-def _problems(run: RunResult) -> Iterator[str]:
-    if run.error:
-        yield f"crashed with {run.error}"
-    for invariant in run.violations:
-        yield f"broke the invariant {invariant}; such runs are left out of the means"
-    yield from (f"missed {text}" for text, met in run.expectations.items() if not met)
-    if run.unfinished:
-        yield f"left work {'stuck' if run.end == 'stuck' else 'at the time limit'}"
-
-
-def _rows(where: Sequence[object], total: int = 0) -> str:
-    if 1 < total == len(where):
-        return "Every row"
-    return f"{plural('Row', len(where))} {', '.join(map(str, where))}"
-
-
 def _print_replay(sweep: Sweep) -> None:
-    """The command for the worst run: a crash, or else a violation, or else any failure."""
-    runs = [(n, cell, run) for n, cell in enumerate(sweep.cells, 1) for run in cell.runs]
+    """The command for the worst run."""
+    runs = [(row, cell, run) for row, cell in enumerate(sweep.cells, 1) if (run := cell.worst_run)]
     if runs:
-        number, cell, run = min(
-            runs, key=lambda each: (not each[2].error, each[2].trusted, not each[2].exit_status)
-        )
-        show(f"To replay row {number} on seed {run.seed} (--csv has every run's command):")
+        row, cell, run = min(runs, key=lambda each: severity(each[2]))
+        digest = f", whose digest is {run.digest}" if run.digest else ""
+        show(f"To replay row {row} on seed {run.seed}{digest} (--csv has every run's command):")
         click.echo(f"  {sweep.plan.command(cell.setting, run.seed)}")  # unwrapped, to be pasted
-
-
-def _verdict(sweep: Sweep) -> Iterator[Text]:
-    cells, plan = sweep.cells, sweep.plan
-    good = [number for number, cell in enumerate(cells, 1) if cell.verdict is SettingVerdict.MEETS]
-    if not sweep.finished:
-        yield Text("The sweep is not finished.", "bold yellow")
-    if good:
-        verb = "meet" if 1 < len(good) < len(cells) else "meets"
-        yield Text(
-            f"✓ {_rows(good, len(cells))} {verb} the expectations on every seed.", "bold green"
-        )
-        if lost := sweep.unjudged_loss:
-            yield Text(
-                f"! A ✓ here loses as much as {percent(lost)} of its files. "
-                "To judge by those, put file.lost.share in `expect`.",
-                "bold yellow",
-            )
-    elif not any(run.expectations for cell in cells for run in cell.runs):
-        if any(run.engine for cell in cells for run in cell.runs):
-            yield Text("The scenario has no `expect`, so no setting is marked as good.")
-    elif not any(cell.verdict is SettingVerdict.INCOMPLETE for cell in cells):
-        yield Text("✗ No setting meets the expectations on every seed.", "bold red")
-    if good and sweep.finished and 0 < len(plan.by) < len(plan.axes):
-        robust = list(map(spell, sweep.robust_settings))
-        yield Text(f"For every {' and '.join(plan.by)}:{'' if robust else ' none does.'}", "bold")
-        yield from (Text(f"  {policy}") for policy in robust)

@@ -1,10 +1,11 @@
-"""A sweep's answer: for each setting, its means, how it differs from the first, and its verdict."""
+"""A sweep's table: for each setting, its means, how it differs from the first, and its verdict."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -55,6 +56,13 @@ class RunResult:
         """False if one of them was first asked for after the run was made."""
         return bool(self.error) or all(name in self.metrics for name in metrics)
 
+    def updated_by(self, again: "RunResult") -> "RunResult":
+        """With the result of the same run done again, which may have measured or checked less."""
+        if self.error or again.error:
+            return again if self.error else self
+        checked = self if again.engine is Engine.FAST else again
+        return replace(checked, metrics=self.metrics | again.metrics)
+
 
 class SettingVerdict(StrEnum):
     """The first that applies."""
@@ -68,7 +76,7 @@ class SettingVerdict(StrEnum):
     UNFINISHED = "unfinished"
     """A run left work, and the scenario does not allow that."""
     INCOMPLETE = "incomplete"
-    """Some seeds have not been run."""
+    """Some seeds have not been run, or lack a metric."""
     MEETS = "meets"
     """Every seed met every expectation."""
     RAN = "ran"
@@ -106,6 +114,24 @@ class Cell:
     missed: dict[str, int]
     """For each expectation that was missed, on how many seeds."""
 
+    @property
+    def expectations(self) -> list[str]:
+        return next((list(run.expectations) for run in self.runs if not run.error), [])
+
+    def values(self, metric: str) -> dict[int, float]:
+        """By seed, of the same runs as `metrics`."""
+        return _values(self.runs, metric)
+
+    @property
+    def worst_run(self) -> RunResult | None:
+        """The one to replay."""
+        return min(self.runs, key=severity, default=None)
+
+
+def severity(run: RunResult) -> tuple[bool, ...]:
+    """Sorts a crash first, then a violation, then any failure. Of equals, one with a digest."""
+    return not run.error, run.trusted, not run.exit_status, not run.digest
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -121,32 +147,15 @@ class Sweep:
 
     @property
     def finished(self) -> bool:
-        return all(len(cell.runs) == len(self.plan.seeds) for cell in self.cells)
+        return all(_is_complete(cell.runs, self.plan) for cell in self.cells)
+
+    @cached_property
+    def expectations(self) -> list[str]:
+        return list(dict.fromkeys(text for cell in self.cells for text in cell.expectations))
 
     @property
     def fast_runs(self) -> int:
         return sum(run.engine is Engine.FAST for cell in self.cells for run in cell.runs)
-
-    @property
-    def robust_settings(self) -> list[Setting]:
-        """The settings that meet the expectations for every value of the `--by` keys."""
-        return [
-            {key: value for key, value in alike[0].setting.items() if key not in self.plan.by}
-            for alike in zip(*self.groups, strict=True)
-            if all(cell.verdict is SettingVerdict.MEETS for cell in alike)
-        ]
-
-    @property
-    def unjudged_loss(self) -> float:
-        """The largest share of files lost by a setting that meets expectations on other things."""
-        shares = (
-            cell.metrics["file.lost.share"].mean or 0
-            for cell in self.cells
-            if cell.verdict is SettingVerdict.MEETS
-            and "file.lost.share" in cell.metrics
-            and not any("file.lost" in text.lower() for text in cell.runs[0].expectations)
-        )
-        return max(shares, default=0)
 
     @property
     def exit_status(self) -> int:
@@ -164,11 +173,14 @@ class Sweep:
 
     @property
     def outstanding(self) -> list[tuple[int, int]]:
-        """The seed and the cell's index of each run that has no result yet, or that crashed.
+        """The seed and the cell's index of each run that has no result, or lacks a metric.
 
         Seed by seed, so that a sweep that is cut short still compares every setting.
         """
-        done = [{run.seed for run in cell.runs if not run.error} for cell in self.cells]
+        done = [
+            {run.seed for run in cell.runs if not run.error and run.has_metrics(self.plan.metrics)}
+            for cell in self.cells
+        ]
         return [
             (seed, i) for seed in self.plan.seeds for i, of in enumerate(done) if seed not in of
         ]
@@ -185,11 +197,11 @@ def tabulate(plan: SweepPlan, runs_of: Callable[[Setting], Sequence[RunResult]])
 def _cell(
     plan: SweepPlan, setting: Setting, stored: Sequence[RunResult], baseline: Cell | None
 ) -> Cell:
-    runs = [run for run in stored if run.seed in plan.seeds and run.has_metrics(plan.metrics)]
+    runs = [run for run in stored if run.seed in plan.seeds]
     missed = Counter(text for run in runs for text, met in run.expectations.items() if not met)
     return Cell(
         setting=setting,
-        verdict=_verdict(runs, len(plan.seeds)),
+        verdict=_verdict(runs, plan),
         runs=runs,
         metrics={name: _mean(runs, name) for name in plan.metrics},
         baseline=baseline.setting if baseline else None,
@@ -202,7 +214,11 @@ def _cell(
     )
 
 
-def _verdict(runs: list[RunResult], seeds: int) -> SettingVerdict:
+def _is_complete(runs: list[RunResult], plan: SweepPlan) -> bool:
+    return len(runs) == len(plan.seeds) and all(run.has_metrics(plan.metrics) for run in runs)
+
+
+def _verdict(runs: list[RunResult], plan: SweepPlan) -> SettingVerdict:
     if any(run.error for run in runs):
         return SettingVerdict.CRASHED
     if any(run.violations for run in runs):
@@ -211,15 +227,14 @@ def _verdict(runs: list[RunResult], seeds: int) -> SettingVerdict:
         return SettingVerdict.MISSES
     if any(run.exit_status for run in runs):
         return SettingVerdict.UNFINISHED
-    if len(runs) < seeds:
+    if not _is_complete(runs, plan):
         return SettingVerdict.INCOMPLETE
     return SettingVerdict.MEETS if runs[0].expectations else SettingVerdict.RAN
 
 
 def _values(runs: list[RunResult], name: str) -> dict[int, float]:
-    return {
-        run.seed: value for run in runs if run.trusted and (value := run.metrics[name]) is not None
-    }
+    values = ((run.seed, run.metrics.get(name)) for run in runs if run.trusted)
+    return {seed: value for seed, value in values if value is not None}
 
 
 def _mean(runs: list[RunResult], name: str) -> Estimate:
@@ -321,13 +336,15 @@ def show_value(name: str, value: float | None, expect: Iterable[str] = ()) -> st
     return Metric.parse(name).show(value, expect)
 
 
-def show_estimate(name: str, found: Estimate) -> str:
-    mean = show_value(name, found.mean)
+def show_estimate(name: str, found: Estimate, expect: Sequence[str] = ()) -> str:
+    mean = show_value(name, found.mean, expect)
     if found.mean is None or found.low is None or found.high is None:
         return mean
     if math.isclose(margin := found.high - found.mean, found.mean - found.low, rel_tol=1e-3):
         return f"{mean} ± {show_value(name, float(f'{margin:.2g}'))}"
-    return f"{mean} ({show_value(name, found.low)} to {show_value(name, found.high)})"
+    return (
+        f"{mean} ({show_value(name, found.low, expect)} to {show_value(name, found.high, expect)})"
+    )
 
 
 def show_difference(name: str, found: Difference) -> str:

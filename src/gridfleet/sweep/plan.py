@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 
 from gridfleet.common.errors import BadInput, suggest
 from gridfleet.scenario.expectations import Expectation, Metric, misspelt_filters
@@ -46,6 +47,8 @@ class SweepPlan:
     seeds: range
     metrics: tuple[str, ...]
     """The metrics to show."""
+    directory: str | None = None
+    """Where its command was run. Files of release 0.1.0 do not record it."""
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -99,7 +102,7 @@ class SweepArguments:
     metrics: tuple[str, ...] = ()
 
     def continuing(self, plan: SweepPlan) -> "SweepArguments":
-        """With what it leaves out taken from an earlier plan."""
+        """With what it leaves out taken from an earlier plan, whose metrics it adds to."""
         return SweepArguments(
             scenario=self.scenario or plan.scenario,
             changes=self.changes or plan.changes,
@@ -107,7 +110,7 @@ class SweepArguments:
             by=self.by or plan.by,
             seed=plan.seeds.start if self.seed is None else self.seed,
             seeds=self.seeds or len(plan.seeds),
-            metrics=self.metrics or plan.metrics,
+            metrics=(*plan.metrics, *self.metrics),
         )
 
 
@@ -144,6 +147,7 @@ def prepare(
         by=tuple(dict.fromkeys(_varied(key, arguments.axes) for key in arguments.by)),
         seeds=range(count),
         metrics=(),
+        directory=str(Path.cwd()),
     )
     loaded: list[Loaded] = []
     for setting in draft.settings:
@@ -252,7 +256,10 @@ def _default_metrics(scenario: Scenario) -> list[str]:
 
 
 def _with_its_share(name: str) -> list[str]:
-    return [name, lost_share_of(name)] if Metric.parse(name).what == "latency" else [name]
+    metric = Metric.parse(name)
+    if metric.entity == "task" and metric.what == "duration":
+        return [name, sibling_metric(name, "unfinished.share"), "node.unsuccessful.share"]
+    return [name, lost_share_of(name)] if metric.what == "latency" else [name]
 
 
 def lost_share_of(latency: str) -> str:

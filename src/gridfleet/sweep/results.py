@@ -6,6 +6,7 @@ A tuning keeps its runs in the same tables.
 import json
 import shlex
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields
@@ -81,7 +82,7 @@ def opened(path: Path, *, write: bool = False) -> Iterator["Results"]:
         yield Results(db, path)
 
 
-class StoredRuns:
+class StoredRuns(ABC):
     """The runs of a results file. A subclass keeps what its command was asked."""
 
     COMMAND: str
@@ -144,9 +145,9 @@ class StoredRuns:
                 f"({shlex.join(self._arguments())})"
             )
 
+    @abstractmethod
     def _arguments(self) -> Sequence[str]:
         """Those of `gridfleet soak` that its runs share."""
-        raise NotImplementedError
 
     def _refuse(self, why: str) -> NoReturn:
         raise BadInput(f"{self.path}: {why}; name another file, or add --force to start afresh")
@@ -181,6 +182,7 @@ class Results(StoredRuns):
             by=tuple(stored["by"]),
             seeds=range(*stored["seeds"]),
             metrics=tuple(stored["metrics"]),
+            directory=stored.get("directory"),
         )
 
     def begin(self, plan: SweepPlan, fingerprints: Sequence[str], *, afresh: bool) -> None:

@@ -14,6 +14,7 @@ from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.analysis.verdict import End
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import counted, listed
 from gridfleet.common.store import schema
 from gridfleet.fast.coverage import refusal, require_covered
 from gridfleet.fast.run import simulate
@@ -58,22 +59,36 @@ async def complete(
     pool: WorkerPool,
     engine: Engine,
     on_progress: Callable[[int, int, str], None],
+    on_notice: Callable[[str], None],
 ) -> None:
     """`on_progress` is told the runs done, their total, and where they go.
 
-    If the daemons are to run, they also redo the stored runs of the fast engine, to check them.
+    A stored run is done again if it lacks a metric or, if the daemons are to run, so that they
+    check a run of the fast engine. `on_notice` is told so first. The run keeps all that it had.
     """
     settings, metrics = plan.settings, metrics_to_measure(plan.metrics)
     stored = results.tabulate(plan)
+    earlier = {(run.seed, i): run for i, cell in enumerate(stored.cells) for run in cell.runs}
     outstanding = stored.outstanding
+    if lacking := [run for run in earlier.values() if not run.has_metrics(plan.metrics)]:
+        new = [name for name in plan.metrics if not all(r.has_metrics([name]) for r in lacking)]
+        on_notice(
+            f"{counted(len(lacking), 'stored run')} must be done again, to measure {listed(new)}. "
+            "Their other metrics are kept."
+        )
     if engine is Engine.DAEMONS:
-        runs = ((run, i) for i, cell in enumerate(stored.cells) for run in cell.runs)
-        outstanding += [(run.seed, i) for run, i in runs if run.engine is Engine.FAST]
+        fast = [key for key, run in earlier.items() if run.engine is Engine.FAST]
+        outstanding = sorted({*outstanding, *fast})
+        if fast:
+            on_notice(f"The daemons do {counted(len(fast), 'run')} of the fast engine again.")
     total = len(settings) * len(plan.seeds)
     done = total - len(outstanding)
+    places = {spell(setting): i for i, setting in enumerate(settings)}
 
     def keep(spec: RunSpec, run: RunResult) -> None:
         nonlocal done
+        if before := earlier.get((run.seed, places[spell(spec.setting)])):
+            run = before.updated_by(run)
         results.add(spec.setting, run, plan.command(spec.setting, run.seed))
         done += 1
 

@@ -31,6 +31,7 @@ from gridfleet.run.database import open_run
 from gridfleet.scenario.expectations import Expectation
 from gridfleet.sweep import results
 from gridfleet.sweep.aggregate import Sweep, show_difference, show_value
+from gridfleet.sweep.answer import answer as sweep_answer
 from gridfleet.tune import results as tune_results
 from gridfleet.tune import wording
 from gridfleet.tune.answer import Answer
@@ -122,11 +123,12 @@ def _tuning_context(answer: Answer) -> dict[str, Any]:
 
 
 def _sweep_context(sweep: Sweep) -> dict[str, Any]:
+    found = sweep_answer(sweep)
     return {
         "name": sweep.plan.name,
         "sweep": sweep,
-        "policies": sweep.robust_settings,
-        "plots": list(sweeps.draw(sweep)),
+        "answer": found,
+        "plots": list(sweeps.draw(sweep, found)),
     }
 
 

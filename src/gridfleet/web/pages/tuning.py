@@ -81,7 +81,7 @@ def _along(answer: Answer, axis: Varied) -> Figure:
             style = {"color": colours.AMBER, "width": 1.5, "dash": "dash"}
             level = {"x": [-0.5, len(axis.values) - 0.5], "y": y.of(group.trials) * 2}
             traces.append(level | {"mode": "lines", "line": style, "hoverinfo": "skip"})
-    layout = {"height": 280, "xaxis": category_axis("", axis.values), "yaxis": y.layout}
+    layout = {"height": 280, "xaxis": category_axis(axis.values), "yaxis": y.layout}
     return {"data": traces, "layout": layout}
 
 
