@@ -11,7 +11,7 @@ from support.fleets import ASO, STAGE_OUT, Live, live_scenario, mosquitto, wait_
 
 from gridfleet.analysis.health import ComponentHealth
 from gridfleet.daemons import DAEMONS, SERVICES
-from gridfleet.run.supervisor import LagMonitor
+from gridfleet.run.monitors import LagMonitor
 
 PIPELINE = """
 speed = 3600

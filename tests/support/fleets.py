@@ -169,12 +169,12 @@ async def running(broker, speed=14400, text=STAGE_OUT, daemons=ASO):
     stop = asyncio.Event()
     with patch.multiple(clock, LEASE=3600, RUNS_FOR=3600), open_run(Path("a.db")) as run_db:
         async with ClockLease.open(Path("a.db"), NEVER) as lease, asyncio.TaskGroup() as tasks:
-            await lease.claim(Mode.UP, left_out=[])
+            await lease.claim(Mode.UP, left_out=[], speed=speed)
             if broker:
                 await lease.announce(broker)
             tasks.create_task(run_components(run_db, [*SERVICES, *daemons], broker, NEVER, stop))
             await until(lambda: value("a.db", "SELECT count(*) FROM component"))
-            await lease.renew(speed)
+            await lease.renew()
             yield run_db
             stop.set()
 

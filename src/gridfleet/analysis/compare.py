@@ -147,10 +147,11 @@ def _settings(run_db: RunDatabase) -> dict[str, object]:
         if windows := fault["windows"]:  # one line, where each window would take three
             digest = blake2b(json.dumps(windows).encode(), digest_size=4).hexdigest()
             fault["windows"] = f"{len(windows):,}, with the hash {digest}"
+    changes = (each for each in run_db.changes if each.key not in _INERT)
     return {
         **scenario,
         **{f"--plugin {each.name}": each.sha256[:12] for each in run_db.scenario.plugins},
-        **{f"{each.key} from {spell_duration(each.at)}": each.value for each in run_db.changes},
+        **{f"{each.key} from {spell_duration(each.at)}": each.value for each in changes},
     }
 
 
@@ -158,7 +159,7 @@ def _measure(run_db: RunDatabase, names: list[str]) -> tuple[ComparedRun, list[f
     db, scenario = run_db.db, run_db.scenario
     with run_db.read_transaction():
         now = run_db.clock_state.now()
-        metrics = Metrics(db, now, scenario)
+        metrics = Metrics(db, now, run_db.in_force())
         run = ComparedRun(
             run_db.path, run_db.meta("name"), scenario.seed, finished(db), now / SECOND
         )

@@ -10,6 +10,9 @@ from gridfleet.common.live_timer import HEARTBEAT
 from gridfleet.common.states import MACHINES, State
 from gridfleet.common.units import NEVER
 
+SILENT_AFTER = 3 * HEARTBEAT
+"""Wall seconds without a heartbeat."""
+
 TransitionCounts = Counter[tuple[int | None, int]]
 """History rows, by the state left (None for a creation) and the state entered."""
 
@@ -33,7 +36,7 @@ class ComponentHealth(NamedTuple):
 
     @property
     def beating(self) -> bool:
-        return self.beat is not None and time.time() - self.beat < 3 * HEARTBEAT
+        return self.beat is not None and time.time() - self.beat < SILENT_AFTER
 
     def idle_since(self, changes: int) -> bool:
         """Whether it has looked at everything up to this change, and has nothing due."""

@@ -53,7 +53,7 @@ def differences(scenario: Scenario, changes: Sequence[SettingChange]) -> list[Ch
             found.append(ChangedKey(key, imported.get(key), own.get(key)))
             if _ENTRY in (imported.get(key), own.get(key)):
                 entry = f"{key}."
-    for each in changes:
+    for each in (change for change in changes if change.key not in _NOT_COMPARED):
         key = f"{each.key} from {show_duration(each.at)}"
         found.append(ChangedKey(key, imported.get(each.key), _text(each.value)))
     return found

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,7 +16,8 @@ from gridfleet.common.errors import BadInput
 from gridfleet.common.rng import key_of
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.daemons import DAEMONS
-from gridfleet.scenario.changes import SettingChange, with_setting
+from gridfleet.scenario import outages
+from gridfleet.scenario.changes import SPEED, SettingChange, with_setting
 from gridfleet.scenario.plugins import Plugin, require_distinct
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import AT_POINTS
@@ -106,15 +108,33 @@ class RunDatabase:
     @property
     def left_out(self) -> list[str]:
         """The daemons that `--without` kept from its latest run."""
-        row = self.db.execute("SELECT value FROM meta WHERE name = 'without'").fetchone()
-        return json.loads(row[0]) if row else []
+        return list(self.kept("without") or ())
+
+    @property
+    def speed(self) -> float:
+        """The latest that `--speed` or `gridfleet set` gave, or else its scenario's."""
+        return float(self.kept("speed") or self.scenario.speed)
+
+    def kept(self, option: str) -> Any:
+        """An option of its latest run. None if none has recorded it."""
+        row = self.db.execute("SELECT value FROM meta WHERE name = ?", [option]).fetchone()
+        return json.loads(row[0]) if row else None
+
+    @property
+    def open_outages(self) -> list[str]:
+        """The names of the outages that were started by hand, and have no end yet."""
+        return outages.open_ended(self.in_force(), self.clock_state.now())
 
     @property
     def changes(self) -> list[SettingChange]:
-        """The settings that were changed in mid-run, in order."""
+        """The settings and outages that were changed in mid-run, in order."""
         scenario, changes = self.scenario, []
         for at, event, key, text, actor in self.db.execute(_CHANGES).fetchall():
-            scenario = with_setting(scenario, key, value := json.loads(text))
+            value = json.loads(text)
+            if key in (outages.START, outages.END):
+                scenario = outages.with_outage(scenario, key, value, at)
+            else:
+                scenario = with_setting(scenario, key, value)
             changes.append(SettingChange(at, event, key, value, actor, scenario))
         return changes
 
@@ -183,6 +203,19 @@ class RunDatabase:
                     "The checker does not run a plugin's backoff. It holds each such wait to the "
                     "length that was stored when the wait began."
                 )
-        for at, _, key, value, actor in self.db.execute(_CHANGES).fetchall():
-            how = "by an action" if actor == "operator" else "by hand"
-            yield f"At {show_duration(at)}, {key} was set to {value} {how}."
+        yield from self.change_notices()
+        if any(each.actor != "operator" and each.key != SPEED for each in self.changes):
+            yield "It was steered by hand, so its scenario and seed alone do not reproduce it."
+
+    def change_notices(self) -> list[str]:
+        """One for each change in mid-run."""
+        rows, notices = self.db.execute(_CHANGES).fetchall(), []
+        still_open = self.open_outages if any(row["key"] == outages.START for row in rows) else []
+        for at, _, key, value, actor in rows:
+            if key in (outages.START, outages.END):
+                what = outages.describe(key, json.loads(value), still_open)
+            else:
+                how = "by an action" if actor == "operator" else "by hand"
+                what = f"{key} was set to {value} {how}"
+            notices.append(f"At {show_duration(at)}, {what}.")
+        return notices

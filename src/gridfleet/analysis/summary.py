@@ -103,7 +103,7 @@ def summarise(run_db: RunDatabase) -> Summary:
     with run_db.read_transaction():
         now, diagnosis = run_db.clock_state.now(), diagnose(run_db)
         done = diagnosis.finished
-        metrics = Metrics(db, now, scenario)
+        metrics = Metrics(db, now, run_db.in_force())
         values = {name: metrics.value(Metric.parse(name)) for name in STANDARD_METRICS}
         expectations = []
         for text in scenario.expect:

@@ -26,6 +26,7 @@ from gridfleet.scenario.tables import read_change
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
+LOOPBACK = "127.0.0.1"
 
 
 def duration(text: str) -> int:
@@ -37,6 +38,15 @@ def number(text: str) -> float:
     if not (math.isfinite(value := float(text)) and 0 < value <= 1e9):
         raise ValueError(f"{text} is not between 0 and 1e9")
     return value
+
+
+def _left_out(names: tuple[str, ...]) -> tuple[str, ...] | None:
+    """None if `--without` is not given."""
+    if "none" not in (name.strip().lower() for name in names):
+        return names or None
+    if len(names) > 1:
+        raise BadInput("--without none leaves no daemon out, so it cannot go with another name")
+    return ()
 
 
 def combined(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -73,15 +83,13 @@ scenario = combined(
     click.option("--until", type=duration, help="Stop at this simulated time, such as 30d."),
     changes,
 )
-fail_fast = click.option(
-    "--fail-fast",
-    is_flag=True,
-    help="Check the invariants during the run, and stop at the first violation.",
-)
+FAIL_FAST = "Check the invariants during the run, and stop at the first violation."
+fail_fast = click.option("--fail-fast", is_flag=True, help=FAIL_FAST)
 speed = click.option(
     "--speed",
     type=number,
-    help="Simulated seconds per wall second. The default is the scenario's `speed`.",
+    help="Simulated seconds per wall second. The default is the latest that the run was "
+    "given, or else the scenario's `speed`.",
 )
 broker = click.option(
     "--broker",
@@ -89,7 +97,14 @@ broker = click.option(
     help="Use the MQTT broker at `mqtt[s]://[USER@]HOST:PORT`. Its password is taken from "
     "GRIDFLEET_BROKER_PASSWORD.",
 )
-without = click.option("--without", multiple=True, metavar="NAME", help="Run without this daemon.")
+without = click.option(
+    "--without",
+    multiple=True,
+    metavar="NAME",
+    callback=lambda _, __, names: _left_out(names),
+    help="Run without this daemon. `up --resume` keeps them out, unless it is given others or "
+    "`--without none`.",
+)
 resume = click.option(
     "--resume",
     is_flag=True,
@@ -130,7 +145,7 @@ listening = combined(
     ),
     click.option(
         "--host",
-        default="127.0.0.1",
+        default=LOOPBACK,
         metavar="ADDRESS",
         help="The web server's address. The default is 127.0.0.1, and any address beyond "
         "loopback needs a token.",

@@ -10,7 +10,7 @@ from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
 from gridfleet.cli.output import progress_bar
 from gridfleet.cli.status import print_and_exit
-from gridfleet.common.formatting import timestamp
+from gridfleet.common.formatting import listed, timestamp
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import HORIZON
 from gridfleet.run import components, diracx_forwarder
@@ -32,7 +32,7 @@ from gridfleet.scenario.plugins import Plugin
 async def soak(
     run: NewRun,
     plugins: tuple[Plugin, ...],
-    without: tuple[str, ...],
+    without: tuple[str, ...] | None,
     resume: bool,
     fail_fast: bool,
     as_json: bool,
@@ -51,10 +51,13 @@ async def soak(
     else:
         loaded = run.load(plugins, to_run=True)
         diracx_forwarder.refuse_in_a_soak(loaded.scenario)
-        components.enabled(loaded.scenario, without)
+        components.enabled(loaded.scenario, without or ())
         path = await run.create(loaded)
     with open_to_continue(path, plugins) as run_db:
-        soaking = Soak(run_db, until=run.until, without=without, fail_fast=fail_fast)
+        if without is None and run_db.left_out:
+            back = listed(run_db.left_out)
+            click.echo(f"Note: the soak runs {back} again, as --without is not given.", err=True)
+        soaking = Soak(run_db, until=run.until, without=without or (), fail_fast=fail_fast)
         with stop_on_signal(soaking.stop):
             await _with_progress(soaking, run_db)
             summary = summarise(run_db)

@@ -1,10 +1,11 @@
 """`gridfleet up`, and its display of the live fleet."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 
 import click
 import structlog
@@ -14,20 +15,21 @@ from rich.live import Live
 from rich.text import Text
 
 from gridfleet.analysis import health
+from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.cli import options
 from gridfleet.cli.options import NewRun
 from gridfleet.cli.output import console, states_table
-from gridfleet.cli.status import print_and_exit
+from gridfleet.cli.status import print_summary
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import counted, timestamp
 from gridfleet.common.logs import Logging
 from gridfleet.common.mqtt import Broker
 from gridfleet.common.states import PIPELINE
-from gridfleet.common.units import MINUTE, SECOND, show_duration
+from gridfleet.common.units import MINUTE, SECOND, show_duration, spell_duration
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
-from gridfleet.run.database import open_to_continue
+from gridfleet.run.database import open_to_continue, require_in_place
 from gridfleet.run.listener import listen
 from gridfleet.run.process import GRID
 from gridfleet.run.subprocesses import stop_on_signal
@@ -36,8 +38,10 @@ from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
 
 _HEALTHY, _QUIET, _DEAD = ("●", "green"), ("○", "yellow"), ("✗", "red")
+_LOG_LEVEL = "warning"
 _SECONDS_PER_LINE = 5.0
 _SECONDS_PER_IDLE_REDRAW = 2.0
+_CHANGES_SHOWN = 3
 _COUNTING_SHARE = 0.1
 """The largest share of wall time that is spent on counting rows."""
 
@@ -50,8 +54,8 @@ _COUNTING_SHARE = 0.1
 @options.listening
 @options.without
 @click.option(
-    "--keep-running",
-    is_flag=True,
+    "--keep-running/--no-keep-running",
+    default=None,
     help="Keep running when the work is done, so that more can be submitted.",
 )
 @click.option(
@@ -60,9 +64,9 @@ _COUNTING_SHARE = 0.1
     help="Stop after this much wall time, counted from the start of the clock.",
 )
 @options.resume
-@options.fail_fast
+@click.option("--fail-fast/--no-fail-fast", default=None, help=options.FAIL_FAST)
 @options.json_output
-@options.logging("warning")
+@options.logging(_LOG_LEVEL)
 @options.asynchronous
 async def up(
     run: NewRun,
@@ -72,18 +76,19 @@ async def up(
     host: str,
     port: int,
     token_file: Path | None,
-    without: tuple[str, ...],
-    keep_running: bool,
+    without: tuple[str, ...] | None,
+    keep_running: bool | None,
     wall_limit: int | None,
     resume: bool,
-    fail_fast: bool,
+    fail_fast: bool | None,
     as_json: bool,
     logs: Logging,
 ) -> None:
     """Launch the whole fleet: a process per daemon, a web server, and a broker unless one is named.
 
     SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description file.
-    The default is `demo`. Ctrl-C stops the fleet, and --resume continues from there.
+    The default is `demo`. Ctrl-C stops the fleet, and --resume continues from there. It keeps
+    --speed, --without, --keep-running and --fail-fast, unless they are given anew.
 
     The exit status is 3 if an invariant or an expectation failed. It is 4 if work was left, unless
     the scenario says `unfinished = "ok"`.
@@ -93,29 +98,90 @@ async def up(
     if resume:
         path = run.to_resume()
         with open_to_continue(path, plugins) as run_db:
-            await _refuse_unusable(run_db.scenario, address, without)
+            await _refuse_unusable(run_db.scenario, address, without or ())
     else:
         loaded = run.load(plugins, to_run=True)
-        await _refuse_unusable(loaded.scenario, address, without)
+        await _refuse_unusable(loaded.scenario, address, without or ())
         path = await run.create(loaded)
     with open_to_continue(path, plugins) as run_db:
         launch = Launch(
-            speed=speed or run_db.scenario.speed,
+            speed=speed or run_db.speed,
             broker=address,
             listener=listener,
-            without=without,
-            keep_running=keep_running,
+            without=run_db.left_out if without is None else without,
+            keep_running=bool(
+                run_db.kept("keep_running") if keep_running is None else keep_running
+            ),
             until=run.until,
             wall_limit=None if wall_limit is None else wall_limit / SECOND,
-            fail_fast=fail_fast,
+            fail_fast=bool(run_db.kept("fail_fast") if fail_fast is None else fail_fast),
             logging=logs,
         )
         supervisor = Supervisor(run_db, launch)
+        if kept := list(_kept_options(run_db, launch)):
+            _say(run_db, logs, f"keeping from before: {', '.join(kept)}")
         with stop_on_signal(supervisor.stop):
             with _showing_progress(supervisor) as refresh:
                 await supervisor.run(refresh)
             summary = summarise(run_db)
-    print_and_exit(summary, as_json)
+        require_in_place(run_db)
+        print_summary(summary, as_json)
+        if launch.keep_running or not summary.finished:
+            words = _resume_command(run_db, launch, host, port, token_file)
+            _say(run_db, logs, f"to resume:\n{join(words)}")
+    sys.exit(summary.exit_status)
+
+
+def _kept_options(run_db: RunDatabase, launch: Launch) -> Iterator[str]:
+    """Those that come from the run's database, and not from the command line."""
+    given = click.get_current_context().params
+    if given["speed"] is None and run_db.kept("speed"):
+        yield f"--speed {launch.speed:.10g}"
+    if given["without"] is None and launch.without:
+        names = " ".join(f"--without {name}" for name in launch.without)
+        yield f"{names} (--without none clears that)"
+    if given["keep_running"] is None and launch.keep_running:
+        yield "--keep-running"
+    if given["fail_fast"] is None and launch.fail_fast:
+        yield "--fail-fast"
+
+
+def _resume_command(
+    run_db: RunDatabase, launch: Launch, host: str, port: int, token_file: Path | None
+) -> Iterator[str]:
+    """It has the options that no database keeps, and works from any folder.
+
+    A database may come from someone else, so it must not choose the code that runs, the broker
+    that gets a password, or the address that is served.
+    """
+    yield from ("gridfleet", "up", "--resume", "--db", run_db.file)
+    for plugin in run_db.plugins:
+        if plugin.path:
+            yield from ("--plugin", str(plugin.path.absolute()))
+    if launch.until is not None and launch.until > run_db.clock_state.now():
+        yield from ("--until", spell_duration(launch.until))
+    if launch.broker:
+        yield from ("--broker", str(launch.broker))  # without its password
+    if host != options.LOOPBACK:
+        yield from ("--host", host)
+    if port:
+        yield from ("--port", str(port))
+    if token_file:
+        yield from ("--token-file", str(token_file.absolute()))
+    if launch.logging.level != _LOG_LEVEL:
+        yield from ("--log-level", launch.logging.level)
+    if launch.logging.json:
+        yield from ("--log-format", "json")
+
+
+def _say(run_db: RunDatabase, logs: Logging, line: str) -> None:
+    """Whatever the log's level is."""
+    if logs.json:
+        structlog.wrap_logger(None, wrapper_class=structlog.make_filtering_bound_logger(0)).info(
+            line
+        )
+    else:
+        click.echo(f"{timestamp(run_db.clock_state.now())} {line}", err=True)
 
 
 async def _refuse_unusable(
@@ -149,6 +215,7 @@ class _Dashboard:
         self._run_db = supervisor.run_db
         self._counts: dict[str, dict[str, int]] = {}
         self._changes = -1
+        self._changes_shown = len(self._run_db.change_notices())
         self._next_count = 0.0
         self._shown_at = 0.0
         self._said_starting = self._fleet_is_up = False
@@ -166,7 +233,7 @@ class _Dashboard:
             (self._run_db.meta("name"), "bold"),
             "  ",
             (now if self._fleet_is_up else "starting", "bold cyan"),
-            (f"  speed {supervisor.launch.speed:.10g}, Ctrl-C stops", "dim"),
+            (f"  speed {self._run_db.speed:.10g}, Ctrl-C stops", "dim"),
         )
         cooling = Text.assemble(("cooling off  ", "bold"), "; ".join(self._cooling()) or "nothing")
         marks = list(self._marks())
@@ -177,6 +244,7 @@ class _Dashboard:
             parts.append(Text.assemble(("serving ", "dim"), (listener.url, "underline")))
         parts.append("")
         parts += [states_table(self._counts), cooling, ""]
+        parts += map(Text, self._run_db.change_notices()[-_CHANGES_SHOWN:])
         parts += [Columns(names, padding=(0, 2), column_first=True), Text(notes, "yellow")]
         live.update(Group(*parts), refresh=True)
 
@@ -196,6 +264,8 @@ class _Dashboard:
                 self._print(
                     f"awaiting: gridfleet daemon {name} --db {quote(str(self._run_db.path))}"
                 )
+        for change in self._new_changes():
+            self._print(change)
         if time.time() - self._shown_at >= _SECONDS_PER_LINE and self._recount():
             self._shown_at = time.time()
             parts = [
@@ -205,14 +275,14 @@ class _Dashboard:
             ]
             self._print(" | ".join(parts + [f"cooling off: {each}" for each in self._cooling()]))
 
+    def _new_changes(self) -> list[str]:
+        notices = self._run_db.change_notices()
+        new, self._changes_shown = notices[self._changes_shown :], len(notices)
+        return new
+
     def _print(self, line: str) -> None:
-        if line and self._supervisor.launch.logging.json:
-            log = structlog.wrap_logger(
-                None, wrapper_class=structlog.make_filtering_bound_logger(0)
-            )
-            log.info(line)
-        elif line:
-            click.echo(f"{timestamp(self._run_db.clock_state.now())} {line}", err=True)
+        if line:
+            _say(self._run_db, self._supervisor.launch.logging, line)
 
     def _addresses(self) -> str:
         supervisor = self._supervisor

@@ -11,6 +11,7 @@ from enum import StrEnum
 from sqlite3 import Row
 from typing import Protocol, Self
 
+from gridfleet.common.bus import Signal
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.store.connection import Connection
 from gridfleet.common.units import NEVER
@@ -19,6 +20,8 @@ LEASE = 10.0
 """Wall seconds after a renewal in which nobody else may take the clock."""
 RUNS_FOR = 4.0
 """Wall seconds after a renewal in which the clock runs."""
+
+SPEED_CHANGED = Signal("clock/speed")
 
 
 class Clock(Protocol):
@@ -137,6 +140,14 @@ class StoredClock:
         await connection.execute(
             "UPDATE clock SET seen = ?, lease = ?", [self.now, time.time() + LEASE]
         )
+
+    async def change_speed(self, connection: Connection, speed: float) -> None:
+        """Any process may. A running clock goes on from the time that it shows."""
+        if self.clock_state.running:
+            await connection.execute(
+                "UPDATE clock SET anchor = ?, anchor_wall = ?, speed = ?",
+                [self.now, time.time(), speed],
+            )
 
     async def halt(self, connection: Connection) -> None:
         await connection.execute(

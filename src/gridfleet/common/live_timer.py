@@ -1,6 +1,7 @@
 """How a component sleeps on the live clock, and sends its heartbeats."""
 
 import asyncio
+import heapq
 import os
 import sqlite3
 import time
@@ -18,6 +19,8 @@ HEARTBEAT = 5.0
 
 _BUSY_HEARTBEAT = 1.0
 _CLOCK_POLL = 0.1
+_SPEED_POLL = 0.5
+"""Wall seconds between looks at the clock's speed, when there is no broker to announce it."""
 _FASTEST_POLL = 0.05
 
 _BEAT = """
@@ -62,6 +65,11 @@ class LiveTimer:
         self._has_message = False
         """A message came. Its time is taken at the next reading, as the last may be stale."""
         self._woken = NEVER
+        self._delays: list[int] = []
+        """Of the delayed messages that came since the last reading."""
+        self._deliveries: list[int] = []
+        """A heap of the times at which delayed messages arrive."""
+        self._longest_sleep = _SPEED_POLL if polling else HEARTBEAT
         self._slot: int | None = None
         """The slot of the latest cycle."""
         self._began = -1
@@ -77,6 +85,26 @@ class LiveTimer:
         if self._woken == NEVER:
             self._has_message = True
             self._wake_up.set()
+
+    def wake_in(self, delay: int) -> None:
+        self._delays.append(delay)
+        self._wake_up.set()
+
+    def look_at_clock(self) -> None:
+        """Its speed has changed, and with it the wall time that is left to sleep."""
+        self._wake_up.set()
+
+    async def pause(self, duration: int) -> bool:
+        """Stand still within a cycle. False means that the run ended meanwhile."""
+        await self._read_clock()
+        end = self._clock.now + duration
+        while self._clock.now < end and not self._stopping:
+            clock_state = self._clock.clock_state
+            await self._sleep(
+                clock_state.seconds_until(end) if clock_state.running else _CLOCK_POLL
+            )
+            await self._read_clock()
+        return not self._stopping
 
     def stop(self) -> None:
         self._stopping = True
@@ -108,14 +136,15 @@ class LiveTimer:
             elif (pause := clock_state.seconds_until(slot + 1)) <= 0:
                 self._slot, self._began = slot, self._clock.now
                 self._woken, self._seen = NEVER, clock_state.changes
+                while self._deliveries and self._deliveries[0] <= self._began:
+                    heapq.heappop(self._deliveries)
                 structlog.get_logger().debug("cycle begins", slot=slot / SECOND)
                 if self._polling and not self._interval:
                     await asyncio.sleep(_FASTEST_POLL)
                 self._awake_since = time.monotonic()
                 return True
             until_heartbeat = self._last_beat + HEARTBEAT - time.monotonic()
-            await is_set_within(self._wake_up, min(pause, until_heartbeat))
-            self._wake_up.clear()
+            await self._sleep(min(pause, until_heartbeat))
             if time.monotonic() >= self._last_beat + HEARTBEAT:
                 await self._beat(due)
                 self._reported = self._seen
@@ -123,11 +152,16 @@ class LiveTimer:
         await self._beat(due)
         return False
 
+    async def _sleep(self, seconds: float) -> None:
+        await is_set_within(self._wake_up, min(seconds, self._longest_sleep))
+        self._wake_up.clear()
+
     def _next_slot(self, due: int) -> int:
         if self._slot is None:
             return self._clock.now  # a component that has just started cycles at once
         not_before = self._began + 1 if self._interval else self._began
-        return next_multiple(max(min(due, self._woken), not_before), self._interval)
+        earliest = min(due, self._woken, *self._deliveries[:1])
+        return next_multiple(max(earliest, not_before), self._interval)
 
     def _measure_cycle(self) -> None:
         """A cycle is late if it ends more than an interval, and a minute, after its slot."""
@@ -144,6 +178,8 @@ class LiveTimer:
             now = await self._clock.read(self._connection)
         if self._has_message or self._woken != NEVER:  # a clock that was held up steps back
             self._has_message, self._woken = False, min(self._woken, now)
+        while self._delays:
+            heapq.heappush(self._deliveries, now + self._delays.pop())
 
     async def _beat(self, due: int) -> None:
         self._last_beat = time.monotonic()

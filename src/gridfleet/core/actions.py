@@ -1,6 +1,7 @@
 """Carries out an operator's action, from the command line or from a scenario."""
 
 import json
+from collections.abc import Mapping
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.states import Request
@@ -23,9 +24,7 @@ _JOB_COMMANDS = {Command.KILL: jobs.kill, Command.RESET: jobs.reset, Command.SUB
 async def perform(tx: Transaction, scenario: SharedSettings, action: Action) -> None:
     """Raises BadInput, having changed nothing, if the action is refused."""
     if action.set:
-        for key, value in action.set.items():
-            await tx.execute(_SET, key=key, value=json.dumps(value), actor=tx.actor)
-        tx.announce(SETTING_CHANGED, len(action.set))
+        await record_changes(tx, action.set)
     elif action.request:
         status = Request.labelled(action.status) if action.status else None
         await requests.update(tx, action.request, status, action.edits)
@@ -37,3 +36,10 @@ async def perform(tx: Transaction, scenario: SharedSettings, action: Action) -> 
         await tasks.kill(tx, action.task, "its task was killed")
     elif action.job and action.command:
         await _JOB_COMMANDS[action.command](tx, await jobs.find(tx, action.job))
+
+
+async def record_changes(tx: Transaction, values: Mapping[str, object]) -> None:
+    """Every process takes them up before its next transaction."""
+    for key, value in values.items():
+        await tx.execute(_SET, key=key, value=json.dumps(value), actor=tx.actor)
+    tx.announce(SETTING_CHANGED, len(values))

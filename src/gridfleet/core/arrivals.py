@@ -45,6 +45,10 @@ class Arrivals(Service):
         for stream in await tx.rows("SELECT * FROM stream WHERE due <= :now ORDER BY due, id"):
             await self._admit(tx, stream)
 
+    def use(self, scenario: SharedSettings) -> None:
+        super().use(scenario)
+        self._grid.use(scenario)
+
     @cached_property
     def _grid(self) -> Grid:
         return Grid(self.session, self.scenario)

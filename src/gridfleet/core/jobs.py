@@ -192,7 +192,7 @@ async def submissions(
         for job, files in groupby(await tx.rows(_STAGED, ids=ids(jobs)), itemgetter("job"))
     }
     forced = await _forced_exit_codes(tx, scenario, jobs, task_of)
-    reads = await _reads(tx, jobs, task_of) if scenario.storage_outages else {}
+    reads = await reads_of(tx, jobs, task_of) if scenario.storage_outages else {}
     bare = [job["id"] for job in jobs if job["node"] is None]
     rows = await tx.rows(_TRACED, ids=bare) if bare else []
     traced = {job: TracedJob(*row) for job, *row in rows}
@@ -247,7 +247,7 @@ def reads_site_storage(inputs: Sequence[Input]) -> bool:
     return any(file.type in _ON_SITE_STORAGE for file in inputs)
 
 
-async def _reads(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> dict[int, Reads]:
+async def reads_of(tx: Transaction, jobs: list[Row], task_of: dict[int, Task]) -> dict[int, Reads]:
     """Where the jobs that read from a site's storage find their input. HPSS is not a site."""
     query = f"SELECT id, first_file, files FROM node WHERE id IN {IDS} AND files"
     files = {

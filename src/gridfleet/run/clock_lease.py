@@ -22,6 +22,8 @@ RENEW_EVERY = 1.0
 _LOCK_TIMEOUT = 4.0
 """Wall seconds to wait for the write lock: few, so that Ctrl-C works on a locked database."""
 
+_SPEED = "SELECT value FROM meta WHERE name = 'speed'"
+
 
 class ClockLease:
     """Only `claim` and `announce` fail on a locked database. A lease expires by itself."""
@@ -40,10 +42,12 @@ class ClockLease:
         async with ThreadedConnection.open(path, _LOCK_TIMEOUT) as connection:
             yield cls(connection, until)
 
-    async def claim(self, mode: Mode, left_out: Sequence[str]) -> None:
+    async def claim(self, mode: Mode, left_out: Sequence[str], speed: float, **kept: bool) -> None:
+        """The clock stays at rest until `renew`. `kept` are more options for a resume to keep."""
         async with self._writing():
             await self._clock.claim(self._connection, mode)
             await metadata.record_start(self._connection, left_out)
+            await metadata.keep(self._connection, speed=speed, **kept)
 
     async def announce(self, broker: Broker) -> None:
         """Tell other processes where the fleet listens."""
@@ -62,11 +66,18 @@ class ClockLease:
     def record_end(self, end: End, violations: Sequence[Violation]) -> None:
         self._unwritten.append(partial(metadata.record_end, end=end, violations=violations))
 
-    async def renew(self, speed: float, *, head_start: float = 0) -> None:
-        """At speed 0 the clock stays at rest."""
+    async def hold(self) -> None:
+        """Renew the lease on a clock that is to stay at rest."""
         with self._unless_locked():
             async with self._writing():
-                await self._clock.renew(self._connection, speed, head_start=head_start)
+                await self._clock.renew(self._connection, speed=0)
+
+    async def renew(self, *, head_start: float = 0) -> None:
+        """A clock that is at rest starts, at the latest speed that anyone has given."""
+        with self._unless_locked():
+            async with self._writing():
+                ((speed,),) = await self._connection.fetch(_SPEED)
+                await self._clock.renew(self._connection, float(speed), head_start=head_start)
 
     async def halt(self) -> None:
         with self._unless_locked():

@@ -113,6 +113,9 @@ class ComponentFactory:
             run_db, self.setting_changes = self._run_db, changes
             self._scenario = run_db.changes[changes - 1].scenario if changes else run_db.scenario
             for component in self._components:
-                component.scenario = self._scenario
                 if isinstance(component, Daemon):
+                    component.scenario = self._scenario
                     component.settings = self._scenario.declared_settings(component.name)
+                    component.grid.use(self._scenario)
+                else:
+                    component.use(self._scenario)

@@ -3,14 +3,10 @@
 A daemon keeps nothing between cycles, so to crash it is to drop its cycle where it stands.
 """
 
-import asyncio
-from collections.abc import Callable
 from typing import Protocol
 
 import structlog
 
-from gridfleet.common.clock import StoredClock
-from gridfleet.common.live_timer import is_set_within
 from gridfleet.common.loop import Component
 from gridfleet.common.rng import KeyedRng, key_of
 from gridfleet.common.session import Session
@@ -175,22 +171,3 @@ def _applies_at(fault: Fault, point: str) -> bool:
         called = fault.point in (None, point.removesuffix(REPLY))
         return point.endswith(REPLY) and fault.has_target(service) and called
     return fault.point in (None, point)
-
-
-class LiveSleeper:
-    """Turns simulated delays into wall time, for one live daemon."""
-
-    def __init__(self, wake: Callable[[], None], clock: StoredClock, stop: asyncio.Event) -> None:
-        self.wake = wake
-        self._clock = clock
-        self._stop = stop
-
-    def wake_in(self, delay: int) -> None:
-        asyncio.get_running_loop().call_later(self._seconds(delay), self.wake)
-
-    async def pause(self, duration: int) -> bool:
-        return not await is_set_within(self._stop, self._seconds(duration))
-
-    def _seconds(self, duration: int) -> float:
-        speed = self._clock.clock_state.speed
-        return duration / SECOND / speed if speed else 0

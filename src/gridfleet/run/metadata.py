@@ -39,7 +39,13 @@ _RECORD_COOLOFFS = """
 async def record_start(connection: Connection, left_out: Sequence[str]) -> None:
     """`left_out` are the daemons that `--without` names."""
     await connection.execute("DELETE FROM meta WHERE name = 'end'")
-    await connection.execute("REPLACE INTO meta VALUES ('without', ?)", [json.dumps(left_out)])
+    await keep(connection, without=left_out)
+
+
+async def keep(connection: Connection, **options: object) -> None:
+    """Store options for `RunDatabase.kept`. None may be a secret, an address or a path."""
+    rows = [(name, json.dumps(value)) for name, value in options.items()]
+    await connection.execute_many("REPLACE INTO meta VALUES (?, ?)", rows)
 
 
 async def record_end(connection: Connection, end: End, violations: Sequence[Violation]) -> None:

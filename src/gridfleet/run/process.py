@@ -11,7 +11,7 @@ import structlog
 
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.bus import Bus
-from gridfleet.common.clock import StoredClock
+from gridfleet.common.clock import SPEED_CHANGED, StoredClock
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.live_timer import LiveTimer
 from gridfleet.common.logs import Logging, set_log_context
@@ -24,7 +24,6 @@ from gridfleet.common.store.schema import explaining
 from gridfleet.common.terminal import protect_streams
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components, diracx_forwarder
-from gridfleet.run.fault_injector import LiveSleeper
 from gridfleet.run.subprocesses import FATAL_STATUS, leave_with_parent, stop_on_signal
 from gridfleet.scenario.plugins import read_plugins
 
@@ -51,8 +50,8 @@ async def run_components(
         for name, twin in copies + [(name, True) for name in components.twins(scenario, names)]:
             interval, label = components.interval(scenario, name), components.label(name, twin=twin)
             timer = LiveTimer(label, interval, connection, polling=broker is None, until=until)
-            sleeper = LiveSleeper(timer.wake, clock, stop)
-            loops.append((await factory.make_for_fleet(name, sleeper, twin=twin), timer))
+            bus.subscribe([SPEED_CHANGED], timer.look_at_clock)
+            loops.append((await factory.make_for_fleet(name, timer, twin=twin), timer))
         if isinstance(bus, MqttBus):
             await stack.enter_async_context(bus.connected())
         await stack.enter_async_context(diracx_forwarder.beside(scenario, names, runtime, stop))

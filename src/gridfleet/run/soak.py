@@ -21,7 +21,7 @@ from gridfleet.common.loop import Component, serve
 from gridfleet.common.session import Hook, Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
-from gridfleet.common.units import NEVER
+from gridfleet.common.units import HORIZON, NEVER
 from gridfleet.common.virtual_clock import Booking, Schedule, VirtualClock, VirtualTimer
 from gridfleet.core.actions import SETTING_CHANGED
 from gridfleet.daemons import SERVICES
@@ -190,7 +190,8 @@ class Soak:
     def _settle_clock(self) -> End:
         """Idle cycles after the last change are not part of the run."""
         done = finished(self._run_db.db)
-        if done or self._schedule.exhausted:
+        awaits_a_person = self.until < HORIZON and self._run_db.open_outages
+        if done or (self._schedule.exhausted and not awaits_a_person):
             self.clock.now = self.clock.last_change
             return End.FINISHED if done else End.STUCK
         if self._schedule.stopped:

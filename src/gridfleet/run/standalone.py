@@ -36,7 +36,7 @@ async def run_daemon(
         until = components.time_limit(
             run_db.scenario, None, clock_state.now(), has_run=run_db.has_run
         )
-        companion = _run_clock(run_db, broker, speed or run_db.scenario.speed, until, stop)
+        companion = _run_clock(run_db, broker, speed, until, stop)
     with stop_on_signal(stop.set):
         task = asyncio.create_task(companion)
         task.add_done_callback(lambda _: stop.set())
@@ -71,7 +71,7 @@ async def _follow_fleet(run_db: RunDatabase, stop: asyncio.Event) -> None:
 
 
 async def _run_clock(
-    run_db: RunDatabase, broker: Broker | None, speed: float, until: int, stop: asyncio.Event
+    run_db: RunDatabase, broker: Broker | None, speed: float | None, until: int, stop: asyncio.Event
 ) -> None:
     """Run the clock whenever no other standalone daemon does."""
     log = structlog.get_logger()
@@ -80,12 +80,12 @@ async def _run_clock(
             while True:
                 if run_db.clock_state.pid != os.getpid() and not run_db.clock_state.owned:
                     with suppress(BadInput):  # another was quicker
-                        await lease.claim(Mode.DAEMON, run_db.left_out)
+                        await lease.claim(Mode.DAEMON, run_db.left_out, speed or run_db.speed)
                         if broker:
                             await lease.announce(broker)
-                        log.info("running the clock", speed=speed)
+                        log.info("running the clock", speed=run_db.speed)
                 if run_db.clock_state.pid == os.getpid():
-                    await lease.renew(speed)
+                    await lease.renew()
                 over = run_db.clock_state.now() >= until  # the last cycles get one more round
                 if await is_set_within(stop, RENEW_EVERY) or run_db.moved:
                     return

@@ -1,6 +1,6 @@
-"""Single steps on a database: move its clock, cycle one daemon, or change a setting."""
+"""Single steps on a database: move its clock, or cycle one daemon."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +14,9 @@ from gridfleet.common.logs import set_log_context
 from gridfleet.common.mqtt import Broker, MqttBus
 from gridfleet.common.session import Runtime
 from gridfleet.common.store.connection import Connection, ThreadedConnection
-from gridfleet.core import actions, transfers
+from gridfleet.core import transfers
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
-from gridfleet.scenario.changes import check_change
-from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.tables import errors_from
-from gridfleet.settings.actions import Action
 
 PERSON = "person"
 """The actor in history of what is done from the command line."""
@@ -60,20 +56,6 @@ async def cycle_once(run_db: RunDatabase, runtime: Runtime, name: str) -> Cycle:
             if announced[signal.topic]
         },
     )
-
-
-async def change_settings(
-    run_db: RunDatabase, values: Mapping[str, object]
-) -> tuple[int, Scenario, Scenario]:
-    """Set all of these keys now, or none. Returns the time, and the scenario before and after."""
-    async with attach(run_db) as runtime:
-        session = await runtime.session(PERSON)
-        async with session.transaction("set") as tx:
-            before = run_db.in_force()
-            with errors_from("set"):
-                after = check_change(before, values, tx.now)
-            await actions.perform(tx, before, Action(set=dict(values)))
-    return tx.now, before, after
 
 
 @asynccontextmanager

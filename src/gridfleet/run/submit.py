@@ -129,7 +129,7 @@ async def act(run_db: RunDatabase, keys: Table) -> str:
     action = read_action(run_db, {key: value for key, value in keys.items() if value is not None})
     async with as_person(run_db, "act") as (tx, _):
         action = await _resolve_job(tx, action)
-        await actions.perform(tx, run_db.scenario, action)
+        await actions.perform(tx, run_db.in_force(), action)
     return action.request or action.task or action.job or ""
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -19,13 +19,13 @@ from gridfleet.common.live_timer import is_set_within
 from gridfleet.common.logs import Logging, set_log_context
 from gridfleet.common.mqtt import EMBEDDED_PASSWORD, Broker, EmbeddedBroker
 from gridfleet.common.states import Request, among
-from gridfleet.common.units import show_duration
 from gridfleet.core import external_jobs
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
 from gridfleet.run.clock_lease import RENEW_EVERY, ClockLease
 from gridfleet.run.database import open_run
 from gridfleet.run.listener import Listener
+from gridfleet.run.monitors import LagMonitor, SilenceMonitor
 from gridfleet.run.peer import token_unless_users_are_known
 from gridfleet.run.process import GRID
 from gridfleet.run.subprocesses import Child
@@ -37,13 +37,6 @@ _TICK = 0.5
 _HEAD_START = 0.3
 _STARTUP_LIMIT = 300.0
 _REST_PER_CHECK = 4
-
-_LAG_WINDOW = 5.0
-"""Wall seconds."""
-_LATE_SHARE = 0.25
-"""Of the cycles in a window, above which the fleet is not keeping up."""
-_LATE_TOLERATED = 5
-"""So many late cycles in a window are never reported."""
 
 _OPERATOR_DUTIES = {
     "assign": (Request.NEW, Request.ASSIGNMENT_APPROVED),
@@ -84,6 +77,7 @@ class Supervisor:
         self._stop = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._lag: LagMonitor | None = None
+        self._silence = SilenceMonitor()
 
     def stop(self) -> None:
         self._stop.set()
@@ -93,7 +87,8 @@ class Supervisor:
         set_log_context("supervisor", lambda: self.run_db.clock_state.now())
         self.run_db.clock_state.require_stopped("run `gridfleet up` on this database")
         async with ClockLease.open(Path(self.run_db.file), self._until) as lease:
-            await lease.claim(Mode.UP, self.outside)
+            kept = {"keep_running": self.launch.keep_running, "fail_fast": self.launch.fail_fast}
+            await lease.claim(Mode.UP, self.outside, self.launch.speed, **kept)
             end = End.STOPPED
             try:
                 await self._start_broker(lease)
@@ -167,22 +162,23 @@ class Supervisor:
                 break
             if time.monotonic() - began > _STARTUP_LIMIT:
                 raise RunFailed(f"not ready after {_STARTUP_LIMIT:.0f} s: {', '.join(awaited)}")
-            await lease.renew(0)
+            await lease.hold()
             on_progress()
             if await self._pause(_TICK / 2):
                 return
-        await lease.renew(self.launch.speed, head_start=_HEAD_START)
+        await lease.renew(head_start=_HEAD_START)
         self.started = time.time() + _HEAD_START
-        self._lag = LagMonitor(self.launch.speed, self._components(), time.monotonic())
+        self._lag = LagMonitor(self.run_db.speed, self._components(), time.monotonic())
         on_progress()
 
     async def _watch(self, lease: ClockLease, on_progress: Callable[[], None]) -> End:
         renewed = time.monotonic()
         while not await self._pause(self._tick()):
             if time.monotonic() - renewed >= RENEW_EVERY:
-                await lease.renew(self.launch.speed)
+                await lease.renew()
                 renewed = time.monotonic()
             self._check_lag(lease)
+            self._check_heartbeats()
             on_progress()
             if end := self._end():
                 return end
@@ -224,6 +220,8 @@ class Supervisor:
         idle = all(component.idle_since(clock_state.changes) for component in self._components())
         if not idle or self._needs_an_operator() or self._awaits_external_jobs():
             return None
+        if self.run_db.open_outages:  # someone is about to end it
+            return None
         return End.STUCK if self.run_db.clock_state.changes == clock_state.changes else None
 
     def _awaits_external_jobs(self) -> bool:
@@ -250,6 +248,20 @@ class Supervisor:
         if notice:
             lease.add_notice(notice)
             structlog.get_logger().warning(notice)
+        if self._lag and self._lag.speed != (speed := self.run_db.speed):
+            self._lag = LagMonitor(speed, self._components(), time.monotonic())
+
+    def _check_heartbeats(self) -> None:
+        """No one can send one while the database is locked, and then the clock rests too."""
+        if not (clock_state := self.run_db.clock_state).running:
+            return
+        known = health.components(self.run_db.db)
+        for name in (GRID, *self.daemons):
+            if self.children[name].alive and self.has_heartbeat(name, known):
+                parts = [known[each] for each in (SERVICES if name == GRID else [name])]
+                beat = min(each.beat or 0 for each in parts)
+                if news := self._silence.check(name, beat, clock_state.anchor_wall, time.time()):
+                    structlog.get_logger().warning(news, pid=parts[0].pid)
 
     async def _pause(self, seconds: float) -> bool:
         """Wait a little, and say whether to stop. A child that keeps crashing ends the run."""
@@ -266,37 +278,3 @@ class Supervisor:
         if broker := self.children.get(BROKER):
             await broker.stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-
-
-class LagMonitor:
-    """Tells whether a live fleet keeps up with its clock."""
-
-    def __init__(self, speed: float, fleet: Sequence[ComponentHealth], wall: float) -> None:
-        self._speed = speed
-        self._began = wall
-        self._before = _totals(fleet)
-        self._worst = (0, "")
-        self._reported = False
-
-    def check(
-        self, fleet: Sequence[ComponentHealth], wall: float, *, last: bool = False
-    ) -> str | None:
-        """Call it with every round of heartbeats. It gives a notice once at most."""
-        self._worst = max(self._worst, *((component.lag, component.name) for component in fleet))
-        if self._reported or (wall - self._began < _LAG_WINDOW and not last):
-            return None
-        totals = _totals(fleet)
-        cycles, late = (now - then for now, then in zip(totals, self._before, strict=True))
-        self._began, self._before = wall, totals
-        if late <= max(_LATE_SHARE * cycles, _LATE_TOLERATED):
-            return None
-        self._reported, (lag, name) = True, self._worst
-        return (
-            f"The fleet cannot keep up with --speed {self._speed:.10g}: {name} ran "
-            f"{show_duration(lag)} of simulated time late, so waits and latencies come "
-            "out too long. Lower the speed, or use `gridfleet soak`."
-        )
-
-
-def _totals(fleet: Sequence[ComponentHealth]) -> tuple[int, int]:
-    return sum(each.cycles for each in fleet), sum(each.late for each in fleet)

@@ -43,7 +43,7 @@ _JOBS_ENDED = (
     *(Request.REJECTED, Request.REJECTED_ARCHIVED),
     *(Request.ABORTED_COMPLETED, Request.ABORTED_ARCHIVED),
 )
-_ONLY_DELAY = ("rucio", "diracx")
+ONLY_DELAY = ("rucio", "diracx")
 """The services whose outage makes nothing fail."""
 
 
@@ -126,7 +126,7 @@ class _UnusedKeyRules:
                 yield "runs no jobs", ["failure_rate"]
             case Link():
                 yield from self._link(entry)
-            case Fault(kind=FaultKind.OUTAGE) if entry.target.lower() in _ONLY_DELAY:
+            case Fault(kind=FaultKind.OUTAGE) if entry.target.lower() in ONLY_DELAY:
                 yield "only delays work", ["effect", "error"]
             case Override(max_attempts=1):
                 yield "allows no retry", ["cooloff", "backoff", "waits", "cap", "jitter"]

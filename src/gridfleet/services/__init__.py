@@ -22,3 +22,7 @@ class Grid:
         self.fts = Fts(session, scenario)
         self.dbs = Dbs(session, scenario)
         self.diracx = Diracx(session, scenario)
+
+    def use(self, scenario: SharedSettings) -> None:
+        for service in (self.rucio, self.hpss, self.condor, self.fts, self.dbs, self.diracx):
+            service.use(scenario)

@@ -1,7 +1,8 @@
 """Condor: the batch system, with its slots and the job runs that wait for or hold them."""
 
+import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from sqlite3 import Row
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from gridfleet.common.phases import Phase
 from gridfleet.common.store.transaction import IDS, Transaction
 from gridfleet.common.units import NEVER
 from gridfleet.services.hpss import Hpss
-from gridfleet.services.job_run import Interruption, Milestone, WorkerNode, read_ad
+from gridfleet.services.job_run import Ad, Ending, Interruption, Milestone, WorkerNode, read_ad
 from gridfleet.services.negotiator import Negotiation, start_runs, worker_for, worker_nodes
 from gridfleet.services.rucio import Rucio
 from gridfleet.services.service import Service
+from gridfleet.settings.shared import SharedSettings
 
 PROGRESS = Signal("condor/progress")
 LOST = Signal("condor/lost")
@@ -46,13 +48,22 @@ _PASSED = f"""
     WHERE {_HAS_PROGRESS} AND milestone > relayed AND at <= :now
     ORDER BY news, id, milestone
 """
+_MILESTONE_AFTER = f"""CASE
+    WHEN {{0}} < {Milestone.IMPORTED} AND imported IS NOT NULL THEN imported
+    WHEN {{0}} < {Milestone.EXECUTED} AND executed IS NOT NULL THEN executed
+    WHEN {{0}} < {Milestone.ENDS} THEN ends END
+"""
 _MARK_RELAYED = f"""
-    UPDATE condor_run
-    SET relayed = :reached, news = CASE
-        WHEN :reached < {Milestone.IMPORTED} AND imported IS NOT NULL THEN imported
-        WHEN :reached < {Milestone.EXECUTED} AND executed IS NOT NULL THEN executed
-        WHEN :reached < {Milestone.ENDS} THEN ends END
+    UPDATE condor_run SET relayed = :reached, news = {_MILESTONE_AFTER.format(":reached")}
     WHERE id IN {IDS} AND relayed < :reached AND +news IS NOT NULL
+"""
+_SKIP_RELAYED = f"""
+    UPDATE condor_run SET news = {_MILESTONE_AFTER.format("relayed")} WHERE id IN {IDS} AND relayed
+"""
+_ACTIVE = f"""
+    SELECT r.*, c.ad, max(started, queued) AS matched
+    FROM condor_run r CROSS JOIN condor_cluster c ON c.id = r.cluster
+    WHERE phase = {Phase.ACTIVE} AND matched >= :first AND matched < :last ORDER BY r.id
 """
 _IDLE_SINCE = f"""
     SELECT min((
@@ -143,6 +154,54 @@ class Condor(Service):
             site=site,
         )
         return site
+
+    def use(self, scenario: SharedSettings) -> None:
+        super().use(scenario)
+        vars(self).pop("_workers", None)
+
+    async def replan(
+        self, tx: Transaction, started: range, adopted: Mapping[JobRun, Milestone]
+    ) -> None:
+        """Work out again the timelines of the active runs that got their slots at these times.
+
+        `adopted` has the milestone of each run that `adopt` put in its slot.
+        """
+        timelines = []
+        for run in await tx.rows(_ACTIVE, first=started.start, last=started.stop):
+            ad, site, start = read_ad(run["ad"]), run["site"], run["matched"]
+            rng = self.scenario.rng(run["key"], run["attempt"])
+            worker = await worker_for(tx, self.scenario, self._workers[site], site, ad, rng, start)
+            if reached := adopted.get((run["job"], run["attempt"])):
+                age = start - run["started"]
+                timeline = worker.resume(ad, run["events"], rng, start, reached, age)
+            else:
+                missed = json.loads(run["detail"]) if run["ending"] == Ending.CACHE_MISS else []
+                timeline = worker.run(ad, run["events"], rng, start, missed)
+            timeline.ends = max(timeline.ends, tx.now)
+            timelines.append((run["id"], site, timeline))
+        await start_runs(tx, timelines)
+        await tx.execute(_SKIP_RELAYED, ids=[run for run, _, _ in timelines])
+
+    async def renegotiate(self, tx: Transaction) -> None:
+        """Offer every free slot now, since the times at which sites reopen may have changed."""
+        await tx.execute("UPDATE condor_site SET reopens = NULL")
+        await self._negotiate(tx, await tx.rows(_ENDED), new_jobs=True)
+
+    async def edit_ads(self, tx: Transaction, ads: Mapping[int, Ad]) -> None:
+        """Give these runs, by id, other ads. Each moves to the cluster of its new ad."""
+        texts = {run: ad.model_dump_json() for run, ad in ads.items()}
+        rows = [{"ad": text} for text in dict.fromkeys(texts.values())]
+        await tx.insert("condor_cluster", rows, if_new=True)
+        await tx.execute_many(
+            """UPDATE condor_run SET cluster = (SELECT id FROM condor_cluster WHERE ad = ?2)
+               WHERE id = ?1""",
+            list(texts.items()),
+        )
+        await tx.execute(
+            f"""UPDATE condor_cluster SET idle = (
+                    SELECT count(*) FROM condor_run
+                    WHERE phase = {Phase.QUEUED} AND cluster = condor_cluster.id)"""
+        )
 
     async def remove(self, runs: Sequence[JobRun]) -> None:
         """End runs now. One that has not arrived yet is ended too, so that it never starts."""

@@ -22,6 +22,7 @@ from gridfleet.services.status_log import (
 )
 from gridfleet.settings.calendars import Calendar, Outages, striking
 from gridfleet.settings.faults import REPORTS
+from gridfleet.settings.shared import SharedSettings
 
 INBOX_READ = Signal("diracx/delivered")
 
@@ -119,6 +120,17 @@ class Diracx(Service):
             await self.accept(
                 tx, [entry._replace(status=Report(entry.status)) for entry in entries]
             )
+
+    async def replan(self, tx: Transaction, before: SharedSettings) -> None:
+        """Hold or release the reports on their way, now that the outages are not as `before`."""
+        earlier = Outages(before.service_calendars(self.name), all_hang=True)
+        held_until, outages, dues = earlier.finish(tx.now, 0), self._outages(), []
+        query = "SELECT id, due, line FROM diracx_inbox WHERE due > :now ORDER BY due, id"
+        for id_, due, line in await tx.rows(query):
+            if due == held_until:
+                due = max(LogEntry(*json.loads(line)).at, tx.now)
+            dues.append((outages.finish(due, 0), id_))
+        await tx.execute_many("UPDATE diracx_inbox SET due = ? WHERE id = ?", dues)
 
     async def silent(self, duration: int) -> list[Row]:
         """The jobs not heard from for `duration`. None during an outage."""

@@ -113,7 +113,19 @@ class Fts(SlotQueues):
 
     def serve(self, item: Row, start: int) -> WorkOutcome:
         link, copy = self._link(item["lane"]), self._copy(item, start)
-        return link.outcome(copy) if link.bottleneck is None else link.cut_off(copy)
+        if link.bottleneck is None:
+            return link.outcome(copy)
+        through = item["through"]
+        return link.cut_off(copy) if through is None else link.outcome(copy, through)
+
+    def use(self, scenario: SharedSettings) -> None:
+        super().use(scenario)
+        self._links.clear()
+
+    async def replan(self, tx: Transaction, started: range) -> None:
+        await super().replan(tx, started)
+        if self._sharing:
+            await self._sharing.replan(tx)
 
     async def advance(self, tx: Transaction) -> None:
         if not self._sharing:

@@ -59,12 +59,27 @@ class Sharing:
                 going.append((*progress, file["id"]))
             else:
                 outcome = link.outcome(self._copy_of(file, file["started"]), time)
-                through.append((*outcome, file["id"]))
+                through.append((*outcome, time, file["id"]))
         await tx.execute_many(
             "UPDATE fts_progress SET work = ?, mark = ?, wake = ? WHERE id = ?", going
         )
-        await tx.execute_many("UPDATE fts_file SET ends = ?, failure = ? WHERE id = ?", through)
+        await tx.execute_many(
+            "UPDATE fts_file SET ends = ?, failure = ?, through = ? WHERE id = ?", through
+        )
         await _save(tx, bottlenecks, gone=[id_ for *_, id_ in through])
+
+    async def replan(self, tx: Transaction) -> None:
+        """Work out again when each copy next stops or starts taking a share."""
+        wakes = []
+        for file in await tx.rows(f"{_COPIES} WHERE wake > :now ORDER BY p.id"):
+            outages = self._link_of(file["lane"]).outages
+            if file["mark"] is None:
+                wake = outages.finish(tx.now, 0)
+            else:
+                hang = outages.next_hang(tx.now)
+                wake = max(hang.start, tx.now) if hang else NEVER
+            wakes.append((wake, file["id"]))
+        await tx.execute_many("UPDATE fts_progress SET wake = ? WHERE id = ?", wakes)
 
     async def end(self, tx: Transaction, files: list[int]) -> None:
         """These files have ended. Those that were cut off or cancelled give up their shares."""

@@ -44,6 +44,10 @@ class Service(Component):
         self.session = session
         self.scenario = scenario
 
+    def use(self, scenario: SharedSettings) -> None:
+        """Go by these settings from now on."""
+        self.scenario = scenario
+
     async def advance(self, tx: Transaction) -> None:
         """Let everything happen that was due by now."""
 

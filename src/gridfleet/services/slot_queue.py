@@ -89,6 +89,22 @@ class SlotQueues(Service):
         await self.advance(tx)
         self.reschedule(tx)
 
+    async def replan(self, tx: Transaction, started: range) -> None:
+        """Work out again how the active items end that got their slots at these times."""
+        items = await tx.rows(
+            f"""SELECT * FROM {self.table} WHERE {OPEN} AND started >= :first AND started < :last
+                ORDER BY id""",
+            first=started.start,
+            last=started.stop,
+        )
+        changes = []
+        for item in items:
+            end, failure = self.serve(item, item["started"])
+            if (end, failure) != (item["ends"], item["failure"]):
+                changes.append((max(end, tx.now), failure, item["id"]))
+        statement = f"UPDATE {self.table} SET ends = ?, failure = ? WHERE id = ?"
+        await tx.execute_many(statement, changes)
+
     async def _queue(self, tx: Transaction, lane: str, count: int) -> list[Row]:
         return await tx.rows(
             f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND +phase = {Phase.QUEUED} "

@@ -1,6 +1,6 @@
 """When faults hold, and the arithmetic of work that meets an outage.
 
-All of it follows from the scenario and its seed alone, so nothing here is stored or scheduled.
+All of it follows from the scenario in force and its seed, so nothing here is stored or scheduled.
 """
 
 from bisect import bisect_right
@@ -102,6 +102,23 @@ _recurring = lru_cache(maxsize=4096)(Recurring)
 """Runs with one seed and different policies draw each window once between them."""
 
 
+class _CutShort(Windows):
+    """Other windows, of which the one that holds at `end` ends there."""
+
+    def __init__(self, whole: "Calendar", end: int) -> None:
+        self._whole = whole
+        self._cut = whole.at(end)
+        self._end = end
+
+    def next(self, time: int) -> Window | None:
+        window = self._whole.next(time)
+        if window is None or window != self._cut:
+            return window
+        if max(time, window.start) < self._end:
+            return Window(window.start, self._end)
+        return self._whole.next(window.end)
+
+
 class Calendar:
     """One fault at one target, and when it holds there."""
 
@@ -111,6 +128,10 @@ class Calendar:
         self.next = windows.next
         self.at = windows.at
         self.between = windows.between
+
+    def ended_at(self, time: int) -> "Calendar":
+        """With the window that holds at this time ended there. Later windows stay."""
+        return Calendar(self.fault, _CutShort(self, time))
 
     def strikes(self, time: int, rng: KeyedRng) -> bool:
         return bool(self.at(time)) and self.picks(rng)

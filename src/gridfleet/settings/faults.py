@@ -261,6 +261,10 @@ class Fault(Settings):
         return self.error or f"outage of {self.target}"
 
 
+class ManualOutage(Fault):
+    """An outage that `gridfleet outage start` added to a run."""
+
+
 class WorkOutcome(NamedTuple):
     end: int
     failure: str | None

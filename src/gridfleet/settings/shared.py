@@ -73,6 +73,9 @@ class SharedSettings(Settings):
     bus: BusSettings = setting({}, "")
     safeguards: Safeguards = setting({}, "")
 
+    _early_ends: tuple[tuple[str, str, int], ...] = ()
+    """The fault, target and time of each window that was ended by hand. No scenario has the key."""
+
     def replace(self, **changes: Any) -> Self:
         changed = super().replace(**changes)
         for name in vars(changed).keys() - type(self).model_fields.keys():
@@ -82,6 +85,11 @@ class SharedSettings(Settings):
     def __getstate__(self) -> dict[Any, Any]:
         """A copy for another process leaves the cached properties behind."""
         return Settings.__getstate__(self.replace())
+
+    def with_window_ended(self, fault: str, target: str, time: int) -> Self:
+        changed = self.replace()
+        changed._early_ends += ((fault, target, time),)
+        return changed
 
     def rng(self, key: int, attempt: int) -> KeyedRng:
         return KeyedRng(self.seed, key, attempt)
@@ -93,7 +101,12 @@ class SharedSettings(Settings):
     def calendars(self) -> list[Calendar]:
         """When each fault holds, at each of its targets."""
         sites = [site.name for site in self.sites]
-        return [each for fault in self.faults for each in calendars(fault, sites, self.seed)]
+        found = [each for fault in self.faults for each in calendars(fault, sites, self.seed)]
+        for name, target, time in self._early_ends:
+            for place, each in enumerate(found):
+                if (each.fault.name, each.fault.target) == (name, target):
+                    found[place] = each.ended_at(time)
+        return found
 
     def calendars_of(self, *kinds: FaultKind) -> list[Calendar]:
         return [each for kind in kinds for each in self._calendars_by_kind.get(kind, ())]

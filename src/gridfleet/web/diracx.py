@@ -236,18 +236,18 @@ def _batches(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
 
 @contextmanager
 def _open_unless_in_outage(database: Path) -> Iterator[RunDatabase]:
-    """The scenario's outages of DiracX hold for outside clients too."""
+    """The run's outages of DiracX hold for outside clients too."""
     with open_run(database, write=True) as run_db:
-        outages = Outages(run_db.scenario.service_calendars(Diracx.name), all_hang=True)
+        outages = Outages(run_db.in_force().service_calendars(Diracx.name), all_hang=True)
         if outages.finish(now := run_db.clock_state.now(), 0) > now:
-            raise RunFailed("DiracX is in an outage, as the scenario's faults say")
+            raise RunFailed("DiracX is in an outage, as the run's faults say")
         yield run_db
 
 
 @asynccontextmanager
 async def _service(run_db: RunDatabase) -> AsyncIterator[Diracx]:
     async with attach(run_db) as runtime:
-        yield Diracx(await runtime.session(ACTOR), run_db.scenario)
+        yield Diracx(await runtime.session(ACTOR), run_db.in_force())
 
 
 @asynccontextmanager

@@ -268,7 +268,7 @@ def _not_running(context: WhyContext, name: str, beating: bool) -> _Absence | No
     if not context.scenario.settings_of(name).enabled:
         return gone("disabled", "is disabled", "enable it", f"daemons.{name}.enabled=true")
     if name in context.run_db.left_out:
-        again = start if live else f"resume the run, and leave --without {name} out"
+        again = start if live else "resume the run with --without none"
         return gone("left-out", "was left out of the run", again)
     if live and not _stopped_by_fault(context, name):
         remedy = "see what the log of `up` says of it" if clock_state.mode == Mode.UP else start

@@ -10,7 +10,7 @@ from gridfleet.common.units import NEVER, show_duration
 from gridfleet.services.job_run import FILE_OPEN_ERROR, Ad, Interruption, read_ad
 from gridfleet.services.negotiator import HOLDERS
 from gridfleet.settings.calendars import Calendar, Outages, Window
-from gridfleet.settings.faults import Effect, FaultKind, SiteResource
+from gridfleet.settings.faults import Effect, FaultKind, ManualOutage, SiteResource
 
 _COMPUTING = f"""
     SELECT destination, name FROM task WHERE destination IS NOT NULL AND EXISTS (
@@ -51,6 +51,14 @@ class Outage:
         return self.end >= NEVER
 
     @property
+    def _to_end_by_hand(self) -> list[str]:
+        """The faults that keep it from ending, if all of them were started by hand."""
+        endless = [fault for fault in self.faults if fault.endless]
+        if self.endless and all(isinstance(fault, ManualOutage) for fault in endless):
+            return list(dict.fromkeys(fault.name for fault in endless))
+        return []
+
+    @property
     def _kind(self) -> FaultKind:
         """Faults of several kinds together count as an outage."""
         kinds = {fault.kind for fault in self.faults}
@@ -61,13 +69,20 @@ class Outage:
         state = {FaultKind.STORAGE_FULL: "full", FaultKind.DRAIN: "draining"}.get(self._kind, "out")
         verb = "are" if len(targets) > 1 else "is"
         lasts = "for good" if self.endless else f"until {show_duration(self.end)}"
+        if self._to_end_by_hand:
+            lasts = "until it is ended by hand"
         names = first_few(dict.fromkeys(fault.name for fault in self.faults))
         return f"{first_few(targets)} {verb} {state} {lasts} (fault {names})"
 
     def cause(self, effect: str, daemon: str, *, escapes: bool = False) -> Cause:
         """`escapes` says that the work can end, or go on, even if the outage does not."""
+        if by_hand := self._to_end_by_hand:
+            commands = "; ".join(f"gridfleet outage end {name}" for name in by_hand)
+            reason = f"{self}, so {effect}"
+            return Cause(CauseVerdict.BLOCKED, "outage", reason, daemon, f"end it: {commands}")
         verdict = CauseVerdict.IMPOSSIBLE if self.endless and not escapes else CauseVerdict.BLOCKED
-        endless = dict.fromkeys(fault.name for fault in self.faults if fault.endless)
+        declared = (fault for fault in self.faults if not isinstance(fault, ManualOutage))
+        endless = dict.fromkeys(fault.name for fault in declared if fault.endless)
         settings = tuple(f"faults.{name}.duration=1h" for name in endless)
         remedy = "give the fault an end" if settings else None
         code = "drain" if self._kind is FaultKind.DRAIN else "outage"
@@ -112,7 +127,9 @@ def _failing_sites(context: WhyContext) -> Iterator[str]:
     for name in (fault.name for fault in context.scenario.faults if fault.name in failed):
         end = max(window.end for window in windows[name])
         lasts = "never ends" if end >= NEVER else f"lasts until {show_duration(end)}"
-        if end <= context.now:
+        if name in context.run_db.open_outages:
+            lasts = "has no end yet"
+        elif end <= context.now:
             lasts = f"ended at {show_duration(end)}"
         which = "It" if len(windows[name]) == 1 else f"The last of {len(windows[name]):,} windows"
         yield (

@@ -166,8 +166,8 @@ def _looping(
             return None  # PostJob gives up once the node has used its budget
     if policy.for_error(error, exit_code).max_attempts < NEVER:
         return None
-    faults = (each.fault for each in context.scenario.calendars)
-    temporary = any(fault.error_text in error and not fault.endless for fault in faults)
+    causes = (each for each in context.scenario.calendars if each.fault.error_text in error)
+    temporary = any(not each.fault.endless or not each.next(context.now) for each in causes)
     if _always_fails(context, machine.entity, place):
         failures = "every attempt fails"
     elif often and not temporary:
