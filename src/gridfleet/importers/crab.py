@@ -11,8 +11,15 @@ from gridfleet.common.errors import suggest
 from gridfleet.common.formatting import counted, listed
 from gridfleet.common.units import HOUR, MINUTE, spell_duration
 from gridfleet.importers.draft import Draft, plain_name
-from gridfleet.importers.python_config import AMOUNT, FLAG, NUMBER, TEXT, TEXTS, Config
-from gridfleet.importers.reader import Options, Reader
+from gridfleet.importers.python_config import (
+    AMOUNT,
+    FLAG,
+    NUMBER,
+    TEXT,
+    TEXTS,
+    Config,
+    ConfigReader,
+)
 from gridfleet.importers.source import Source
 from gridfleet.scenario.files import free_names
 from gridfleet.scenario.sites import DEFAULT_SITE
@@ -31,20 +38,12 @@ _UNITS = {
     "EventAwareLumiBased": "event",
     "EventBased": "event",
 }
-_SETTING = re.compile(r"^[^#\n]{0,200}\.(?:JobType|Data|Site)\.\w+ *=", re.MULTILINE)
 
 
-class CrabReader(Reader):
+class CrabReader(ConfigReader):
     kind = "crabConfig.py"
     preset = "crab-today"
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._configs: list[Config] = []
-
-    @classmethod
-    def recognises(cls, source: Source) -> bool:
-        return bool(_SETTING.search(source.head))
+    setting = re.compile(r"^[^#\n]{0,200}\.(?:JobType|Data|Site)\.\w+ *=", re.MULTILINE)
 
     def read(self, source: Source) -> str:
         self._configs.append(Config(source))

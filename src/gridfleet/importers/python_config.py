@@ -1,11 +1,13 @@
 """The settings of a WMCore-style configuration, such as CRAB's or WMAgent's, by name and kind."""
 
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from gridfleet.common.errors import BadInput
 from gridfleet.importers.draft import Draft
 from gridfleet.importers.python_syntax import Assigned, Section, Unknown, evaluate
+from gridfleet.importers.reader import Options, Reader
 from gridfleet.importers.source import Source
 
 T = TypeVar("T")
@@ -94,6 +96,19 @@ class Config:
                 case _:
                     raise self._source.error(found.line, f"{name}: expected a dictionary")
         return found
+
+
+class ConfigReader(Reader):
+    setting: ClassVar[re.Pattern[str]]
+    """Matches a line that only this kind of configuration has."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._configs: list[Config] = []
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return bool(cls.setting.search(source.head))
 
 
 def _unknown_in(value: object) -> Unknown | None:

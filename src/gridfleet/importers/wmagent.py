@@ -11,8 +11,7 @@ from gridfleet.common.formatting import counted, listed
 from gridfleet.common.retry import Backoff
 from gridfleet.common.units import SECOND, spell_duration
 from gridfleet.importers.draft import Draft
-from gridfleet.importers.python_config import AMOUNT, FLAG, TEXT, Config
-from gridfleet.importers.reader import Options, Reader
+from gridfleet.importers.python_config import AMOUNT, FLAG, TEXT, Config, ConfigReader
 from gridfleet.importers.source import Source
 
 _POLLS = {
@@ -49,20 +48,12 @@ _OTHER_JOB_TYPES = ("Merge", "Cleanup", "LogCollect", "Harvesting", "Skim", "Exp
 _FALLBACK_COOLOFF = 10
 """Seconds, where `coolOffTime` has no entry for jobs."""
 _COMPONENTS = "WorkQueueManager|JobSubmitter|JobStatusLite|ErrorHandler|RetryManager|JobCreator"
-_SETTING = re.compile(rf"^[^#\n]{{0,200}}\.(?:{_COMPONENTS})\.[\w.]+ *=", re.MULTILINE)
 
 
-class WmagentReader(Reader):
+class WmagentReader(ConfigReader):
     kind = "WMAgentConfig.py"
     preset = "wmagent"
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._configs: list[Config] = []
-
-    @classmethod
-    def recognises(cls, source: Source) -> bool:
-        return bool(_SETTING.search(source.head))
+    setting = re.compile(rf"^[^#\n]{{0,200}}\.(?:{_COMPONENTS})\.[\w.]+ *=", re.MULTILINE)
 
     def read(self, source: Source) -> str:
         if self._configs:
