@@ -4,13 +4,15 @@ A job in WMStats includes its retries, so it corresponds to a node here. Work th
 counted by its jobs or its transfers.
 """
 
+import json
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from gridfleet.analysis.history import named
+from gridfleet.common.errors import BadInput
 from gridfleet.common.states import (
     ELEMENT,
     JOB,
@@ -23,6 +25,7 @@ from gridfleet.common.states import (
     Transfer,
     among,
 )
+from gridfleet.common.store.transaction import IDS
 from gridfleet.core.tasks import TaskKind
 
 
@@ -111,7 +114,7 @@ def progress(db: sqlite3.Connection) -> list[Progress]:
     for id_, kind, name, request in db.execute(
         "SELECT id, kind, name, request FROM task ORDER BY id"
     ):
-        task = tasks[id_] = Progress(name, kind, id_, _WITHOUT_NODES.get(kind, "node"))
+        task = tasks[id_] = Progress(name, kind, id_, unit_of(kind))
         (requests[request].tasks if request else alone).append(task)
     for unit in {task.unit for task in tasks.values()}:
         query = f"SELECT x.task, {_COLUMN[unit]}, count(*) FROM {unit} x WHERE {_COUNTED[unit]}"
@@ -120,6 +123,20 @@ def progress(db: sqlite3.Connection) -> list[Progress]:
     for request in requests.values():
         request.counts = sum((task.counts for task in request.tasks), Counter())
     return [*requests.values(), *alone]
+
+
+NAMING_COLUMNS = {
+    "request": ("team", "dataset"),
+    "element": ("site",),
+    "job": ("site", "queue"),
+    "transfer": ("source", "destination"),
+}
+"""By entity, the columns that name something, and by which its rows can be selected."""
+
+
+def unit_of(kind: str) -> str:
+    """The entity by which a task of this kind is counted."""
+    return _WITHOUT_NODES.get(TaskKind(kind), "node")
 
 
 @dataclass(frozen=True)
@@ -132,9 +149,19 @@ class Selection:
     request: int | None = None
     task: int | None = None
     retried: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Values of the entity's `NAMING_COLUMNS`."""
+    reason: str = ""
+    """A part of the reason for the row's last move."""
+    ids: Collection[int] | None = None
 
     def rows(self, db: sqlite3.Connection, after: int, limit: int) -> list[sqlite3.Row]:
         conditions = ["x.id > :after"]
+        conditions += [f"x.{column} = :{column}" for column in self.names]
+        if self.reason:
+            conditions.append("instr(x.reason, :reason)")
+        if self.ids is not None:
+            conditions.append(f"x.id IN {IDS}")
         if self.state:
             conditions.append("x.state = :state")
         if self.retried:
@@ -149,12 +176,15 @@ class Selection:
             if self.task:
                 conditions.append("x.task = :task")
         query = f"{named(MACHINES[self.entity])} WHERE {' AND '.join(conditions)}"
-        parameters = vars(self) | {"after": after, "limit": limit}
+        parameters = vars(self) | {"after": after, "limit": limit, **self.names}
+        parameters["ids"] = json.dumps(list(self.ids or ()))
         return db.execute(f"{query} ORDER BY x.id LIMIT :limit", parameters).fetchall()
 
     def owner(self, db: sqlite3.Connection) -> str | None:
-        """The name of the task or the request."""
-        table, id_ = ("task", self.task) if self.task else ("request", self.request)
+        """The name of its task or request, if it has one. Raises BadInput if that is unknown."""
+        table, id_ = ("request", self.request) if self.task is None else ("task", self.task)
         query = f"SELECT max(name) FROM {table} WHERE id = ?"
         name: str | None = db.execute(query, [id_]).fetchone()[0]
+        if name is None and id_ is not None:
+            raise BadInput(f"this run has no {table} number {id_}")
         return name

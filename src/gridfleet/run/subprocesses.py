@@ -32,6 +32,8 @@ MAX_CRASHES = 5
 """So many crashes in a row end the run. Being killed from outside does not count."""
 GRACE = 5.0
 """Wall seconds in which a child that is told to stop must end, before it is killed."""
+LAST_PAGE_GRACE = 15.0
+"""Wall seconds more for the web server, if open pages have yet to fetch the run's end."""
 ORPHAN_GRACE = 3.0
 FATAL_STATUS = 75
 """The exit status of a child that a restart would not help, as when the disk is full."""
@@ -114,13 +116,13 @@ class Child:
             process = await self.spawn()
             on_restart(self.name)
 
-    async def stop(self) -> None:
+    async def stop(self, grace: float = GRACE) -> None:
         self._stopping.set()
         if process := self.process:
             with suppress(ProcessLookupError):
                 process.terminate()
                 try:
-                    await asyncio.wait_for(process.wait(), GRACE)
+                    await asyncio.wait_for(process.wait(), grace)
                 except TimeoutError:
                     process.kill()
                     await process.wait()

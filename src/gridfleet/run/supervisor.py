@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from gridfleet.run.listener import Listener
 from gridfleet.run.monitors import LagMonitor, SilenceMonitor
 from gridfleet.run.peer import token_unless_users_are_known
 from gridfleet.run.process import GRID
-from gridfleet.run.subprocesses import Child
+from gridfleet.run.subprocesses import GRACE, LAST_PAGE_GRACE, Child
 
 BROKER = "broker"
 WEB = "web"
@@ -76,6 +77,7 @@ class Supervisor:
         self._secrets = launch.broker.secrets if launch.broker else {}
         self._stop = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._web_task: asyncio.Task[None] | None = None
         self._lag: LagMonitor | None = None
         self._silence = SilenceMonitor()
 
@@ -93,19 +95,20 @@ class Supervisor:
             try:
                 await self._start_broker(lease)
                 if listener := self.launch.listener:
-                    self._tasks.append(asyncio.create_task(self._serve_web(lease, listener)))
+                    self._web_task = asyncio.create_task(self._serve_web(lease, listener))
                 await self._start_daemons(lease, on_progress)
                 if self.launch.fail_fast:
                     self._tasks.append(asyncio.create_task(self._check_invariants()))
                 end = await self._watch(lease, on_progress)
             finally:
-                try:
-                    await lease.halt()
-                finally:
-                    await self._stop_children()
-                self._check_lag(lease, last=True)
-                lease.record_end(end, self._violations)
-                await lease.release(at_last_change=end in (End.FINISHED, End.STUCK))
+                async with self._web_closing():
+                    try:
+                        await lease.halt()
+                    finally:
+                        await self._stop_children()
+                    self._check_lag(lease, last=True)
+                    lease.record_end(end, self._violations)
+                    await lease.release(at_last_change=end in (End.FINISHED, End.STUCK))
 
     def has_heartbeat(self, name: str, known: Mapping[str, ComponentHealth]) -> bool:
         """Whether this child's current process has sent a heartbeat."""
@@ -266,14 +269,25 @@ class Supervisor:
     async def _pause(self, seconds: float) -> bool:
         """Wait a little, and say whether to stop. A child that keeps crashing ends the run."""
         await is_set_within(self._stop, seconds)
-        for task in self._tasks:
-            if task.done():
+        for task in (*self._tasks, self._web_task):
+            if task and task.done():
                 task.result()
         return self._stop.is_set()
 
-    async def _stop_children(self) -> None:
+    @asynccontextmanager
+    async def _web_closing(self) -> AsyncIterator[None]:
+        """The server refuses writes from now on, and stays until its open pages have the end."""
         self.stop()
-        daemons = [child for name, child in self.children.items() if name != BROKER]
+        tasks = [self._web_task] if self._web_task else []
+        if web := self.children.get(WEB):
+            tasks.append(asyncio.create_task(web.stop(LAST_PAGE_GRACE + GRACE)))
+        try:
+            yield
+        finally:
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _stop_children(self) -> None:
+        daemons = [child for name, child in self.children.items() if name not in (BROKER, WEB)]
         await asyncio.gather(*(child.stop() for child in daemons))
         if broker := self.children.get(BROKER):
             await broker.stop()

@@ -5,11 +5,13 @@ row that waits only for other rows has no cause of its own: it is counted behind
 of the answers are the keys of `--json`, and their times are simulated seconds.
 """
 
+import json
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from sqlite3 import Row
+from typing import NamedTuple
 
 from gridfleet.analysis import history
 from gridfleet.analysis.failures import request_verdicts
@@ -34,8 +36,10 @@ __all__ = [
     "EntityState",
     "Explanation",
     "Group",
+    "GroupRows",
     "diagnose",
     "explain",
+    "rows_by_group",
 ]
 
 _FOLLOWS = {
@@ -50,7 +54,7 @@ Key = tuple[str, int]
 """An entity and a row id."""
 
 _FAILED_NODES = f"""
-    SELECT n.reason, count(*), min(n.id), n.element
+    SELECT n.reason, json_group_array(n.id), min(n.id), n.element
     FROM element e CROSS JOIN node n ON n.element = e.id
     WHERE e.{{}} = :id AND n.state = {Node.FAILED}
     GROUP BY n.reason ORDER BY count(*) DESC, n.reason
@@ -91,6 +95,14 @@ class Group:
     """An example, from the top down to the row that has the cause. Background work has none."""
 
 
+class GroupRows(NamedTuple):
+    """A group and, by entity, the ids of the rows that it counts."""
+
+    group: Group
+    held: Mapping[str, Collection[int]]
+    held_up: Mapping[str, Collection[int]]
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     simulated_seconds: float
@@ -114,31 +126,48 @@ def diagnose(run_db: RunDatabase) -> Diagnosis:
     """All unfinished work, grouped by root cause."""
     with run_db.read_transaction():
         context = WhyContext(run_db)
-        groups = _Grouper(context, Classification(context)).everything()
+        groups = tuple(each.group for each in _everything(context))
         notes = tuple(_notes(context)) if groups else ()
         return Diagnosis(context.time / SECOND, finished(context.db), groups, notes)
 
 
 def explain(run_db: RunDatabase, entity: str, id: str) -> Explanation:
     """One entity, followed down its chain. Raises BadInput if there is none."""
-    machine = machine_of(entity)
+    with run_db.read_transaction():
+        return _explain(WhyContext(run_db), entity, id)[0]
+
+
+def rows_by_group(run_db: RunDatabase, subject: tuple[str, str] | None) -> list[GroupRows]:
+    """The groups of `explain` for an entity and its id, or else those of `diagnose`."""
     with run_db.read_transaction():
         context = WhyContext(run_db)
-        row = history.find(context.db, machine, id)
-        subject = _entity_state(context, key := (machine.entity, row["id"]))
-        groups = _waits(context, key)
-        ended = not groups
-        if ended and machine.entity in _FOLLOWS:
-            other, column = _FOLLOWS[machine.entity]
-            followed = _waits(context, (other, row[column]))
-            groups = tuple(replace(each, chain=(subject, *each.chain)) for each in followed)
-            ended = machine.entity == "transfer" or not groups
-        notes = tuple(_notes(context)) if groups else ()
-        groups = groups or _how_it_ended(context, row, subject)
-        return Explanation(context.time / SECOND, subject, ended, groups, notes)
+        return _explain(context, *subject)[1] if subject else _everything(context)
 
 
-def _waits(context: WhyContext, key: Key) -> tuple[Group, ...]:
+def _everything(context: WhyContext) -> list[GroupRows]:
+    return _Grouper(context, Classification(context)).everything()
+
+
+def _explain(context: WhyContext, entity: str, id: str) -> tuple[Explanation, list[GroupRows]]:
+    machine = machine_of(entity)
+    row = history.find(context.db, machine, id)
+    subject = _entity_state(context, key := (machine.entity, row["id"]))
+    found = _waits(context, key)
+    ended = not found
+    if ended and machine.entity in _FOLLOWS:
+        other, column = _FOLLOWS[machine.entity]
+        found = [
+            each._replace(group=replace(each.group, chain=(subject, *each.group.chain)))
+            for each in _waits(context, (other, row[column]))
+        ]
+        ended = machine.entity == "transfer" or not found
+    notes = tuple(_notes(context)) if found else ()
+    found = found or _how_it_ended(context, row, subject)
+    groups = tuple(each.group for each in found)
+    return Explanation(context.time / SECOND, subject, ended, groups, notes), found
+
+
+def _waits(context: WhyContext, key: Key) -> list[GroupRows]:
     return _Grouper(context, Classification(context, _scope(context, key))).below(key)
 
 
@@ -177,12 +206,12 @@ class _Grouper:
             else:
                 self._parents[each.child, each.parent] = dict(pairs)
 
-    def everything(self) -> tuple[Group, ...]:
+    def everything(self) -> list[GroupRows]:
         return self._ranked(
             self._group(cause, held) for cause, held in self._classification.causes.items()
         )
 
-    def below(self, subject: Key) -> tuple[Group, ...]:
+    def below(self, subject: Key) -> list[GroupRows]:
         """The groups of the rows that one row waits for, and of the row itself."""
         within = self._descendants(subject)
         found = []
@@ -196,11 +225,12 @@ class _Grouper:
                 found.append(self._group(cause, own, subject, within))
         return self._ranked(found)
 
-    def _ranked(self, groups: Iterable[Group]) -> tuple[Group, ...]:
-        def rank(group: Group) -> tuple[int, int, str]:
+    def _ranked(self, groups: Iterable[GroupRows]) -> list[GroupRows]:
+        def rank(each: GroupRows) -> tuple[int, int, str]:
+            group = each.group
             return severity(group.cause), -sum(group.counts.values()), group.cause.reason
 
-        return tuple(sorted(groups, key=rank))
+        return sorted(groups, key=rank)
 
     def _group(
         self,
@@ -208,22 +238,23 @@ class _Grouper:
         held: Mapping[str, Times],
         top: Key | None = None,
         within: Mapping[str, set[int]] | None = None,
-    ) -> Group:
+    ) -> GroupRows:
         soonest, entity = min((min(times.values()), entity) for entity, times in held.items())
         example = entity, min(row for row, time in held[entity].items() if time == soonest)
         behind = {}
         for above, rows in self._ancestors(held).items():
             waiting = (rows & within[above] if within else rows).difference(held.get(above, ()))
             if waiting:
-                behind[above] = len(waiting)
+                behind[above] = waiting
         chain = self._chain(example, top, within) if entity in MACHINES else []
-        return Group(
+        group = Group(
             cause,
             {entity: len(times) for entity, times in held.items()},
-            {entity: behind[entity] for entity in reversed(list(MACHINES)) if entity in behind},
+            {each: len(behind[each]) for each in reversed(list(MACHINES)) if each in behind},
             self._until(cause, soonest),
             tuple(_entity_state(self._context, key) for key in reversed(chain)),
         )
+        return GroupRows(group, held, behind)
 
     def _until(self, cause: Cause, time: int) -> float | None:
         """A daemon acts at its first cycle from then on."""
@@ -272,7 +303,7 @@ class _Grouper:
         return [key, *between, *self._chain(above[0], top, within)]
 
 
-def _how_it_ended(context: WhyContext, row: Row, subject: EntityState) -> tuple[Group, ...]:
+def _how_it_ended(context: WhyContext, row: Row, subject: EntityState) -> list[GroupRows]:
     """For a request or an element, its failed nodes follow, by their reasons."""
     state, entity = STATES[row["state"]], subject.entity
     if state is state.machine.success:
@@ -288,19 +319,21 @@ def _how_it_ended(context: WhyContext, row: Row, subject: EntityState) -> tuple[
     own = Group(
         cause, {entity: 1}, {}, None, (subject, *(_entity_state(context, key) for key in below))
     )
+    groups = [GroupRows(own, {entity: [row["id"]]}, {})]
     if entity not in ("request", "element") or cause.verdict is CauseVerdict.SUCCEEDED:
-        return (own,)
-    groups = [own]
+        return groups
     query = _FAILED_NODES.format("request" if entity == "request" else "id")
-    for why, count, node, element in context.rows(query, id=row["id"]):
+    for why, ids, node, element in context.rows(query, id=row["id"]):
         keys = [("element", element), ("node", node)] if entity == "request" else [("node", node)]
         chain = (
             subject,
             *(_entity_state(context, key) for key in (*keys, *_below_failed_node(context, node))),
         )
         cause = Cause(CauseVerdict.FAILED, "failed", f"it ended FAILED: {why}")
-        groups.append(Group(cause, {"node": count}, {}, None, chain))
-    return tuple(groups)
+        nodes = json.loads(ids)
+        group = Group(cause, {"node": len(nodes)}, {}, None, chain)
+        groups.append(GroupRows(group, {"node": nodes}, {}))
+    return groups
 
 
 def _resubmission(context: WhyContext, task: int) -> str | None:

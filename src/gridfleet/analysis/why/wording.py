@@ -7,6 +7,7 @@ from typing import Any
 from gridfleet.analysis.verdict import Tone
 from gridfleet.analysis.why.context import CauseVerdict
 from gridfleet.common.formatting import counted, seconds
+from gridfleet.common.rng import key_of
 
 TONES = {
     CauseVerdict.IMPOSSIBLE: Tone.BAD,
@@ -31,6 +32,12 @@ _FOR_A_PERSON = (CauseVerdict.IMPOSSIBLE, CauseVerdict.SET_ASIDE, CauseVerdict.R
 
 def title(finished: bool) -> str:
     return "Needs an operator" if finished else "Why it has not finished"
+
+
+def key(cause: Mapping[str, Any]) -> str:
+    """Names a cause in a link: its code, and a hash of its words."""
+    words = ascii([str(each) for each in cause.values()])
+    return f"{cause['code']}.{key_of(words):016x}"
 
 
 def rows(kind: str, count: int) -> str:

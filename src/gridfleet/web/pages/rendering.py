@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+import shlex
+from dataclasses import asdict
 from functools import cache
 from importlib import metadata
 from importlib.resources import files
@@ -13,8 +15,10 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
+from gridfleet.analysis import summary_text
 from gridfleet.analysis.progress import Column
 from gridfleet.analysis.run_db import RunDatabase
+from gridfleet.analysis.why import wording as why_wording
 from gridfleet.common.formatting import (
     counted,
     in_points,
@@ -35,7 +39,7 @@ from gridfleet.sweep.answer import answer as sweep_answer
 from gridfleet.tune import results as tune_results
 from gridfleet.tune import wording
 from gridfleet.tune.answer import Answer
-from gridfleet.web.pages import colours, plots, settings, sweeps, tuning
+from gridfleet.web.pages import colours, plots, settings, sweeps, tuning, verdict
 from gridfleet.web.pages.analyses import ANALYSES, AnalysisResult, RunVersion
 
 ASSETS = {
@@ -154,6 +158,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
+        "as_dict": asdict,
         "breakable": _breakable,
         "clock": timestamp,
         "colour": colours.of_state,
@@ -164,6 +169,7 @@ def _environment() -> jinja2.Environment:
         "plain": plots.plain,
         "plural": plural,
         "percent": percent,
+        "quote": shlex.quote,
         "seconds": seconds,
     }
     environment.globals |= {
@@ -175,6 +181,10 @@ def _environment() -> jinja2.Environment:
         "in_points": in_points,
         "expectation": Expectation.parse,
         "version": metadata.version("gridfleet"),
+        "key_figures": verdict.key_figures,
+        "run_headline": verdict.headline,
+        "summary_text": summary_text,
+        "why_wording": why_wording,
         "Column": Column,
         "COLUMN_COLOURS": colours.COLUMNS,
         "MACHINES": MACHINES,

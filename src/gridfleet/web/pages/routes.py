@@ -1,5 +1,6 @@
 """The routes of the pages. They only read."""
 
+import re
 import sqlite3
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
@@ -8,13 +9,14 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from gridfleet.analysis import health, history, why
-from gridfleet.analysis.progress import Column, Selection
+from gridfleet.analysis import health, search, why
+from gridfleet.analysis.progress import NAMING_COLUMNS, Column, Selection
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.timeline import WorkTimeline
+from gridfleet.analysis.why import wording
 from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.states import MACHINES, machine_of
@@ -22,7 +24,7 @@ from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.database import open_run
 from gridfleet.sweep import results
 from gridfleet.web.database import Database
-from gridfleet.web.pages import charts, plots, rendering
+from gridfleet.web.pages import charts, plots, rendering, search_results
 from gridfleet.web.pages.analyses import AnalysisCache, RunVersion
 
 PAGE_SIZE = 100
@@ -43,6 +45,14 @@ def _page(template: str, status: int = 200, /, **context: Any) -> Response:
     return HTMLResponse(rendering.render(template, served=True, **context), status, _HEADERS)
 
 
+def refusal(request: Request, status: int, message: str) -> Response:
+    """Links are relative, so a page at a deeper path must lead back up."""
+    root = "../" * (request.scope["raw_path"].count(b"/") - 1)
+    of_a_run = status != 503 and not results.is_sweep(request.app.state.database)
+    context = {"status": status, "message": message, "root": root, "of_a_run": of_a_run}
+    return _page("refusal.html", status, **context)
+
+
 class _PageRoute(APIRoute):
     """Shows an error as a page, where the other routes give JSON."""
 
@@ -54,10 +64,10 @@ class _PageRoute(APIRoute):
                 return await handle(request)
             except RequestValidationError as invalid:
                 error = invalid.errors()[0]
-                return _page("refusal.html", 400, message=f"{error['loc'][-1]}: {error['msg']}")
+                return refusal(request, 400, f"{error['loc'][-1]}: {error['msg']}")
             except (BadInput, RunFailed) as error:
                 status = 404 if isinstance(error, BadInput) else 503
-                return _page("refusal.html", status, message=str(error))
+                return refusal(request, status, str(error))
 
         return explained
 
@@ -72,6 +82,7 @@ class _RunView:
     run_db: RunDatabase
     cache: AnalysisCache
     version: RunVersion
+    closing: bool
 
     @property
     def db(self) -> sqlite3.Connection:
@@ -82,14 +93,16 @@ class _RunView:
         self.db.rollback()  # ends the read transaction, as the cache may wait
         found = self.cache.fetch(self.version, analyses)
         behind = any(not each or each.version != self.version for each in found.values())
-        return _page(template, run=self.version, behind=behind, **about, **found, **context)
+        last = self.closing and not self.version.live and not behind
+        standing = {"run": self.version, "behind": behind, "closing": self.closing, "last": last}
+        return _page(template, **standing, **about, **found, **context)
 
 
 @contextmanager
 def _open_view(request: Request) -> Iterator[_RunView]:
     state = request.app.state
     with open_run(state.database) as run_db, run_db.read_transaction():
-        yield _RunView(run_db, state.analyses, RunVersion.of(run_db))
+        yield _RunView(run_db, state.analyses, RunVersion.of(run_db), state.followers.closing)
 
 
 @router.get("/")
@@ -138,16 +151,61 @@ def listing(
     request: RowId = None,
     task: RowId = None,
     retried: bool = False,
+    reason: Text = "",
     after: Count = 0,
 ) -> Response:
     machine = machine_of(entity)
     if state and not machine.find(state):
         raise BadInput(f"{state!r} is not a state of a {machine.entity}")
-    selection = Selection(machine.entity, machine.find(state), column, request, task, retried)
+    query = http_request.query_params
+    names = {key: query[key] for key in NAMING_COLUMNS.get(machine.entity, ()) if key in query}
+    selection = Selection(
+        machine.entity, machine.find(state), column, request, task, retried, names, reason
+    )
     with _open_view(http_request) as view:
-        rows = selection.rows(view.db, after, PAGE_SIZE + 1)
-        owner = selection.owner(view.db)
-        return view.page("list.html", selection=selection, owner=owner, rows=rows, size=PAGE_SIZE)
+        about = {
+            "owner": selection.owner(view.db),
+            "asked": search_results.list_parameters(selection),
+        }
+        return _list(view, http_request, selection, after, **about)
+
+
+@router.get("/cause")
+def rows_of_a_cause(
+    request: Request,
+    entity: Text,
+    key: Text,
+    held_up: bool = False,
+    of: Text = "",
+    id: Text = "",
+    after: Count = 0,
+) -> Response:
+    """In a live run a cause's words change with its figures. Then its code still finds it."""
+    entity = machine_of(entity).entity
+    with _open_view(request) as view:
+        groups = why.rows_by_group(view.run_db, (of, id) if of else None)
+        exact = [each for each in groups if wording.key(vars(each.group.cause)) == key]
+        alike = [each for each in groups if each.group.cause.code == key.partition(".")[0]]
+        rows = {
+            each.group.cause: (each.held_up if held_up else each.held).get(entity, ())
+            for each in exact or alike
+        }
+        selection = Selection(entity, ids=set().union(*rows.values()))
+        causes = [cause for cause, ids in rows.items() if ids]
+        about = {"owner": id, "causes": causes, "held_up": held_up, "reworded": not exact}
+        return _list(view, request, selection, after, **about)
+
+
+def _list(
+    view: _RunView, request: Request, selection: Selection, after: int, **context: Any
+) -> Response:
+    rows = selection.rows(view.db, after, PAGE_SIZE + 1)
+    last_shown = rows[PAGE_SIZE - 1]["id"] if rows[PAGE_SIZE:] else None
+    next_page = rendering.address(
+        request.url.path[1:], **dict(request.query_params, after=last_shown)
+    )
+    context |= {"selection": selection, "rows": rows, "size": PAGE_SIZE, "next_page": next_page}
+    return view.page("list.html", **context)
 
 
 @router.get("/timeline")
@@ -169,14 +227,24 @@ def entity_timeline(request: Request, entity: Text, id: Text) -> Response:
 
 @router.get("/find")
 def find(request: Request, id: Text = "") -> Response:
-    """Redirects to the entity with this id, or else to the requests whose name contains it."""
-    id = id.strip()
+    """Goes straight to the one thing that has this name, or else lists what it may mean."""
+    if not (wanted := id.strip()):
+        return RedirectResponse("requests")
     with _open_view(request) as view:
-        for entity in ("request", "node", "job", "transfer", "element"):
-            if row := history.lookup(view.db, MACHINES[entity], id):
-                name = row["public_id"]
-                return RedirectResponse(rendering.address("timeline", entity=entity, id=name))
-    return RedirectResponse(rendering.address("requests", name=id))
+        hits = search.exact(view.db, wanted)
+        if len(hits) == 1 and hits[0].kind in (*MACHINES, "task"):
+            return RedirectResponse(search_results.link(hits[0]).address)
+        analyses = ["summary"] if re.fullmatch("[0-9a-f]{32}", wanted) else []  # for its digest
+        context = search_results.everything(view.run_db, wanted, hits)
+        return view.page("find.html", *analyses, wanted=wanted, **context)
+
+
+@router.get("/following")
+async def following(request: Request, page: Text, leaving: bool = False) -> Response:
+    """An open page calls this, and learns whether the run is ending. It reads no database."""
+    followers = request.app.state.followers
+    followers.hear(page, leaving=leaving)
+    return JSONResponse({"closing": followers.closing}, headers=_HEADERS)
 
 
 @router.get("/static/{name}")

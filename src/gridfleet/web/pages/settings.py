@@ -12,7 +12,9 @@ from gridfleet.scenario.schema import Scenario
 _MOST_ENTRIES = 50
 _MOST_WINDOWS = 3
 _ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
-_SHOWN_ELSEWHERE = ("description", "expect")
+_SHOWN_ELSEWHERE = ("description", "expect", "measured")
+_RECORDS = {"trace_summary"}
+"""What gridfleet notes about an entry's file, which is no setting."""
 
 
 class SettingRow(NamedTuple):
@@ -46,10 +48,11 @@ def settings(scenario: Scenario) -> list[SettingRow]:
     ]
 
 
-def entries(scenario: Scenario) -> Iterator[EntryTable]:
-    for name, listed in _lists(scenario).items():
+def entries(scenario: Scenario, containing: str = "") -> Iterator[EntryTable]:
+    for name, every in _lists(scenario).items():
+        listed = [each for each in every if _mentions(each, containing)] if containing else every
         if shown := listed[:_MOST_ENTRIES]:
-            wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_non_default, shown))
+            wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_non_default, shown)) - _RECORDS
             rows = [entry.model_dump(mode="json") | _non_default(entry) for entry in shown]
             for row in rows:
                 if windows := row.get("windows"):  # each has a duration of its own
@@ -57,6 +60,16 @@ def entries(scenario: Scenario) -> Iterator[EntryTable]:
             columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
             cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
             yield EntryTable(name, columns, cells, len(listed) - len(shown))
+
+
+def _mentions(entry: BaseModel, wanted: str) -> bool:
+    values = entry.model_dump(mode="json", exclude=_RECORDS)
+    return any(contains(_shown(key, value), wanted) for key, value in values.items())
+
+
+def contains(text: str, wanted: str) -> bool:
+    """In any letter case. A run of spaces counts as one, since a browser copies it so."""
+    return " ".join(wanted.casefold().split()) in " ".join(text.casefold().split())
 
 
 def _windows(windows: list[dict[str, Any]]) -> str:
