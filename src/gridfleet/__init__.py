@@ -13,19 +13,34 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gridfleet.analysis.history import Entity, Transition
     from gridfleet.analysis.summary import Summary
-    from gridfleet.common.errors import BadInput
-    from gridfleet.run.fleet import Fleet, load
+    from gridfleet.api.fleet import Fleet, load
+    from gridfleet.api.fleet import open as open
+    from gridfleet.api.importing import import_logs
+    from gridfleet.common.errors import BadInput, RunFailed
 
-__all__ = ["BadInput", "Entity", "Fleet", "Summary", "Transition", "load"]
+# Without `open`, which `from gridfleet import *` would put in place of Python's own.
+__all__ = [
+    "BadInput",
+    "Entity",
+    "Fleet",
+    "RunFailed",
+    "Summary",
+    "Transition",
+    "import_logs",
+    "load",
+]
 
 # Imported on first use, so that a daemon's process and `--help` load only what they need.
 _HOMES = {
     "BadInput": "common.errors",
     "Entity": "analysis.history",
-    "Fleet": "run.fleet",
+    "Fleet": "api.fleet",
+    "RunFailed": "common.errors",
     "Summary": "analysis.summary",
     "Transition": "analysis.history",
-    "load": "run.fleet",
+    "import_logs": "api.importing",
+    "load": "api.fleet",
+    "open": "api.fleet",
 }
 
 
@@ -33,3 +48,8 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'gridfleet' has no attribute {name!r}")
     return getattr(importlib.import_module(f"gridfleet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    """For completion in a notebook."""
+    return list(_HOMES)

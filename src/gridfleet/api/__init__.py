@@ -1,0 +1,1 @@
+"""The Python interface. Like `cli/`, it only reads arguments and presents results."""
