@@ -55,12 +55,12 @@ def matches(label: str | None, value: str) -> bool:
     return label in (value, value + DISK) or (label or "").startswith(f"{value}/")
 
 
-class OwedFile(NamedTuple):
-    labels: Labels
-    outcome: FileOutcome
-    made: int | None
-    """When it first existed."""
-    arrived: int | None
+OwedFile = tuple[Labels, FileOutcome, int | None, int | None]
+"""The last two are when it first existed, and when it arrived."""
+
+
+Submissions = tuple[Labels, Iterable[int]]
+"""The times at which copies were handed to FTS."""
 
 
 class FileMetrics:
@@ -72,9 +72,12 @@ class FileMetrics:
         self._outcomes = Counter[tuple[Labels, FileOutcome]]()
         self._latencies: defaultdict[Labels, list[int]] = defaultdict(list)
         for labels, outcome, made, arrived in files:
-            self._outcomes[labels, outcome] += 1
             if made is not None and arrived is not None:
                 self._latencies[labels].append(arrived - made)
+            else:
+                self._outcomes[labels, outcome] += 1
+        for labels, latencies in self._latencies.items():
+            self._outcomes[labels, FileOutcome.ARRIVED] += len(latencies)
 
     def value(self, metric: Metric) -> float | None:
         if metric.what == "latency":
@@ -106,15 +109,14 @@ class FileMetrics:
 
 class FtsMetrics:
     def __init__(
-        self, submissions: Iterable[tuple[Labels, int]], others: "FtsMetrics | None" = None
+        self, submissions: Iterable[Submissions], others: "FtsMetrics | None" = None
     ) -> None:
-        """Each submission is a copy, with the time at which it was handed to FTS."""
         self._others = others
         self.count: Callable[[Filters], int] = cache(self._count)
         self.times = cache(self._sorted_times)
         self._times: defaultdict[Labels, list[int]] = defaultdict(list)
-        for labels, time in submissions:
-            self._times[labels].append(time)
+        for labels, times in submissions:
+            self._times[labels] += times
 
     def value(self, metric: Metric) -> float | None:
         count = self.count(metric.filters)
@@ -147,9 +149,9 @@ def _selected(times: dict[Labels, list[int]], filters: Filters) -> list[int]:
 def read_files(db: sqlite3.Connection) -> Iterator[OwedFile]:
     outcomes = {each.value: each for each in FileOutcome}
     for *labels, outcome, made, arrived in db.execute(_FILES):
-        yield OwedFile(Labels._make(labels), outcomes[outcome], made, arrived)
+        yield Labels._make(labels), outcomes[outcome], made, arrived
 
 
-def read_submissions(db: sqlite3.Connection) -> Iterator[tuple[Labels, int]]:
+def read_submissions(db: sqlite3.Connection) -> Iterator[Submissions]:
     for *labels, time in db.execute(_SUBMISSIONS):
-        yield Labels._make(labels), time
+        yield Labels._make(labels), [time]

@@ -119,10 +119,10 @@ async def compare(loaded: Loaded) -> EngineComparison:
         values = {name: stored.value(Metric.parse(name)) for name in _metrics(scenario)}
         end = None if db.execute(_LEFT_OUT).fetchone() else end_of(run_db)
     try:
-        first = simulate(loaded, record=True)
+        first = simulate(loaded, values, record=True)
         draws_of(loaded).first_tries = None
         simulate(loaded._replace(scenario=_with_another_policy(scenario)), record=True)
-        runs = first, simulate(loaded, record=True)
+        runs = first, simulate(loaded, values, record=True)
         differences = (each for run in runs for each in _differences(run, rows, values, end))
         difference = next(differences, None)
     except Exception as error:
@@ -142,7 +142,7 @@ def _differences(
             daemons, engine = (_spell(_next_of(first, each)) for each in (rows, ours))
             yield f"{first.entity} {first.id}: the daemons have {daemons}; the fast engine {engine}"
     for name, value in values.items():
-        found = fast.metrics.value(Metric.parse(name))
+        found = fast.metrics[name]
         if found != value and not (found and value and math.isclose(found, value, rel_tol=1e-12)):
             yield f"{name}: the daemons have {value}; the fast engine {found}"
     if end and (end is End.FINISHED) != (fast.end is End.FINISHED):

@@ -53,12 +53,11 @@ class KeyedRng:
 
     def pick(self, purpose: str, weights: Mapping[T, float]) -> T:
         point = self.uniform(purpose) * sum(weights.values())
-        possible = [choice for choice, weight in weights.items() if weight]
-        for choice in possible[:-1]:
-            point -= weights[choice]
+        for choice, weight in weights.items():
+            point -= weight
             if point < 0:
                 return choice
-        return possible[-1]
+        return [choice for choice, weight in weights.items() if weight][-1]  # after rounding
 
 
 @lru_cache(maxsize=1024)

@@ -1,159 +1,135 @@
 """Condor in the fast engine: free slots go to idle jobs. See services/negotiator.py."""
 
-from collections import deque
-from heapq import heappop, heappush
+from collections import defaultdict, deque
+from heapq import heappop
 
-from gridfleet.common.phases import Phase
 from gridfleet.common.units import NEVER
-from gridfleet.fast.rows import JobRun
-from gridfleet.fast.state import RunState
+from gridfleet.fast.rows import JobRow
+from gridfleet.fast.state import RunState, Timers
 from gridfleet.services.job_run import Interruption
-
-QUEUED, ACTIVE, ENDED = Phase.QUEUED, Phase.ACTIVE, Phase.ENDED
-
-
-class _IdleRuns:
-    """The idle runs that have the same priority and site pool, oldest first."""
-
-    def __init__(self, priority: int, sites: tuple[str, ...]) -> None:
-        self.priority = priority
-        self.sites = sites
-        self.site_set = frozenset(sites)
-        self.idle: deque[JobRun] = deque()
 
 
 class FastCondor:
     def __init__(self, run: RunState) -> None:
-        self._run = run
-        self._settings = run.scenario.grid.condor
-        self._expires = self._settings.idle_timeout < NEVER
-        self._can_close = {site for site in run.scenario.farm if run.draws.scenario.closures(site)}
-        self._free = dict(run.scenario.farm)
-        self._clusters: dict[tuple[int, tuple[str, ...]], _IdleRuns] = {}
-        self._waiting: list[_IdleRuns] = []
-        """Those that have idle runs."""
+        self._scenario = scenario = run.scenario
+        self._sites = run.draws.sites
+        self._idle_timeout = scenario.grid.condor.idle_timeout
+        self._can_close = {site for site in scenario.farm if run.draws.scenario.closures(site)}
+        self._free = dict(sorted(scenario.farm.items()))
+        self._idle: defaultdict[tuple[int, frozenset[str]], deque[JobRow]] = defaultdict(deque)
+        """Oldest first, by `TaskDraws.cluster`. None is empty."""
         self._reopens: dict[str, int] = {}
-        self.events: list[tuple[int, int, str, JobRun | None]] = []
-        """A heap of the times at which a run leaves its site or, with no run, a site reopens."""
-        self.started: list[JobRun] = []
-        self.ended: list[JobRun] = []
+        self.events = Timers[JobRow | str]()
+        """When a job leaves its slot, or a site reopens."""
+        self.started: list[JobRow] = []
+        self.ended: list[JobRow] = []
         """These two are for the wrapper to take."""
-        self.expired: list[JobRun] = []
+        self.expired: list[JobRow] = []
         """For submitd to take."""
 
-    def submit(self, runs: list[JobRun], now: int) -> None:
+    def submit(self, jobs: list[JobRow], now: int) -> None:
         """Condor must have been advanced to now."""
-        for run in runs:
-            ad = run.job.node.task.ad
-            kind = ad.priority, ad.sites
-            if (cluster := self._clusters.get(kind)) is None:
-                cluster = self._clusters[kind] = _IdleRuns(*kind)
-            if not cluster.idle:
-                self._waiting.append(cluster)
-            cluster.idle.append(run)
-        self._match(now, {site for site, free in self._free.items() if free})
+        for job in jobs:
+            job.queued = now
+            self._idle[job.task.cluster].append(job)
+        self._match(now, {site: slots for site, slots in self._free.items() if slots})
         self.advance(now)
 
-    def remove(self, runs: list[JobRun], now: int) -> None:
-        for run in runs:
-            if run.phase is not ENDED:
-                run.ends, run.cut = now, Interruption.REMOVED
-                if run.site:
-                    heappush(self.events, (now, run.id, run.site, run))
-                else:
-                    run.phase = ENDED
-        for cluster in self._waiting:
-            cluster.idle = deque(run for run in cluster.idle if run.phase is QUEUED)
-        self._waiting = [cluster for cluster in self._waiting if cluster.idle]
+    def remove(self, jobs: list[JobRow], now: int) -> None:
+        for job in jobs:
+            if job.ends > now:
+                job.ends, job.cut = now, Interruption.REMOVED
+                if job.slot:
+                    self.events.add(now, job)
+        left = [job for idle in self._idle.values() for job in idle if not job.cut]
+        self._idle.clear()
+        for job in left:
+            self._idle[job.task.cluster].append(job)
         self.advance(now)
 
     def advance(self, now: int) -> None:
-        events, free = self.events, self._free
-        while events and (time := events[0][0]) <= now:
-            sites = set()
-            while events and events[0][0] == time:
-                _, _, site, run = heappop(events)
-                if run and run.phase is ACTIVE:
-                    run.phase = ENDED
-                    free[site] += 1
-                    self.ended.append(run)
-                if free[site]:
-                    sites.add(site)
-            if self._waiting:
-                if self._expires:
+        times, events, free = self.events.times, self.events.rows, self._free
+        while times and times[0] <= now:
+            time, offered = heappop(times), {}
+            for event in events.pop(time):
+                if isinstance(event, str):
+                    if free[event]:
+                        offered[event] = free[event]
+                elif event.ends == time and (site := event.slot):  # unless it was removed
+                    offered[site] = free[site] = free[site] + 1
+                    self.ended.append(event)
+            if self._idle:
+                if self._idle_timeout < NEVER:
                     self._expire(time)
-                self._match(time, sites)
-        if self._waiting and self._expires:
+                self._match(time, dict(sorted(offered.items())) if len(offered) > 1 else offered)
+        if self._idle_timeout < NEVER:
             self._expire(now)
 
     def next_expiry(self) -> int:
-        if not self._expires or not self._waiting:
+        if self._idle_timeout >= NEVER or not self._idle:
             return NEVER
-        return min(each.idle[0].queued for each in self._waiting) + self._settings.idle_timeout
+        return min(idle[0].queued for idle in self._idle.values()) + self._idle_timeout
 
     def _expire(self, time: int) -> None:
-        timeout = self._settings.idle_timeout
-        for cluster in [each for each in self._waiting if each.idle[0].queued + timeout <= time]:
-            while cluster.idle and cluster.idle[0].queued + timeout <= time:
-                run = self._take(cluster, 0)
-                run.phase, run.ends = ENDED, run.queued + timeout
-                run.cut = Interruption.IDLE_TOO_LONG
-                run.exit_code = self._settings.idle_exit_code
-                self.expired.append(run)
+        for cluster, idle in list(self._idle.items()):
+            while idle and idle[0].queued + self._idle_timeout <= time:
+                job = idle.popleft()
+                job.ends, job.cut = job.queued + self._idle_timeout, Interruption.IDLE_TOO_LONG
+                self.expired.append(job)
+            if not idle:
+                del self._idle[cluster]
 
-    def _match(self, time: int, sites: set[str]) -> None:
-        """Fill these sites' free slots. Runs of higher priority go first, and then the oldest."""
-        free = self._free
+    def _match(self, time: int, offered: dict[str, int]) -> None:
+        """Fill these free slots, whose sites are in the order of their names."""
         if self._can_close:
-            sites -= {s for s in sites & self._can_close if not self._is_open(s, time)}
-        queue = [(-each.priority, each.idle[0].id, 0, each) for each in self._waiting]
-        queue.sort()
-        while queue and sites:
-            priority, _, place, cluster = heappop(queue)
-            if sites.isdisjoint(cluster.site_set):
-                continue
-            run = cluster.idle[place]
-            if site := self._choose(run, cluster, sites):
-                self._start(self._take(cluster, place), site, time)
-                if not free[site]:
-                    sites.remove(site)
+            offered = {site: slots for site, slots in offered.items() if self._is_open(site, time)}
+        while offered and (job := self._take_first(offered)):
+            if len(offered) == 1:
+                (site,) = offered
             else:
-                place += 1
-            if sites and place < len(cluster.idle):
-                heappush(queue, (priority, cluster.idle[place].id, place, cluster))
+                site = self._choose(job, offered)
+            offered[site] = self._free[site] = offered[site] - 1
+            if not offered[site]:
+                del offered[site]
+            timeline = job.timeline = self._sites[site].run(
+                job.task.ad, job.key, job.attempt, time, job.forced_exit_code
+            )
+            job.slot, job.started, job.cut = site, time, timeline.cut
+            job.ends = timeline.ends - timeline.started + time
+            self.started.append(job)
+            self.events.add(job.ends, job)
 
-    def _choose(self, run: JobRun, cluster: _IdleRuns, sites: set[str]) -> str | None:
-        if len(sites) == 1:
-            (site,) = sites
-            return None if site == run.avoid else site
-        free, avoid = self._free, run.avoid
-        slots = {site: free[site] for site in cluster.sites if site in sites and site != avoid}
-        if len(slots) > 1:
-            return self._run.scenario.rng(run.job.key, run.attempt).pick("site", slots)
-        return next(iter(slots), None)
+    def _take_first(self, offered: dict[str, int]) -> JobRow | None:
+        """Of the idle jobs that may run in one of these slots."""
+        first = None
+        for (_, sites), idle in self._idle.items():
+            if sites.isdisjoint(offered):
+                continue
+            for job in idle:
+                if job.avoid not in offered or len(sites.intersection(offered)) > 1:
+                    if first is None or _rank(job) < _rank(first):
+                        first, cluster = job, idle
+                    break
+        if first:
+            cluster.remove(first)
+            if not cluster:
+                del self._idle[first.task.cluster]
+        return first
+
+    def _choose(self, job: JobRow, offered: dict[str, int]) -> str:
+        sites, avoid = job.task.sites, job.avoid
+        if avoid or len(sites) < len(self._free):
+            offered = {site: n for site, n in offered.items() if site in sites and site != avoid}
+        return self._scenario.rng(job.key, job.attempt).pick("site", offered)
 
     def _is_open(self, site: str, time: int) -> bool:
-        reopens = self._run.draws.sites[site].next_start(time)
-        if time < reopens < NEVER and self._reopens.get(site) != reopens:
+        reopens = self._sites[site].next_start(time) if site in self._can_close else time
+        if time < reopens != self._reopens.get(site):
             self._reopens[site] = reopens
-            heappush(self.events, (reopens, -1, site, None))
+            self.events.add(reopens, site)
         return reopens == time
 
-    def _take(self, cluster: _IdleRuns, place: int) -> JobRun:
-        run = cluster.idle[place]
-        del cluster.idle[place]
-        if not cluster.idle:
-            self._waiting.remove(cluster)
-        return run
 
-    def _start(self, run: JobRun, site: str, time: int) -> None:
-        job, worker = run.job, self._run.draws.sites[site]
-        timeline = worker.run(job.node.task.ad, job.key, run.attempt, time, run.forced_exit_code)
-        run.timeline = timeline
-        run.phase, run.site, run.started = ACTIVE, site, time
-        run.ends = timeline.ends - timeline.started + time
-        run.cut, run.exit_code = timeline.cut, timeline.exit_code
-        self._free[site] -= 1
-        self.started.append(run)
-        if run.ends < NEVER:
-            heappush(self.events, (run.ends, run.id, site, run))
+def _rank(job: JobRow) -> tuple[int, int, int]:
+    """Higher priority goes first, and then the oldest."""
+    return -job.task.ad.priority, job.queued, job.id

@@ -159,6 +159,7 @@ class TaskRoute:
         self.spec = spec
         self.labels = labels
         self.link = link
+        self.size = spec.output_size if isinstance(spec, TaskSpec) else spec.size
         self.group = labels.user, labels.source, labels.destination
         """Transfers with the same go into the same FTS jobs."""
 
@@ -175,6 +176,9 @@ class TaskDraws:
         spec, key = self.spec, key_of(f"task {self.name}")
         assert spec.destination
         self.labels = Labels(self.name, None, spec.user, None, spec.destination)
+        self.sites, self.priority, self.queue = self.ad.site_set, spec.priority, spec.queue
+        self.cluster = self.priority, self.sites
+        """Condor takes the idle jobs that have the same in their order."""
         self.node_keys = [child_key(key, number) for number in range(1, spec.jobs + 1)]
         self.first_keys = [self.keys(node, 1) for node in self.node_keys]
 
@@ -235,7 +239,7 @@ class Draws:
 
     @cached_property
     def sites(self) -> dict[str, SiteDraws]:
-        return {name: SiteDraws(self, name) for name in self.scenario.farm}
+        return {name: SiteDraws(self, name) for name in self.scenario.farm if self.workers}
 
     def route(self, spec: TaskSpec | TransferSpec, labels: Labels) -> TaskRoute:
         assert labels.source

@@ -18,7 +18,7 @@ from gridfleet.daemons.post_job import PostJob
 from gridfleet.daemons.submitd import Submitd
 from gridfleet.fast.draws import DrawnWork, TaskDraws
 from gridfleet.fast.metrics import FastMetrics
-from gridfleet.fast.rows import JobRun, NodeRow
+from gridfleet.fast.rows import JobRow, NodeRow
 from gridfleet.fast.state import ASYNCH, SUBMITD, WRAPPER, RunState
 from gridfleet.scenario.schema import Scenario
 
@@ -81,7 +81,6 @@ class FirstTries:
         assert node.job
         self.rows.nodes.append(node)
         self.rows.jobs.append(node.job)
-        self.rows.job_runs += node.job.runs
         self.rows.transfers += node.job.transfers
         if node.job.transfers:
             self._longest = max(self._longest, node.since - node.job.transfers[0].created)
@@ -122,16 +121,16 @@ def _shortest_timeout(scenario: Scenario) -> int:
 class _SiteLoad:
     """When job runs came to Condor, and by when submitd knew that they had started, and left."""
 
-    def __init__(self, runs: Sequence[JobRun], relay: int, reconcile: int) -> None:
+    def __init__(self, runs: Sequence[JobRow], relay: int, reconcile: int) -> None:
         self.queued = sorted([run.queued for run in runs])
         self._started = sorted([min(run.started, run.ends + reconcile) + relay for run in runs])
         self._left = sorted([run.ends + relay + reconcile for run in runs])
 
     @classmethod
     def by_site(cls, run: RunState) -> "dict[str, _SiteLoad]":
-        at_site = defaultdict(list)
-        for each in run.job_runs:
-            at_site[each.job.node.task.ad.sites[0]].append(each)
+        at_site: defaultdict[str, list[JobRow]] = defaultdict(list)
+        for job in run.jobs:
+            at_site[job.task.ad.sites[0]] += job.runs
         polls = run.intervals[WRAPPER], run.intervals[SUBMITD]
         return {site: cls(runs, *polls) for site, runs in at_site.items()}
 

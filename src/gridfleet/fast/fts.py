@@ -8,18 +8,25 @@ from itertools import count
 from gridfleet.common.units import NEVER
 from gridfleet.fast.draws import LinkDraws
 from gridfleet.fast.rows import TransferRow
+from gridfleet.fast.state import Timers
 from gridfleet.services.bandwidth import Bottleneck, CopyProgress
 from gridfleet.services.fts import CANCELED, EXPIRED
 from gridfleet.services.fts_link import Copy
 
-_STEP, _END = 0, 1
-"""The kinds of event, in their order within a millisecond."""
+
+@dataclass(slots=True)
+class _Lane:
+    link: LinkDraws
+    active: int = 0
+    most_active: int = 0
+    queue: "deque[FtsFile]" = field(default_factory=deque)
 
 
 @dataclass(slots=True, eq=False)
 class FtsJob:
     submitted: int
-    files: "list[FtsFile]"
+    lane: _Lane
+    files: "list[FtsFile]" = field(default_factory=list)
     first_start: int | None = None
     last_change: int = 0
     unreported: int = 0
@@ -46,13 +53,6 @@ class FtsFile:
 
 
 @dataclass(slots=True)
-class _Lane:
-    active: int = 0
-    most_active: int = 0
-    queue: deque[FtsFile] = field(default_factory=deque)
-
-
-@dataclass(slots=True)
 class _Shared:
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
     marks: list[tuple[int, int, FtsFile, CopyProgress]] = field(default_factory=list)
@@ -62,29 +62,29 @@ class FastFts:
     def __init__(self) -> None:
         self.ended: list[FtsFile] = []
         """Those that FTSMonitor has yet to take."""
-        self.events: list[tuple[int, int, int, FtsFile]] = []
-        """A heap of time, kind, serial number and file. An event may have become out of date."""
+        self._steps = Timers[FtsFile]()
+        self._ends = Timers[FtsFile]()
+        """A time in either of these may have become out of date."""
         self._serial = count()
-        self._lanes: defaultdict[LinkDraws, _Lane] = defaultdict(_Lane)
+        self.lanes: dict[LinkDraws, _Lane] = {}
         self._shared: defaultdict[int | None, _Shared] = defaultdict(_Shared)
 
-    @property
-    def most_in_flight(self) -> dict[LinkDraws, int]:
-        return {link: lane.most_active for link, lane in self._lanes.items()}
+    def new_job(self, link: LinkDraws, now: int) -> FtsJob:
+        if link not in self.lanes:
+            self.lanes[link] = _Lane(link)
+        return FtsJob(now, self.lanes[link])
 
-    def submit(self, file: FtsFile, now: int) -> None:
+    def submit(self, job: FtsJob, now: int) -> None:
         """FTS must have been advanced to now."""
-        link = file.transfer.route.link
-        lane = self._lanes[link]
-        if lane.active < link.slots:
-            lane.active += 1
-            if lane.active > lane.most_active:
-                lane.most_active = lane.active
-            self._start(file, link, now)
-            return
-        lane.queue.append(file)
-        if link.queue_timeout < NEVER:
-            self._end_at(file, now + max(link.queue_timeout, 1), EXPIRED)
+        lane, link = job.lane, job.lane.link
+        for file in job.files:
+            if lane.active < link.slots:
+                lane.active += 1
+                self._start(file, link, now)
+            else:
+                lane.queue.append(file)
+                self._end_at(file, now + max(link.queue_timeout, 1), EXPIRED)
+        lane.most_active = max(lane.most_active, lane.active)
 
     def cancel(self, files: list[FtsFile], now: int) -> None:
         for file in files:
@@ -92,54 +92,55 @@ class FastFts:
                 self._end_at(file, now, CANCELED)
         self.advance(now)
 
+    def next_event(self) -> int:
+        return 0 if self.ended else min(self._steps.first(), self._ends.first())
+
     def advance(self, now: int) -> None:
-        events = self.events
-        while events and events[0][0] <= now:
-            time, kind, _, file = heappop(events)
-            if kind == _STEP:
-                self._step(file, time)
-            elif file.ends == time and not file.ended:
-                self._end(file, time)
+        """Within a millisecond, steps come before ends."""
+        steps, ends = self._steps.times, self._ends.times
+        while True:
+            if steps and steps[0] <= now and not (ends and ends[0] < steps[0]):
+                for file in self._steps.rows.pop(time := heappop(steps)):
+                    self._step(file, time)
+            elif ends and ends[0] <= now:
+                for file in self._ends.rows.pop(time := heappop(ends)):
+                    if file.ends == time and not file.ended:
+                        self._end(file, time)
+            else:
+                return
 
     def _start(self, file: FtsFile, link: LinkDraws, time: int) -> None:
-        file.has_slot = True
-        job = file.job
-        job.last_change = time
+        job, transfer = file.job, file.transfer
+        file.has_slot, job.last_change = True, time
         if job.first_start is None:
             job.first_start = time
-        transfer = file.transfer
         if link.rules.bottleneck is None:
             end, failure = link.outcome(transfer.key, file.attempt, transfer.size, time, file.doom)
         else:
             copy = file.copy = link.plan(transfer.key, file.attempt, transfer.size, time, file.doom)
             file.progress = CopyProgress(link.rules.work(copy), None, time)
-            self._step_at(file, time)
+            self._steps.add(time, file)
             end, failure = link.rules.cut_off(copy)
         self._end_at(file, end, failure)
 
     def _end_at(self, file: FtsFile, time: int, failure: str | None) -> None:
-        file.ends = time
-        file.failure = failure
-        if time < NEVER:
-            heappush(self.events, (time, _END, next(self._serial), file))
+        file.ends, file.failure = time, failure
+        self._ends.add(time, file)
 
     def _end(self, file: FtsFile, time: int) -> None:
         """Its slot goes to the first file in the queue that has not expired or been cancelled."""
-        file.ended = True
-        file.job.last_change = time
+        file.ended, file.job.last_change, lane = True, time, file.job.lane
         self.ended.append(file)
         if not file.has_slot:
             return
-        link = file.transfer.route.link
         if file.progress:
-            shared = self._shared[link.rules.bottleneck]
+            shared = self._shared[lane.link.rules.bottleneck]
             shared.bottleneck.leave(file.progress, time)
             file.progress = None
             self._await_lowest_mark(shared)
-        lane = self._lanes[link]
         while lane.queue:
             if (queued := lane.queue.popleft()).ends > time:
-                self._start(queued, link, time)
+                self._start(queued, lane.link, time)
                 return
         lane.active -= 1
 
@@ -157,7 +158,7 @@ class FastFts:
             assert file.copy
             self._end_at(file, *rules.outcome(file.copy, time))
         else:
-            self._step_at(file, progress.wake)
+            self._steps.add(progress.wake, file)
             if progress.mark is not None:
                 heappush(shared.marks, (progress.mark, next(self._serial), file, progress))
         self._await_lowest_mark(shared)
@@ -166,10 +167,6 @@ class FastFts:
         while shared.marks:
             mark, _, file, progress = shared.marks[0]
             if file.progress is progress:
-                self._step_at(file, shared.bottleneck.reaches(mark))
+                self._steps.add(shared.bottleneck.reaches(mark), file)
                 return
             heappop(shared.marks)
-
-    def _step_at(self, file: FtsFile, time: int) -> None:
-        if time < NEVER:
-            heappush(self.events, (time, _STEP, next(self._serial), file))

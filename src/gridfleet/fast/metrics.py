@@ -1,7 +1,7 @@
 """The metrics of a fast run. analysis/metrics.py defines them, on the store."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 
 from gridfleet.analysis.files import FileMetrics, FileOutcome, FtsMetrics, OwedFile, matches
@@ -17,13 +17,14 @@ from gridfleet.analysis.statistics import most_at_once, statistic
 from gridfleet.common.states import MACHINES, NODE, TRANSFER, Job, Node, State, Transfer
 from gridfleet.common.units import HOUR, NEVER, SECOND
 from gridfleet.fast.draws import TaskDraws
-from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
+from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
 from gridfleet.fast.state import RunState
 from gridfleet.scenario.expectations import Filters, Metric
 from gridfleet.services.job_run import Ending
 
 Rows = Sequence[NodeRow | JobRow | TransferRow]
 
+_DONE, _ARRIVED, _UNFINISHED = Node.DONE, FileOutcome.ARRIVED, FileOutcome.UNFINISHED
 _OUTCOMES: dict[State, FileOutcome] = {
     **dict.fromkeys((Node.DONE, Transfer.DONE), FileOutcome.ARRIVED),
     **dict.fromkeys((Node.FAILED, Transfer.FAILED), FileOutcome.FAILED),
@@ -40,8 +41,10 @@ class FastMetrics:
         self._values = cache(self._sorted)
         self._total = cache(self._sum)
 
-    def value(self, metric: Metric) -> float | None:
-        """The metric must be one that `coverage.refusal` accepts."""
+    def values(self, names: Iterable[str]) -> dict[str, float | None]:
+        return {name: self._value(Metric.parse(name)) for name in names}
+
+    def _value(self, metric: Metric) -> float | None:
         entity, filters, what = metric.entity, metric.filters, metric.what
         if entity == "file":
             return self._files.value(metric)
@@ -123,7 +126,7 @@ class FastMetrics:
 
     def _jobs(self, filters: Filters) -> list[JobRow]:
         wanted = _task_filter(filters)
-        return [job for job in self._run.jobs if wanted(job.node.task) and _at(job.site, filters)]
+        return [job for job in self._run.jobs if wanted(job.task) and _at(job.site, filters)]
 
     def _transfers(self, filters: Filters) -> list[TransferRow]:
         if not filters:
@@ -136,24 +139,23 @@ class FastMetrics:
         until, wanted, total = self._run.until, _task_filter(filters), 0
         stalls = Stalls(self._run.draws.scenario)
         hung = set(stalls.sites)
-        for run in self._run.job_runs:
-            task, timeline = run.job.node.task, run.timeline
-            if not timeline or (filters and not (wanted(task) and _at(run.site, filters))):
+        for run in (run for job in self._run.jobs for run in job.runs):
+            task, timeline = run.task, run.timeline
+            if not timeline or (filters and not (wanted(task) and _at(run.slot, filters))):
                 continue
             ended = min(run.ends, until)
             if not wasted or _is_wasted(run, until):
                 total += task.spec.cores * (ended - run.started)
-            elif run.site in hung or timeline.silent_from is not None:
+            elif run.slot in hung or timeline.silent_from is not None:
                 times = ("imported", "silent_from", "silent_until")
-                row = {"site": run.site, "key": run.job.key, "attempt": run.attempt}
+                row = {"site": run.slot, "key": run.key, "attempt": run.attempt}
                 row |= {name: run.at(getattr(timeline, name)) for name in times}
                 total += task.spec.cores * stalls.of(row | {"started": run.started, "ended": ended})
         return total
 
     @cached_property
     def _fts(self) -> FtsMetrics:
-        routes = self._run.submissions.items()
-        submissions = ((route.labels, time) for route, times in routes for time in times)
+        submissions = ((route.labels, times) for route, times in self._run.submissions.items())
         return FtsMetrics(submissions, self._others._fts if self._others else None)
 
     @cached_property
@@ -162,44 +164,43 @@ class FastMetrics:
 
     def _each_file(self) -> Iterator[OwedFile]:
         """As the view `files` has them."""
-        arrived, unfinished = FileOutcome.ARRIVED, FileOutcome.UNFINISHED
-        for each in self._run.transfers:
+        for each in self._run.transfers if self._run.draws.work.transfers else ():
             if each.job is None:
-                outcome = _OUTCOMES.get(each.state, unfinished)
-                time = each.since if outcome is arrived else None
-                yield OwedFile(each.route.labels, outcome, each.created, time)
+                outcome = _OUTCOMES.get(each.state, _UNFINISHED)
+                time = each.since if outcome is _ARRIVED else None
+                yield each.route.labels, outcome, each.created, time
         for node in self._run.nodes:
-            for output in range(node.task.spec.outputs_per_job):
-                yield _file(node, output)
+            if node.state is _DONE and (job := node.job) and not job.earlier:  # the usual case
+                for each in job.transfers:
+                    yield each.route.labels, _ARRIVED, job.since, each.since
+            else:
+                yield from (_file(node, n) for n in range(node.task.spec.outputs_per_job))
 
 
 def _file(node: NodeRow, output: int) -> OwedFile:
     """Its transfer is the first that delivered it, or else the last."""
-    job, made, transfer = node.job, None, None
-    while job:
+    made, transfer = None, None
+    for job in node.jobs():
         if job.state is Job.DONE:
             made = job.since
         if job.transfers and (not transfer or job.transfers[output].state is Transfer.DONE):
             transfer = job.transfers[output]
-        job = job.earlier
     if transfer and transfer.state is Transfer.DONE:
-        return OwedFile(transfer.route.labels, FileOutcome.ARRIVED, made, transfer.since)
+        return transfer.route.labels, _ARRIVED, made, transfer.since
     labels = transfer.route.labels if transfer else node.task.labels
-    return OwedFile(labels, _OUTCOMES.get(node.state, FileOutcome.UNFINISHED), made, None)
+    return labels, _OUTCOMES.get(node.state, _UNFINISHED), made, None
 
 
 def _first_start(job: JobRow) -> int:
     return min((run.started for run in job.runs), default=NEVER)
 
 
-def _is_wasted(run: JobRun, until: int) -> bool:
-    job, node = run.job, run.job.node
-    if run.attempt < job.attempt or job.state in WASTING_JOB:
+def _is_wasted(job: JobRow, until: int) -> bool:
+    """Of its run. The copy that stands for an earlier run is in `RETRY`."""
+    if job.state in WASTING_JOB or job.node.job is not job or job.node.state in WASTING_NODE:
         return True
-    if node.job is not job or node.state in WASTING_NODE:
-        return True
-    assert run.timeline
-    return run.ends <= until and (run.cut is not None or run.timeline.ending is not Ending.SUCCESS)
+    assert job.timeline
+    return job.ends <= until and (job.cut is not None or job.timeline.ending is not Ending.SUCCESS)
 
 
 def _task_filter(filters: Filters) -> Callable[[TaskDraws], bool]:

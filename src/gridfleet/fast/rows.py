@@ -1,9 +1,9 @@
 """The fast engine's nodes, jobs and transfers. Their fields are named as the store's columns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gridfleet.common.phases import Phase
 from gridfleet.common.states import Job, Node, State, Transfer
 from gridfleet.common.units import NEVER
 from gridfleet.fast.draws import TaskDraws, TaskRoute
@@ -32,17 +32,24 @@ class NodeRow:
     def name(self) -> str:
         return f"{self.task.name}/{self.number}"
 
+    def jobs(self) -> "Iterator[JobRow]":
+        """Of all its attempts, the last first."""
+        job = self.job
+        while job:
+            yield job
+            job = job.earlier
+
 
 @dataclass(slots=True, eq=False)
 class JobRow:
     id: int
     key: int
     node: NodeRow
+    task: TaskDraws
     number: int
     """Its node's attempt."""
     created: int
     since: int
-    avoid: str | None
     earlier: "JobRow | None"
     """The job of its node's attempt before."""
     outputs: list[tuple[int, int, int]]
@@ -53,36 +60,34 @@ class JobRow:
     reason: str | None = None
     site: str | None = None
     exit_code: int | None = None
-    reschedules: int = 0
-    runs: "tuple[JobRun, ...]" = ()
     transfers: "tuple[TransferRow, ...]" = ()
+    pending: int = 0
+    """How many of its transfers have yet to end."""
+    earlier_runs: "tuple[JobRow, ...]" = ()
+    """A copy of this row for each run that was rescheduled."""
+
+    # Its latest run in Condor
+    queued: int = NEVER
+    forced_exit_code: int | None = None
+    avoid: str | None = None
+    slot: str | None = None
+    """The site at which it started. It becomes the job's `site` when the wrapper reports."""
+    started: int = NEVER
+    ends: int = NEVER
+    cut: Interruption | None = None
+    timeline: RunTimeline | None = None
+    """It may have been drawn for another start. `at` gives its times."""
 
     @property
     def name(self) -> str:
         return f"{self.node.name}.{self.number}"
 
-
-@dataclass(slots=True, eq=False)
-class JobRun:
-    """One run of a job in Condor."""
-
-    id: int
-    job: JobRow
-    attempt: int
-    queued: int
-    forced_exit_code: int | None
-    avoid: str | None
-    phase: Phase = Phase.QUEUED
-    site: str | None = None
-    started: int = NEVER
-    ends: int = NEVER
-    cut: Interruption | None = None
-    exit_code: int | None = None
-    timeline: RunTimeline | None = None
-    """It may have been drawn for another start. `at` gives its times."""
+    @property
+    def runs(self) -> "tuple[JobRow, ...]":
+        return (*self.earlier_runs, self) if self.queued < NEVER else self.earlier_runs
 
     def at(self, time: int | None) -> int | None:
-        """When this run reaches a time of its timeline."""
+        """When its run reaches a time of its timeline."""
         assert self.timeline
         return None if time is None else time - self.timeline.started + self.started
 

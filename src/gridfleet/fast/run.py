@@ -2,7 +2,7 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -24,36 +24,41 @@ from gridfleet.scenario.loader import Loaded
 class FastRun(NamedTuple):
     end: End
     """Of its nodes and transfers. Publication is left out, and the daemons would wait for it."""
-    metrics: FastMetrics
+    metrics: dict[str, float | None]
     history: list[Transition]
     """Of nodes and transfers, in no particular order. It is empty unless it was asked for."""
 
 
-def simulate(loaded: Loaded, *, record: bool = False) -> FastRun:
-    """The scenario must be one for which `coverage.refusal` gives None."""
+def simulate(loaded: Loaded, metrics: Iterable[str] = (), *, record: bool = False) -> FastRun:
+    """The scenario and the metrics must be ones for which `coverage.refusal` gives None."""
     collecting = gc.isenabled()
     gc.disable()  # a run only adds objects, and looking through them would take a third of its time
     try:
-        return _simulate(partial(RunState, loaded.scenario, draws_of(loaded), record=record))
+        new_run = partial(RunState, loaded.scenario, draws_of(loaded), record=record)
+        return _simulate(new_run, metrics)
     finally:
         if collecting:
             gc.enable()
 
 
-def _simulate(new_run: Callable[[], RunState]) -> FastRun:
+def _simulate(new_run: Callable[[], RunState], metrics: Iterable[str]) -> FastRun:
     run = new_run()
     draws, first_tries = run.draws, run.draws.first_tries
     if isinstance(first_tries, FirstTries) and first_tries.hold_in(run):
         run, end = _run(new_run, first_tries.others)
         if first_tries.leave_room_for(run):
-            history = [*(run.history or ()), *(first_tries.rows.history or ())]
-            return FastRun(end, FastMetrics(run, first_tries.metrics), history)
+            values = FastMetrics(run, first_tries.metrics).values(metrics)
+            run.release()
+            return FastRun(end, values, [*(run.history or ()), *(first_tries.rows.history or ())])
     else:
         draws.first_tries = first_tries = None
     run, end = _run(new_run, draws.work)
+    values = FastMetrics(run).values(metrics)
     if not first_tries and can_be_apart(run) and nothing_was_full(run):
         draws.first_tries = FirstTries(run)
-    return FastRun(end, FastMetrics(run), run.history or [])
+    else:
+        run.release()
+    return FastRun(end, values, run.history or [])
 
 
 def _run(new_run: Callable[[], RunState], work: DrawnWork) -> tuple[RunState, End]:
@@ -74,10 +79,12 @@ def _take_turns(run: RunState, work: DrawnWork) -> End:
     def arrivals(now: int) -> None:
         while tasks and tasks[0][0] <= now:
             jobs.add(*tasks.popleft())
+        made: list[TransferRow] = []
         while transfers and transfers[0].time <= now:
             _, key, route, size, number = transfers.popleft()
-            id_ = len(run.transfers)
-            stage_out.add(TransferRow(id_, key, key, route, size, number, None, now, now))
+            id_ = len(run.transfers) + len(made)
+            made.append(TransferRow(id_, key, key, route, size, number, None, now, now))
+        stage_out.add(made)
         for coming in (tasks, transfers):
             if coming:
                 run.wake(ARRIVALS, coming[0][0])
@@ -90,7 +97,7 @@ def _take_turns(run: RunState, work: DrawnWork) -> End:
             *(stage_out.reporter, stage_out.retry_manager),
         ]
     )
-    run.most_in_flight = stage_out.fts.most_in_flight
+    run.most_in_flight = {link: lane.most_active for link, lane in stage_out.fts.lanes.items()}
     states = {row.state for rows in (run.nodes, run.transfers) for row in rows}
     if run.draws.more_arrives or stage_out.writers or jobs.withdrawals:
         finished = False

@@ -1,19 +1,19 @@
 """AsynchTransfer, FTSMonitor, Reporter and RetryManager in the fast engine."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from functools import cache
 from operator import attrgetter
 
 from gridfleet.common.retry import RetryPolicy
-from gridfleet.common.states import State, Transfer
+from gridfleet.common.states import Node, State, Transfer
 from gridfleet.common.units import NEVER
 from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons.asynch_transfer import AsynchTransfer
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.fast.fts import FastFts, FtsFile, FtsJob
-from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
+from gridfleet.fast.rows import JobRow, TransferRow
 from gridfleet.fast.state import ASYNCH, MONITOR, REPORTER, RETRY_MANAGER, RunState, Timers
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.fts import poison_error
@@ -21,6 +21,7 @@ from gridfleet.settings.faults import FaultKind
 
 NEW, ACQUIRED, RETRY = Transfer.NEW, Transfer.ACQUIRED, Transfer.RETRY
 DONE, FAILED, KILLED = Transfer.DONE, Transfer.FAILED, Transfer.KILLED
+TRANSFERRING = Node.TRANSFERRING
 
 _OLDEST_FIRST = attrgetter("since", "id")
 
@@ -50,9 +51,6 @@ class RetryDecisions:
 
 
 class StageOut:
-    on_end: Callable[[NodeRow], None]
-    """PostJob's. It is told when one of a node's transfers has ended."""
-
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._files_per_job = run.scenario.table_of(AsynchTransfer).files_per_job
@@ -72,23 +70,25 @@ class StageOut:
         """The output dropbox."""
         self._cooling_off = Timers[TransferRow]()
 
-    def add(self, transfer: TransferRow) -> None:
-        run = self._run
-        run.transfers.append(transfer)
-        run.created(transfer)
-        if not self._new:
-            run.wake(ASYNCH, run.now)
-        self._new.append(transfer)
+    def add(self, transfers: list[TransferRow]) -> None:
+        if transfers:
+            self._run.transfers += transfers
+            self._run.created(transfers)
+            self._new += transfers
+            self._run.wake(ASYNCH, 0)
 
-    def inject(self, job: JobRow, now: int) -> None:
-        """Make a transfer of each output of a finished job."""
-        node, made = job.node, self._run.transfers
-        assert job.site
-        route, size = node.task.route(job.site), node.task.spec.output_size
-        for n, key, file in job.outputs:
-            transfer = TransferRow(len(made), key, file, route, size, n, job, now, now)
-            job.transfers += (transfer,)
-            self.add(transfer)
+    def inject(self, jobs: list[JobRow], now: int) -> None:
+        """Make a transfer of each output of these finished jobs."""
+        made, id_ = [], len(self._run.transfers)
+        for job in jobs:
+            assert job.site
+            route, job.pending = job.task.route(job.site), len(job.outputs)
+            for number, key, file in job.outputs:
+                transfer = TransferRow(id_, key, file, route, route.size, number, job, now, now)
+                job.transfers += (transfer,)
+                made.append(transfer)
+                id_ += 1
+        self.add(made)
 
     def kill(self, job: JobRow, reason: str, states: Iterable[State]) -> None:
         for transfer in job.transfers:
@@ -103,31 +103,34 @@ class StageOut:
         run, fts, writers = self._run, self.fts, self.writers
         new, self._new = self._new, []
         new.sort(key=_OLDEST_FIRST)
-        groups: dict[object, list[TransferRow]] = {}
+        groups: defaultdict[object, list[TransferRow]] = defaultdict(list)
         for transfer in new:
-            if transfer.state is not NEW:
+            if transfer.state is not NEW:  # it was killed
                 continue
-            if writer := writers.get(transfer.file):
-                writer.next_writer = transfer
+            if transfer.file in writers:
+                writers[transfer.file].next_writer = transfer
             else:
-                groups.setdefault(transfer.route.group, []).append(transfer)
+                groups[transfer.route.group].append(transfer)
         fts.advance(now)
         for group in groups.values():
-            for place, transfer in enumerate(group):
-                if place % self._files_per_job == 0:
-                    job = FtsJob(now, [])
-                    if self._earliest_timeout < NEVER:
-                        self._recent.append(job)
-                doom = None
-                if self._poisoned:
-                    doom = poison_error(run.scenario, transfer.name, transfer.file, now)
-                file = writers[transfer.file] = FtsFile(transfer, transfer.attempt, job, doom)
-                job.files.append(file)
-                job.unreported += 1
-                run.move(transfer, ACQUIRED)
-                run.submissions[transfer.route].append(now)
-                fts.submit(file, now)
-        self._wake_monitor(now + self._earliest_timeout)
+            for first in range(0, len(group), self._files_per_job):
+                self._hand_over(group[first : first + self._files_per_job], now)
+        run.wake(MONITOR, min(now + self._earliest_timeout, fts.next_event()))
+
+    def _hand_over(self, transfers: list[TransferRow], now: int) -> None:
+        """As one FTS job."""
+        run, job, doom = self._run, self.fts.new_job(transfers[0].route.link, now), None
+        for transfer in transfers:
+            if self._poisoned:
+                doom = poison_error(run.scenario, transfer.name, transfer.file, now)
+            file = self.writers[transfer.file] = FtsFile(transfer, transfer.attempt, job, doom)
+            job.files.append(file)
+            run.move(transfer, ACQUIRED)
+            run.submissions[transfer.route].append(now)
+        job.unreported = len(transfers)
+        if self._earliest_timeout < NEVER:
+            self._recent.append(job)
+        self.fts.submit(job, now)
 
     def fts_monitor(self, now: int) -> None:
         fts = self.fts
@@ -147,7 +150,7 @@ class StageOut:
             self._unwanted = []
         if self._results:
             self._run.wake(REPORTER, now)
-        self._wake_monitor(next_timeout)
+        self._run.wake(MONITOR, min(next_timeout, fts.next_event()))
 
     def _time_out(self, now: int) -> int:
         """Give up on the files that are overdue, and say when the next may be."""
@@ -179,14 +182,6 @@ class StageOut:
             if not file.job.unreported:
                 file.job.files = []  # which frees them without the garbage collector
 
-    def _wake_monitor(self, due: int) -> None:
-        fts = self.fts
-        if fts.ended:
-            due = 0
-        elif fts.events and fts.events[0][0] < due:
-            due = fts.events[0][0]
-        self._run.wake(MONITOR, due)
-
     def reporter(self, now: int) -> None:
         run = self._run
         for file, error in self._results:
@@ -202,8 +197,10 @@ class StageOut:
                 self._cooling_off.add(now + wait, transfer)
                 run.wake(RETRY_MANAGER, now + wait)
                 continue
-            if transfer.job:
-                self.on_end(transfer.job.node)
+            if job := transfer.job:
+                job.pending -= 1
+                if job.node.state is TRANSFERRING:
+                    run.wake_node(job.node)
         self._results.clear()
 
     def retry_manager(self, now: int) -> None:
@@ -216,5 +213,4 @@ class StageOut:
                 self._new.append(transfer)
         if self._new:
             run.wake(ASYNCH, now)
-        if cooling_off.times:
-            run.wake(RETRY_MANAGER, cooling_off.times[0])
+        run.wake(RETRY_MANAGER, cooling_off.first())

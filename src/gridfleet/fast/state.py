@@ -2,16 +2,17 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from gridfleet.analysis.files import Labels
 from gridfleet.analysis.history import Transition
 from gridfleet.common.states import State
 from gridfleet.common.units import NEVER, SECOND
 from gridfleet.fast.draws import Draws, LinkDraws, TaskRoute
-from gridfleet.fast.rows import JobRow, JobRun, NodeRow, TransferRow
+from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
 from gridfleet.run.components import interval, time_limit
 from gridfleet.scenario.schema import Scenario
 
@@ -28,30 +29,28 @@ BY_ID = attrgetter("id")
 T = TypeVar("T")
 
 
-class Stage(Protocol):
-    def __call__(self, now: int, /) -> None:
-        """Take one turn, and wake every stage that this gives work, itself included."""
-
-
 class Timers(Generic[T]):
-    """Rows that wait for a time. Many wait for the same one, so the heap holds each time once."""
+    """Rows that wait for a time. The heap holds plain times, which are quick to compare."""
 
     def __init__(self) -> None:
         self.times: list[int] = []
-        self._rows: dict[int, list[T]] = {}
+        self.rows: dict[int, list[T]] = {}
 
     def add(self, time: int, row: T) -> None:
-        if time in self._rows:
-            self._rows[time].append(row)
-        else:
-            self._rows[time] = [row]
+        if time in self.rows:
+            self.rows[time].append(row)
+        elif time < NEVER:
+            self.rows[time] = [row]
             heappush(self.times, time)
+
+    def first(self) -> int:
+        return self.times[0] if self.times else NEVER
 
     def take(self, now: int) -> list[T]:
         """Those that are due, in the order of their times and then of their ids."""
         due: list[T] = []
         while self.times and self.times[0] <= now:
-            due += sorted(self._rows.pop(heappop(self.times)), key=BY_ID)
+            due += sorted(self.rows.pop(heappop(self.times)), key=BY_ID)
         return due
 
 
@@ -69,8 +68,9 @@ class RunState:
 
         self.nodes: list[NodeRow] = []
         self.jobs: list[JobRow] = []
-        self.job_runs: list[JobRun] = []
         self.transfers: list[TransferRow] = []
+        self.due_nodes: dict[NodeRow, None] = {}
+        """For PostJob's next turn."""
         self.submissions: defaultdict[TaskRoute, array[int]] = defaultdict(lambda: array("q"))
         """When each copy was handed to FTS."""
         self.cooloffs: dict[str, list[tuple[Labels, int]]] = {"node": [], "transfer": []}
@@ -81,8 +81,11 @@ class RunState:
         self.history: list[Transition] | None = [] if record else None
         """Of nodes and transfers, in no particular order."""
 
-    def take_turns(self, stages: list[Stage]) -> bool:
-        """Run until the time limit (True), or until nothing more can happen (False)."""
+    def take_turns(self, stages: list[Callable[[int], None]]) -> bool:
+        """Run until the time limit (True), or until nothing more can happen (False).
+
+        In its turn a stage wakes every stage that it gives work, itself included.
+        """
         turns, until = self._turns, self.until
         while (now := min(turns)) <= until:
             self.now = now
@@ -98,9 +101,18 @@ class RunState:
         if time < self._turns[stage]:
             self._turns[stage] = time + -time % self.intervals[stage]
 
-    def created(self, row: NodeRow | TransferRow) -> None:
+    def wake_node(self, node: NodeRow) -> None:
+        """Its job or one of its transfers has ended."""
+        if node.due > self.now:
+            node.due = self.now
+        if not self.due_nodes:
+            self.wake(POST_JOB, 0)
+        self.due_nodes[node] = None
+
+    def created(self, rows: Sequence[NodeRow | TransferRow]) -> None:
         if self.history is not None:
-            self._record(row, None)
+            for row in rows:
+                self._record(row, None)
 
     def move(self, row: NodeRow | TransferRow, state: State, reason: str | None = None) -> None:
         source = row.state
@@ -109,6 +121,12 @@ class RunState:
         row.reason = reason
         if self.history is not None:
             self._record(row, source.label)
+
+    def release(self) -> None:
+        """Unlink the rows that refer to each other, so that freeing them needs no collector."""
+        for job in self.jobs:
+            job.node.job, job.transfers = None, ()
+        self.nodes, self.jobs, self.transfers = [], [], []
 
     def _record(self, row: NodeRow | TransferRow, source: str | None) -> None:
         assert self.history is not None

@@ -28,7 +28,7 @@ def follow(run: RunState, arrivals: list[BareTransfer]) -> End | None:
         transfer, link = TransferRow(0, key, key, route, size, number, None, time, time), route.link
         run.transfers.append(transfer)
         run.now, run.stage = time, ARRIVALS
-        run.created(transfer)
+        run.created([transfer])
         while (start := time + -time % acquire) <= until:
             run.now, run.stage = start, ASYNCH
             run.move(transfer, ACQUIRED)

@@ -131,18 +131,17 @@ def run_one(spec: RunSpec) -> RunResult:
 def _simulate(spec: RunSpec) -> RunResult:
     scenario = spec.loaded.scenario.replace(seed=spec.seed)
     require_covered(scenario, spec.metrics)
-    run = simulate(spec.loaded._replace(scenario=scenario))
     expected = {text: Expectation.parse(text) for text in scenario.expect}
     names = dict.fromkeys([*spec.metrics, *(each.name for each in expected.values())])
-    values = {name: run.metrics.value(Metric.parse(name)) for name in names}
-    met = {text: each.met_by(values[each.name]) for text, each in expected.items()}
+    run = simulate(spec.loaded._replace(scenario=scenario), names)
+    met = {text: each.met_by(run.metrics[each.name]) for text, each in expected.items()}
     left_work = run.end is not End.FINISHED and scenario.unfinished is not Unfinished.OK
     warning = nesting_warning(scenario) if any(t.outputs_per_job for t in scenario.tasks) else None
     return RunResult(
         seed=spec.seed,
         exit_status=3 if not all(met.values()) else 4 if left_work else 0,
         end=run.end.value,
-        metrics=values,
+        metrics=run.metrics,
         expectations=met,
         notices=[*spec.loaded.notices, *([warning] if warning else [])],
     )
