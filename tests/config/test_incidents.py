@@ -13,7 +13,8 @@ from gridfleet.scenario.loader import load_scenario
 from gridfleet.settings.shared import Safeguards
 
 INCIDENTS = {name: path for name, path in bundled().items() if path.parent.name == "incidents"}
-PAGE = (ROOT / "docs/guides/faults.md").read_text()
+PAGE = (ROOT / "docs/guides/faults.md").read_text().partition("## Incidents")[2]
+ROWS = {row[1]: row[0] for row in re.finditer(r"^\| \[?`([\w-]+)`.*", PAGE, re.MULTILINE)}
 SEEDS = (1, 2, 3)
 SEED_DEPENDENT = ("poison-rows", "late-report", "lost-input-file", "tape-thrash")
 
@@ -67,16 +68,17 @@ def test_every_safeguard_has_its_incident():
 
 def test_the_page_and_each_file_give_the_command_the_link_and_the_invariant():
     assert len(INCIDENTS) == 16
-    assert sorted(re.findall(r"^#### (\S+)", PAGE, re.MULTILINE)) == sorted(INCIDENTS)
+    assert sorted(ROWS) == sorted(INCIDENTS)
     for name, path in INCIDENTS.items():
-        section, text = PAGE.partition(f"#### {name}\n")[2].partition("\n#")[0], path.read_text()
-        assert f"gridfleet soak {name}" in section
-        for mention in re.findall(r"https://\S+|--set \S+", text):
-            assert mention in section
+        row, text = ROWS[name], path.read_text()
+        changes = re.findall(r"`(\S+=\S+)`", row)
+        assert changes
+        assert all(f"--set {change}" in text for change in changes)
+        assert re.findall(r"https://[^)]+", row) == re.findall(r"https://\S+", text)[:1]
         if name in CAUGHT:
             key, value, invariant = CAUGHT[name]
             assert f"--set {key}={str(value).lower()}" in text
-            assert f"`{invariant}`" in section
+            assert f"`{invariant}`" in row
 
 
 def test_a_command_from_the_page_exits_3_and_names_the_violation():
@@ -131,7 +133,7 @@ async def test_a_failure_limit_saves_the_core_hours_of_the_jobs_that_have_yet_to
     ],
 )
 async def test_what_operators_do_goes_wrong_as_the_page_says(name, change, entity, states):
-    assert f"gridfleet soak {name} --set {change}" in PAGE
+    assert f"`{change}`" in ROWS[name]
     run = await soak(name, dict([change.split("=")]))
     assert (run.states[entity], violated(run), run.summary.exit_status) == (states, set(), 3)
 

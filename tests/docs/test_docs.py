@@ -74,6 +74,11 @@ def test_every_relative_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+def test_the_written_pages_stay_within_the_word_limit():
+    written = [page for page in PAGES if page.name not in GENERATED]
+    assert sum(len(read(page).split()) for page in written) <= 31_000
+
+
 def test_the_index_lists_every_page():
     listed = {DOCS / link.partition("#")[0] for link in links(DOCS / "README.md")}
     assert set(DOCS.glob("*/*.md")) <= listed
