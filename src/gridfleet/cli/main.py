@@ -17,21 +17,21 @@ _COMMANDS = {
     "up": "Launch the whole fleet, one process per daemon.",
     "soak": "Run the fleet on virtual time, and report on its timings.",
     "import": "Write a scenario from your own logs and configuration.",
-    "init": "Make a test database: loaded, clock stopped, nothing run.",
+    "init": "Make a test database, in which nothing has run yet.",
     "daemon": "Run one daemon against a database.",
     "status": "Summarise a database, live or stopped.",
-    "history": "List transitions.",
+    "history": "List the changes of state in a run.",
     "why": "Say why work has not finished, and what would free it.",
     "report": "Write one HTML file about a run, a sweep or a tuning.",
     "serve": "Serve a run's pages, and stand in for DiracX and ReqMgr2.",
     "set": "Change a setting, a failure rate or the speed in mid-run.",
     "outage": "Start or end an outage in mid-run.",
-    "check": "Validate a scenario, and do its timer arithmetic.",
+    "check": "Validate a scenario, and check its timers and its load.",
     "sweep": "Soak every combination of some settings, and compare them.",
     "tune": "Search for the best policy, and confirm it on unseen seeds.",
     "compare": "Show what differs between two runs.",
     "verify": "Check that nothing was lost or done twice.",
-    "chaos": "Break the fleet with seeded faults, and check every run.",
+    "chaos": "Inject random faults, and check the invariants of every run.",
     "request": "Submit, drive and show requests.",
     "task": "Resubmit or kill a CRAB task.",
     "job": "Create, drive and show CRS jobs.",
@@ -88,6 +88,11 @@ def _fail(status: int, message: str) -> None:
 def main() -> None:
     """Simulate a grid production system: WMCore, CRAB3 and ASO, CRS and DIRAC in one pipeline.
 
-    Exit status: 2 bad input; 1 the program failed; 3 an invariant or expectation failed;
-    4 work was left; else 0.
+    \b
+    The exit status is the first of these that applies:
+      2  The input was bad, and nothing was changed.
+      1  The program failed.
+      3  An invariant or an expectation failed.
+      4  Work was left stuck, set aside, stopped or cut off.
+      0  None of these. A failed job or transfer is an outcome, not an error.
     """

@@ -35,7 +35,11 @@ _CAUSES_SHOWN = 8
 @options.db_to_read
 @options.json_output
 def status(db: Path, as_json: bool) -> None:
-    """Summarise a database, live or stopped."""
+    """Summarise a database, live or stopped.
+
+    The exit status is 3 if an invariant or an expectation failed. It is 4 if work was left, unless
+    the scenario says `unfinished = "ok"`.
+    """
     with open_run(db) as run_db:
         summary = summarise(run_db)
     print_summary(summary, as_json)

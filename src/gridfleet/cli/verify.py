@@ -29,8 +29,8 @@ from gridfleet.run.database import open_run
 def verify(db: Path, as_json: bool) -> None:
     """Check that nothing was lost or done twice, in a database that is live or stopped.
 
-    What must hold in the end is checked only if the run has finished or is stuck. Exits 3 on a
-    violation.
+    That all work ends is checked only if the run has finished or is stuck. The exit status is 3 if
+    an invariant is violated.
     """
     with open_run(db) as run_db, run_db.read_transaction():
         end, checked, violations, _ = verdict(run_db)

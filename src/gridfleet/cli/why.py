@@ -32,8 +32,8 @@ from gridfleet.run.database import open_run
 def why(entity: str | None, id_: str | None, db: Path, as_json: bool) -> None:
     """Say why work has not finished, and what would free it.
 
-    With no argument, groups all unfinished work by root cause. With an ENTITY and its ID, such as
-    `request mc-a` or `job 17`, follows that one down its chain. The database may be live.
+    With no argument, it groups all unfinished work by root cause. With an ENTITY and its ID, such
+    as `request mc-a` or `job 17`, it shows what that one waits for. The database may be live.
     """
     if entity is not None and id_ is None:
         raise click.UsageError("give an entity and its id, such as `why request mc-a`, or neither")
