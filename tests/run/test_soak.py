@@ -104,7 +104,7 @@ async def test_a_bad_row_is_set_aside_and_the_rest_of_its_batch_goes_on(tmp_path
         sqlite3.connect("x.db").execute(POISON)
         summary, bad = await fleet.soak(), await fleet.get("transfer", "t/2")
     assert summary.states["transfer"] == {"NEW": 1, "DONE": 2}
-    assert (bad.error, summary.exit_status) == ("IntegrityError: bad row", 4)
+    assert (bad.error.partition(" (")[0], summary.exit_status) == ("IntegrityError: bad row", 4)
 
 
 async def test_a_single_cycle_lets_a_bad_rows_error_through_and_changes_nothing(tmp_path):

@@ -9,16 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
+from gridfleet.analysis import plugin_versions
 from gridfleet.common.clock import ClockState
-from gridfleet.common.errors import BadInput
 from gridfleet.common.rng import key_of
 from gridfleet.common.units import NEVER, show_duration
-from gridfleet.daemons import DAEMONS
 from gridfleet.scenario import outages
 from gridfleet.scenario.changes import SPEED, SettingChange, with_setting
-from gridfleet.scenario.plugins import Plugin, require_distinct
+from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
 from gridfleet.settings.faults import AT_POINTS
 
@@ -34,6 +31,8 @@ class RunDatabase:
     path: str | None
     plugins: tuple[Plugin, ...] = ()
     """The plugins that the caller has loaded. They are needed to run it, not to read it."""
+    unplug: tuple[str, ...] = ()
+    """The daemons that the caller takes from their plugins."""
 
     def __post_init__(self) -> None:
         self._inode = self._inode_now()
@@ -80,25 +79,14 @@ class RunDatabase:
     @cached_property
     def scenario(self) -> Scenario:
         """As it began, with the plugins that it has recorded and any that join it now."""
-        # In this order, since another process may be recording the same plugins just now.
-        joining, recorded = self.joining, self._recorded_plugins()
-        table = json.loads(self.meta("scenario"))
-        if not joining:
-            return Scenario.stored(table, recorded)
-        plugins = tuple(dict.fromkeys((*recorded, *joining)))
-        require_distinct(plugins)
-        try:
-            return Scenario.written(table, plugins)
-        except ValidationError as failure:
-            error, names = failure.errors()[0], ", ".join(plugin.name for plugin in joining)
-            key = ".".join(map(str, error["loc"]))
-            raise BadInput(f"{names} cannot take this run's {key}: {error['msg']}") from None
+        with self.read_transaction():  # another process may be recording a plugin just now
+            table = json.loads(self.meta("scenario"))
+            return plugin_versions.scenario_with(self.db, table, self.plugins, self.unplug)
 
     @property
     def joining(self) -> list[Plugin]:
-        """The caller's plugins that have not yet taken part in the run."""
-        recorded = {sha256 for (sha256,) in self.db.execute("SELECT sha256 FROM plugin")}
-        return [plugin for plugin in self.plugins if plugin.sha256 not in recorded]
+        """The caller's plugins, where they are not the versions that the run has recorded last."""
+        return plugin_versions.joining(self.db, self.plugins, self.unplug)
 
     @property
     def has_run(self) -> bool:
@@ -143,26 +131,6 @@ class RunDatabase:
         earlier = (each.scenario for each in reversed(self.changes) if each.at <= time)
         return next(earlier, self.scenario)
 
-    def require_plugins(self) -> None:
-        """Refuse to run it without the code that it has run with."""
-        for plugin in self.scenario.plugins:
-            plugin.code()
-
-    def _recorded_plugins(self) -> tuple[Plugin, ...]:
-        by_hash = {plugin.sha256: plugin for plugin in self.plugins}
-        by_name = {plugin.name: plugin for plugin in self.plugins}
-        plugins = []
-        for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
-            name, sha256 = row["name"], row["sha256"]
-            if sha256 not in by_hash and name in by_name:
-                raise BadInput(
-                    f"{by_name[name].path} has changed since this run loaded it (sha256 "
-                    f"{sha256[:12]}, now {by_name[name].sha256[:12]}); restore it, or start anew"
-                )
-            daemons, backoffs = (tuple(json.loads(row[key])) for key in ("daemons", "backoffs"))
-            plugins.append(by_hash.get(sha256) or Plugin(name, sha256, daemons, backoffs))
-        return tuple(plugins)
-
     @property
     def file(self) -> str:
         """The absolute path."""
@@ -191,18 +159,7 @@ class RunDatabase:
 
     def departures(self) -> Iterator[str]:
         """A notice for each way in which the run is not that of its scenario alone."""
-        for row in self.db.execute("SELECT * FROM plugin ORDER BY id").fetchall():
-            daemons, backoffs = json.loads(row["daemons"]), json.loads(row["backoffs"])
-            does = [f"{'replaces' if name in DAEMONS else 'adds'} {name}" for name in daemons]
-            does += [f"adds the backoff {name}" for name in backoffs]
-            since = f" from {show_duration(row['since'])} on" if row["since"] else ""
-            which = f"{row['name']} (sha256 {row['sha256'][:12]})"
-            yield f"The plugin {which} {' and '.join(does)}{since}."
-            if backoffs:
-                yield (
-                    "The checker does not run a plugin's backoff. It holds each such wait to the "
-                    "length that was stored when the wait began."
-                )
+        yield from plugin_versions.notices(self.db)
         yield from self.change_notices()
         if any(each.actor != "operator" and each.key != SPEED for each in self.changes):
             yield "It was steered by hand, so its scenario and seed alone do not reproduce it."

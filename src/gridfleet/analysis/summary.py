@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from gridfleet.analysis import history
 from gridfleet.analysis.check.transfers import nesting_warning
 from gridfleet.analysis.failures import failed_for_good, final_reasons
+from gridfleet.analysis.invariants import ended_early
 from gridfleet.analysis.measured import differences, what_if_notice
 from gridfleet.analysis.metrics import Metrics, Population
 from gridfleet.analysis.run_db import RunDatabase
@@ -78,6 +79,8 @@ class Summary:
     """By entity: how many rows are on each attempt."""
     cooloffs: dict[str, dict[str, Any]]
     """By entity: the count of waits, and their `waited` and `configured` min, median and max."""
+    ended_early: list[dict[str, Any]]
+    """The cooloffs that a plugin cut short, as it declares: an `entity`, `daemon` and `count`."""
     failures: list[dict[str, Any]]
     """Why work ended without success: an `entity`, a `reason` and their `count`."""
     failed_for_good: dict[str, int]
@@ -141,6 +144,7 @@ def summarise(run_db: RunDatabase) -> Summary:
                 for entity in RETRIED
             },
             cooloffs={entity: _cooloffs(metrics.of(entity), run_db) for entity in RETRIED},
+            ended_early=ended_early(run_db),
             failures=[
                 {"entity": entity, "reason": reason, "count": count}
                 for entity, reason, count in final_reasons(db)

@@ -216,6 +216,8 @@ def _cooloffs(summary: Summary) -> Rows:
             waited = (value_of(summary, f"{entity}.cooloff.{how}") for how in SPREAD)
             yield entity, "waited", f"{count:,}", *waited
             yield "", "configured", "", *map(seconds, cooloff["configured"].values())
+    for each in summary.ended_early:
+        yield each["entity"], f"ended early by {each['daemon']}", f"{each['count']:,}", "", "", ""
 
 
 def _latencies(summary: Summary) -> Rows:

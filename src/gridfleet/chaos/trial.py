@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import traceback
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count, zip_longest
@@ -16,7 +15,7 @@ from gridfleet.analysis.why import diagnose
 from gridfleet.chaos.cases import PLANNED_CRASH, Case
 from gridfleet.chaos.crash_points import Moment, Point, PointRecorder
 from gridfleet.chaos.random_scenarios import CaseRng
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, place_of
 from gridfleet.common.states import MACHINES
 from gridfleet.common.store import schema
 from gridfleet.common.units import HORIZON, MINUTE, SECOND, spell_duration
@@ -89,8 +88,7 @@ async def attempt(case: Case) -> CaseOutcome:
         except BadInput:
             raise
         except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1].name
-            failures = [RunFailure(type(error).__name__, f"{error} (in {where})")]
+            failures = [RunFailure(type(error).__name__, f"{error} ({place_of(error)})")]
         rng = CaseRng(f"moments {case.seed}")
         moves = db.execute("SELECT DISTINCT source, target FROM move WHERE source IS NOT NULL")
         crashes = {fault.name for fault in loaded.scenario.faults_of(FaultKind.CRASH)}

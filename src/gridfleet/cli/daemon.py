@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from gridfleet.analysis.plugin_versions import recorded
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.cli import options
 from gridfleet.cli.output import print_json, transition_line
@@ -16,6 +17,7 @@ from gridfleet.common.units import SECOND
 from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run import components, diracx_forwarder, step
 from gridfleet.run.database import open_to_continue
+from gridfleet.run.plugin_changes import record_joining, require_plugins
 from gridfleet.run.standalone import run_daemon
 from gridfleet.scenario.plugins import Plugin
 
@@ -27,6 +29,7 @@ from gridfleet.scenario.plugins import Plugin
 @click.argument("name")
 @options.db_to_change
 @options.plugins
+@options.unplug
 @click.option("--once", is_flag=True, help="Do one cycle now, and print what it changed.")
 @click.option(
     "--advance",
@@ -42,6 +45,7 @@ async def daemon(
     name: str,
     db: Path,
     plugins: tuple[Plugin, ...],
+    unplug: tuple[str, ...],
     once: bool,
     advance: int | None,
     broker: str | None,
@@ -59,10 +63,11 @@ async def daemon(
     if as_json and not once:
         raise BadInput("--json needs --once; a daemon that loops takes --log-format json")
     address = Broker.parse(broker) if broker is not None else None
-    with open_to_continue(db, plugins) as run_db:
+    with open_to_continue(db, plugins, unplug) as run_db:
         name = components.known_name(
             name, [*run_db.scenario.daemon_names, *(SERVICES if once else ())]
         )
+        require_plugins(run_db, [name])
         _refuse_new_plugins_while_live(run_db, name)
         if address:
             await address.check()
@@ -76,16 +81,17 @@ async def daemon(
                     cycle = await step.cycle_once(run_db, runtime, name)
                 _print_cycle(name, cycle, runtime.clock.now, as_json)
                 return
+            await record_joining(runtime, run_db)
         await run_daemon(run_db, name, address, speed)
 
 
 def _refuse_new_plugins_while_live(run_db: RunDatabase, name: str) -> None:
-    """A live fleet would never learn of a new plugin, so one may only replace this daemon."""
+    """A live fleet would never learn of a new version, so one may only replace this daemon."""
+    known = {*DAEMONS, *(n for each in recorded(run_db.db) for n in each.plugin.daemons)}
     for plugin in run_db.joining:
-        if plugin.daemons != (name,) or name not in DAEMONS or plugin.backoffs:
-            run_db.clock_state.require_stopped(
-                f"add {plugin.name}, which does more than replace {name}"
-            )
+        if plugin.daemons != (name,) or name not in known or plugin.backoffs:
+            doing = f"add {plugin.name}" if plugin.code else "use this --unplug"
+            run_db.clock_state.require_stopped(f"{doing}, which does more than replace {name}")
 
 
 def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:

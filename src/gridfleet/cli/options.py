@@ -17,7 +17,7 @@ import click
 from gridfleet.common.errors import BadInput
 from gridfleet.common.logs import Logging
 from gridfleet.common.units import parse_duration, spell_duration
-from gridfleet.run import database
+from gridfleet.run import components, database
 from gridfleet.run.listener import TOKEN
 from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.plugins import Plugin, read_plugins
@@ -117,6 +117,13 @@ plugins = click.option(
     metavar="FILE.py",
     callback=lambda context, _, paths: () if context.resilient_parsing else read_plugins(paths),
     help="Execute this Python file, and use the daemons and backoffs that it defines.",
+)
+unplug = click.option(
+    "--unplug",
+    multiple=True,
+    metavar="DAEMON",
+    callback=lambda _context, _, names: tuple(map(components.daemon_key, names)),
+    help="Stop using a plugin for this daemon: go back to the built-in one, if there is one.",
 )
 
 db_to_read = click.option(
@@ -221,8 +228,16 @@ class NewRun:
     db: Path | None
     force: bool
 
-    def load(self, plugins: tuple[Plugin, ...] = (), *, to_run: bool = False) -> Loaded:
+    def load(
+        self,
+        plugins: tuple[Plugin, ...] = (),
+        *,
+        to_run: bool = False,
+        unplug: tuple[str, ...] = (),
+    ) -> Loaded:
         """With `to_run`, the caller stops the run at `--until`, so a later `until` is kept."""
+        if unplug:
+            raise BadInput("--unplug needs --resume; a new run has only the plugins that are given")
         changes = list(map(read_change, self.changes))
         if self.seed is not None:
             changes.append(("seed", self.seed))

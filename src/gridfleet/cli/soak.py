@@ -23,6 +23,7 @@ from gridfleet.scenario.plugins import Plugin
 @click.command()
 @options.new_run
 @options.plugins
+@options.unplug
 @options.without
 @options.resume
 @options.fail_fast
@@ -32,6 +33,7 @@ from gridfleet.scenario.plugins import Plugin
 async def soak(
     run: NewRun,
     plugins: tuple[Plugin, ...],
+    unplug: tuple[str, ...],
     without: tuple[str, ...] | None,
     resume: bool,
     fail_fast: bool,
@@ -49,11 +51,11 @@ async def soak(
     if resume:
         path = run.to_resume()
     else:
-        loaded = run.load(plugins, to_run=True)
+        loaded = run.load(plugins, to_run=True, unplug=unplug)
         diracx_forwarder.refuse_in_a_soak(loaded.scenario)
         components.enabled(loaded.scenario, without or ())
         path = await run.create(loaded)
-    with open_to_continue(path, plugins) as run_db:
+    with open_to_continue(path, plugins, unplug) as run_db:
         if without is None and run_db.left_out:
             back = listed(run_db.left_out)
             click.echo(f"Note: the soak runs {back} again, as --without is not given.", err=True)

@@ -49,6 +49,7 @@ _COUNTING_SHARE = 0.1
 @click.command()
 @options.new_run
 @options.plugins
+@options.unplug
 @options.speed
 @options.broker
 @options.listening
@@ -71,6 +72,7 @@ _COUNTING_SHARE = 0.1
 async def up(
     run: NewRun,
     plugins: tuple[Plugin, ...],
+    unplug: tuple[str, ...],
     speed: float | None,
     broker: str | None,
     host: str,
@@ -97,13 +99,13 @@ async def up(
     listener = click.get_current_context().with_resource(listen(host, port, token_file))
     if resume:
         path = run.to_resume()
-        with open_to_continue(path, plugins) as run_db:
+        with open_to_continue(path, plugins, unplug) as run_db:
             await _refuse_unusable(run_db.scenario, address, without or ())
     else:
-        loaded = run.load(plugins, to_run=True)
+        loaded = run.load(plugins, to_run=True, unplug=unplug)
         await _refuse_unusable(loaded.scenario, address, without or ())
         path = await run.create(loaded)
-    with open_to_continue(path, plugins) as run_db:
+    with open_to_continue(path, plugins, unplug) as run_db:
         launch = Launch(
             speed=speed or run_db.speed,
             broker=address,
@@ -156,8 +158,9 @@ def _resume_command(
     """
     yield from ("gridfleet", "up", "--resume", "--db", run_db.file)
     for plugin in run_db.plugins:
-        if plugin.path:
-            yield from ("--plugin", str(plugin.path.absolute()))
+        yield from ("--plugin", str(Path(plugin.path).absolute()))
+    for name in run_db.unplug:
+        yield from ("--unplug", name)
     if launch.until is not None and launch.until > run_db.clock_state.now():
         yield from ("--until", spell_duration(launch.until))
     if launch.broker:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gridfleet.common.bus import Signal
 from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import Transaction
-from gridfleet.core import jobs, nodes, requests, tasks
+from gridfleet.core import jobs, nodes, requests, set_aside, tasks
 from gridfleet.settings.actions import Action, Command
 from gridfleet.settings.shared import SharedSettings
 
@@ -42,4 +42,6 @@ async def record_changes(tx: Transaction, values: Mapping[str, object]) -> None:
     """Every process takes them up before its next transaction."""
     for key, value in values.items():
         await tx.execute(_SET, key=key, value=json.dumps(value), actor=tx.actor)
+    if any(key.startswith("retry.") for key in values):  # it may replace a backoff that failed
+        await set_aside.try_again(tx)
     tx.announce(SETTING_CHANGED, len(values))

@@ -48,6 +48,8 @@ class Daemon(Component, Generic[S]):
     """Its transactions, and its calls as `service.call`. A plugin need not declare them."""
     unsafe_steps: ClassVar[tuple[str, ...]] = ()
     """Those that it takes only with a setting that brings a known bug back."""
+    ends_cooloffs_early: ClassVar[bool] = False
+    """For a plugin: the checker counts the cooloffs that its moves cut short, and allows them."""
 
     @classmethod
     def points(cls) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from gridfleet.common.states import (
     Node,
     Publication,
     Request,
+    State,
     StateMachine,
     Transfer,
 )
@@ -30,13 +31,15 @@ from gridfleet.services import Grid
 from gridfleet.services.job_run import Milestone
 from gridfleet.settings.shared import SharedSettings
 from gridfleet.settings.traces import TracedJob
-from gridfleet.settings.work import JobSpec, TaskSpec, TransferSpec
+from gridfleet.settings.work import OK, JobSpec, TaskSpec, TransferSpec
 
 IN_A_SLOT = {
     Job.IMPORTING: Milestone.STARTED,
     Job.RUNNING: Milestone.IMPORTED,
     Job.EXPORTING: Milestone.EXECUTED,
 }
+
+AFTER_A_FAILURE = (Transfer.RETRY, Transfer.FAILED, Publication.RETRY, Publication.FAILED)
 
 _PLACED = (Request.STAGED, Request.ACQUIRED, Request.RUNNING_OPEN, Request.RUNNING_CLOSED)
 _RUNNING = (Request.RUNNING_CLOSED, Request.FORCE_COMPLETE, Request.ABORTED)
@@ -49,6 +52,11 @@ def starts_in_a_slot(entry: object) -> bool:
     if isinstance(entry, TaskSpec):
         return entry.job_state in labels
     return isinstance(entry, JobSpec) and entry.state in labels
+
+
+def _reason(state: State, result: str | None) -> str | None:
+    """The error with which a transfer or a publication starts."""
+    return result if state in AFTER_A_FAILURE else None
 
 
 class WorkLoader:
@@ -73,8 +81,10 @@ class WorkLoader:
         if spec.trace:
             traced = await self._traced("transfer", "source, destination, size", spec, numbers)
             rows = [row | dict(own) for row, own in zip(rows, traced, strict=True)]
-        made = await tx.create(state, rows)
+        made = await tx.create(state, rows, reason=_reason(state, spec.result))
         await self._start_transfers(made, state, spec.age)
+        if state is Transfer.ACQUIRED:
+            await self._hand_over(made, spec.age, spec.result, spec.fts_result, spec.submitted)
         if state is Transfer.DONE:
             await self._add_publications(made, spec)
 
@@ -99,7 +109,8 @@ class WorkLoader:
         new_jobs = [jobs.NewJob(spec.id_of(n), child_key(key, n), task, pool) for n in numbers]
         if spec.trace:
             new_jobs = await self._from_trace(spec, numbers, new_jobs)
-        made = await self._create_jobs(new_jobs, Job.labelled(spec.state), spec.age, spec.attempt)
+        state = Job.labelled(spec.state)
+        made = await self._create_jobs(new_jobs, state, spec.age, spec.attempt, spec.result)
         if spec.external:
             await external_jobs.register(self._tx, made, watched=spec.stall_timers)
         if not spec.submit:
@@ -167,7 +178,8 @@ class WorkLoader:
             rule = plan.rule(self._scenario, name, request["attempt"])
             if rule and status in (Request.STAGING, *_PLACED, *_RUNNING, *_COMPLETED[:-1]):
                 await self._grid.rucio.advance(tx)
-                await self._grid.rucio.place(tx, rule, in_place=status is not Request.STAGING)
+                in_place, share = status is not Request.STAGING, plan.spec.placed or 0
+                await self._grid.rucio.place(tx, rule, in_place=in_place, share=share)
             await self._add_elements(request, status)
 
     async def _add_elements(self, request: Row, status: Request) -> None:
@@ -215,18 +227,26 @@ class WorkLoader:
         tx = self._tx
         new_jobs = [new for _, new in await nodes.next_jobs(tx, await self._rows(NODE, made))]
         job_state = Job.labelled(spec.job_state or "QUEUED") if state is Node.RUNNING else Job.DONE
-        current = await self._create_jobs(new_jobs, job_state, spec.age, 1)
+        current = await self._create_jobs(new_jobs, job_state, spec.age, 1, spec.job_result)
         await tx.execute_many(
             "UPDATE node SET job = ?, due = ? WHERE id = ?",
             [(job, tx.now, node) for job, node in zip(current, made, strict=True)],
         )
         if state is Node.TRANSFERRING:
             transfer_state = Transfer.labelled(spec.transfer_state or "NEW")
-            injected = await transfers.inject(tx, current, transfer_state)
+            reason = _reason(transfer_state, spec.transfer_result)
+            injected = await transfers.inject(tx, current, transfer_state, reason)
             await self._start_transfers(injected, transfer_state, spec.age)
+            if transfer_state is Transfer.ACQUIRED:
+                await self._hand_over(injected, spec.age, spec.transfer_result)
 
     async def _create_jobs(
-        self, new_jobs: Sequence[jobs.NewJob], state: Job, age: int, attempt: int
+        self,
+        new_jobs: Sequence[jobs.NewJob],
+        state: Job,
+        age: int,
+        attempt: int,
+        result: str | None,
     ) -> list[int]:
         tx, grid = self._tx, self._grid
         made = await jobs.create(tx, new_jobs, state, attempt=attempt)
@@ -241,12 +261,15 @@ class WorkLoader:
             await tx.set_due(JOB, made, NEVER)
         elif state in IN_A_SLOT:
             for run in await jobs.submissions(tx, self._scenario, rows):
-                site = await grid.condor.adopt(tx, run, IN_A_SLOT[state], age)
+                site = await grid.condor.adopt(tx, run, IN_A_SLOT[state], age, result)
                 await tx.execute(
                     "UPDATE job SET site = :site WHERE id = :id", site=site, id=run.job
                 )
+            if result:
+                await grid.condor.advance(tx)
         elif state in (Job.DONE, Job.ERROR):
             codes = profile.payload.exit_codes or self._scenario.grid.condor.exit_codes
+            codes = {int(result): 1} if result else codes
             sites = await tasks.sites_of(tx, new_jobs[0].pool) or [self._scenario.sites[0].name]
             ended = []
             for job in rows:
@@ -259,16 +282,38 @@ class WorkLoader:
         return made
 
     async def _start_transfers(self, made: list[int], state: Transfer, age: int) -> None:
-        tx = self._tx
         await self._backdate(TRANSFER, made, age)
         if state is Transfer.RETRY:
             await self._cool_off(TRANSFER, made, self._scenario.retry.transfer)
-        elif state is Transfer.ACQUIRED:
-            await transfers.hand_over(tx, [[row] for row in await self._rows(TRANSFER, made)])
-            query = f"SELECT * FROM ({transfers.UNSUBMITTED}) WHERE transfer IN {IDS} ORDER BY id"
-            files = await tx.rows(query, ids=made)
-            await self._grid.fts.advance(tx)
-            await self._grid.fts.enqueue(tx, files, head_start=age)
+
+    async def _hand_over(
+        self,
+        made: list[int],
+        age: int,
+        result: str | None,
+        fts_result: str | None = None,
+        submitted: bool = True,
+    ) -> None:
+        """Take `ACQUIRED` transfers as far on their way to FTS and back as their keys say."""
+        tx, fts = self._tx, self._grid.fts
+        await transfers.hand_over(tx, [[row] for row in await self._rows(TRANSFER, made)])
+        if not submitted:
+            tx.announce(Transfer.NEW, len(made))  # which wakes asynch_transfer
+            return
+        query = f"SELECT * FROM ({transfers.UNSUBMITTED}) WHERE transfer IN {IDS} ORDER BY id"
+        files = await tx.rows(query, ids=made)
+        await fts.advance(tx)
+        end = result or fts_result
+        failure = None if end == OK else end
+        if end:
+            await fts.adopt_ended(tx, files, failure, acknowledged=bool(result))
+        else:
+            await fts.enqueue(tx, files, head_start=age)
+        if result:
+            await tx.execute(f"DELETE FROM dropbox_input WHERE id IN {IDS}", ids=ids(files))
+            rows = [{"transfer": file["transfer"], "attempt": file["attempt"]} for file in files]
+            tx.announce(transfers.RESULTS, await tx.insert("dropbox_output", rows, failure=failure))
+        else:
             submit = f"UPDATE dropbox_input SET submitted = :now - :age WHERE id IN {IDS}"
             tx.announce(transfers.HANDED_OVER, await tx.execute(submit, age=age, ids=ids(files)))
 
@@ -276,7 +321,7 @@ class WorkLoader:
         tx, state = self._tx, Publication.labelled(spec.publication or "NEW")
         attempt = spec.attempt if spec.publication else 1
         made = await transfers.offer_for_publication(
-            tx, done, by="id", state=state, attempt=attempt
+            tx, done, by="id", state=state, attempt=attempt, reason=_reason(state, spec.result)
         )
         await self._backdate(PUBLICATION, made, spec.age)
         if state is Publication.RETRY:
@@ -295,7 +340,8 @@ class WorkLoader:
         keys = {row["id"]: row["key"] for row in await self._rows(keyed, made)}
         dues = []
         for row in await self._rows(machine, made):
-            wait = policy.wait(self._scenario.rng(keys[row["id"]], row["attempt"]), "")
+            rng = self._scenario.rng(keys[row["id"]], row["attempt"])
+            wait = policy.wait(rng, row["reason"] or "")
             dues.append((row["since"] + (wait or 0), row["id"]))
         await self._tx.execute_many(f"UPDATE {machine.entity} SET due = ? WHERE id = ?", dues)
 

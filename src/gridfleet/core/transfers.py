@@ -63,7 +63,9 @@ _PUBLISHABLE = f"""
 """
 
 
-async def inject(tx: Transaction, jobs: list[int], state: Transfer = Transfer.NEW) -> list[int]:
+async def inject(
+    tx: Transaction, jobs: list[int], state: Transfer = Transfer.NEW, reason: str | None = None
+) -> list[int]:
     """Make a transfer of each output of these finished jobs. Bare jobs make none."""
     finished = await tx.rows(_OUTPUTS, ids=jobs) if jobs else []
     if not finished:
@@ -85,7 +87,7 @@ async def inject(tx: Transaction, jobs: list[int], state: Transfer = Transfer.NE
             }
             for number in range(1, task.profile.outputs + 1)
         ]
-    return await tx.create(state, rows)
+    return await tx.create(state, rows, reason=reason)
 
 
 async def hand_over(tx: Transaction, fts_jobs: Sequence[Sequence[Row | Columns]]) -> None:
@@ -155,12 +157,13 @@ async def offer_for_publication(
     by: str,
     state: Publication = Publication.NEW,
     attempt: int = 1,
+    reason: str | None = None,
 ) -> list[int]:
     """Files that have arrived and have their metadata are ready for DBS."""
     query = f"{_PUBLISHABLE} AND transfer.{by} IN {IDS} ORDER BY transfer.{by}, transfer.id"
     ready = await tx.rows(query, ids=which) if which else []
     return await tx.create(
-        state, [{"id": id_, "task": task} for id_, task in ready], attempt=attempt
+        state, [{"id": id_, "task": task} for id_, task in ready], attempt=attempt, reason=reason
     )
 
 

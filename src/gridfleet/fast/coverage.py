@@ -92,8 +92,8 @@ NO_EFFECT = _keys(
 DEFAULT_ONLY = _keys(
     {
         "": "requests jobs actions",
-        "tasks.": "state job_state transfer_state attempt age",
-        "transfers.": "state publication attempt age",
+        "tasks.": "state job_state transfer_state job_result transfer_result attempt age",
+        "transfers.": "state publication result fts_result submitted attempt age",
         "safeguards.": "overwrite stable_fts_keys",
         "daemons.job_wrapper.": "diracx_url",
         "daemons.asynch_transfer.": "pick_up_retry",

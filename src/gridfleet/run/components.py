@@ -14,14 +14,17 @@ from gridfleet.core.actions import SETTING_CHANGED
 from gridfleet.core.daemon import Daemon
 from gridfleet.daemons import SERVICES
 from gridfleet.run.fault_injector import FaultInjector, Sleeper
-from gridfleet.run.metadata import record_plugins
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.service import Service
 from gridfleet.settings.faults import FaultKind
 
 
+def daemon_key(typed: str) -> str:
+    return typed.strip().lower().replace("-", "_")
+
+
 def known_name(name: str, known: Collection[str]) -> str:
-    key = name.strip().lower().replace("-", "_")
+    key = daemon_key(name)
     if key not in known:
         raise BadInput(f"unknown daemon {name!r}; {suggest(key, known)}")
     return key
@@ -79,7 +82,6 @@ class ComponentFactory:
     async def make(self, name: str) -> Component:
         scenario = self._scenario
         session = await replace(self._runtime).session(name)
-        await record_plugins(session.runtime, self._run_db.scenario)
         component: Service | Daemon[Any]
         if name in SERVICES:
             component = SERVICES[name](session, scenario)

@@ -23,7 +23,7 @@ from gridfleet.common.store.migrations import RUN, open_database, require_stoppe
 from gridfleet.common.virtual_clock import VirtualClock
 from gridfleet.core.arrivals import Arrivals, Entry
 from gridfleet.core.loading import starts_in_a_slot
-from gridfleet.run.metadata import record_plugins
+from gridfleet.run.plugin_changes import record_versions
 from gridfleet.scenario.loader import Loaded
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.settings.samples import store_samples
@@ -36,10 +36,14 @@ PRIVATE = 0o600
 
 @contextmanager
 def open_run(
-    path: Path, plugins: tuple[Plugin, ...] = (), *, write: bool = False
+    path: Path,
+    plugins: tuple[Plugin, ...] = (),
+    unplug: tuple[str, ...] = (),
+    *,
+    write: bool = False,
 ) -> Iterator[RunDatabase]:
     with schema.explaining(path), closing(open_database(path, write=write)) as db:
-        run_db = RunDatabase(db, str(path), plugins)
+        run_db = RunDatabase(db, str(path), plugins, unplug)
         try:
             _ = run_db.scenario
         except ValidationError as error:
@@ -52,10 +56,11 @@ def open_run(
 
 
 @contextmanager
-def open_to_continue(path: Path, plugins: tuple[Plugin, ...]) -> Iterator[RunDatabase]:
-    """Open a run to carry it on, which needs the code of every plugin that it has recorded."""
-    with open_run(path, plugins, write=True) as run_db:
-        run_db.require_plugins()
+def open_to_continue(
+    path: Path, plugins: tuple[Plugin, ...], unplug: tuple[str, ...] = ()
+) -> Iterator[RunDatabase]:
+    """Open a run to carry it on with these plugins. Nothing is recorded until a daemon runs."""
+    with open_run(path, plugins, unplug, write=True) as run_db:
         try:
             yield run_db
         finally:
@@ -134,7 +139,7 @@ async def fill(db: sqlite3.Connection, loaded: Loaded) -> None:
     entries += [*scenario.tasks, *scenario.jobs, *scenario.transfers]
     async with session.transaction("describe") as tx:
         await tx.insert("meta", [{"name": key, "value": value} for key, value in meta.items()])
-    await record_plugins(session.runtime, scenario)
+        await record_versions(connection, tx.now, scenario, scenario.plugins)
     async with session.transaction("load") as tx:
         actions = [{"spec": each.model_dump_json(), "due": each.at} for each in scenario.actions]
         await tx.insert("action", actions)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import pickle
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
@@ -25,7 +27,7 @@ from gridfleet.common.terminal import protect_streams
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components, diracx_forwarder
 from gridfleet.run.subprocesses import FATAL_STATUS, leave_with_parent, stop_on_signal
-from gridfleet.scenario.plugins import read_plugins
+from gridfleet.scenario.plugins import Plugin
 
 GRID = "grid"
 """The one process in which `up` advances all the services."""
@@ -66,10 +68,10 @@ async def run_components(
             task.result()
 
 
-async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) -> int:
+async def _supervised(name: str, path: str, until: int, plugins: tuple[Plugin, ...]) -> int:
     stop = asyncio.Event()
     with stop_on_signal(stop.set), closing(open_database(Path(path), write=True)) as db:
-        run_db = RunDatabase(db, path, read_plugins(plugins))
+        run_db = RunDatabase(db, path, plugins)
         set_log_context(name, lambda: run_db.clock_state.now())
         broker = Broker.parse(url) if (url := run_db.clock_state.broker) else None
         names = list(SERVICES) if name == GRID else [name]
@@ -88,10 +90,12 @@ async def _supervised(name: str, path: str, until: int, plugins: Sequence[str]) 
 if __name__ == "__main__":
     leave_with_parent()
     protect_streams()
-    _, child_name, db_path, limit, log_options, *plugin_paths = sys.argv
+    _, child_name, db_path, limit, log_options, descriptor = sys.argv
+    # Every child shares the file's position, so none may move it.
+    pickled = os.pread(int(descriptor), os.fstat(int(descriptor)).st_size, 0)
     Logging(**json.loads(log_options)).install()
     try:
-        sys.exit(asyncio.run(_supervised(child_name, db_path, int(limit), plugin_paths)))
+        sys.exit(asyncio.run(_supervised(child_name, db_path, int(limit), pickle.loads(pickled))))
     except (BadInput, RunFailed) as failure:
         print(failure)
         sys.exit(FATAL_STATUS)

@@ -27,6 +27,7 @@ from gridfleet.core.actions import SETTING_CHANGED
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components, diracx_forwarder, metadata
 from gridfleet.run.cycle_log import LoggedDaemon, Segment
+from gridfleet.run.plugin_changes import record_joining, require_plugins
 from gridfleet.settings.faults import FaultKind
 
 _PROGRESS_EVERY = 0.2
@@ -62,12 +63,12 @@ class Soak:
         fail_fast: bool = False,
     ) -> None:
         diracx_forwarder.refuse_in_a_soak(run_db.scenario)
-        run_db.require_plugins()
         self._run_db = run_db
         self._hook = hook
         self._check_at = 0.0
         self._violations: list[invariants.Violation] = []
         self._daemons = components.enabled(run_db.scenario, without)
+        require_plugins(run_db, self._daemons)
         self._left_out = [components.known_name(n, run_db.scenario.daemon_names) for n in without]
         self._connection = InlineConnection(run_db.db)
         self._stored = StoredClock()
@@ -136,6 +137,7 @@ class Soak:
         checkpoint = self._stored_checkpoint()
         self._schedule.last_turn = checkpoint.last_turn
         self.clock.changes, self.clock.last_change = checkpoint.changes, checkpoint.last_change
+        await record_joining(self._runtime, self._run_db)
         factory = components.ComponentFactory(self._run_db, self._runtime)
         self._runtime.bus.subscribe([SETTING_CHANGED], factory.catch_up)  # no one else can write
         twins = components.twins(scenario, self._daemons)

@@ -17,6 +17,7 @@ from gridfleet.common.store.connection import Connection, ThreadedConnection
 from gridfleet.core import transfers
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components
+from gridfleet.run.plugin_changes import record_joining, require_plugins
 
 PERSON = "person"
 """The actor in history of what is done from the command line."""
@@ -42,6 +43,8 @@ async def advance(connection: Connection, duration: int) -> None:
 
 async def cycle_once(run_db: RunDatabase, runtime: Runtime, name: str) -> Cycle:
     name = components.known_name(name, [*run_db.scenario.daemon_names, *SERVICES])
+    require_plugins(run_db, [name])
+    await record_joining(runtime, run_db)
     before = history.length(run_db.db)
     component = await components.ComponentFactory(run_db, runtime).make(name)
     set_log_context(name, lambda: component.session.now)

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import pickle
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import structlog
 
@@ -22,12 +24,13 @@ from gridfleet.common.mqtt import EMBEDDED_PASSWORD, Broker, EmbeddedBroker
 from gridfleet.common.states import Request, among
 from gridfleet.core import external_jobs
 from gridfleet.daemons import SERVICES
-from gridfleet.run import components
+from gridfleet.run import components, step
 from gridfleet.run.clock_lease import RENEW_EVERY, ClockLease
 from gridfleet.run.database import open_run
 from gridfleet.run.listener import Listener
 from gridfleet.run.monitors import LagMonitor, SilenceMonitor
 from gridfleet.run.peer import token_unless_users_are_known
+from gridfleet.run.plugin_changes import record_joining, require_plugins
 from gridfleet.run.process import GRID
 from gridfleet.run.subprocesses import GRACE, LAST_PAGE_GRACE, Child
 
@@ -70,6 +73,7 @@ class Supervisor:
         self._violations: list[invariants.Violation] = []
         """Those that stopped the run, under `fail_fast`."""
         self.daemons = components.enabled(run_db.scenario, launch.without)
+        require_plugins(run_db, self.daemons)
         self.outside = [n for n in components.enabled(run_db.scenario) if n not in self.daemons]
         self._until = components.time_limit(
             run_db.scenario, launch.until, run_db.clock_state.now(), has_run=run_db.has_run
@@ -88,6 +92,15 @@ class Supervisor:
         """`on_progress` is called about twice a wall second."""
         set_log_context("supervisor", lambda: self.run_db.clock_state.now())
         self.run_db.clock_state.require_stopped("run `gridfleet up` on this database")
+        async with step.attach(self.run_db) as runtime:
+            await record_joining(runtime, self.run_db)
+        # A daemon that restarts must run the versions that were recorded, whatever is edited.
+        with TemporaryFile() as plugins:
+            pickle.dump(self.run_db.scenario.plugins, plugins)
+            plugins.flush()
+            await self._run(plugins.fileno(), on_progress)
+
+    async def _run(self, plugins: int, on_progress: Callable[[], None]) -> None:
         async with ClockLease.open(Path(self.run_db.file), self._until) as lease:
             kept = {"keep_running": self.launch.keep_running, "fail_fast": self.launch.fail_fast}
             await lease.claim(Mode.UP, self.outside, self.launch.speed, **kept)
@@ -96,7 +109,7 @@ class Supervisor:
                 await self._start_broker(lease)
                 if listener := self.launch.listener:
                     self._web_task = asyncio.create_task(self._serve_web(lease, listener))
-                await self._start_daemons(lease, on_progress)
+                await self._start_daemons(lease, plugins, on_progress)
                 if self.launch.fail_fast:
                     self._tasks.append(asyncio.create_task(self._check_invariants()))
                 end = await self._watch(lease, on_progress)
@@ -148,14 +161,19 @@ class Supervisor:
             )
             await child.keep_alive(lease.count_restart)
 
-    async def _start_daemons(self, lease: ClockLease, on_progress: Callable[[], None]) -> None:
+    async def _start_daemons(
+        self, lease: ClockLease, plugins: int, on_progress: Callable[[], None]
+    ) -> None:
         """The clock starts when every component has sent its first heartbeat."""
         began, names = time.monotonic(), (GRID, *self.daemons)
         shared = [self.run_db.file, str(self._until), json.dumps(asdict(self.launch.logging))]
-        shared += [str(plugin.path) for plugin in self.run_db.plugins]
         for name in names:
             child = self.children[name] = Child(
-                name, "gridfleet.run.process", [name, *shared], secrets=self._secrets
+                name,
+                "gridfleet.run.process",
+                [name, *shared, str(plugins)],
+                secrets=self._secrets,
+                descriptors=[plugins],
             )
             await child.spawn()
             self._tasks.append(asyncio.create_task(child.keep_alive(lease.count_restart)))

@@ -7,7 +7,7 @@ from gridfleet.common.errors import suggest
 from gridfleet.common.states import Category, Job, Node, Publication, Request, State, Transfer
 from gridfleet.common.units import spell_duration
 from gridfleet.core import requests
-from gridfleet.core.loading import IN_A_SLOT, starts_in_a_slot
+from gridfleet.core.loading import AFTER_A_FAILURE, IN_A_SLOT, starts_in_a_slot
 from gridfleet.core.plans import INHERITED, RequestPlan, UnknownTask, complete_resubmission
 from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons.post_job import PostJob
@@ -18,10 +18,12 @@ from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import BadKey, label
 from gridfleet.scenario.workload import size_of
 from gridfleet.services.fts import EXPIRED
+from gridfleet.services.job_run import RESULTS_AFTER, Ending
 from gridfleet.settings.actions import Action, Command
 from gridfleet.settings.faults import FaultKind
 from gridfleet.settings.work import (
     KINDS,
+    OK,
     Algorithm,
     AnyWork,
     Cost,
@@ -74,26 +76,29 @@ def check_work(scenario: Scenario, entry: AnyWork, where: str) -> None:
 
 def check_attempts(scenario: Scenario, entry: AnyWork, where: str) -> None:
     """The retry policies must allow the attempt on which the entry starts."""
-    for attempt, state in _starts(entry):
+    for attempt, state, error in _starts(entry):
         of = state.machine.entity
-        most = getattr(scenario.retry, of).max_attempts
+        policy, key = getattr(scenario.retry, of), f"retry.{of}.max_attempts"
+        most = policy.max_attempts
         needed = attempt + 1 if state is state.machine.cooloff else attempt
+        if error and needed > attempt and policy.for_error(error).max_attempts != most:
+            most, key = policy.for_error(error).max_attempts, f"max_attempts for {error!r}"
         if needed > most:
             problem = f"{state.label} on attempt {attempt} needs {needed} attempts"
-            raise BadKey(f"{where}.attempt", f"{problem}, but retry.{of}.max_attempts is {most}")
+            raise BadKey(f"{where}.attempt", f"{problem}, but {key} is {most}")
 
 
-def _starts(entry: AnyWork) -> Iterator[tuple[int, State]]:
-    """The attempt and the state in which it starts each entity that has a retry policy."""
+def _starts(entry: AnyWork) -> Iterator[tuple[int, State, str | None]]:
+    """The attempt, state and result with which it starts each entity that has a retry policy."""
     match entry:
         case TransferSpec(publication=str(publication)):
-            yield entry.attempt, Publication.labelled(publication)
+            yield entry.attempt, Publication.labelled(publication), entry.result
         case TransferSpec():
-            yield entry.attempt, Transfer.labelled(entry.state)
+            yield entry.attempt, Transfer.labelled(entry.state), entry.result
         case TaskSpec():
-            yield entry.attempt, Node.labelled(entry.state)
+            yield entry.attempt, Node.labelled(entry.state), None
             if entry.transfer_state:
-                yield 1, Transfer.labelled(entry.transfer_state)
+                yield 1, Transfer.labelled(entry.transfer_state), entry.transfer_result
 
 
 Problems = Iterator[tuple[str, str]]
@@ -123,13 +128,13 @@ def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
             yield from _unknown("queue", entry.queue, queues)
     match entry:
         case TransferSpec():
-            if entry.publication and (entry.state != Transfer.DONE.label or not entry.publish):
-                yield "publication", 'needs state = "DONE" and publish = true'
+            yield from _transfer_problems(entry)
         case JobSpec():
             if not entry.submit and entry.state != Job.CREATED.label:
                 yield "submit", "is only for jobs that start CREATED"
             yield from _external_problems(entry)
             yield from _job_problems(entry, "state", Job.labelled(entry.state))
+            yield from _job_result_problems("", entry.state, entry.result, entry.outputs)
         case TaskSpec():
             yield from _task_problems(entry)
         case RequestSpec():
@@ -139,6 +144,51 @@ def _problems(scenario: Scenario, entry: AnyWork) -> Problems:
 def _unknown(key: str, name: str, known: Collection[str], kind: str = "") -> Problems:
     if name not in known:
         yield key, f"unknown {kind or key} {name!r}; {suggest(name, known)}"
+
+
+def _transfer_problems(spec: TransferSpec) -> Problems:
+    if spec.publication and (spec.state != Transfer.DONE.label or not spec.publish):
+        yield "publication", 'needs state = "DONE" and publish = true'
+    if spec.publication and spec.result:
+        if Publication.labelled(spec.publication) not in AFTER_A_FAILURE or spec.result == OK:
+            yield "result", "is the error of a publication that starts RETRY or FAILED"
+    else:
+        yield from _transfer_result_problems("", spec.state, spec.result)
+    stages = {"result": spec.result, "fts_result": spec.fts_result, "submitted": not spec.submitted}
+    given = [key for key in stages if stages[key]]
+    if len(given) > 1:
+        yield given[1], f"cannot be given with {given[0]}"
+    if given not in ([], ["result"]) and spec.state != Transfer.ACQUIRED.label:
+        yield given[-1], 'needs state = "ACQUIRED"'
+
+
+def _transfer_result_problems(prefix: str, state: str | None, result: str | None) -> Problems:
+    if result and state != Transfer.ACQUIRED.label:
+        if result == OK:
+            yield f"{prefix}result", f'a success needs {prefix}state = "ACQUIRED"'
+        if state not in (Transfer.RETRY.label, Transfer.FAILED.label):
+            yield f"{prefix}result", f'needs {prefix}state = "ACQUIRED", "RETRY" or "FAILED"'
+
+
+def _job_result_problems(
+    prefix: str, state: str | None, result: str | None, outputs: int
+) -> Problems:
+    if not result:
+        return
+    key, start = f"{prefix}result", Job.labelled(state or Job.QUEUED.label)
+    if result.isdecimal():
+        if not 0 < int(result[:20]) < 2**31:
+            yield key, f"an exit code is below {2**31:,}"
+        fitting = [Job.RUNNING, Job.ERROR]
+    else:
+        known = dict.fromkeys(str(each) for ends in RESULTS_AFTER.values() for each in ends)
+        yield from _unknown(key, result, known, "result")
+        fitting = [each for each in IN_A_SLOT if result in RESULTS_AFTER[IN_A_SLOT[each]]]
+    if start not in fitting:
+        states = " or ".join(f'"{each.label}"' for each in fitting)
+        yield key, f"{result} needs {prefix}state = {states}"
+    if result in (Ending.MISSING_OUTPUT, Ending.OUTPUT_DATA) and not outputs:
+        yield key, f"{result} needs a job with an output"
 
 
 def _job_problems(spec: JobSpec | TaskSpec, key: str, state: Job) -> Problems:
@@ -167,6 +217,8 @@ def _task_problems(spec: TaskSpec) -> Problems:
         yield from _job_problems(spec, "job_state", Job.labelled(spec.job_state))
     if spec.transfer_state and state is not Node.TRANSFERRING:
         yield "transfer_state", 'needs state = "TRANSFERRING"'
+    yield from _job_result_problems("job_", spec.job_state, spec.job_result, spec.outputs_per_job)
+    yield from _transfer_result_problems("transfer_", spec.transfer_state, spec.transfer_result)
     if state in (Node.DEFERRED, Node.TRANSFERRING) and not spec.outputs_per_job:
         yield "state", f"a {state.label} node needs an output"
 
@@ -185,6 +237,8 @@ def _request_problems(scenario: Scenario, spec: RequestSpec) -> Problems:
         yield "initial_task", "needs resubmits"
     elif spec.costs:
         yield "costs", "needs resubmits"
+    if spec.placed is not None and (spec.state != Request.STAGING.label or not spec.input_dataset):
+        yield "placed", 'needs state = "staging" and an input_dataset'
     if spec.input_dataset:
         if spec.events is not None:
             yield "events", "give either events or input_dataset"

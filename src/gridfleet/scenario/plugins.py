@@ -1,28 +1,25 @@
-"""The user's own daemons and backoffs. Only the command line or a caller can name their files."""
+"""The user's own daemons and backoffs. Only the command line or a caller can supply one."""
 
-import hashlib
 import inspect
 import re
-import sys
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import combinations
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, ValidationError
 
 from gridfleet.common.bus import Event
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, MissingPlugin
 from gridfleet.common.retry import Backoff, Curve
 from gridfleet.common.settings import Settings
 from gridfleet.core.daemon import Daemon
 from gridfleet.daemons import SERVICES
+from gridfleet.scenario.plugin_code import Definition, Files
 from gridfleet.settings.faults import MESSAGES, REPORTS
-
-MAX_BYTES = 1_000_000
 
 BACKOFF_NAME = "gridfleet_backoff"
 """The attribute that marks a function as a backoff, and holds its name."""
@@ -41,6 +38,10 @@ _TAKEN = {
 """The names of other components, processes, actors and targets of faults."""
 
 
+PluginSource = str | Path | type[Daemon[Any]] | Curve
+"""A file, a daemon's class, or a function with `@backoff`."""
+
+
 class _Definitions(NamedTuple):
     daemons: dict[str, type[Daemon[Any]]]
     backoffs: dict[str, Curve]
@@ -48,32 +49,39 @@ class _Definitions(NamedTuple):
 
 @dataclass(frozen=True)
 class Plugin:
-    """One file. It carries its source, so that another process or machine needs no copy."""
+    """One version of one plugin. It carries its code, so that another machine needs no copy."""
 
     name: str
     sha256: str
     daemons: tuple[str, ...]
     backoffs: tuple[str, ...]
-    path: Path | None = field(default=None, compare=False)
-    source: bytes | None = field(default=None, repr=False)
+    code: Files | Definition | None = field(default=None, repr=False)
     """None for a plugin that is known only from its row in a database."""
 
-    def daemon(self, name: str) -> type[Daemon[Any]]:
-        return self.code().daemons[name]
+    @property
+    def path(self) -> str:
+        """As the user gave it. A class or a function has only its name."""
+        return str(self.code.path) if isinstance(self.code, Files) else self.name
 
-    def code(self) -> _Definitions:
-        if self.path is None or self.source is None:
-            gives = [f"the daemon {name}" for name in self.daemons]
-            gives += [f"the backoff {name}" for name in self.backoffs]
-            raise BadInput(
-                f"this run uses the plugin {self.name} (sha256 {self.sha256[:12]}) for "
-                f"{' and '.join(gives)}, and would go on differently without it; "
-                f"add --plugin {self.name}"
-            )
-        return _run(self.path, self.source)
+    def daemon(self, name: str) -> type[Daemon[Any]]:
+        if not self.code:
+            raise self._missing(f"the daemon {name}", f"go on without it with --unplug {name}")
+        return _define(self.code).daemons[name]
+
+    def backoff(self, name: str) -> Curve:
+        if not self.code:
+            raise self._missing(f"the backoff {name}", "choose another with `gridfleet set`")
+        return _define(self.code).backoffs[name]
+
+    def _missing(self, what: str, way_back: str) -> MissingPlugin:
+        give = "pass it in plugins=" if self.name.isidentifier() else f"add --plugin {self.name}"
+        return MissingPlugin(
+            f"this run has {what} from {self.name}, and no plugin that is given defines it; "
+            f"{give}, or {way_back}"
+        )
 
     def _wait(self, backoff: str, *arguments: Any) -> float:
-        return self.code().backoffs[backoff](*arguments)
+        return self.backoff(backoff)(*arguments)
 
 
 def curves(plugins: Iterable[Plugin]) -> dict[str, Curve]:
@@ -81,59 +89,45 @@ def curves(plugins: Iterable[Plugin]) -> dict[str, Curve]:
     return {name: partial(each._wait, name) for each in plugins for name in each.backoffs}
 
 
-def read_plugins(paths: Iterable[str | Path]) -> tuple[Plugin, ...]:
-    """Run each file, to learn what it defines. One that is named twice counts once."""
-    plugins = tuple(dict.fromkeys(_read(Path(path).expanduser()) for path in paths))
-    require_distinct(plugins)
+def read_plugins(sources: PluginSource | Iterable[PluginSource]) -> tuple[Plugin, ...]:
+    """Run each file, to learn what it defines. A plugin that is given twice counts once."""
+    listed = (
+        sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    )
+    plugins = tuple({(each.name, each.sha256): each for each in map(_read, listed)}.values())
+    for earlier, plugin in combinations(plugins, 2):
+        if plugin.name == earlier.name:
+            raise BadInput(f"two different plugins are called {plugin.name}; rename one")
+        shared = set(plugin.daemons) & set(earlier.daemons)
+        if shared := shared or set(plugin.backoffs) & set(earlier.backoffs):
+            raise BadInput(f"{earlier.name} and {plugin.name} both define {min(shared)}")
     return plugins
 
 
-def require_distinct(plugins: Sequence[Plugin]) -> None:
-    for i, plugin in enumerate(plugins):
-        for earlier in plugins[:i]:
-            if plugin.name == earlier.name:
-                raise BadInput(f"two different plugins are called {plugin.name}; rename one")
-            shared = set(plugin.daemons) & set(earlier.daemons)
-            if shared := shared or set(plugin.backoffs) & set(earlier.backoffs):
-                raise BadInput(f"{earlier.name} and {plugin.name} both define {min(shared)}")
-
-
-def _read(path: Path) -> Plugin:
+def _read(source: object) -> Plugin:
+    code: Files | Definition
+    if isinstance(source, str | Path):
+        code = Files.read(Path(source).expanduser())
+        name, where = code.path.name, str(code.path)
+    elif isinstance(source, type | FunctionType):
+        code = Definition(source)
+        name = where = source.__name__
+    else:
+        raise BadInput(f"{source!r:.80} is no plugin; give a file, a class or a function")
     try:
-        with path.open("rb") as file:
-            source = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}; a plugin is a Python file") from None
-    if len(source) > MAX_BYTES:
-        raise BadInput(f"{path}: is larger than the limit of {MAX_BYTES // 10**6} MB")
-    daemons, backoffs = _run(path, source)
-    return Plugin(path.name, _sha256(source), (*daemons,), (*backoffs,), path, source)
-
-
-def _sha256(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()
+        daemons, backoffs = _define(code)
+    except ValueError as error:
+        raise BadInput(f"{where}: {error}") from None
+    return Plugin(name, code.sha256, (*daemons,), (*backoffs,), code)
 
 
 @cache
-def _run(path: Path, source: bytes) -> _Definitions:
-    module = ModuleType(f"gridfleet_plugin_{_sha256(source)[:16]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # where dataclasses and pydantic look up annotations
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    except SyntaxError as error:
-        raise BadInput(f"{path}, line {error.lineno}: is not valid Python: {error.msg}") from None
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        raise BadInput(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
-    try:
-        code = _Definitions(_by_name(_daemons(module)), _by_name(_backoffs(module)))
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None
-    if not any(code):
-        raise BadInput(f"{path}: defines no Daemon with a name, and no function with @backoff")
-    return code
+def _define(code: Files | Definition) -> _Definitions:
+    things = code.definitions()
+    found = _Definitions(_by_name(_daemons(things)), _by_name(_backoffs(things)))
+    if not any(found):
+        raise ValueError("defines no Daemon with a name, and no function with @backoff")
+    return found
 
 
 def _by_name(found: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -144,16 +138,8 @@ def _by_name(found: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return named
 
 
-def _defined_in(module: ModuleType) -> list[Any]:
-    """Only what the file defines, since what it imports is not covered by its hash."""
-    things = vars(module).values()
-    return [each for each in things if getattr(each, "__module__", None) == module.__name__]
-
-
-def _daemons(module: ModuleType) -> Iterator[tuple[str, type[Daemon[Any]]]]:
-    classes = [
-        each for each in _defined_in(module) if inspect.isclass(each) and issubclass(each, Daemon)
-    ]
+def _daemons(things: list[Any]) -> Iterator[tuple[str, type[Daemon[Any]]]]:
+    classes = [each for each in things if inspect.isclass(each) and issubclass(each, Daemon)]
     for daemon in classes:
         name, listens, where = getattr(daemon, "name", None), daemon.listens, daemon.__name__
         if name is None and daemon.__subclasses__():
@@ -186,8 +172,8 @@ def _check_settings(table: object, daemon: str) -> None:
         raise ValueError(f"{table.__name__}: {error.message.splitlines()[0]}") from None
 
 
-def _backoffs(module: ModuleType) -> Iterator[tuple[str, Curve]]:
-    for function in _defined_in(module):
+def _backoffs(things: list[Any]) -> Iterator[tuple[str, Curve]]:
+    for function in things:
         if name := getattr(function, BACKOFF_NAME, None):
             if name in list(Backoff):
                 raise ValueError(f"the backoff {name} is built in; choose another name")

@@ -68,15 +68,21 @@ class Scenario(SharedSettings):
 
     _plugins: tuple[Plugin, ...] = ()
     """Not a key of the scenario: only the command line or the caller supplies code."""
+    _defaulted: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def written(cls, table: Mapping[str, Any], plugins: tuple[Plugin, ...] = ()) -> Self:
         """From a user's tables. The plugins' code checks their daemons' keys and adds defaults."""
-        if plugged := [name for plugin in plugins for name in plugin.daemons]:
+        filled, given = {}, table.get("daemons", {})
+        if plugged := [name for plugin in plugins if plugin.code for name in plugin.daemons]:
             typed = scenario_model(plugins).model_validate(table, context=curves(plugins))
             filled = {name: typed.settings_of(name).model_dump(mode="json") for name in plugged}
-            table = {**table, "daemons": {**table.get("daemons", {}), **filled}}
-        return cls.stored(table, plugins)
+            table = {**table, "daemons": {**given, **filled}}
+        scenario = cls.stored(table, plugins)
+        scenario._defaulted = tuple(
+            (name, key) for name in filled for key in filled[name] if key not in given.get(name, {})
+        )
+        return scenario
 
     @classmethod
     def stored(cls, table: Mapping[str, Any], plugins: tuple[Plugin, ...] = ()) -> Self:
@@ -88,6 +94,11 @@ class Scenario(SharedSettings):
     @property
     def plugins(self) -> tuple[Plugin, ...]:
         return self._plugins
+
+    @property
+    def defaulted(self) -> tuple[tuple[str, str], ...]:
+        """Each daemon and key that `written` gave a plugin's default, which an edit may change."""
+        return self._defaulted
 
     @property
     def daemon_names(self) -> list[str]:
@@ -135,6 +146,7 @@ def scenario_model(plugins: tuple[Plugin, ...]) -> type[Scenario]:
     tables: dict[str, Any] = {
         name: (_table(name, plugin.daemon(name).settings_type), setting({}, ""))
         for plugin in plugins
+        if plugin.code
         for name in plugin.daemons
     }
     if not tables:

@@ -16,7 +16,7 @@ from gridfleet.scenario.workfiles import WorkFiles
 from gridfleet.settings.work import KINDS, Dataset
 
 _TIMING = {"at", "rate", "for", "arrivals", "trace"}
-_SCENARIO_ONLY = {"name", "file", "state", "attempt", "age", "submit", *_TIMING}
+_SCENARIO_ONLY = {"name", "file", "state", "attempt", "age", "submit", "result", "placed", *_TIMING}
 _REPLACED_LISTS = (*KINDS, "datasets", "actions", "faults", "expect")
 """Taken from the file, or left empty. The run's own were checked when it was created."""
 

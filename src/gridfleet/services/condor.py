@@ -133,8 +133,13 @@ class Condor(Service):
         await self._insert(tx, submissions)
         await self._negotiate(tx, [], new_jobs=True)
 
-    async def adopt(self, tx: Transaction, job: JobSubmission, reached: Milestone, age: int) -> str:
-        """Put a job in a slot as if it had passed a milestone `age` ago, and return its site."""
+    async def adopt(
+        self, tx: Transaction, job: JobSubmission, reached: Milestone, age: int, result: str | None
+    ) -> str:
+        """Put a job in a slot as if it had passed a milestone `age` ago, and return its site.
+
+        With a `result`, its run ends now in that way.
+        """
         ad = read_ad(job.ad)
         busy = dict(map(tuple, await tx.rows("SELECT name, busy FROM condor_site")))
         site = max(ad.sites, key=lambda s: self.scenario.farm[s] - busy.get(s, 0), default=None)
@@ -142,7 +147,12 @@ class Condor(Service):
             raise BadInput("more jobs start in a slot than their sites have slots")
         rng = self.scenario.rng(job.key, job.attempt)
         worker = await worker_for(tx, self.scenario, self._workers[site], site, ad, rng, tx.now)
-        timeline = worker.resume(ad, job.events, rng, tx.now, reached, age)
+        if result:
+            timeline = worker.ended(rng, tx.now, reached, age, result)
+            if timeline.cut:  # submitd hears of it once the wrapper has nothing left to relay
+                reached = Milestone.ENDS
+        else:
+            timeline = worker.resume(ad, job.events, rng, tx.now, reached, age)
         await self._insert(tx, [job], idle=False)
         run = await tx.value("SELECT max(id) FROM condor_run")
         await start_runs(tx, [(run, site, timeline)])

@@ -77,6 +77,18 @@ class Fts(SlotQueues):
         await tx.insert(self.table, rows, if_new=True)
         await self.admit(tx, (row["lane"] for row in rows))
 
+    async def adopt_ended(
+        self, tx: Transaction, files: Sequence[Row], failure: str | None, *, acknowledged: bool
+    ) -> None:
+        """Record copies that have just ended in this way, for work that starts with a result."""
+        rows = [dict(file, lane=link_name(file["source"], file["destination"])) for file in files]
+        for row in rows:
+            del row["name"]
+        times = {"queued": tx.now, "started": tx.now, "ends": tx.now}
+        phase = Phase.ACKNOWLEDGED if acknowledged else Phase.ENDED
+        await tx.insert(self.table, rows, if_new=False, phase=phase, failure=failure, **times)
+        tx.announce(FILE_ENDED, len(rows))
+
     async def cancel(self, files: list[int]) -> None:
         """End files now. One that has not arrived yet is ended too, so that it never starts."""
         async with self.call("cancel") as tx:

@@ -13,6 +13,7 @@ from gridfleet.settings.calendars import Outages
 from gridfleet.settings.faults import WorkOutcome
 from gridfleet.settings.grid import ExitCodes, GridSettings
 from gridfleet.settings.samples import Sample
+from gridfleet.settings.work import OK
 
 RESCHEDULE_CODES = (222, 1502)
 """DIRAC's EWMSRESC, as an exit code and in full."""
@@ -21,6 +22,7 @@ FILE_OPEN_ERROR = 8028
 """CMSSW's exit code when neither the local replica nor any other can be opened."""
 
 _PAST_WALL_LIMIT, _PAST_RUNNING_TIMEOUT = 50664, 71304
+_NO_EXECUTABLE, _NO_OUTPUT = 127, 60302
 _WALL_CLOCK = "Job has exceeded maximum wall clock time"
 
 
@@ -79,6 +81,15 @@ class Interruption(StrEnum):
     RAN_TOO_LONG = auto()
 
 
+_LOSSES = (Interruption.HELD, Interruption.VANISHED)
+RESULTS_AFTER: dict[Milestone, tuple[str, ...]] = {
+    Milestone.STARTED: (OK, *_LOSSES, *_BEFORE_PAYLOAD),
+    Milestone.IMPORTED: (OK, *_LOSSES, Ending.MISSING_EXECUTABLE, *_IN_PAYLOAD),
+    Milestone.EXECUTED: (OK, *_LOSSES, Ending.MISSING_OUTPUT, *_IN_UPLOAD),
+}
+"""The ends that a scenario can give a run after each milestone, besides a payload's exit code."""
+
+
 class Payload(Settings):
     runtime: Distribution
     """Per event."""
@@ -132,6 +143,13 @@ class RunTimeline:
     silent_from: int | None = None
     silent_until: int | None = None
 
+    def exit(self, code: int) -> None:
+        """The payload ends by itself."""
+        self.exit_code = code
+        if code:
+            asked = code in RESCHEDULE_CODES
+            self.ending = Ending.RESCHEDULE_ASKED if asked else Ending.PAYLOAD_ERROR
+
     def cut_short(self, cut: Interruption, at: int, exit_code: int | None = None) -> None:
         self.cut, self.ends, self.exit_code = cut, at, exit_code
         if self.imported is not None and self.imported > at:
@@ -173,6 +191,31 @@ class WorkerNode:
             # It is still in its step, so the step ends now and the later ones take their time.
             timeline = self._continue(ad, events, rng, now - age + overdue, reached)
         return self._interrupt(timeline, now)
+
+    def ended(
+        self, rng: KeyedRng, now: int, reached: Milestone, age: int, result: str
+    ) -> RunTimeline:
+        """A run that passed a milestone `age` ago, and ends now with this result."""
+        timeline = RunTimeline(now - age, ends=now)
+        if reached >= Milestone.IMPORTED:
+            timeline.imported = timeline.started
+        if reached >= Milestone.EXECUTED:
+            timeline.executed = timeline.started
+        if result == OK:
+            timeline.exit_code = 0
+            timeline.imported = now if timeline.imported is None else timeline.imported
+            timeline.executed = now if timeline.executed is None else timeline.executed
+        elif result.isdecimal():
+            timeline.exit(int(result))
+        elif result in _LOSSES:
+            timeline.cut_short(Interruption(result), now)
+        else:
+            timeline.ending = Ending(result)
+            codes = {Ending.MISSING_EXECUTABLE: _NO_EXECUTABLE, Ending.MISSING_OUTPUT: _NO_OUTPUT}
+            timeline.exit_code = codes.get(timeline.ending)
+            if timeline.ending is Ending.WATCHDOG:
+                timeline.detail = rng.pick("watchdog error", self.grid.wrapper.watchdog_errors)
+        return timeline
 
     def _continue(
         self, ad: Ad, events: int, rng: KeyedRng, start: int, reached: Milestone
@@ -232,7 +275,7 @@ class WorkerNode:
             timeline.ends = max(timeline.ends, read.end)
         timeline.imported = timeline.ends
         if self._first_failure(rng, (Ending.MISSING_EXECUTABLE,)):
-            timeline.ending, timeline.exit_code = Ending.MISSING_EXECUTABLE, 127
+            timeline.ending, timeline.exit_code = Ending.MISSING_EXECUTABLE, _NO_EXECUTABLE
             return
         self._execute(timeline, ad, events, rng)
         self._upload(timeline, ad, rng)
@@ -245,7 +288,7 @@ class WorkerNode:
         timeline.ends = self.outages.finish(timeline.ends, export_time)
         may_lack = ad.has_output and not found
         if may_lack and rng.happens("missing output", self.grid.condor.missing_output_rate):
-            timeline.ending, timeline.exit_code = Ending.MISSING_OUTPUT, 60302
+            timeline.ending, timeline.exit_code = Ending.MISSING_OUTPUT, _NO_OUTPUT
         elif failed := self._upload_failure(ad, rng):
             timeline.ending, timeline.exit_code = failed, None
 
@@ -277,10 +320,7 @@ class WorkerNode:
             return self.outages.finish(begins, round(runtime * rng.uniform(purpose)))
 
         if timeline.ending is Ending.SUCCESS:
-            timeline.exit_code = self._exit_code(payload, rng)
-            if timeline.exit_code:
-                asked = timeline.exit_code in RESCHEDULE_CODES
-                timeline.ending = Ending.RESCHEDULE_ASKED if asked else Ending.PAYLOAD_ERROR
+            timeline.exit(self._exit_code(payload, rng))
         if rng.happens("hold", condor.hold_rate):
             timeline.cut_short(Interruption.HELD, partway("hold time"))
         elif rng.happens("vanish", condor.vanish_rate):

@@ -65,10 +65,15 @@ class Rucio(SlotQueues):
                 await self.place(tx, rule)
 
     async def place(
-        self, tx: Transaction, rule: ReplicationRule, *, in_place: bool = False
+        self, tx: Transaction, rule: ReplicationRule, *, in_place: bool = False, share: float = 0
     ) -> None:
-        """Lock every block at its sites. `in_place` is for a request that starts past staging."""
+        """Lock every block at its sites.
+
+        `in_place` is for a request that starts past staging. For one that starts in it, this
+        `share` of the files has arrived.
+        """
         dataset = rule.dataset
+        arrived = dataset.files if in_place else round(share * dataset.files)
         row = {"name": rule.name, "request": rule.request, "dataset": dataset.name}
         if not await tx.insert("rucio_rule", [{**row, "created": tx.now}], if_new=True):
             return
@@ -79,18 +84,17 @@ class Rucio(SlotQueues):
         locks, replicas = [], []
         for block in range(dataset.blocks):
             for site in set(origins) - holders[block]:
-                replicas += _replicas(tx, dataset, block, site, None, Phase.ENDED)
+                replicas += _replicas(tx, dataset, block, site, None, dataset.files)
             held = holders[block].union(origins)
             for site in self._choose(rule, block, held):
                 locks.append({"rule": rule.name, "block": block, "site": site})
                 if site not in held:
                     source = origins[block % len(origins)] if origins else _ELSEWHERE
-                    phase = Phase.ENDED if in_place else Phase.QUEUED
-                    replicas += _replicas(tx, dataset, block, site, source, phase)
+                    replicas += _replicas(tx, dataset, block, site, source, arrived)
         self._mark_lost(replicas, dataset, -1 if in_place else tx.now)
         await tx.insert("rucio_lock", locks)
         await tx.insert(self.table, sorted(replicas, key=lambda r: (r["block"], r["lane"])))
-        if in_place:
+        if arrived:
             tx.announce(COPIED, len(replicas))  # other requests may be waiting for these blocks
         await self.admit(tx, rule.candidates)
 
@@ -168,10 +172,13 @@ class Rucio(SlotQueues):
 
 
 def _replicas(
-    tx: Transaction, dataset: Dataset, block: int, site: str, source: str | None, phase: int
+    tx: Transaction, dataset: Dataset, block: int, site: str, source: str | None, arrived: int
 ) -> list[dict[str, Any]]:
+    """Those of the files with numbers below `arrived` are there, and the others are queued."""
     place = {"dataset": dataset.name, "block": block, "lane": site, "source": source}
-    times = {"phase": phase, "queued": tx.now, "ends": tx.now if phase == Phase.ENDED else None}
+    there = {**place, "phase": Phase.ENDED, "queued": tx.now, "ends": tx.now}
+    queued = {**there, "phase": Phase.QUEUED, "ends": None}
     return [
-        {**place, **times, "number": n, "key": dataset.file_key(n)} for n in dataset.block(block)
+        {**(there if n < arrived else queued), "number": n, "key": dataset.file_key(n)}
+        for n in dataset.block(block)
     ]

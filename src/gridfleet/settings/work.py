@@ -1,8 +1,10 @@
 """Work as a scenario declares it, at each of the four levels at which it may enter."""
 
+import re
 from typing import Annotated
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     ValidationError,
@@ -41,6 +43,17 @@ Cores = Annotated[Positive, Field(le=MAX_CORES)]
 RequestStatus = Annotated[str, state_of(REQUEST), Unit("request status")]
 JobState = Annotated[str, state_of(JOB), Unit("job state")]
 TransferState = Annotated[str, state_of(TRANSFER), Unit("transfer state")]
+
+OK = "ok"
+"""The result of work that has succeeded."""
+
+
+def _result(value: object) -> object:
+    return OK if str(value).strip().lower() in (OK, "success", "done", "0") else str(value)
+
+
+Result = Annotated[Name, BeforeValidator(_result)]
+JobResult = Annotated[Result, AfterValidator(lambda text: re.sub("[ -]", "_", text.lower()))]
 
 
 class Dataset(Settings):
@@ -221,6 +234,17 @@ class TransferSpec(TraceableWork, TransferWork):
     publication: Annotated[str, state_of(PUBLICATION), Unit("publication state")] | None = setting(
         None, "For one that starts `DONE`: its publication's state, if not `NEW`."
     )
+    result: Result | None = setting(
+        None,
+        'For one that starts `ACQUIRED`: the error, or `"ok"`, that waits for the Reporter. '
+        "For one that starts `RETRY` or `FAILED`, or whose publication does: its error.",
+    )
+    fts_result: Result | None = setting(
+        None, 'For one that starts `ACQUIRED`: the error, or `"ok"`, that waits for fts_monitor.'
+    )
+    submitted: bool = setting(
+        True, "If false, one that starts `ACQUIRED` has not reached FTS, as after a crash."
+    )
     columns: TransferColumns = setting({}, _COLUMNS)
 
     def ends_of(self, place: TracePlace) -> tuple[str, str]:
@@ -245,6 +269,12 @@ class JobSpec(TraceableWork, JobWork):
         {}, "Recorded for `job show`, and never run."
     )
     state: JobState = setting("CREATED", "The state that it starts in.")
+    result: JobResult | None = setting(
+        None,
+        'For one that starts in a slot: how its run has just ended. It is `"ok"`, an exit code, '
+        '`"held"`, `"vanished"`, `"missing_output"` or a step of `grid.wrapper.failures`. '
+        "For one that starts `ERROR`: its exit code.",
+    )
     columns: JobColumns = setting({}, _COLUMNS)
 
 
@@ -269,6 +299,10 @@ class TaskSpec(JobWork, TransferWork):
     )
     transfer_state: TransferState | None = setting(
         None, "For nodes that start `TRANSFERRING`: their transfers' state, if not `NEW`."
+    )
+    job_result: JobResult | None = setting(None, "With `job_state`: as `result` of bare jobs.")
+    transfer_result: Result | None = setting(
+        None, "With `transfer_state`: as `result` of bare transfers."
     )
 
 
@@ -361,6 +395,9 @@ class RequestSpec(Processing, JobWork, TransferWork):
     jobs_per_element: Positive = setting(1000, "For a request with no input.")
     cleanup_time: Distribution = setting("10m", "Of each log collection and cleanup job.")
     state: RequestStatus = setting("new", "The status that it starts in.")
+    placed: Share | None = setting(
+        None, "For one that starts `staging`: the share of its input files that has arrived."
+    )
 
 
 AnyWork = RequestSpec | TaskSpec | JobSpec | TransferSpec

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import summarise
 from gridfleet.analysis.verdict import End
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, describe
 from gridfleet.common.formatting import counted, listed
 from gridfleet.common.store import schema
 from gridfleet.fast.coverage import refusal, require_covered
@@ -122,10 +121,7 @@ def run_one(spec: RunSpec) -> RunResult:
         which = spell({**spec.setting, "seed": str(spec.seed)})
         raise BadInput(f"with {which}: {error}") from None
     except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[-1].name
-        return RunResult(
-            spec.seed, exit_status=1, error=f"{type(error).__name__}: {error} (in {where})"
-        )
+        return RunResult(spec.seed, exit_status=1, error=describe(error))
 
 
 def _simulate(spec: RunSpec) -> RunResult:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from gridfleet.analysis import history
+from gridfleet.analysis import history, plugin_versions
 from gridfleet.analysis.history import Transition
 from gridfleet.analysis.invariants import capacity, delivery, lineage, liveness, outages
 from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, SettingsPeriod
@@ -18,7 +18,7 @@ from gridfleet.analysis.invariants.retries import Retries
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.common.states import StateMachine
 
-__all__ = ["Violation", "invariants", "verify"]
+__all__ = ["Violation", "ended_early", "invariants", "verify"]
 
 EXAMPLES = 3
 """The most violations that are described for one invariant."""
@@ -60,17 +60,29 @@ def verify(run_db: RunDatabase, *, at_rest: bool) -> list[Violation]:
     """
     db = run_db.db
     with run_db.read_transaction():
-        periods = [
-            SettingsPeriod(0, run_db.scenario),
-            *(SettingsPeriod(c.event, c.scenario) for c in run_db.changes),
-        ]
-        findings = _findings(CheckContext(db, periods, at_rest, frozenset(run_db.left_out)))
+        findings = _findings(_context(run_db, at_rest=at_rest))
         violations = []
         for invariant in invariants(at_rest=at_rest):
             examples = list(islice(findings[invariant], EXAMPLES))
             count = len(examples) + sum(1 for _ in findings[invariant])
             violations += [_describe(db, invariant, each, count) for each in examples]
         return violations
+
+
+def ended_early(run_db: RunDatabase) -> list[dict[str, Any]]:
+    """The cooloffs that plugins cut short as they declared: an `entity`, `daemon` and `count`."""
+    if not any(each.end_cooloffs for each in plugin_versions.recorded(run_db.db)):
+        return []
+    counts = Retries(_context(run_db, at_rest=False)).ended_early
+    return [{"entity": e, "daemon": d, "count": count} for (e, d), count in sorted(counts.items())]
+
+
+def _context(run_db: RunDatabase, *, at_rest: bool) -> CheckContext:
+    periods = [
+        SettingsPeriod(0, run_db.scenario),
+        *(SettingsPeriod(c.event, c.scenario) for c in run_db.changes),
+    ]
+    return CheckContext(run_db.db, periods, at_rest, frozenset(run_db.left_out))
 
 
 def _findings(context: CheckContext) -> dict[str, Findings]:

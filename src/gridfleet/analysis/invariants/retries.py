@@ -1,15 +1,16 @@
 """No cooloff is cut short, and no attempt limit passed. The waits are worked out afresh here.
 
-Each wait is judged by the settings that were in force when it began.
+Each wait is judged by the settings that were in force when it began. A plugin's daemon may
+declare that it ends cooloffs early, and then its own moves are only counted.
 """
 
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+from gridfleet.analysis import plugin_versions
 from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings
 from gridfleet.common.retry import Backoff, RetryPolicy
 from gridfleet.common.states import (
@@ -28,7 +29,7 @@ _ROUNDING = 1
 
 _MOVES = """
     SELECT e.id, e.subject, e.attempt, e.source, e.target, e.error, e.exit_code,
-           iif(e.source, e.time, x.created)
+           iif(e.source, e.time, x.created), e.actor
     FROM event_error e CROSS JOIN {entity} x ON x.id = e.subject
     WHERE e.target = {cooloff} OR (e.source = {cooloff} AND e.target = {release})
        OR (e.source = {failed} AND e.target = {resubmitted})
@@ -45,7 +46,7 @@ _TYPED_NODES = """
 """
 
 _JOB_MOVES = f"""
-    SELECT e.id, e.subject, e.target, e.time, r.ending = 'cache_miss',
+    SELECT e.id, e.subject, e.target, e.time, e.actor, r.ending = 'cache_miss',
            json_extract(task.profile, '$.max_tries')
     FROM event e
     CROSS JOIN job ON job.id = e.subject CROSS JOIN task ON task.id = job.task
@@ -71,6 +72,10 @@ class Retries:
         self._starts = [period.after for period in context.periods[1:]]
         self._early: list[Finding] = []
         self._beyond: list[Finding] = []
+        self._versions = plugin_versions.recorded(context.db)
+        self._actors = dict(context.tuples("SELECT id, name FROM actor"))
+        self.ended_early = Counter[tuple[str, str]]()
+        """By entity and daemon, the cooloffs that were cut short as a plugin had declared."""
         for machine in (NODE, TRANSFER, PUBLICATION):
             self._follow(machine)
         self._follow_jobs()
@@ -119,7 +124,8 @@ class Retries:
         waiting: dict[int, tuple[int, float]] = {}
         notes = self._context.tuples(_STORED_WAITS, state=machine.cooloff)
         stored = {(id_, attempt): wait for id_, attempt, wait in notes}
-        for event, id_, attempt, source, target, error, code, time in self._context.tuples(query):
+        for row in self._context.tuples(query):
+            event, id_, attempt, source, target, error, code, time, actor = row
             if target == machine.cooloff:
                 period = bisect_left(self._starts, event)
                 nth = attempt - round_began.get(id_, 1) + 1
@@ -133,7 +139,7 @@ class Retries:
             elif source == Node.FAILED:
                 round_began[id_] = attempt
             elif id_ in waiting:
-                self._early += _cut_short(machine, id_, time, *waiting.pop(id_))
+                self._check_wait(machine, id_, event, actor, time, *waiting.pop(id_))
 
     def _limits_by_type(self) -> dict[int, int]:
         """By node, the limit that its type of job has in place of the policy's."""
@@ -150,7 +156,7 @@ class Retries:
         may_restage = self._context.setting("job_wrapper", "restage_after_miss")
         reschedules, restages = Counter[int](), Counter[int]()
         waiting: dict[int, tuple[int, float]] = {}
-        for event, job, target, time, missed, max_tries in self._context.tuples(_JOB_MOVES):
+        for event, job, target, time, actor, missed, max_tries in self._context.tuples(_JOB_MOVES):
             if target == Job.CREATED:
                 del reschedules[job], restages[job]
             elif target == Job.RETRY:
@@ -164,15 +170,32 @@ class Retries:
                     message = f"it had {what} number {counts[job]}, but the limit is {limit}"
                     self._beyond.append(Finding(message, ((JOB, job),)))
             elif job in waiting:
-                self._early += _cut_short(JOB, job, time, *waiting.pop(job))
+                self._check_wait(JOB, job, event, actor, time, *waiting.pop(job))
 
+    def _check_wait(
+        self,
+        machine: StateMachine,
+        id_: int,
+        event: int,
+        actor: int,
+        end: int,
+        start: int,
+        wait: float,
+    ) -> None:
+        if end - start + _ROUNDING > wait:
+            return
+        if self._declared(daemon := self._actors.get(actor, ""), event):
+            self.ended_early[machine.entity, daemon] += 1
+        else:
+            message = f"it waited {show_duration(end - start)} of a {show_duration(wait)} cooloff"
+            self._early.append(Finding(message, ((machine, id_),)))
 
-def _cut_short(
-    machine: StateMachine, id_: int, end: int, start: int, wait: float
-) -> Iterator[Finding]:
-    if end - start + _ROUNDING <= wait:
-        message = f"it waited {show_duration(end - start)} of a {show_duration(wait)} cooloff"
-        yield Finding(message, ((machine, id_),))
+    def _declared(self, daemon: str, event: int) -> bool:
+        """Whether the version of the daemon that made this move may end cooloffs early."""
+        for version in reversed(self._versions):
+            if version.event < event and daemon in version.plugin.daemons:
+                return daemon in version.end_cooloffs
+        return False
 
 
 def _keys(policy: RetryPolicy, error: str, exit_code: int | None) -> dict[str, Any]:

@@ -196,7 +196,10 @@ def _by_owner(code: int, has_due_time: bool) -> Blocker:
 
 def _set_aside(error: str) -> Blocker:
     reason = f"a daemon failed on it, and no longer looks at it: {error}"
-    remedy = "this is a bug, in gridfleet or in a plugin, or a damaged row; the log has more"
+    remedy = (
+        "the log has the traceback. If the error is in a plugin, mend that and resume, and it is "
+        "tried again; otherwise this is a bug in gridfleet, or a damaged row"
+    )
     return Blocker(Cause(CauseVerdict.SET_ASIDE, "set-aside", reason, None, remedy))
 
 

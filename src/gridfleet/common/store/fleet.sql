@@ -96,15 +96,34 @@ CREATE TABLE setting_change (
     actor INTEGER NOT NULL REFERENCES actor
 );
 
--- The user's code that takes part in the run. The code itself is never stored.
+-- Each version of the user's code that has taken part in the run. The code is never stored.
+-- A daemon or a backoff belongs to the last row that has it.
 CREATE TABLE plugin (
-    id       INTEGER PRIMARY KEY,
-    name     TEXT NOT NULL UNIQUE,  -- of its file
-    sha256   TEXT NOT NULL,
-    daemons  TEXT NOT NULL,         -- JSON: the names of those that it adds or replaces
-    backoffs TEXT NOT NULL,         -- JSON: their names
-    since    INTEGER NOT NULL
+    id           INTEGER PRIMARY KEY,
+    name         TEXT NOT NULL,     -- of its file, class or function; empty for `--unplug`
+    sha256       TEXT NOT NULL,
+    daemons      TEXT NOT NULL,     -- JSON: the names of those that it adds or replaces
+    backoffs     TEXT NOT NULL,     -- JSON: their names
+    since        INTEGER NOT NULL,
+    event        INTEGER NOT NULL,  -- the last one before it
+    end_cooloffs TEXT NOT NULL      -- JSON: those of its daemons that may end cooloffs early
 );
+
+-- The keys of the stored scenario that hold a plugin's default, which its next version replaces.
+CREATE TABLE plugin_default (
+    daemon TEXT NOT NULL,
+    key    TEXT NOT NULL,
+    PRIMARY KEY (daemon, key)
+) WITHOUT ROWID;
+
+-- The rows that were set aside, each with the `due` that it had, and the line of code that failed.
+CREATE TABLE set_aside (
+    entity  TEXT NOT NULL,
+    subject INTEGER NOT NULL,
+    due     INTEGER,
+    place   TEXT NOT NULL,
+    PRIMARY KEY (entity, subject)
+) WITHOUT ROWID;
 
 -- How long each cooloff was to last when it began, since only a plugin can work out its backoff.
 -- Filled by triggers, and only in a run whose plugins have one.

@@ -108,6 +108,7 @@ def _add_bandwidth(db: sqlite3.Connection) -> None:
 def _to_3(db: sqlite3.Connection) -> None:
     """Has the views `transfers` and `jobs`."""
     _add_through(db)
+    _add_plugin_versions(db)
 
 
 def _add_through(db: sqlite3.Connection) -> None:
@@ -116,6 +117,31 @@ def _add_through(db: sqlite3.Connection) -> None:
     db.execute(f"""
         UPDATE fts_file SET through = started
         WHERE phase = {Phase.ACTIVE} AND id NOT IN (SELECT id FROM fts_progress)
+    """)
+
+
+def _add_plugin_versions(db: sqlite3.Connection) -> None:
+    """A plugin's name is no longer unique."""
+    rows = db.execute("SELECT * FROM plugin").fetchall()
+    db.execute("DROP TABLE plugin")
+    db.execute("""
+        CREATE TABLE plugin (
+            id INTEGER PRIMARY KEY, name TEXT NOT NULL, sha256 TEXT NOT NULL,
+            daemons TEXT NOT NULL, backoffs TEXT NOT NULL, since INTEGER NOT NULL,
+            event INTEGER NOT NULL, end_cooloffs TEXT NOT NULL
+        )
+    """)
+    db.executemany("INSERT INTO plugin VALUES (?, ?, ?, ?, ?, ?, 0, '[]')", rows)
+    db.execute("""
+        CREATE TABLE plugin_default (
+            daemon TEXT NOT NULL, key TEXT NOT NULL, PRIMARY KEY (daemon, key)
+        ) WITHOUT ROWID
+    """)
+    db.execute("""
+        CREATE TABLE set_aside (
+            entity TEXT NOT NULL, subject INTEGER NOT NULL, due INTEGER, place TEXT NOT NULL,
+            PRIMARY KEY (entity, subject)
+        ) WITHOUT ROWID
     """)
 
 

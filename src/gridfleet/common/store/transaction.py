@@ -13,6 +13,7 @@ import structlog
 from pydantic_core import to_json
 
 from gridfleet.common.bus import Event
+from gridfleet.common.errors import MissingPlugin, describe, place_of
 from gridfleet.common.states import State, StateMachine
 from gridfleet.common.store.connection import Connection, Parameters
 
@@ -286,16 +287,27 @@ class Transaction:
             return
         for row in rows:
             if error := await self._try(handle, [row]):
-                message = f"{type(error).__name__}: {error}"
-                await self.execute(
-                    f"""UPDATE {machine.entity} SET error = :error, actor = :actor, due = NULL
-                        WHERE id = :id""",
-                    error=message,
-                    actor=self.actor,
-                    id=row["id"],
-                )
-                log = structlog.get_logger()
-                log.error("row set aside", entity=machine.entity, row=row["id"], error=message)
+                await self._set_aside(machine.entity, row["id"], error)
+
+    async def _set_aside(self, entity: str, id_: int, error: Exception) -> None:
+        """The log has the traceback of the first row that fails at each line."""
+        message, place = describe(error), place_of(error)
+        seen = await self.value("SELECT 1 FROM set_aside WHERE place = :place LIMIT 1", place=place)
+        await self.execute(
+            f"""INSERT OR IGNORE INTO set_aside
+                SELECT '{entity}', id, due, :place FROM {entity} WHERE id = :id""",
+            place=place,
+            id=id_,
+        )
+        await self.execute(
+            f"UPDATE {entity} SET error = :error, actor = :actor, due = NULL WHERE id = :id",
+            error=message,
+            actor=self.actor,
+            id=id_,
+        )
+        structlog.get_logger().error(
+            "row set aside", entity=entity, row=id_, error=message, exc_info=None if seen else error
+        )
 
     async def _try(self, handle: Handler, rows: list[Row]) -> Exception | None:
         topics = self.topics.copy()
@@ -306,7 +318,7 @@ class Transaction:
         except (sqlite3.OperationalError, sqlite3.ProgrammingError, IllegalTransition, MemoryError):
             raise  # the fault is in the machine or the program, not in a row
         except Exception as error:
-            if self._strict:
+            if self._strict or isinstance(error, MissingPlugin):
                 raise
             await self._connection.execute("ROLLBACK TO batch")
             self.topics, failure = topics, error
