@@ -20,7 +20,7 @@ from gridfleet.cli.output import (
     state_style,
     table,
 )
-from gridfleet.common.formatting import seconds
+from gridfleet.common.formatting import moment, seconds
 from gridfleet.run.database import open_run
 
 
@@ -52,7 +52,7 @@ def why(entity: str | None, id_: str | None, db: Path, as_json: bool) -> None:
             answer = explain(run_db, entity, id_)
             subject = answer.subject
             heading = (
-                f"{subject.entity} {subject.id} is {subject.state} since {seconds(subject.since)}, "
+                f"{subject.entity} {subject.id} is {subject.state} since {moment(subject.since)}, "
                 f"on attempt {subject.attempt}. The time is {seconds(answer.simulated_seconds)}"
             )
     document = asdict(answer)

@@ -58,6 +58,13 @@ def percent(share: float | None, bounds: Collection[float] = ()) -> str:
     return f"{number(share * 100, bounds=[100 * each for each in (1, *bounds)])}%"
 
 
+def percent_in_history(share: float, bound: float) -> str:
+    """To one decimal, unless that would mislead. Digests cover this text, so it cannot change."""
+    if _on_the_same_sides(round(share, 3), share, (0, 1, bound)):
+        return f"{share:.1%}"
+    return percent(share, [bound])
+
+
 def in_points(text: str) -> str:
     """Rewrites a difference of shares, "2% ± 1%", as "2 ± 1 points": it is not a relative one."""
     return f"{text.replace('%', '')} points" if "%" in text else text
@@ -79,9 +86,15 @@ def seconds(value: float | None, bounds: Collection[float] = (), *, rough: bool 
     return spell_duration(math.ceil(time) if above else math.floor(time))
 
 
+def moment(value: float) -> str:
+    """A simulated time, given in seconds. It is negative for work that starts with an `age`."""
+    return f"{seconds(-value)} before the start" if value < 0 else seconds(value)
+
+
 def timestamp(time: float) -> str:
     """A simulated time, given in milliseconds, as days and a time of day: "2d 07:30:00"."""
-    time = int(time)
+    if (time := int(time)) < 0:
+        return f"-{timestamp(-time)}"
     return (
         f"{time // DAY}d {time // HOUR % 24:02}:{time // MINUTE % 60:02}:{time // SECOND % 60:02}"
     )
@@ -99,7 +112,7 @@ def long_duration(duration: int, *, exact: bool = False) -> str:
     return spell_duration(duration) if exact else show_duration(duration)
 
 
-def plural(noun: str, count: int = 2) -> str:
+def plural(noun: str, count: float = 2) -> str:
     """The form of a noun that suits `count`: "jobs", "copies", "streams of work"."""
     if count == 1:
         return noun
@@ -113,6 +126,11 @@ def plural(noun: str, count: int = 2) -> str:
 def counted(count: int, noun: str) -> str:
     """As in "1 job" or "1,200 input files". The noun may be an entity's name, `input_file`."""
     return f"{count:,} {plural(noun.replace('_', ' '), count)}"
+
+
+def all_of(count: int, noun: str) -> str:
+    """As in "all 4 drives" or "the only drive"."""
+    return f"the only {noun}" if count == 1 else f"all {count:,} {plural(noun)}"
 
 
 def listed(items: Iterable[object], most: int | None = None, conjunction: str = "and") -> str:

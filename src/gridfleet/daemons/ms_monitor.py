@@ -2,6 +2,7 @@
 
 from sqlite3 import Row
 
+from gridfleet.common.formatting import percent_in_history
 from gridfleet.common.settings import Duration, setting
 from gridfleet.common.states import Request
 from gridfleet.common.store.transaction import change
@@ -50,7 +51,9 @@ class MsMonitor(Daemon[MonitorSettings]):
                 look = request["since"] + next_multiple(now - request["since"], recheck)
                 looks.append((look, request["id"]))
             else:
-                reason = f"{placed[rule]:.1%} of input in place" if rule else "no input"
+                reason = "no input"
+                if rule:
+                    reason = f"{percent_in_history(placed[rule], fraction)} of input in place"
                 staged.append(change(request, reason=reason))
         async with self.transaction("record") as tx:
             await tx.move_each(Request.STAGING, Request.STAGED, staged)

@@ -6,6 +6,7 @@ from sqlite3 import Row
 import structlog
 
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import percent_in_history
 from gridfleet.common.settings import Duration, Share, setting
 from gridfleet.common.states import Publication, Request
 from gridfleet.common.store.transaction import Handler, Transaction, ids
@@ -75,7 +76,8 @@ class Operator(Daemon[OperatorSettings]):
                 status = Request.CLOSED_OUT
             else:
                 continue
-            reason = f"{made:.1%} of its output was made"
+            share = percent_in_history(made, self.settings.success_threshold)
+            reason = f"{share} of its output was made"
             await tx.move(Request.COMPLETED, status, [request["id"]], reason=reason)
 
 

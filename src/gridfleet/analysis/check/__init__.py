@@ -332,7 +332,7 @@ def _publication_outages(
 
 def _not_survived(outage: OutageVerdict) -> CheckWarning:
     if outage.share_survived is not None and outage.longest_survived:
-        bound = show_duration(outage.longest_survived * SECOND)
+        bound = spell_duration(round(outage.longest_survived * SECOND))
         why = f"only {bound} is surely survived, which covers {windows_within(outage)}"
     elif outage.duration is None and outage.share_survived is None:
         why = "it never ends"

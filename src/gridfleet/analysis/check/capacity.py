@@ -8,7 +8,7 @@ from statistics import fmean
 
 from gridfleet.analysis.check.load import Demand, Flow, Load, backlogs, link_with_samples, quantiles
 from gridfleet.analysis.check.results import CheckWarning, WarningCode
-from gridfleet.common.formatting import number
+from gridfleet.common.formatting import all_of, number, plural
 from gridfleet.common.units import (
     DAY,
     HORIZON,
@@ -93,9 +93,10 @@ def _on_job_slots(scenario: Scenario, demands: Sequence[Demand]) -> Iterator[Che
         holds = [(each.flow, hold) for each in confined if (hold := each.quickest - timeout) > 0]
         times = (min(flow.start + hold, flow.end) for flow, hold in holds)
         if any(sum(f.arrived(t - hold, t) for f, hold in holds) > slots for t in times):
+            filled = all_of(slots, "slot") + where.removeprefix("slots")
             yield CheckWarning(
                 WarningCode.OVERLOAD,
-                f"Long jobs fill all {slots:,} {where}, so that the next ones are idle for longer "
+                f"Long jobs fill {filled}, so that the next ones are idle for longer "
                 f"than grid.condor.idle_timeout ({show_duration(timeout)}), and are removed.",
             )
 
@@ -210,10 +211,11 @@ class _LinkQueue:
                 return self._short_of_bandwidth(streams)
             where = f"slots of {self._name}"
             return _falls_behind(self._scenario, streams, self._slots, "Files", where)
-        capacity = self._slots * HOUR / self._mean
+        rate = self._slots * HOUR / self._mean
+        capacity = f"{number(rate, 2, bounds=[1])} {plural('file', rate)}"
         return CheckWarning(
             WarningCode.OVERLOAD,
-            f"{self._name} is overloaded: it copies {capacity:,.0f} files an hour, and at "
+            f"{self._name} is overloaded: it copies {capacity} an hour, and at "
             f"{_about(self._peak)} its queue is {_about(self.backlog)} long. About {late:,.0f} "
             f"of the files in it cannot be served within {key} ({show_duration(timeout)}). "
             f"Raise {limit} or the timeout, or spread the files out.",
@@ -223,9 +225,10 @@ class _LinkQueue:
         if not (lag := _lag(self._scenario, streams, self._slots)):
             return None
         needed, wait = lag
+        times = number(needed / self._slots, bounds=[1])
         return CheckWarning(
             WarningCode.FALLS_BEHIND,
-            f"Files arrive {number(needed / self._slots)} times as fast as {self._name} copies "
+            f"Files arrive {times} times as fast as {self._name} copies "
             f"them, with its bandwidth of {spell_size(self._bandwidth)} a second. {wait}",
         )
 

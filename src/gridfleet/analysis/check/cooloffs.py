@@ -15,7 +15,7 @@ from gridfleet.analysis.check.results import (
     WarningCode,
     seconds,
 )
-from gridfleet.common.formatting import long_duration
+from gridfleet.common.formatting import counted, long_duration
 from gridfleet.common.retry import RetryPolicy
 from gridfleet.common.units import DAY, NEVER
 from gridfleet.daemons.post_job import PostJob
@@ -182,9 +182,9 @@ def _cut_off(branch: Branch, base: RetryPolicy) -> Iterator[CheckWarning]:
         return
     own = {key for key, value in policy if branch.error is None or value != getattr(base, key)}
     if "waits" in own and len(policy.waits) >= curve.attempts:
+        waits, attempts = counted(len(policy.waits), "wait"), counted(curve.attempts, "attempt")
         yield _unused(
-            f"{branch.key} lists {len(policy.waits)} waits, and {curve.attempts} attempts use "
-            f"only {curve.attempts - 1}"
+            f"{branch.key} lists {waits}, and {attempts} can use only {curve.attempts - 1}"
         )
     first = min(policy.waits) if policy.waits else policy.replace(cap=NEVER).nominal_wait(1)
     if first > policy.cap and own & {"cap", "cooloff", "waits"}:

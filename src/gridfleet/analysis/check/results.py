@@ -6,6 +6,7 @@ Times are in seconds, and None is "no limit".
 from dataclasses import dataclass
 from enum import StrEnum
 
+from gridfleet.common.formatting import percent
 from gridfleet.common.units import NEVER, SECOND
 
 Seconds = float | None
@@ -148,8 +149,9 @@ class OutageVerdict:
 def windows_within(outage: OutageVerdict) -> str:
     """To the nearest percent, since the share may come from drawn windows."""
     share = outage.share_survived or 0
-    rounded = "over 99%" if share > 0.99 else "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
-    return f"{rounded} of its windows"
+    if share > 0.99:
+        return "over 99% of its windows"
+    return f"{'under 1%' if 0 < share < 0.01 else percent(round(share, 2))} of its windows"
 
 
 @dataclass(frozen=True)

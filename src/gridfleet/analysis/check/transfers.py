@@ -19,7 +19,14 @@ from gridfleet.analysis.check.results import (
     WarningCode,
     seconds,
 )
-from gridfleet.common.units import MINUTE, NEVER, next_multiple, show_duration
+from gridfleet.common import formatting
+from gridfleet.common.units import (
+    MINUTE,
+    NEVER,
+    SECOND,
+    next_multiple,
+    spell_duration,
+)
 from gridfleet.core.transfers import FILE_TIMEOUT
 from gridfleet.daemons import DAEMONS
 from gridfleet.daemons.asynch_transfer import AsynchTransfer
@@ -321,22 +328,27 @@ class TransferTimers:
             route = _slowest(slow)
             extent = "can take" if route.bounded else "in a thousand takes"
             among = f" while {route.sharers:,} share its bandwidth" if route.sharers > 1 else ""
+            takes = _beside(route.copy, timeout)
             yield CheckWarning(
                 WarningCode.COPY_TOO_LONG,
-                f"A copy {extent} {show_duration(route.copy)} on {route.link}{among}, which is "
-                f"longer than daemons.fts_monitor.{key} ({show_duration(timeout)}).",
+                f"A copy {extent} {takes} on {route.link}{among}, which is "
+                f"longer than daemons.fts_monitor.{key} ({spell_duration(timeout)}).",
             )
         if self._of_jobs and self._awaited.kill_after.least < NEVER:
             yield from self._against_post_job()
 
     def _against_post_job(self) -> Iterator[CheckWarning]:
         post_job, kill_after = self._awaited.post_job, self._awaited.kill_after
-        gives_up = f"PostJob gives up after {show_duration(post_job.timeout)}"
+        gives_up = f"PostJob gives up after {spell_duration(post_job.timeout)}"
         if notice := nesting_warning(self._scenario):
             yield CheckWarning(WarningCode.NOT_NESTED, notice)
         longest = self._awaited.longest(self.curves.worst, _slowest(self._of_jobs).copy)
         if longest >= kill_after.least:
-            takes = "has no limit" if longest >= NEVER else f"can take {show_duration(longest)}"
+            takes = (
+                "has no limit"
+                if longest >= NEVER
+                else f"can take {_beside(longest, post_job.timeout)}"
+            )
             yield CheckWarning(
                 WarningCode.STAGE_OUT_TOO_LONG,
                 f"Stage-out {takes} with all its retries, and {gives_up} "
@@ -351,7 +363,7 @@ class TransferTimers:
             yield CheckWarning(
                 WarningCode.NO_SECOND_INJECTION,
                 "A failed injection is never tried again: daemons.post_job.defer is "
-                f"{show_duration(post_job.defer)}, and {gives_up}.",
+                f"{spell_duration(post_job.defer)}, and {gives_up}.",
             )
 
     @property
@@ -401,7 +413,8 @@ class TransferTimers:
         if any(route.crowded for route in self._routes):
             yield "No file queues for a slot on its link, except in the stalled stage-out."
         if not all(route.bounded for route in self._routes):
-            yield f"A copy is within its {QUANTILE:.1%} quantile, except in the stalled stage-out."
+            quantile = formatting.percent(QUANTILE)
+            yield f"A copy is within its {quantile} quantile, except in the stalled stage-out."
         if self._of_jobs:
             yield "FTS holds no copy of the file from an earlier attempt of its node."
         yield "A file that survives an outage meets no other failure, and nor do its jobs."
@@ -428,14 +441,19 @@ def _groups(routes: Sequence[Route]) -> Iterator[list[Route]]:
             yield [route for group in rest for route in group]
 
 
+def _beside(duration: float, limit: int) -> str:
+    """A duration that is compared with a limit, and so must not be rounded onto it."""
+    return formatting.seconds(duration / SECOND, [limit / SECOND])
+
+
 def nesting_warning(scenario: Scenario) -> str | None:
     """PostJob should wait at least as long as the monitor. The warning, if it does not."""
     outer, inner = scenario.table_of(PostJob).timeout, scenario.table_of(FtsMonitor).timeout
     if outer >= inner:
         return None
-    limit = "never" if inner >= NEVER else show_duration(inner)
+    limit = "never" if inner >= NEVER else spell_duration(inner)
     return (
-        f"The timers do not nest: daemons.post_job.timeout ({show_duration(outer)}) is shorter "
+        f"The timers do not nest: daemons.post_job.timeout ({spell_duration(outer)}) is shorter "
         f"than daemons.fts_monitor.timeout ({limit}), so PostJob can give up on files that "
         "FTS still holds."
     )

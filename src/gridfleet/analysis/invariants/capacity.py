@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from gridfleet.analysis.invariants.context import CheckContext, Finding, Findings, host
+from gridfleet.common.formatting import counted
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import JOB, NODE, TRANSFER, StateMachine
 from gridfleet.common.units import NEVER, SECOND, show_duration, spell_size
@@ -130,7 +131,7 @@ def _over_capacity(
         for (start, owner), freed in zip(sorted(starts)[slots:], sorted(ends), strict=False):
             if start < freed:
                 yield Finding(
-                    f"{service} used more than the {slots} slots of {lane} "
+                    f"{service} used more than the {counted(slots, 'slot')} of {lane} "
                     f"at {show_duration(start)}",
                     tuple((machine, owner) for machine in owners),
                 )

@@ -3,8 +3,10 @@
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from string import Formatter
 from typing import Any, NamedTuple
 
+from gridfleet.common.formatting import counted
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import STATES, StateMachine
 from gridfleet.common.units import NEVER, show_duration
@@ -75,17 +77,25 @@ class CheckContext:
         """A finding per row of a query, whose first columns are ids of `machines`, in order.
 
         The message may name any column. One whose name ends in `state` is shown as a state, and
-        in `time` as a time.
+        in `time` as a time. `{column:noun}` gives a count with its noun.
         """
         for row in self.db.execute(query, parameters):
             shown = {name: _show(name, value) for name, value in dict(row).items()}
             about = zip(machines, row, strict=False)
             yield Finding(
-                message.format_map(shown), tuple(pair for pair in about if pair[1] is not None)
+                _Message().vformat(message, (), shown),
+                tuple(pair for pair in about if pair[1] is not None),
             )
 
     def setting(self, daemon: str, key: str) -> Any:
         return getattr(self.scenario.settings_of(daemon), key)
+
+
+class _Message(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        if format_spec.isalpha():
+            return counted(value, format_spec)
+        return super().format_field(value, format_spec)
 
 
 def label(code: int | None) -> str:

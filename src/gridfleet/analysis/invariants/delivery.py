@@ -115,9 +115,7 @@ def done_means_there(context: CheckContext) -> Findings:
 
 
 def no_futile_loop(context: CheckContext) -> Findings:
-    message = (
-        "its file landed at {time}, and {times} more attempts were refused because it is there"
-    )
+    message = "its file landed at {time}, and it was then refused {times:time} because it is there"
     yield from context.find(message, _REFUSED_AGAIN, TRANSFER)
 
 

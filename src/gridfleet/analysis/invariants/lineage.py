@@ -170,9 +170,9 @@ def no_work_vanishes(context: CheckContext) -> Findings:
     find = context.find
     yield from _arrivals(context)
     yield from _splitting(context)
-    yield from find("it stands for {jobs} jobs, but has {nodes} nodes", _NODES_MADE, ELEMENT)
+    yield from find("it stands for {jobs:job}, but has {nodes:node}", _NODES_MADE, ELEMENT)
     yield from find("it is {state}, but has no job", _WITHOUT_JOB, NODE)
-    message = "its job has {outputs} outputs, but {transfers} transfers"
+    message = "its job has {outputs:output}, but {transfers:transfer}"
     yield from find(message, _TRANSFERS_MADE, NODE)
     yield from find("it is ACQUIRED, but is in neither dropbox", _NOT_HANDED_OVER, TRANSFER)
     yield from find("its file was accepted, but has no publication", _NOT_OFFERED, TRANSFER)

@@ -20,6 +20,7 @@ from gridfleet.analysis.why.context import (
 )
 from gridfleet.analysis.why.jobs import nowhere_to_run
 from gridfleet.analysis.why.requests import Copies, Placement
+from gridfleet.common.formatting import counted
 from gridfleet.common.states import ELEMENT, NODE, REQUEST, Category, Element, Request, among
 from gridfleet.common.units import NEVER
 from gridfleet.core.elements import WANTED
@@ -152,9 +153,9 @@ class _Pull:
 
     def _no_room(self, priority: int, sites: list[str]) -> Blocker:
         ahead = sum((self._load.ahead(site, priority) for site in sites), Counter[str]())
-        limit = sum(map(self._load.limit, sites))
+        limit = counted(round(sum(map(self._load.limit, sites))), "job")
         reason = (
-            f"the agent takes no more than {limit:,.0f} jobs for {first_few(sites)}, and at "
+            f"the agent takes no more than {limit} for {first_few(sites)}, and at "
             f"priority {priority} or higher it has those of {largest_first(+ahead)}"
         )
         remedy = "raise its priority above theirs, give it more sites, or raise the queue_depth"

@@ -25,7 +25,7 @@ from gridfleet.analysis.why.context import (
     waiting,
 )
 from gridfleet.analysis.why.outages import Outage, having, of_service
-from gridfleet.common.formatting import counted
+from gridfleet.common.formatting import all_of, counted
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import InputFile, Job, Node, Report, among
 from gridfleet.common.units import NEVER, show_duration, spell_size
@@ -246,7 +246,8 @@ def _on_tape(context: WhyContext, phase: int | None) -> Blocker:
         return Blocker(outage.cause("no file comes from tape", Hpss.name), outage.end)
     if phase == Phase.ACTIVE:
         return waiting("recalling", "its input is read from tape", Submitd.name, relayed=True)
-    reason = f"its input is on tape, and all {context.scenario.grid.hpss.drives:,} drives are busy"
+    drives = all_of(context.scenario.grid.hpss.drives, "drive")
+    reason = f"its input is on tape, and other recalls keep {drives} busy"
     return blocked("drives-busy", reason, Hpss.name, "raise grid.hpss.drives", until=NEVER)
 
 

@@ -18,6 +18,7 @@ from gridfleet.analysis.why.context import (
     waiting,
 )
 from gridfleet.analysis.why.outages import Outage
+from gridfleet.common.formatting import counted
 from gridfleet.common.states import JOB, NODE, PUBLICATION, TRANSFER, Job, StateMachine, among
 from gridfleet.common.units import HORIZON, NEVER, show_duration
 from gridfleet.core.tasks import read_profile
@@ -86,7 +87,8 @@ def into_outage(
     spans = accumulate(map(policy.nominal_wait, range(1, _MOST_ATTEMPTS)))
     enough = next((k for k, span in enumerate(spans, start=2) if span >= length), 0)
     simple = enough > policy.max_attempts and not getattr(context.scenario.retry, entity).overrides
-    reason = f"{cause.reason}, and its {policy.max_attempts} attempts will be spent first"
+    attempts = counted(policy.max_attempts, "attempt")
+    reason = f"{cause.reason}, and its {attempts} will be spent first"
     remedy = "allow more attempts or a longer cooloff; `gridfleet check` does the arithmetic"
     settings = (f"retry.{entity}.max_attempts={enough}",) if simple else ()
     code = "outage-outlasts-retries"

@@ -21,6 +21,7 @@ from gridfleet.analysis.why.context import (
 )
 from gridfleet.analysis.why.outages import Outage, having, on_link
 from gridfleet.analysis.why.retries import cooloff, into_outage
+from gridfleet.common.formatting import all_of
 from gridfleet.common.phases import Phase
 from gridfleet.common.states import TRANSFER, Node, Transfer
 from gridfleet.common.units import MINUTE, NEVER, show_duration, spell_size
@@ -149,9 +150,8 @@ def _in_fts(
         cause = outage.cause("copies hang", FtsMonitor.name, escapes=min(timers) < NEVER)
     elif phase == Phase.QUEUED:
         taken = Counter(dict(context.tuples(_IN_FLIGHT, lane=link)))
-        reason = (
-            f"all {settings.slots_per_link:,} slots of {link} are taken, by {largest_first(taken)}"
-        )
+        slots = all_of(settings.slots_per_link, "slot")
+        reason = f"copies of {largest_first(taken)} take {slots} of {link}"
         remedy = "raise slots_per_link, in grid.fts or for this link"
         if sharing:
             reason, remedy = f"{reason}, and {sharing}", _MORE_BANDWIDTH

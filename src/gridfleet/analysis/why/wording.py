@@ -6,7 +6,7 @@ from typing import Any
 
 from gridfleet.analysis.verdict import Tone
 from gridfleet.analysis.why.context import CauseVerdict
-from gridfleet.common.formatting import counted, seconds
+from gridfleet.common.formatting import counted, moment, seconds
 from gridfleet.common.rng import key_of
 
 TONES = {
@@ -62,4 +62,4 @@ def options(cause: Mapping[str, Any]) -> str:
 def attempt_and_time(step: Mapping[str, Any]) -> str:
     """What follows the state of a chain's step."""
     attempt = f", attempt {step['attempt']}" if step["attempt"] > 1 else ""
-    return f"{attempt} since {seconds(step['since'])}"
+    return f"{attempt} since {moment(step['since'])}"
