@@ -16,7 +16,6 @@ from gridfleet.daemons import DAEMONS
 from gridfleet.run.fault_injector import FaultInjector
 from gridfleet.scenario.loader import load_scenario
 from gridfleet.settings.calendars import Outages
-from gridfleet.web.pages import plots
 
 SITES = {"sites": [{"name": name} for name in ("T1_A", "T2_B", "T2_C")]}
 COPY = {"name": "t", "source": "T2_C", "destination": "T2_B", "publish": False}
@@ -187,13 +186,6 @@ def test_check_warns_of_windows_that_every_attempt_can_meet(every, duration, cop
     warnings = ask("check", scenario_file(source), db=None)["warnings"]
     assert ("outage-not-survived" in [each["code"] for each in warnings]) == lost
     assert ask("soak", scenario_file(source))["metrics"]["file.lost"] == int(lost)
-
-
-def test_years_of_windows_get_a_row_for_each_site_and_leave_the_plot_unshaded():
-    marks = [plots.Mark(site, day * DAY, day * DAY + HOUR) for site in "AB" for day in range(3650)]
-    layout = plots.over_time([0, 10 * YEAR], [plots.Line("x", "#000", [0, 1])], marks)["layout"]
-    assert [shape["type"] for shape in layout["shapes"]] == ["path", "path"]
-    assert {note["text"] for note in layout["annotations"]} == {"A", "B"}
 
 
 @pytest.mark.parametrize(

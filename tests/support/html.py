@@ -25,7 +25,7 @@ class Page(HTMLParser):
         self.figures, self.links, self.tags = {}, [], set()
         self.sections, self.rows = {}, []
         self._section, self._in_cell = None, False
-        self.feed(html)
+        self.feed(html.replace("<wbr>", ""))
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)

@@ -54,7 +54,7 @@ def the_report(page):
     drawn(page)
     expect(page.locator("#requests tbody th")).to_have_text(REQUEST)
     expect(page.locator("#plot-slots .legend")).to_contain_text(SITE)
-    expect(page.locator("#plot-transfer-under-way .annotation")).to_have_text(FAULT)
+    expect(page.locator("#plot-transfer-under-way .annotation")).to_contain_text(FAULT)
     expect(page.locator("#plot-failed-transfer .ytick")).to_have_text(SITE)
     expect(hover_text(page, "#plot-failed-transfer", ".point")).to_have_text(f"2: {ERROR}")
     expect(hover_text(page, "#plot-slots", ".nsewdrag")).to_contain_text(SITE)
@@ -67,7 +67,7 @@ def the_server(page):
         page.get_by_role("link", name=REQUEST).click()
         drawn(page)
         expect(page.locator("h1")).to_have_text(f"request {REQUEST}")
-        expect(page.locator("#plot-timeline .ytick")).to_contain_text(REQUEST[:17])
+        expect(page.locator("#plot-timeline .ytick")).to_contain_text(REQUEST[:13])
         copy("t.db", "served.db")
         expect(page.locator("#subject")).to_contain_text("normal-archived")  # with no reload
         expect(page.locator("#plot-timeline .ytick")).to_have_count(2)

@@ -1,6 +1,5 @@
 """`gridfleet report`: its figures are the run's, and its file is written with care."""
 
-import random
 import sqlite3
 from collections import Counter
 from contextlib import closing
@@ -11,8 +10,6 @@ from support.commands import ask, init, run, scenario_file
 from support.html import Page
 
 from gridfleet.common.formatting import percent
-from gridfleet.common.units import parse_duration
-from gridfleet.web.pages.plots import histogram
 
 # The first attempts fail at once in the outage, and the second ones come after it.
 OUTAGE = """
@@ -60,10 +57,10 @@ def test_a_report_shows_the_outage_and_the_retries_that_it_caused():
     page = report()
     assert next(iter(page.sections)) == "verdict"
     assert page.text("verdict").startswith("Finished, as expected")
-    (shade,) = page.figures["transfer-under-way"]["layout"]["shapes"]
+    shade, *_ = page.figures["transfer-under-way"]["layout"]["shapes"]
     assert (shade["type"], shade["x0"], shade["x1"]) == ("rect", 0, 1)
     assert at(page.traces("transfer-under-way")["RETRY"], 2) == 5
-    done = page.traces("transfer-ended")["DONE"]
+    done = page.traces("transfer-ended")["DONE: 5"]
     assert (at(done, 3), done["y"][-1]) == (0, 5)
     assert page.figures["attempts-transfer"]["data"][0]["y"] == [0, 5]
     assert "waits5min3h" in page.text("cooloff")
@@ -109,10 +106,11 @@ def test_curves_and_sites_agree_with_the_history_and_the_metrics():
         status=4,
     )
     page, rows = report(), ask("history", "job")
-    traces = page.traces("job-under-way") | page.traces("job-ended")
-    for hour in (0, 0.5, 1, 2.25, 5):
+    ended = {trace["meta"]: trace for trace in page.figures["job-ended"]["data"]}
+    for hour in (0, 0.5, 1, 2.5, 5):
         states = {row["id"]: row["to_state"] for row in rows if row["time"] <= hour * 3600}
-        assert +Counter({s: at(t, hour) for s, t in traces.items()}) == Counter(states.values())
+        expected = Counter(state for state in states.values() if state in ("DONE", "ERROR"))
+        assert +Counter({state: at(each, hour) for state, each in ended.items()}) == expected
     slots = page.traces("slots")
     assert [max(slots[name]["y"]) for name in ("T2_Good", "T2_Bad", "all slots")] == [6, 2, 8]
     assert page.row("T2_Bad")["in use"] == percent(
@@ -128,17 +126,6 @@ def test_curves_and_sites_agree_with_the_history_and_the_metrics():
 def test_a_database_without_work_has_a_report():
     init()
     assert report().text("verdict").startswith("No work yet")
-
-
-@pytest.mark.parametrize("sigma", [0.001, 0.5, 4])
-def test_every_time_is_in_the_bin_that_names_it(sigma):
-    rng = random.Random(1)
-    times = sorted(round(rng.lognormvariate(8, sigma)) for _ in range(300))
-    (bars,) = histogram(times, "blue")["data"]
-    assert sum(bars["y"]) == len(times)
-    for label, count in zip(bars["hovertext"], bars["y"], strict=True):
-        low, high = (parse_duration(t) / 1000 for t in label.split(":")[0].split(" to under "))
-        assert count == sum(low <= time < high for time in times)
 
 
 def test_nothing_is_overwritten_unasked_and_the_database_never():

@@ -81,7 +81,7 @@ def test_a_jobs_timeline_has_every_attempt_of_its_node():
     assert shown == [(row["entity"], row["id"], row["to_state"]) for row in ask("history")]
     first, second, third = (row[6] for row in page.rows if row[1::3][:2] == ["job", "ERROR"])
     assert first == third != second  # each attempt avoids the site of the one before
-    assert page.figures["timeline"]["data"][0]["text"].count("COOLOFF") == 2
+    assert len(page.traces("timeline")["COOLOFF"]["x"]) == 2
     assert get("find?id=2").text("subject").startswith("job skim/1.2")
 
 

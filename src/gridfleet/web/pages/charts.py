@@ -2,41 +2,42 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gridfleet.analysis import timeseries
+from gridfleet.analysis.exposure import Exposure
 from gridfleet.analysis.failures import FailureCount, failures
 from gridfleet.analysis.metrics import Metrics, Population
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.statistics import statistic
 from gridfleet.analysis.summary import RETRIED, TIMED
-from gridfleet.common.formatting import percent
-from gridfleet.common.states import MACHINES
-from gridfleet.common.units import NEVER, SECOND, show_duration
+from gridfleet.analysis.timeline import WorkTimeline
+from gridfleet.common.formatting import counted, percent, plural
+from gridfleet.common.units import SECOND, show_duration
 from gridfleet.scenario.expectations import Metric
-from gridfleet.settings.faults import AT_POINTS, FaultKind
-from gridfleet.web.pages import colours, plots
-from gridfleet.web.pages.plots import Figure, Line, Mark
+from gridfleet.settings.calendars import Calendar, Window
+from gridfleet.settings.faults import AT_POINTS, FaultKind, SiteResource
+from gridfleet.web.pages import colours, plots, time_plots
+from gridfleet.web.pages.plots import Figure, Line
+from gridfleet.web.pages.time_plots import Mark, TimeAxis
 
 _MOST_ATTEMPTS = 10
 _MOST_SITES = 12
-_MOST_STRIKES = 50
-_CONDITIONS = (
-    FaultKind.OUTAGE,
-    FaultKind.STORAGE_FULL,
-    FaultKind.DRAIN,
-    FaultKind.SLOW_LINK,
-    FaultKind.DOWN,
-)
+_FAILURES = {
+    "job": ("Failed runs of jobs", "runs", "site"),
+    "node": ("Nodes that failed for good", "nodes", "last site"),
+    "transfer": ("Failed attempts of transfers", "attempts", "destination"),
+    "publication": ("Failed attempts to publish", "attempts", "service"),
+}
+"""By entity: the title, what is counted, and what the rows are."""
 
 
 class StateCharts(NamedTuple):
     entity: str
-    step: int
-    under_way: Figure
-    ended: Figure
+    under_way: Figure | None
+    ended: Figure | None
 
 
 class SpreadChart(NamedTuple):
@@ -79,64 +80,103 @@ class Charts:
 
 
 def draw(run_db: RunDatabase) -> Charts:
-    db, now, farm = run_db.db, run_db.clock_state.now(), run_db.scenario.farm
-    metrics, shaded, failed = Metrics(db, now, run_db.scenario), marks(run_db), failures(db)
-    present = [entity for entity in TIMED if metrics.of(entity).states]
-    retried = [metrics.of(entity) for entity in RETRIED if entity in present]
+    db, now, scenario = run_db.db, run_db.clock_state.now(), run_db.in_force()
+    metrics, failed = Metrics(db, now, scenario), failures(db)
+    calendars = [each for each in scenario.calendars if each.fault.kind not in AT_POINTS]
+    marks = _marks(run_db, {each: each.between(0, now) for each in calendars}, lambda _: True)
+    present = [metrics.of(entity) for entity in TIMED if metrics.of(entity).states]
+    retried = [each for each in present if each.machine.entity in RETRIED]
     sites = list(_sites(run_db, now, metrics, failed["job"]))
     return Charts(
-        states=list(_states(db, present, now, shaded)),
-        latency=[*_file_latency(metrics), *(_latency(metrics.of(entity)) for entity in present)],
+        states=list(_states(db, present, now, marks)),
+        latency=[*_file_latency(metrics), *map(_latency, present)],
         cooloff=[_cooloff(each) for each in retried if each.cooloff],
         attempts=[_attempts(each) for each in retried if each.attempts],
-        slots=_slots(timeseries.slots(db, now), sites, sum(farm.values()), shaded)
-        if sites
-        else None,
+        slots=_slots(timeseries.slots(db, now), sites, sum(scenario.farm.values()), marks),
         sites=sites,
         failures=[_failures(entity, found) for entity, found in failed.items() if found],
     )
 
 
-def marks(run_db: RunDatabase) -> list[Mark]:
-    """Faults, and changes of settings.
+def timeline(run_db: RunDatabase, work: WorkTimeline, now: int) -> list[Figure]:
+    """With the faults that bear on this work, and no others."""
+    subject, exposure = work.subject, Exposure(run_db, work, now)
+    drawn = [part for part in work.parts if not part.entity.endswith("_file") or part is subject]
+    title = f"Timeline of {subject.entity.replace('_', ' ')} {subject.id}"
+    marks = _marks(run_db, exposure.windows(), exposure.depends_on)
+    return time_plots.timeline(title, drawn, marks, now)
 
-    An endless fault that strikes single entities gets only a line, as it would shade everything.
-    """
-    found, now = [], run_db.clock_state.now()
-    declared = {fault.name: fault for fault in run_db.scenario.faults}
-    for calendar in run_db.scenario.calendars:
+
+def _marks(
+    run_db: RunDatabase,
+    windows: Mapping[Calendar, Iterable[Window]],
+    shows_daemon: Callable[[str], bool],
+) -> list[Mark]:
+    """Those windows of faults, the strikes on daemons, and the changes of settings."""
+    marks = []
+    for calendar, each in windows.items():
         fault = calendar.fault
-        if fault.kind in AT_POINTS:
-            continue
-        named_alone = fault.target == declared[fault.name].target
-        label = fault.name if named_alone else f"{fault.target}: {fault.name}"
-        found += [
-            Mark(label, start, end if fault.kind in _CONDITIONS or end < NEVER else None)
-            for start, end in calendar.between(0, now)
-        ]
-    found += [Mark(*strike) for strike in timeseries.first_strikes(run_db.db, _MOST_STRIKES)]
-    return found + [Mark(change.key, change.at, None, colours.BLUE) for change in run_db.changes]
+        details = [] if fault.target == "*" else [fault.target]
+        details += [] if fault.kind is FaultKind.OUTAGE else [fault.kind]
+        details += ["compute"] if fault.affects == (SiteResource.COMPUTE,) else []
+        label = _fault_label(fault.name, *details)
+        marks += [Mark(label, start, end, fault.name) for start, end in each]
+    marks += [
+        Mark(_fault_label(name, daemon), start, end or start, name)
+        for name, daemon, start, end in timeseries.strikes(run_db.db)
+        if shows_daemon(daemon)
+    ]
+    return marks + [
+        Mark(f"set {change.key}", change.at, change.at, change.key, colours.BLUE)
+        for change in run_db.changes
+        if not change.key.startswith("outage.")  # which is among the faults
+    ]
+
+
+def _fault_label(name: str, *details: str) -> str:
+    added = ", ".join(each for each in details if each not in name)
+    return f"fault {name} ({added})" if added else f"fault {name}"
 
 
 def _states(
-    db: sqlite3.Connection, entities: list[str], now: int, shaded: list[Mark]
+    db: sqlite3.Connection, present: list[Population], now: int, marks: list[Mark]
 ) -> Iterator[StateCharts]:
-    ends = {entity: timeseries.active_until(db, MACHINES[entity], now) for entity in entities}
+    ends = {each.machine.entity: timeseries.active_until(db, each.machine, now) for each in present}
     # A request waits days to be archived, which would squeeze the other plots into a corner.
-    shared = max((end for entity, end in ends.items() if entity != "request"), default=0)
-    for entity in entities:
-        machine = MACHINES[entity]
-        found = timeseries.states(db, machine, ends[entity] if entity == "request" else shared)
-        under_way, ended = (
-            [Line(s.label, colours.of_state(s), found.counts[s]) for s in each if s in found.counts]
-            for each in (machine.live, machine.settled)
-        )
+    of_requests = ends.pop("request", 0)
+    shared = max(ends.values(), default=0) or of_requests or now
+    axes = {end: TimeAxis(0, end, marks) for end in {shared, of_requests or shared}}
+    for each in present:
+        end = of_requests or shared if each.machine.entity == "request" else shared
         yield StateCharts(
-            entity,
-            found.step,
-            plots.over_time(found.times, under_way, shaded),
-            plots.over_time(found.times, ended, shaded, stacked=False),
+            each.machine.entity,
+            _under_way(db, each, axes[end], end),
+            _ended(db, each, axes[end], end),
         )
+
+
+def _under_way(db: sqlite3.Connection, work: Population, axis: TimeAxis, end: int) -> Figure | None:
+    live, name = work.machine.live, plural(work.machine.entity)
+    found = timeseries.states(db, live, end)
+    shown = [state for state in live if any(found.means.get(state, ()))]
+    if not shown:
+        return None
+    lines = [Line(state.label, colours.of_state(state), found.means[state]) for state in shown]
+    title = f"{name.capitalize()} under way"
+    return time_plots.averages(title, axis, found.times, lines, found.peaks, of=name)
+
+
+def _ended(db: sqlite3.Connection, work: Population, axis: TimeAxis, end: int) -> Figure | None:
+    settled, name = work.machine.settled, plural(work.machine.entity)
+    found = timeseries.states(db, settled, end)
+    shown = [state for state in settled if any(found.counts.get(state, ()))]
+    if not shown:
+        return None
+    lines = [Line(state.label, colours.of_state(state), found.counts[state]) for state in shown]
+    later = sum(work.states[state] for state in settled) - sum(line.counts[-1] for line in lines)
+    note = f"{later:,} more arrived later, in a final state" if later else ""
+    title = f"{name.capitalize()} that have ended"
+    return time_plots.totals(title, axis, found.times, lines, of=name, note=note)
 
 
 def _times(seconds: list[float], *statistics: str) -> dict[str, str]:
@@ -145,25 +185,32 @@ def _times(seconds: list[float], *statistics: str) -> dict[str, str]:
 
 
 def _latency(population: Population) -> SpreadChart:
-    seconds = population.latency
-    facts = _times(seconds, "p50", "p95", "max")
-    facts["did not succeed"] = percent(population.value("unsuccessful", "share"))
-    figure = plots.histogram(seconds, colours.BLUE) if seconds else None
-    return SpreadChart(population.machine.entity, figure, facts)
+    share = population.value("unsuccessful", "share")
+    return _time_taken(population.machine.entity, population.latency, "did not succeed", share)
 
 
 def _file_latency(metrics: Metrics) -> Iterator[SpreadChart]:
     if (lost := metrics.value(Metric.parse("file.lost.share"))) is not None:
-        seconds = metrics.files.latency()
-        facts = _times(seconds, "p50", "p95", "max") | {"did not arrive": percent(lost)}
-        figure = plots.histogram(seconds, colours.BLUE) if seconds else None
-        yield SpreadChart("file", figure, facts)
+        yield _time_taken("file", metrics.files.latency(), "did not arrive", lost)
+
+
+def _time_taken(entity: str, seconds: list[float], failed: str, share: float | None) -> SpreadChart:
+    facts = _times(seconds, "p50", "p95", "max") | {failed: percent(share)}
+    if not seconds:
+        return SpreadChart(entity, None, facts)
+    name, note = plural(entity), counted(len(seconds), entity)
+    note += f"; it leaves out the {percent(share)} that {failed}" if share else ""
+    title = f"Latency of {name}"
+    figure = plots.histogram(title, seconds, colours.BLUE, x="latency", of=name, note=note)
+    return SpreadChart(entity, figure, facts)
 
 
 def _cooloff(population: Population) -> SpreadChart:
-    seconds = population.cooloff
+    seconds, entity = population.cooloff, population.machine.entity
     facts = {"waits": f"{len(seconds):,}"} | _times(seconds, "min", "median", "max")
-    return SpreadChart(population.machine.entity, plots.histogram(seconds, colours.AMBER), facts)
+    title = f"Cooloffs of {plural(entity)}"
+    figure = plots.histogram(title, seconds, colours.AMBER, x="wait", of="waits")
+    return SpreadChart(entity, figure, facts)
 
 
 def _attempts(population: Population) -> SpreadChart:
@@ -174,7 +221,9 @@ def _attempts(population: Population) -> SpreadChart:
         for n in range(1, max(found) + 1)
     }
     facts = {"mean": f"{sum(attempts) / len(attempts):.3f}", "max": f"{attempts[-1]:,}"}
-    return SpreadChart(population.machine.entity, plots.bars(counts, colours.VIOLET), facts)
+    name = plural(population.machine.entity)
+    figure = plots.bars(f"Attempts of {name}", counts, colours.VIOLET, x="attempts made", of=name)
+    return SpreadChart(population.machine.entity, figure, facts)
 
 
 def _sites(
@@ -193,15 +242,21 @@ def _sites(
 
 
 def _slots(
-    busy: timeseries.TimeSeries[str], sites: list[SiteUse], slots: int, shaded: list[Mark]
-) -> Figure:
+    busy: timeseries.TimeSeries[str], sites: list[SiteUse], slots: int, marks: list[Mark]
+) -> Figure | None:
+    if not any(busy.peaks):
+        return None
     named, rest = sites[: len(colours.SERIES)], sites[len(colours.SERIES) :]
-    idle = [0] * len(busy.times)
-    lines = [Line(site.name, site.colour, busy.counts.get(site.name, idle)) for site in named]
+    lines = [Line(site.name, site.colour, busy.means[site.name]) for site in named]
     if rest:
-        others = zip(*(busy.counts.get(site.name, idle) for site in rest), strict=True)
+        others = zip(*(busy.means[site.name] for site in rest), strict=True)
         lines.append(Line(f"{len(rest)} more", colours.GREY, list(map(sum, others))))
-    return plots.over_time(busy.times, lines, shaded, ceiling=slots)
+    axis = TimeAxis(0, busy.times[-1], marks)
+    ceiling = Line("all slots", colours.GREY, [slots] * len(busy.peaks))
+    title = "Slots in use, by site"
+    return time_plots.averages(
+        title, axis, busy.times, lines, busy.peaks, of="slots", ceiling=ceiling
+    )
 
 
 def _failures(entity: str, found: list[FailureCount]) -> FailureChart:
@@ -224,7 +279,10 @@ def _failures(entity: str, found: list[FailureCount]) -> FailureChart:
         FailureReason(reason, colour_of[parts[reason]], times, examples[reason])
         for reason, times in by_reason.most_common()
     ]
-    return FailureChart(entity, plots.stacked_rows(sites, lines), reasons)
+    title, what, place = _FAILURES[entity]
+    title = f"{title}, by {place} and reason"
+    figure = plots.stacked_rows(title, sites, lines, x=f"{what} (number)", y=place)
+    return FailureChart(entity, figure, reasons)
 
 
 def _group_rare(counts: Counter[str], most: int, what: str) -> dict[str, str]:

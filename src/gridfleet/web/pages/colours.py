@@ -6,6 +6,7 @@ from gridfleet.common.states import State
 GREEN, RED, AMBER, BLUE, GREY = "#2f9e6b", "#d6453d", "#eda12f", "#2f6fde", "#98a2b3"
 _SKY, _NAVY, _TEAL, VIOLET, _LILAC = "#9cc3f5", "#1e4596", "#35b3c4", "#8467d7", "#c5b6f0"
 _MIST, _SLATE, _RUST = "#c9d1dd", "#667085", "#c96f2d"
+INK, TRACK = "#18212f", "#edf0f4"
 
 SERIES = (BLUE, AMBER, _TEAL, VIOLET, "#dd5f9b", "#7da83b", _RUST, _NAVY)
 """For things that have no meaning of their own, such as sites."""

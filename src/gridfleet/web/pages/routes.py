@@ -24,7 +24,7 @@ from gridfleet.daemons import DAEMONS, SERVICES
 from gridfleet.run.database import open_run
 from gridfleet.sweep import results
 from gridfleet.web.database import Database
-from gridfleet.web.pages import charts, plots, rendering, search_results
+from gridfleet.web.pages import charts, rendering, search_results
 from gridfleet.web.pages.analyses import AnalysisCache, RunVersion
 
 PAGE_SIZE = 100
@@ -213,14 +213,11 @@ def entity_timeline(request: Request, entity: Text, id: Text) -> Response:
     with _open_view(request) as view:
         timeline = WorkTimeline(view.db, entity, id)
         subject = timeline.subject
-        drawn = [
-            part for part in timeline.parts if not part.entity.endswith("_file") or part is subject
-        ]
         return view.page(
             "timeline.html",
             *(["counts"] if subject.entity == "request" else []),
             timeline=timeline,
-            figure=plots.timeline(drawn, charts.marks(view.run_db), view.version.now),
+            figures=charts.timeline(view.run_db, timeline, view.version.now),
             explanation=why.explain(view.run_db, subject.entity, subject.id),
         )
 

@@ -16,20 +16,20 @@ from gridfleet.web.pages import settings
 from gridfleet.web.pages.rendering import address
 
 
-class Link(NamedTuple):
+class SearchLink(NamedTuple):
     kind: str
     name: str
     address: str
     leads_to: str
 
 
-def link(hit: Hit) -> Link:
+def link(hit: Hit) -> SearchLink:
     kind = hit.kind.replace("_", " ")
     if hit.rows is None:
         timeline = address("timeline", entity=hit.kind, id=hit.name)
-        return Link(kind, hit.name, timeline, "its timeline")
+        return SearchLink(kind, hit.name, timeline, "its timeline")
     rows = address("list", **list_parameters(hit.rows))
-    return Link(kind, hit.name, rows, f"its {plural(hit.rows.entity.replace('_', ' '))}")
+    return SearchLink(kind, hit.name, rows, f"its {plural(hit.rows.entity.replace('_', ' '))}")
 
 
 def list_parameters(rows: Selection) -> dict[str, object]:
@@ -61,7 +61,7 @@ def everything(run_db: RunDatabase, wanted: str, exact: list[Hit]) -> dict[str, 
     }
 
 
-def _other_names(run_db: RunDatabase) -> Iterator[Link]:
+def _other_names(run_db: RunDatabase) -> Iterator[SearchLink]:
     """Of what is neither work nor a setting."""
     scenario = run_db.scenario
     on_the_overview = {
@@ -73,13 +73,13 @@ def _other_names(run_db: RunDatabase) -> Iterator[Link]:
         "service": SERVICES,
     }
     for kind, names in on_the_overview.items():
-        yield from (Link(kind, name, "./", "the overview") for name in names)
+        yield from (SearchLink(kind, name, "./", "the overview") for name in names)
     in_the_settings = {
         "plugin": [f"{each.name} {each.sha256}" for each in scenario.plugins],
         "change in mid-run": [f"{each.key} = {each.value}" for each in run_db.changes],
     }
     for kind, names in in_the_settings.items():
-        yield from (Link(kind, name, "settings", "the settings") for name in names)
-    yield from (Link("site", name, "charts#slots", "its slot use") for name in scenario.farm)
+        yield from (SearchLink(kind, name, "settings", "the settings") for name in names)
+    yield from (SearchLink("site", name, "charts#slots", "its slot use") for name in scenario.farm)
     for entity, machine in MACHINES.items():
         yield from (link(Hit("state", s.label, Selection(entity, s))) for s in machine.states)

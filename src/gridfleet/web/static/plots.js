@@ -57,24 +57,28 @@ function fitted({ title = "", note, layout }, source, width) {
   };
 }
 
+// The legend's height is known only once it is drawn, and Plotly fails if it finds too little room.
+function roomForLegend({ data, layout }, width) {
+  if (!layout.showlegend) return 0;
+  const lines = data.flatMap((trace) => (trace.name ?? "").split("<br>"));
+  const inOneRow = lines.reduce((sum, line) => sum + ruler.measureText(line).width + 45, 0) < width - 90;
+  return LEGEND_OF_ONE_ROW + (inOneRow && !layout.legend ? 0 : 20 * lines.length);
+}
+
 // Nothing here waits, since a browser lays out a printout as soon as `beforeprint` returns.
 function drawPlot(plot) {
   const figure = JSON.parse(plot.dataset.figure);
-  const room = plot.parentElement.clientWidth;
-  const width = Math.max(room, figure.min_width ?? 0);
+  const width = Math.max(plot.parentElement.clientWidth, figure.min_width ?? 0);
   if (plot.drawn === width + plot.dataset.figure) return;
   plot.drawn = width + plot.dataset.figure;
+  for (const trace of figure.data) trace.name &&= wrap(trace.name, width - 60).join("<br>");
   const layout = fitted(figure, plot.dataset.source, width);
   const config = { ...CONFIG, toImageButtonOptions: { filename: plot.id, scale: 2 } };
-  const height = layout.height;
-  const redraw = () => Plotly.react(plot, figure.data, { ...layout, height: height + plot.legendHeight }, config);
-  plot.legendHeight ??= layout.showlegend ? LEGEND_OF_ONE_ROW : 0;
-  redraw();
-  const measured = Number(plot.querySelector(".legend .bg")?.getAttribute("height") ?? 0);
-  if (measured !== plot.legendHeight) {
-    plot.legendHeight = measured;
-    redraw();
-  }
+  const redraw = (legend) => Plotly.react(plot, figure.data, { ...layout, height: layout.height + legend }, config);
+  const room = roomForLegend(figure, width);
+  redraw(room);
+  const needed = Number(plot.querySelector(".legend .bg")?.getAttribute("height") ?? 0);
+  if (needed !== room) redraw(needed);
 }
 
 async function draw() {
