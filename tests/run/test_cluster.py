@@ -84,16 +84,16 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _files_that_go_once_they_are_loaded(monkeypatch):
-    def opening(jobs, scheduler, runs):
+    def opening(jobs, scheduler, runs, **options):
         if scheduler:
             shutil.rmtree("in")
-        return open_pool(jobs, scheduler, runs)
+        return open_pool(jobs, scheduler, runs, **options)
 
     Path("in").mkdir()
     for name, text in FILES.items():
         Path("in", name).write_text(text)
-    for command in ("sweep", "chaos"):
-        monkeypatch.setattr(f"gridfleet.cli.{command}.open_pool", opening)
+    for module in ("sweep.runner", "cli.chaos"):
+        monkeypatch.setattr(f"gridfleet.{module}.open_pool", opening)
 
 
 @pytest.mark.campaign

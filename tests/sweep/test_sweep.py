@@ -14,7 +14,7 @@ from support.sweeps import COOLOFF, ONE_FILE, OUTAGE, sweep, swept
 
 from gridfleet.analysis.summary import summarise
 from gridfleet.sweep.plan import read_axis
-from gridfleet.sweep.results import Results
+from gridfleet.sweep.results import SweepStore
 
 pytestmark = pytest.mark.xdist_group("sweep")
 
@@ -55,13 +55,13 @@ def grid(tmp_path_factory):
 @pytest.fixture
 def added(monkeypatch):
     """The cooloff and seed of each run that is done."""
-    runs, add = [], Results.add
+    runs, add = [], SweepStore.add
 
     def spy(self, setting, run, command):
         runs.append((setting[COOLOFF], run.seed))
         add(self, setting, run, command)
 
-    monkeypatch.setattr(Results, "add", spy)
+    monkeypatch.setattr(SweepStore, "add", spy)
     return runs
 
 

@@ -98,21 +98,11 @@ def test_the_toml_and_the_replay_command_give_the_winner(steady):
         pasted, _, command = text.partition("in the scenario:")[2].partition("To replay")
         assert tomllib.loads(pasted) == {"retry": {"transfer": {"cooloff": "2h"}}}
         replayed = ask(*shlex.split(command.splitlines()[1])[1:], db="replay.db")
+    assert f"That seed gives {LATENCY} " in command
     assert replayed["seed"] == steady[1]["confirmation"]["first_seed"]
     assert replayed["metrics"][LATENCY] == pytest.approx(
         steady[1]["best"]["metrics"][LATENCY]["mean"]
     )
-
-
-def test_the_report_plots_the_trials_the_front_and_the_present_policy(steady):
-    run("report", "-o", "tune.html", db=steady[0] / "t.db")
-    page = Path("tune.html").read_text(encoding="utf-8")
-    figure = json.loads(page.partition("data-figure='")[2].partition("'")[0])
-    traces = {trace["name"]: trace for trace in figure["data"]}
-    assert traces["present"]["x"] == [pytest.approx(35)]
-    assert traces["best"]["x"] == traces["front"]["x"][:1] == [0]
-    tried = traces["mean within the bounds"]["x"] + traces["mean beyond a bound"]["x"]
-    assert len(tried) == len(steady[1]["trials"])
 
 
 @pytest.mark.parametrize("metric", [LATENCY, "transfer.latency.p95"])
@@ -130,6 +120,15 @@ def test_when_nothing_meets_the_requirements_it_shows_the_nearest_and_its_limit(
     assert f"{ATTEMPTS} = 4 is at the edge of its range" in text
     assert f"limited by {LOST} < 4%: it has 35%" in text  # all but the last 3 hours of the 10
     assert "No policy meets the requirements" in text
+    assert "Put this in" not in text
+
+
+def test_a_present_policy_that_beats_every_value_offered_is_kept():
+    asked = "--vary", f"{COOLOFF}=7h,9h", "--set", f"{COOLOFF}=2h", "--require", f"{LOST} < 4%"
+    found = tuned(*asked, *FEW)
+    assert (found["best"]["verdict"], found["recommended"]) == ("meets", "present")
+    text = run("tune", "--resume").stdout
+    assert "Keep the present policy" in text
     assert "Put this in" not in text
 
 
@@ -173,6 +172,15 @@ def test_a_policy_that_was_only_lucky_on_its_seeds_is_not_recommended(
     assert (found["best"]["setting"], found["best"]["verdict"]) == ({COOLOFF: "5h"}, "meets")
     assert found["confirmation"]["first_seed"] == attempt * 1_000_000 + 1
     assert any("was not confirmed" in each for each in found["remarks"]) == (attempt == 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the replacement")
+def test_a_better_policy_that_misses_on_its_first_seeds_by_chance_gets_more_and_wins(monkeypatch):
+    pretend(monkeypatch, lambda cooloff, seed: 0.14 if (cooloff, seed) == ("1h", 1) else 0)
+    asked = "--vary", f"{COOLOFF}=1h,2h,3h,4h,5h,6h,7h", "--require", f"{LOST} < 6%"
+    found = tuned(*asked, *FEW, "--confirm", 40)
+    assert found["trials"][0]["metrics"][LOST]["mean"] == pytest.approx(0.07)
+    assert (found["best"]["setting"], found["recommended"]) == ({COOLOFF: "1h"}, "best")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the replacement")
@@ -251,6 +259,7 @@ def test_values_that_the_scenario_refuses_together_are_left_out():
         ("--vary retry.transfer.colloff=1h..2h", "did you mean 'cooloff'"),
         (f"--vary {ATTEMPTS}=0..3", f"with {ATTEMPTS}=0: "),
         (f"--vary {COOLOFF}=1h --vary {COOLOFF}=2h", "given twice"),
+        ("--vary extends=aso-2015,crab-today", "compare whole policies with `gridfleet sweep`"),
         (f"--vary {COOLOFF}=1h --require file.lost==0", "no number of seeds can show that"),
         (f"--vary {COOLOFF}=1h --minimize file[destination=C].lost", "unknown destination 'C'"),
         (f"--vary {COOLOFF}=1h --minimize {LOST} --maximize {LOST}", "given twice"),

@@ -133,3 +133,11 @@ def test_more_seeds_go_to_the_best_and_to_the_safest():
     near_the_bound = [standing(name, score) for score, name in enumerate("abcdefgh")]
     chosen = names(contenders([*near_the_bound, standing("z", 99, excess=-0.9)], 4))
     assert chosen[:3] == "abz"
+
+
+def test_more_seeds_go_to_a_better_policy_that_may_yet_meet_the_bound():
+    meeting = [standing(name, score) for score, name in enumerate("abcdefgh", 10)]
+    hopeless, no_better = standing("x", 1, excess=0.01), standing("y", 99, excess=0.02)
+    near = standing("z", 0, excess=0.05)
+    missing = [hopeless, *(each._replace(may_meet=True) for each in (no_better, near))]
+    assert set(names(contenders([*meeting, *missing], 4))) & set("xyz") == {"z"}

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gridfleet.common.states import (
@@ -125,3 +126,10 @@ def _final_reasons(db: sqlite3.Connection, machine: StateMachine) -> Counter[str
     for state, reason, count in groups:
         counts[reason or STATES[state].label] += count
     return counts
+
+
+def set_aside_errors(db: sqlite3.Connection) -> Iterator[tuple[str, str]]:
+    """Each entity on whose rows a daemon has raised an exception, with the first of them."""
+    for entity in MACHINES:
+        query = f"SELECT error FROM {entity} WHERE error IS NOT NULL ORDER BY id LIMIT 1"
+        yield from ((entity, error) for (error,) in db.execute(query).fetchall())

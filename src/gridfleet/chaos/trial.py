@@ -8,6 +8,7 @@ from itertools import count, zip_longest
 from typing import NamedTuple
 
 from gridfleet.analysis import history
+from gridfleet.analysis.failures import set_aside_errors
 from gridfleet.analysis.history import Transition
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.verdict import End, verdict
@@ -16,7 +17,6 @@ from gridfleet.chaos.cases import PLANNED_CRASH, Case
 from gridfleet.chaos.crash_points import Moment, Point, PointRecorder
 from gridfleet.chaos.random_scenarios import CaseRng
 from gridfleet.common.errors import BadInput, place_of
-from gridfleet.common.states import MACHINES
 from gridfleet.common.store import schema
 from gridfleet.common.units import HORIZON, MINUTE, SECOND, spell_duration
 from gridfleet.run import database
@@ -121,11 +121,7 @@ async def shrink(case: Case, failure: RunFailure) -> tuple[Case, RunFailure]:
 
 def _failures(run_db: RunDatabase) -> list[RunFailure]:
     db, (end, _, violations, _) = run_db.db, verdict(run_db)
-    failures = [
-        RunFailure(SET_ASIDE, f"a {entity}: {error}")
-        for entity in MACHINES
-        for (error,) in db.execute(f"SELECT error FROM {entity} WHERE error IS NOT NULL LIMIT 1")
-    ]
+    failures = [RunFailure(SET_ASIDE, f"a {of}: {error}") for of, error in set_aside_errors(db)]
     for violation in violations:
         about = "".join(f"{each['entity']} {each['id']}: " for each in violation["entities"][:1])
         failures.append(RunFailure(violation["invariant"], about + violation["message"]))

@@ -2,20 +2,23 @@
 
 import asyncio
 import shlex
+import sys
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
 from gridfleet.cli import options
 from gridfleet.cli.output import progress_bar
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.formatting import counted
 from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.run.workers import WorkerPool
 from gridfleet.sweep.aggregate import Engine
+from gridfleet.sweep.runner import ProgressListener
 
 jobs = click.option(
     "--jobs",
@@ -52,12 +55,46 @@ results_file = options.combined(
 )
 
 
-def how_to_resume(command: str, db: Path, plugins: Sequence[str], **given: object) -> str:
-    words = ["gridfleet", command, "--resume", "--db", str(db)]
+class Resumable(Protocol):
+    """A sweep or a tuning."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def pool(self) -> WorkerPool: ...
+
+    async def run(self, listener: ProgressListener) -> None: ...
+
+
+async def run_resumably(
+    command: str, work: Resumable, plugins: Sequence[str], **given: object
+) -> None:
+    """With a progress bar. If it stops early, say which command, with these options, carries on."""
+    words = ["gridfleet", command, "--resume", "--db", str(work.path)]
     for option, value in (*(("plugin", path) for path in plugins), *given.items()):
         if value:
             words += [f"--{option}", str(value)]
-    return f"What has run is kept. To carry on:\n  {shlex.join(words)}"
+    advice = f"What has run is kept. To carry on:\n  {shlex.join(words)}"
+    try:
+        with progress(command, work.pool) as update:
+            ended = await unless_stopped(work.run(_OnStderr(update, work.path)))
+    except RunFailed as error:
+        raise RunFailed(f"{error}. {advice}") from None
+    if not ended:
+        click.echo(f"Stopped. {advice}", err=True)
+
+
+class _OnStderr(ProgressListener):
+    def __init__(self, update: Callable[[int, int, str], None], db: Path) -> None:
+        self._update, self._db = update, db
+
+    def stage(self, what: str) -> None:
+        # While the progress bar is shown, it stands in for stderr, and prints this above itself.
+        print(what, file=sys.stderr, flush=True)
+
+    def progress(self, done: int, total: int) -> None:
+        self._update(done, total, str(self._db))
 
 
 def require_plugins(db: Path, stored: Sequence[str], given: Sequence[object]) -> None:

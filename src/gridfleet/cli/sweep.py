@@ -8,8 +8,10 @@ from typing import NoReturn
 import click
 from rich.text import Text
 
+from gridfleet.analysis.verdict import Tone
 from gridfleet.cli import batch, options
 from gridfleet.cli.output import (
+    STYLES,
     Part,
     Parts,
     console,
@@ -18,10 +20,8 @@ from gridfleet.cli.output import (
     show,
     table,
 )
-from gridfleet.common.errors import RunFailed
 from gridfleet.common.formatting import counted
 from gridfleet.common.units import spell_duration
-from gridfleet.run.workers import open_pool
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.sweep import aggregate, results
 from gridfleet.sweep.aggregate import (
@@ -44,7 +44,7 @@ from gridfleet.sweep.plan import (
     read_axis,
     spell,
 )
-from gridfleet.sweep.runner import choose_engine, complete, fingerprint
+from gridfleet.sweep.runner import open_sweep
 
 _MARKS = {
     SettingVerdict.MEETS: Text("✓", "green"),
@@ -53,7 +53,6 @@ _MARKS = {
     SettingVerdict.UNFINISHED: Text("✗", "yellow"),
 }
 _FAILED = Text("✗", "red")
-_STYLES = {"good": "bold green", "idle": "bold", "warn": "bold yellow", "bad": "bold red"}
 _GAP = 2
 
 
@@ -123,31 +122,16 @@ async def sweep(
         arguments = arguments.continuing(stored.plan)
     with options.suggesting_import(scenario):
         plan, scenarios = prepare(arguments, plugins)
-    choice = choose_engine([each.scenario for each in scenarios], plan.metrics, engine)
-    if as_csv or as_json:  # the table has it
-        click.echo(choice.why, err=True)
-    async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds)) as pool:
-        db = results.create(db, plan.name)
-        with results.opened(db, write=True) as store:
-            store.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
-            advice = batch.how_to_resume(
-                "sweep", db, plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
-            )
-            try:
-                with batch.progress("sweep", pool) as update:
-                    ended = await batch.unless_stopped(
-                        complete(plan, scenarios, store, pool, choice.engine, update, _notice)
-                    )
-            except RunFailed as error:
-                raise RunFailed(f"{error}. {advice}") from None
-            found = store.tabulate(plan)
-    if not ended:
-        click.echo(f"Stopped. {advice}", err=True)
-    _print_and_exit(found, db, as_csv, as_json, choice.why)
-
-
-def _notice(text: str) -> None:
-    click.echo(text, err=True)
+    async with open_sweep(
+        plan, scenarios, engine=engine, jobs=jobs, scheduler=scheduler, db=db, force=force
+    ) as runner:
+        if as_csv or as_json:  # the table has it
+            click.echo(runner.choice.why, err=True)
+        await batch.run_resumably(
+            "sweep", runner, plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
+        )
+        found = runner.results.tabulate(plan)
+    _print_and_exit(found, runner.path, as_csv, as_json, runner.choice.why)
 
 
 def _print_and_exit(
@@ -179,8 +163,8 @@ def print_sweep(sweep: Sweep, path: Path, why: str | None = None) -> None:
         parts += _group(sweep, found, group, 1 + number * len(group))
     show(*parts, "", *found.remarks)
     _print_replay(sweep)
-    warnings = (Text(f"! {warning}", _STYLES["warn"]) for warning in found.warnings)
-    show("", Text(found.headline, _STYLES[found.tone]), *found.findings, *warnings)
+    warnings = (Text(f"! {warning}", STYLES[Tone.WARN]) for warning in found.warnings)
+    show("", Text(found.headline, STYLES[found.tone]), *found.findings, *warnings)
 
 
 def _group(sweep: Sweep, found: SweepAnswer, cells: list[Cell], first: int) -> Parts:

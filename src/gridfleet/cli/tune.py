@@ -1,20 +1,19 @@
 """`gridfleet tune`."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import click
 from rich.text import Text
 
+from gridfleet.analysis.verdict import Tone
 from gridfleet.cli import batch, options
-from gridfleet.cli.output import Parts, print_json, show, table
-from gridfleet.common.errors import RunFailed
-from gridfleet.common.formatting import MISSING, counted
+from gridfleet.cli.output import STYLES, Parts, print_json, show, table
 from gridfleet.common.units import spell_duration
 from gridfleet.scenario.plugins import Plugin
-from gridfleet.sweep.aggregate import Engine, show_difference, show_estimate
+from gridfleet.sweep.aggregate import Engine
 from gridfleet.tune import results, wording
 from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, as_json
 from gridfleet.tune.plan import (
@@ -27,7 +26,6 @@ from gridfleet.tune.plan import (
     TunePlan,
     prepare,
 )
-from gridfleet.tune.runs import ProgressListener
 from gridfleet.tune.search import open_tuning
 
 _MARKS = {
@@ -35,6 +33,7 @@ _MARKS = {
     RequirementOutcome.UNDECIDED: Text("? undecided", "yellow"),
     RequirementOutcome.MISSES: Text("✗ misses", "red"),
 }
+_TONE_MARKS = {Tone.GOOD: "✓", Tone.WARN: "!", Tone.BAD: "✗"}
 
 
 class _Command(click.Command):
@@ -134,18 +133,10 @@ async def tune(
     async with open_tuning(
         prepared, engine=engine, jobs=jobs, scheduler=scheduler, db=db, force=force
     ) as tuning:
-        db = tuning.path
-        advice = batch.how_to_resume(
-            "tune", db, prepared.plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
+        await batch.run_resumably(
+            "tune", tuning, prepared.plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
         )
-        with batch.progress("tune", tuning.pool) as update:
-            try:
-                ended = await batch.unless_stopped(tuning.run(_Progress(update, db)))
-            except RunFailed as error:
-                raise RunFailed(f"{error}. {advice}") from None
-    if not ended:
-        click.echo(f"Stopped. {advice}", err=True)
-    _print_and_exit(tuning.answer, db, as_json)
+    _print_and_exit(tuning.answer, tuning.path, as_json)
 
 
 def _objectives(minimize: Sequence[str], maximize: Sequence[str]) -> tuple[Objective, ...]:
@@ -158,20 +149,6 @@ def _objectives(minimize: Sequence[str], maximize: Sequence[str]) -> tuple[Objec
     return tuple(left[option].pop(0) for option in directions if left[option])
 
 
-class _Progress(ProgressListener):
-    """Tells of a tuning on stderr."""
-
-    def __init__(self, update: Callable[[int, int, str], None], db: Path) -> None:
-        self._update, self._db = update, db
-
-    def stage(self, what: str) -> None:
-        # While the progress bar is shown, it stands in for stderr, and prints this above itself.
-        print(what, file=sys.stderr, flush=True)
-
-    def progress(self, done: int, total: int) -> None:
-        self._update(done, total, str(self._db))
-
-
 def _print_and_exit(answer: Answer, db: Path, json: bool) -> NoReturn:
     if json:
         print_json(as_json(answer, db, wording.remarks(answer)))
@@ -182,43 +159,41 @@ def _print_and_exit(answer: Answer, db: Path, json: bool) -> NoReturn:
 
 def _print_answer(answer: Answer, db: Path) -> None:
     plan, last = answer.plan, answer.confirmation
-    tried = f"{counted(len(answer.trials), 'policy')} on {counted(answer.seeds, 'seed')}"
-    closest = f", and the closest on {answer.closest[0].seeds:,}" if answer.closest else ""
-    show(
-        Text(f"{plan.name}: {wording.question(plan)}", "bold"),
-        f"Tried {tried}{closest}.",
-        f"{counted(answer.runs, 'run')} {wording.engine(answer)}, in {db}",
-    )
-    recommended = wording.is_recommended(answer)
+    show(Text(f"{plan.name}: {wording.question(plan)}", "bold"), wording.effort(answer))
+    show(f"The results are in {db}")
     if last:
-        title = "best" if recommended else "nearest"
         show("", f"Means with 95% intervals, on {wording.confirmed_on(last)}:")
-        show(*_beside_the_present(answer, last, title), *_front(plan, last))
-    if remarks := wording.remarks(answer):
-        show("", *remarks)
-    mark, style = ("✓", "green") if recommended else ("✗", "red" if answer.finished else "yellow")
-    show("", Text(f"{mark} {wording.headline(answer)}.", f"bold {style}"))
-    if last:  # unwrapped, to be pasted
-        if recommended:
-            click.echo(f"\nPut this in the scenario:\n\n{last.best.toml}")
-        click.echo("To replay it on one seed, on the daemons:")
-        click.echo(f"  {plan.command(last.best.setting, last.first_seed)}")
+        show(*_beside_the_present(answer, last), *_front(plan, last))
+    if notes := wording.notes(answer):
+        show("", *notes)
+    tone = wording.tone(answer)
+    headline = Text(f"{_TONE_MARKS[tone]} {wording.headline(answer)}.", STYLES[tone])
+    warnings = (Text(f"! {each}", STYLES[Tone.WARN]) for each in wording.warnings(answer))
+    show("", headline, *warnings)
+    if last:
+        _print_to_paste(answer, last)
 
 
-def _beside_the_present(answer: Answer, last: Confirmation, title: str) -> Parts:
+def _print_to_paste(answer: Answer, last: Confirmation) -> None:
+    """Unwrapped, so that it can be copied."""
+    plan, best = answer.plan, last.best
+    if answer.is_confirmed:
+        click.echo(f"\n{wording.how_to_apply(answer)}\n\n{best.toml}")
+    show(f"To replay it on one seed, on the daemons, from {plan.directory}:")
+    click.echo(f"  {plan.command(best.setting, last.first_seed)}")
+    digest = best.first_run and best.first_run.digest
+    show(wording.replay_gives(plan, last) + (f" Its digest is {digest}." if digest else ""))
+
+
+def _beside_the_present(answer: Answer, last: Confirmation) -> Parts:
     plan, present, best = answer.plan, last.present, last.best
-    rows = table("", "present", title, "difference")
-    for key, value in best.setting.items():
-        rows.add_row(key, plan.present[key] or MISSING, Text(value, "bold"))
+    keys, metrics = wording.comparison(plan, last)
+    rows = table("", "present", wording.best_or_nearest(answer), "difference")
+    for each in keys:
+        rows.add_row(each.label, each.present, Text(each.best, "bold"))
     rows.add_row()
-    for name in plan.metrics:
-        cells = [show_estimate(name, each.metrics[name]) for each in (present, best)]
-        if any(each.score(name) != each.metrics[name] for each in (present, best)):
-            rows.add_row(name, *cells)
-            cells = [show_estimate(name, each.score(name)) for each in (present, best)]
-            rows.add_row("  with losses", *cells, show_difference(name, best.differences[name]))
-        else:
-            rows.add_row(name, *cells, show_difference(name, best.differences[name]))
+    for each in metrics:
+        rows.add_row(*each)
     if plan.requirements:
         rows.add_row()
     for text in plan.requirements:
@@ -235,7 +210,7 @@ def _front(plan: TunePlan, last: Confirmation) -> Parts:
     headings = [f"{n}\nwith losses" if n in last.best.with_losses else n for n in names]
     rows = table(*(short if len(set(short)) == len(short) else keys), *headings, "")
     for each in last.front:
-        scores = (show_estimate(name, each.score(name)) for name in names)
+        scores = (wording.shown(plan, name, each.score(name)) for name in names)
         mark = _MARKS[each.outcome] if plan.requirements else ""
         rows.add_row(*each.setting.values(), *scores, mark)
     yield from ("", f"The trade-off front, on the same seeds, from the best in {names[0]}:", rows)

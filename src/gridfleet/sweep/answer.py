@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from gridfleet.analysis.verdict import Tone
 from gridfleet.common.formatting import counted, in_points, listed, percent, plural
 from gridfleet.scenario.expectations import Metric
 from gridfleet.sweep.aggregate import (
@@ -20,16 +20,14 @@ from gridfleet.sweep.intervals import Estimate
 from gridfleet.sweep.plan import Setting, spell
 from gridfleet.sweep.ranking import (
     Lead,
-    Policy,
     Ranking,
+    SweptPolicy,
     bounds_the_loss,
     flattered_times,
     loss_metric,
     policies,
     rank,
 )
-
-Tone = Literal["good", "idle", "warn", "bad"]
 
 FLATTERED = "†"
 FLATTERED_MEANS = f"{FLATTERED} marks a time that looks good because it leaves out lost work."
@@ -73,11 +71,10 @@ def answer(sweep: Sweep) -> SweepAnswer:
     ranking = rank(sweep)
     first = ranking.best[0]
     warnings += _unjudged_loss(sweep, first)
-    tone: Tone
     if failure := _failure(sweep, first):
         tone, headline = failure
     else:
-        tone = "warn" if warnings else "good" if first.meets else "idle"
+        tone = Tone.WARN if warnings else Tone.GOOD if first.meets else Tone.IDLE
         headline = _success(sweep, ranking)
     findings = [*_comparison(sweep, ranking), *_expectations(sweep)]
     best = first.setting if len(policies(sweep)) > 1 else None
@@ -87,26 +84,26 @@ def answer(sweep: Sweep) -> SweepAnswer:
 def _undecided(sweep: Sweep) -> tuple[Tone, str] | None:
     verdicts = {cell.verdict for cell in sweep.cells}
     if SettingVerdict.CRASHED in verdicts:
-        return "bad", "A run crashed"
+        return Tone.BAD, "A run crashed"
     if SettingVerdict.VIOLATES in verdicts:
-        return "bad", "A run broke an invariant"
+        return Tone.BAD, "A run broke an invariant"
     if not sweep.finished:
         total = len(sweep.cells) * len(sweep.plan.seeds)
         done = total - len(sweep.outstanding)
-        return "warn", f"The sweep is not finished: {done:,} of {counted(total, 'run')}"
+        return Tone.WARN, f"The sweep is not finished: {done:,} of {counted(total, 'run')}"
     return None
 
 
-def _failure(sweep: Sweep, best: Policy) -> tuple[Tone, str] | None:
+def _failure(sweep: Sweep, best: SweptPolicy) -> tuple[Tone, str] | None:
     verdicts = {cell.verdict for cell in sweep.cells}
     if best.meets:
         return None
     if SettingVerdict.MEETS in verdicts:
-        return "bad", f"No policy meets the expectations for every {listed(sweep.plan.by)}"
+        return Tone.BAD, f"No policy meets the expectations for every {listed(sweep.plan.by)}"
     if SettingVerdict.MISSES in verdicts:
-        return "bad", "No setting meets the expectations on every seed"
+        return Tone.BAD, "No setting meets the expectations on every seed"
     if any(cell.verdict is SettingVerdict.UNFINISHED for cell in best.cells):
-        return "warn", "Runs left work unfinished"
+        return Tone.WARN, "Runs left work unfinished"
     return None
 
 
@@ -166,7 +163,7 @@ def _expectations(sweep: Sweep) -> Iterator[str]:
         yield f"For every {listed(by)}: {_names(robust)}"
 
 
-def _unjudged_loss(sweep: Sweep, best: Policy) -> Iterator[str]:
+def _unjudged_loss(sweep: Sweep, best: SweptPolicy) -> Iterator[str]:
     """Expectations on other things, or none, let a policy pass that loses work."""
     if not (loss := loss_metric(sweep)) or bounds_the_loss(sweep):
         return
@@ -179,7 +176,7 @@ def _unjudged_loss(sweep: Sweep, best: Policy) -> Iterator[str]:
         )
 
 
-def _names(some: Sequence[Policy]) -> str:
+def _names(some: Sequence[SweptPolicy]) -> str:
     return listed((spell(each.setting) for each in some), _MOST_NAMED, "or")
 
 

@@ -32,7 +32,7 @@ _NOTABLE_LOSS = 0.01
 
 
 @dataclass(frozen=True)
-class Policy:
+class SweptPolicy:
     setting: Setting
     """Of the keys that are not conditions."""
     cells: Sequence[Cell]
@@ -55,7 +55,7 @@ class Policy:
 class Lead(NamedTuple):
     """Of the best policy over another."""
 
-    over: Policy
+    over: SweptPolicy
     metric: str
     """The first in which they differ."""
     by: Difference
@@ -66,15 +66,15 @@ class Lead(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    best: list[Policy]
+    best: list[SweptPolicy]
     """More than one only if they are equal in every metric that counts."""
     lead: Lead | None
     """Over the next best, if any is worse by a metric."""
 
 
-def policies(sweep: Sweep) -> list[Policy]:
+def policies(sweep: Sweep) -> list[SweptPolicy]:
     return [
-        Policy({k: v for k, v in cells[0].setting.items() if k not in sweep.plan.by}, cells)
+        SweptPolicy({k: v for k, v in cells[0].setting.items() if k not in sweep.plan.by}, cells)
         for cells in zip(*sweep.groups, strict=True)
     ]
 
@@ -102,7 +102,7 @@ def rank(sweep: Sweep) -> Ranking:
     return Ranking(best, Lead(second, metric, by))
 
 
-def _scores(policy: Policy, criteria: Sequence[str]) -> list[float]:
+def _scores(policy: SweptPolicy, criteria: Sequence[str]) -> list[float]:
     """The lower, the better. The last few digits of a mean are the error of floating point."""
     means = ((policy.mean(name), better(Metric.parse(name))) for name in criteria)
     return [math.inf if mean is None else float(f"{mean:.12g}") * sign for mean, sign in means]

@@ -77,9 +77,9 @@ def connected(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection
 
 
 @contextmanager
-def opened(path: Path, *, write: bool = False) -> Iterator["Results"]:
+def opened(path: Path, *, write: bool = False) -> Iterator["SweepStore"]:
     with connected(path, write=write) as db:
-        yield Results(db, path)
+        yield SweepStore(db, path)
 
 
 class StoredRuns(ABC):
@@ -167,7 +167,7 @@ class StoredRuns(ABC):
         raise BadInput(f"{self.path}: its sweep has not begun; run its command again")
 
 
-class Results(StoredRuns):
+class SweepStore(StoredRuns):
     COMMAND = "sweep"
 
     @property

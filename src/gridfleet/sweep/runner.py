@@ -2,11 +2,14 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gridfleet.analysis.check.transfers import nesting_warning
+from gridfleet.analysis.failures import set_aside_errors
 from gridfleet.analysis.measured import WHAT_IF
 from gridfleet.analysis.metrics import Metrics
 from gridfleet.analysis.run_db import RunDatabase
@@ -19,14 +22,14 @@ from gridfleet.fast.coverage import refusal, require_covered
 from gridfleet.fast.run import simulate
 from gridfleet.run import database
 from gridfleet.run.soak import Soak
-from gridfleet.run.workers import WorkerPool
+from gridfleet.run.workers import WorkerPool, open_pool
 from gridfleet.scenario.expectations import Expectation, Metric
 from gridfleet.scenario.loader import Loaded
 from gridfleet.scenario.schema import Scenario, Unfinished
 from gridfleet.settings.samples import Sampled
 from gridfleet.sweep.aggregate import Engine, RunResult
 from gridfleet.sweep.plan import Setting, SweepPlan, metrics_to_measure, spell
-from gridfleet.sweep.results import Results
+from gridfleet.sweep.results import SweepStore, create, opened
 
 
 class EngineChoice(NamedTuple):
@@ -51,48 +54,85 @@ def choose_engine(
     return EngineChoice(Engine.FAST, f"The fast engine runs it, {reason}.")
 
 
-async def complete(
+class ProgressListener:
+    """Is told how a sweep or a tuning goes. This one does nothing with it."""
+
+    def stage(self, what: str) -> None:
+        """A sentence about what comes next."""
+
+    def progress(self, done: int, total: int) -> None:
+        """In runs. A tuning's total is a forecast."""
+
+
+@asynccontextmanager
+async def open_sweep(
     plan: SweepPlan,
     scenarios: Sequence[Loaded],
-    results: Results,
-    pool: WorkerPool,
-    engine: Engine,
-    on_progress: Callable[[int, int, str], None],
-    on_notice: Callable[[str], None],
-) -> None:
-    """`on_progress` is told the runs done, their total, and where they go.
+    *,
+    engine: Engine | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    db: Path | None = None,
+    force: bool = False,
+    fork: bool = True,
+) -> AsyncIterator["SweepRunner"]:
+    """A sweep that is ready to `run`, with its workers and its results file."""
+    choice = choose_engine([each.scenario for each in scenarios], plan.metrics, engine)
+    async with open_pool(jobs, scheduler, len(scenarios) * len(plan.seeds), fork=fork) as pool:
+        with opened(create(db, plan.name), write=True) as results:
+            results.begin(plan, list(map(fingerprint, scenarios)), afresh=force)
+            yield SweepRunner(plan, scenarios, choice, results, pool)
 
-    A stored run is done again if it lacks a metric or, if the daemons are to run, so that they
-    check a run of the fast engine. `on_notice` is told so first. The run keeps all that it had.
-    """
-    settings, metrics = plan.settings, metrics_to_measure(plan.metrics)
-    stored = results.tabulate(plan)
-    earlier = {(run.seed, i): run for i, cell in enumerate(stored.cells) for run in cell.runs}
-    outstanding = stored.outstanding
-    if lacking := [run for run in earlier.values() if not run.has_metrics(plan.metrics)]:
-        new = [name for name in plan.metrics if not all(r.has_metrics([name]) for r in lacking)]
-        on_notice(
-            f"{counted(len(lacking), 'stored run')} must be done again, to measure {listed(new)}. "
-            "Their other metrics are kept."
-        )
-    if engine is Engine.DAEMONS:
+
+@dataclass(frozen=True)
+class SweepRunner:
+    plan: SweepPlan
+    scenarios: Sequence[Loaded]
+    choice: EngineChoice
+    results: SweepStore
+    pool: WorkerPool
+
+    @property
+    def path(self) -> Path:
+        return self.results.path
+
+    async def run(self, listener: ProgressListener) -> None:
+        """If it is cancelled, the results file keeps every run that has ended.
+
+        A stored run is done again if it lacks a metric or, if the daemons are to run, so that they
+        check a run of the fast engine. The listener is told so first. The run keeps all it had.
+        """
+        plan, engine = self.plan, self.choice.engine
+        settings, metrics = plan.settings, metrics_to_measure(plan.metrics)
+        stored = self.results.tabulate(plan)
+        earlier = {(run.seed, i): run for i, cell in enumerate(stored.cells) for run in cell.runs}
+        outstanding = stored.outstanding
+        if lacking := [run for run in earlier.values() if not run.has_metrics(plan.metrics)]:
+            new = [name for name in plan.metrics if not all(r.has_metrics([name]) for r in lacking)]
+            listener.stage(
+                f"{counted(len(lacking), 'stored run')} must be done again, to measure "
+                f"{listed(new)}. Their other metrics are kept."
+            )
         fast = [key for key, run in earlier.items() if run.engine is Engine.FAST]
-        outstanding = sorted({*outstanding, *fast})
-        if fast:
-            on_notice(f"The daemons do {counted(len(fast), 'run')} of the fast engine again.")
-    total = len(settings) * len(plan.seeds)
-    done = total - len(outstanding)
-    places = {spell(setting): i for i, setting in enumerate(settings)}
+        if fast and engine is Engine.DAEMONS:
+            outstanding = sorted({*outstanding, *fast})
+            listener.stage(f"The daemons do {counted(len(fast), 'run')} of the fast engine again.")
+        total = len(settings) * len(plan.seeds)
+        done = total - len(outstanding)
+        places = {spell(setting): i for i, setting in enumerate(settings)}
 
-    def keep(spec: RunSpec, run: RunResult) -> None:
-        nonlocal done
-        if before := earlier.get((run.seed, places[spell(spec.setting)])):
-            run = before.updated_by(run)
-        results.add(spec.setting, run, plan.command(spec.setting, run.seed))
-        done += 1
+        def keep(spec: RunSpec, run: RunResult) -> None:
+            nonlocal done
+            if before := earlier.get((run.seed, places[spell(spec.setting)])):
+                run = before.updated_by(run)
+            self.results.add(spec.setting, run, plan.command(spec.setting, run.seed))
+            done += 1
 
-    specs = (RunSpec(settings[i], scenarios[i], seed, metrics, engine) for seed, i in outstanding)
-    await pool.map(run_one, specs, keep, lambda: on_progress(done, total, str(results.path)))
+        specs = (
+            RunSpec(settings[i], self.scenarios[i], seed, metrics, engine)
+            for seed, i in outstanding
+        )
+        await self.pool.map(run_one, specs, keep, lambda: listener.progress(done, total))
 
 
 class RunSpec(NamedTuple):
@@ -149,6 +189,8 @@ async def _soak(spec: RunSpec) -> RunResult:
         await database.fill(db, spec.loaded._replace(scenario=scenario))
         run_db = RunDatabase(db, None, scenario.plugins)
         await Soak(run_db).run()
+        if error := next(set_aside_errors(db), None):  # its figures would be those of a bug
+            return RunResult(spec.seed, exit_status=1, error=error[1])
         summary = summarise(run_db)
         metrics = Metrics(db, run_db.clock_state.now(), run_db.scenario)
         missing = [name for name in spec.metrics if name not in summary.metrics]

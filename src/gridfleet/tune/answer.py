@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from gridfleet.scenario.expectations import Expectation
-from gridfleet.sweep.aggregate import Difference, difference
+from gridfleet.sweep.aggregate import Change, Difference, RunResult, difference
 from gridfleet.sweep.intervals import Estimate
 from gridfleet.tune import outages
 from gridfleet.tune.evidence import Evidence, is_latency
@@ -58,7 +58,11 @@ class Finalist(Trial):
     """For each requirement, and each of the scenario's expectations, the seeds that missed it."""
     unfinished: int
     """The seeds on which it left work."""
+    notices: list[str]
+    """Of its runs, each once."""
     toml: str
+    first_run: RunResult | None
+    """On the confirmation's first seed, which is the one to replay."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,10 @@ class Confirmation:
     @property
     def too_few_outages(self) -> bool:
         return outages.shortfall(self.outages) > 1
+
+    def confirms(self, policy: Finalist) -> bool:
+        has_runs = policy.first_run is not None
+        return has_runs and policy.outcome is RequirementOutcome.MEETS and not self.too_few_outages
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,24 @@ class Answer:
     @property
     def confirmation(self) -> Confirmation | None:
         return self.confirmations[-1] if self.finished and self.confirmations else None
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the best policy met the requirements on unseen seeds, with enough outages."""
+        last = self.confirmation
+        return bool(last and last.confirms(last.best))
+
+    @property
+    def recommended(self) -> Finalist | None:
+        """The present policy, if it is confirmed and the best is no clear gain; else the best."""
+        if not (last := self.confirmation):
+            return None
+        aim = self.plan.objectives[0]
+        gain = Change.HIGHER if aim.maximize else Change.LOWER
+        is_gain = self.is_confirmed and last.best.differences[aim.metric].change is gain
+        if last.confirms(last.present) and not is_gain:
+            return last.present
+        return last.best if self.is_confirmed else None
 
     @property
     def exit_status(self) -> int:
@@ -185,7 +211,9 @@ def finalist(
         differences={n: difference(scores(policy, n), scores(PRESENT, n)) for n in plan.metrics},
         seeds_beyond=beyond,
         unfinished=sum(run.unfinished for run in runs),
+        notices=list(dict.fromkeys(notice for run in runs for notice in run.notices)),
         toml=toml,
+        first_run=next(iter(evidence.runs(policy, seeds[:1])), None),
     )
 
 
@@ -197,7 +225,7 @@ def round_up(seeds: float) -> int:
 
 def as_json(answer: Answer, path: Path, remarks: Sequence[str]) -> dict[str, object]:
     """Times are in seconds, and shares run from 0 to 1."""
-    plan, last = answer.plan, answer.confirmation
+    plan, last, advised = answer.plan, answer.confirmation, answer.recommended
 
     def described(each: Trial) -> dict[str, object]:
         return asdict(each) | {"verdict": each.outcome}
@@ -214,7 +242,8 @@ def as_json(answer: Answer, path: Path, remarks: Sequence[str]) -> dict[str, obj
         "maximize": [each.metric for each in plan.objectives if each.maximize],
         "require": list(plan.requirements),
         "finished": answer.finished,
-        "best": last and confirmed(last.best, last) | {"at_edge": at_edge(plan, last.best)},
+        "recommended": advised and ("best" if advised.setting else "present"),
+        "best": last and confirmed(last.best, last) | {"at_edge": at_edge(answer, last.best)},
         "present": last and confirmed(last.present, last) | {"values": plan.present},
         "front": [confirmed(each, last) for each in last.front] if last else [],
         "confirmation": last
@@ -238,6 +267,18 @@ def as_json(answer: Answer, path: Path, remarks: Sequence[str]) -> dict[str, obj
     }
 
 
-def at_edge(plan: TunePlan, policy: Trial) -> list[str]:
-    """The keys whose value is an end of their range."""
-    return [axis.key for axis in plan.axes if policy.setting[axis.key] in axis.ends]
+def at_edge(answer: Answer, policy: Trial) -> list[str]:
+    """The keys whose value is an end of their range, unless another value did just as well."""
+    ends = [axis.key for axis in answer.plan.axes if policy.setting[axis.key] in axis.ends]
+    return [key for key in ends if not equal_values(answer, policy, key)]
+
+
+def equal_values(answer: Answer, policy: Trial, key: str) -> list[str]:
+    """Other values of one key with which the policy had the same figures in the search."""
+    own = next((each for each in answer.closest if each.setting == policy.setting), None)
+    return [
+        each.setting[key]
+        for each in answer.closest
+        if own and each is not own and each.metrics == own.metrics
+        if each.setting | {key: own.setting[key]} == own.setting
+    ]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli_w
@@ -81,6 +82,8 @@ class TunePlan:
     """The metrics to show: the objectives, those of the requirements, and others."""
     seed: int
     """The first seed of the search, and the seed of Optuna's sampler."""
+    directory: str
+    """Where its command was run."""
 
     @cached_property
     def requirements(self) -> dict[str, Expectation]:
@@ -168,6 +171,7 @@ def prepare(arguments: TuneArguments, plugins: tuple[Plugin, ...]) -> Prepared:
         objectives=objectives,
         metrics=metrics,
         seed=scenario.seed if arguments.seed is None else arguments.seed,
+        directory=str(Path.cwd()),
     )
     return Prepared(plan, scenarios, probes)
 
@@ -180,6 +184,11 @@ def _read_axes(arguments: TuneArguments) -> list[Axis]:
     for axis, key in zip(axes, keys, strict=True):
         if key == "seed":
             raise BadInput("--vary seed: every policy is run on each seed; use --seed and --seeds")
+        if key == "extends":  # in a file it goes under the other keys, so it could not be pasted
+            raise BadInput(
+                "--vary extends: compare whole policies with `gridfleet sweep`, "
+                "or tune one of them with --set extends=NAME"
+            )
         if keys.count(key) > 1:
             raise BadInput(f"--vary {axis.key}: the key is given twice; list all its values once")
     return axes

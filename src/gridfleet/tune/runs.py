@@ -11,23 +11,14 @@ from gridfleet.common.units import MINUTE, SECOND, show_duration
 from gridfleet.run.workers import WorkerPool
 from gridfleet.scenario.loader import Loaded
 from gridfleet.sweep.aggregate import Engine, RunResult
-from gridfleet.sweep.runner import RunSpec, fingerprint, run_one
+from gridfleet.sweep.runner import ProgressListener, RunSpec, fingerprint, run_one
 from gridfleet.tune import outages
 from gridfleet.tune.evidence import Evidence, metrics_to_measure
 from gridfleet.tune.plan import PRESENT, Policy, Prepared
 from gridfleet.tune.results import TuneResults
 
-_RUNS_PER_CALL = {Engine.FAST: 8, Engine.DAEMONS: 1}
-
-
-class ProgressListener:
-    """Is told how a tuning goes. This one does nothing with it."""
-
-    def stage(self, what: str) -> None:
-        """A sentence about what comes next."""
-
-    def progress(self, done: int, total: int) -> None:
-        """In runs. The total is a forecast."""
+_SECONDS_PER_CALL = 2
+"""About the most work that a worker holds uncommitted, unless one run takes longer."""
 
 
 def needed_metrics(prepared: Prepared) -> list[str]:
@@ -86,9 +77,14 @@ class Runs:
         return not run.error and run.has_metrics(self._metrics) and checked
 
     def _calls(self, missing: dict[int, list[Policy]]) -> Iterator[list[RunSpec]]:
-        """The fast engine keeps a seed's draws, so a worker gets several policies on one seed."""
+        """A seed's draws cost more than a policy's run, and each worker makes its own.
+
+        So the policies of a seed stay together, unless that would leave workers idle.
+        """
+        seeds, each = sum(map(bool, missing.values())), fmean(self._times or [_SECONDS_PER_CALL])
         for seed, policies in missing.items():
-            parts = math.ceil(len(policies) / _RUNS_PER_CALL[self._engine])
+            to_share = math.ceil(2 * self._pool.at_once / max(seeds, 1))
+            parts = max(to_share, math.ceil(len(policies) * each / _SECONDS_PER_CALL))
             for part in range(parts):
                 if call := [
                     RunSpec(self._plan.setting(policy), loaded, seed, self._metrics, self._engine)

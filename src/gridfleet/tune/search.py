@@ -17,7 +17,7 @@ from gridfleet.common.formatting import counted
 from gridfleet.run.workers import WorkerPool, open_pool
 from gridfleet.sweep.aggregate import Engine, RunResult
 from gridfleet.sweep.results import create
-from gridfleet.sweep.runner import EngineChoice, choose_engine, fingerprint
+from gridfleet.sweep.runner import EngineChoice, ProgressListener, choose_engine, fingerprint
 from gridfleet.tune import outages, results
 from gridfleet.tune.answer import (
     Answer,
@@ -34,7 +34,7 @@ from gridfleet.tune.evidence import Figure, margin
 from gridfleet.tune.plan import MAX_CONFIRM, PRESENT, Policy, Prepared, as_toml
 from gridfleet.tune.ranking import Standing, contenders, front, spread
 from gridfleet.tune.results import TuneResults
-from gridfleet.tune.runs import ProgressListener, Runs, needed_metrics
+from gridfleet.tune.runs import Runs, needed_metrics
 
 ROUND = 10
 """Policies are proposed so many at a time, however many workers there are."""
@@ -61,11 +61,12 @@ async def open_tuning(
     scheduler: str | None = None,
     db: Path | None = None,
     force: bool = False,
+    fork: bool = True,
 ) -> AsyncIterator["Tuning"]:
     """A tuning that is ready to `run`, with its workers and its results file."""
     probes = prepared.probes
     choice = choose_engine([each.scenario for _, each in probes], needed_metrics(prepared), engine)
-    async with open_pool(jobs, scheduler, ROUND * MOST_SEEDS) as pool:
+    async with open_pool(jobs, scheduler, ROUND * MOST_SEEDS, fork=fork) as pool:
         with results.opened(create(db, prepared.plan.name, "tune"), write=True) as store:
             tuning = Tuning(prepared, choice, store, pool)
             fingerprints = [(setting, fingerprint(loaded)) for setting, loaded in probes]
@@ -274,7 +275,7 @@ class Tuning:
 
     def _standing(self, policy: Policy, seeds: Sequence[int]) -> Standing | None:
         """A policy needs room in each requirement for the interval that it will be given."""
-        plan, scores, excesses = self._plan, [], []
+        plan, scores, excesses, may_meet = self._plan, [], [], True
         for objective in plan.objectives:
             mean = self._evidence.figure(policy, objective.metric, seeds, scored=True).mean
             if mean is None:
@@ -284,11 +285,12 @@ class Tuning:
             figure = self._evidence.figure(policy, wanted.name, seeds, scored=True)
             half = _forecast(figure, max(self._raced, len(seeds)), self._most_to_confirm)
             excesses.append(figure.excess(wanted, half))
+            may_meet &= figure.excess(wanted, half - figure.error(len(seeds))) < 0
         runs = self._evidence.runs(policy, seeds)
         lost = sum(run.metrics.get("file.lost.share") or 0 for run in runs)
         changes = sum(plan.present[key] != value for key, value in plan.setting(policy).items())
         excess = max(excesses, default=0)
-        return Standing(max(excess, 0), tuple(scores), lost, excess, changes, policy)
+        return Standing(max(excess, 0), tuple(scores), lost, excess, changes, policy, may_meet)
 
     def _is_usable(self, policy: Policy) -> bool:
         return policy not in self._runs.refused and policy not in self._evidence.untrusted

@@ -2,13 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from gridfleet.common.formatting import counted, listed
-from gridfleet.sweep.aggregate import Change, Engine, show_estimate, show_value
+from gridfleet.analysis.verdict import Tone
+from gridfleet.common.formatting import MISSING, counted, listed
+from gridfleet.scenario.expectations import Expectation
+from gridfleet.sweep.aggregate import Change, Engine, show_difference, show_estimate, show_value
+from gridfleet.sweep.intervals import Estimate
 from gridfleet.sweep.plan import spell
 from gridfleet.tune import outages
-from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, at_edge
+from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, at_edge, equal_values
 from gridfleet.tune.plan import TunePlan
+
+_LOST = "file.lost.share"
+
+
+class ComparedRow(NamedTuple):
+    """Of the table that sets the best policy beside the present one."""
+
+    label: str
+    present: str
+    best: str
+    difference: str = ""
 
 
 def question(plan: TunePlan) -> str:
@@ -17,31 +32,112 @@ def question(plan: TunePlan) -> str:
     return f"{listed(aims)}{required}"
 
 
-def engine(answer: Answer) -> str:
-    if answer.engine == Engine.FAST:
-        return "on the fast engine, which checks no invariants"
-    return "on the daemons"
+def effort(answer: Answer) -> str:
+    tried = f"{counted(len(answer.trials), 'policy')} on {counted(answer.seeds, 'seed')}"
+    closest = f", and the closest on {answer.closest[0].seeds:,}" if answer.closest else ""
+    fast = answer.engine == Engine.FAST
+    engine = "the fast engine, which checks no invariants" if fast else "the daemons"
+    return f"Tried {tried}{closest}: {counted(answer.runs, 'run')} on {engine}."
 
 
 def headline(answer: Answer) -> str:
+    tried = len(answer.trials)
     if not answer.finished:
-        return f"Not finished: {len(answer.trials):,} of {counted(answer.plan.budget, 'policy')}"
+        return f"Not finished: {tried:,} of {counted(answer.plan.budget, 'policy')} tried"
     if not (last := answer.confirmation):
         return "No policy gave a result"
+    if answer.recommended is last.present:
+        if not answer.is_confirmed:
+            return "Keep the present policy: no other is shown to meet the requirements"
+        if last.best.setting == answer.plan.present:
+            return f"Keep the present policy: it is the best of {tried:,} tried"
+        aim = answer.plan.objectives[0].metric
+        return f"Keep the present policy: the best found is not measurably better in {aim}"
     if last.best.outcome is RequirementOutcome.MISSES:
-        return "No policy meets the requirements"
+        return f"No policy meets the requirements, of {tried:,} tried"
     if last.too_few_outages:
         return "Too few outages to decide"
     if last.best.outcome is RequirementOutcome.UNDECIDED:
         return "No policy is shown to meet the requirements"
-    if answer.plan.requirements:
-        return "The best policy meets the requirements on unseen seeds"
-    return "The best policy, measured again on unseen seeds"
+    does = "meets the requirements" if answer.plan.requirements else "beats the present one"
+    limit = "" if last.outages else ", with the scenario's own outages"
+    return f"The best policy {does} on unseen seeds{limit}"
 
 
-def is_recommended(answer: Answer) -> bool:
+def tone(answer: Answer) -> Tone:
+    """Good only for a confirmed policy with no warning."""
     last = answer.confirmation
-    return bool(last and last.best.outcome is RequirementOutcome.MEETS and not last.too_few_outages)
+    if any(each.exit_status for each in answer.left_out) or (answer.finished and not last):
+        return Tone.BAD
+    if last and not answer.recommended and last.best.outcome is RequirementOutcome.MISSES:
+        return Tone.BAD
+    return Tone.GOOD if answer.is_confirmed and not warnings(answer) else Tone.WARN
+
+
+def best_or_nearest(answer: Answer) -> str:
+    last = answer.confirmation
+    return "best" if last and last.best.outcome is RequirementOutcome.MEETS else "nearest"
+
+
+def findings(answer: Answer) -> list[str]:
+    """Which policy is best, by how much, and how sure that is."""
+    if not (last := answer.confirmation):
+        return []
+    plan, best, present = answer.plan, last.best, last.present
+    found = [f"The {best_or_nearest(answer)} is {spell(best.setting)}."]
+    for name in (each.metric for each in plan.objectives):
+        before, after = (show_value(name, each.score(name).mean) for each in (present, best))
+        change = f"from {before} to {after} ({show_difference(name, best.differences[name])})"
+        if _counts_losses(last, name):
+            before, after = (show_value(name, each.metrics[name].mean) for each in (present, best))
+            change += f" with losses, and from {before} to {after} for what arrives"
+        found.append(f"It takes {name} {change}.")
+    for text, wanted in plan.requirements.items():
+        before, after = (shown(plan, wanted.name, e.score(wanted.name)) for e in (present, best))
+        found.append(f"For {text} it has {after}, and the present policy {before}.")
+    return found
+
+
+def shown(plan: TunePlan, name: str, found: Estimate) -> str:
+    """A mean and its interval, never rounded across a requirement's bound."""
+    return show_estimate(name, found, list(plan.requirements))
+
+
+def comparison(plan: TunePlan, last: Confirmation) -> tuple[list[ComparedRow], list[ComparedRow]]:
+    """The rows of the varied keys, and those of the metrics."""
+    present, best, metrics = last.present, last.best, []
+    keys = [
+        ComparedRow(key, plan.present[key] or MISSING, value) for key, value in best.setting.items()
+    ]
+    for name in plan.metrics:
+        before, after = (shown(plan, name, each.metrics[name]) for each in (present, best))
+        difference = show_difference(name, best.differences[name])
+        if _counts_losses(last, name):
+            metrics.append(ComparedRow(name, before, after))
+            before, after = (shown(plan, name, each.score(name)) for each in (present, best))
+            metrics.append(ComparedRow("  with losses", before, after, difference))
+        else:
+            metrics.append(ComparedRow(name, before, after, difference))
+    return keys, metrics
+
+
+def _counts_losses(last: Confirmation, name: str) -> bool:
+    return any(each.score(name) != each.metrics[name] for each in (last.present, last.best))
+
+
+def how_to_apply(answer: Answer) -> str:
+    if answer.recommended and answer.recommended.setting:
+        return "Put this in the scenario:"
+    if answer.confirmation and answer.confirmation.best.setting == answer.plan.present:
+        return "The scenario already has this:"
+    return "To try the best found all the same, put this in the scenario:"
+
+
+def replay_gives(plan: TunePlan, last: Confirmation) -> str:
+    """The figures of the one run that the replay command makes."""
+    metrics = last.best.first_run.metrics if last.best.first_run else {}
+    figures = [f"{name} {show_value(name, metrics.get(name))}" for name in plan.metrics]
+    return f"That seed gives {listed(figures)}."
 
 
 def confirmed_on(last: Confirmation) -> str:
@@ -50,10 +146,20 @@ def confirmed_on(last: Confirmation) -> str:
 
 
 def remarks(answer: Answer) -> list[str]:
-    """What a reader must know before acting on the figures."""
+    """All that a reader must know before acting on the figures."""
+    return [*warnings(answer), *notes(answer)]
+
+
+def warnings(answer: Answer) -> list[str]:
+    """Why no policy is recommended, and the harm that the requirements did not rule out."""
     last = answer.confirmation
-    found = [*_limits(answer, last), *_cautions(answer, last)] if last else []
-    return [*found, *_left_out(answer), *answer.notices]
+    return [*_limits(answer, last), *_harm(answer, last)] if last else []
+
+
+def notes(answer: Answer) -> list[str]:
+    last = answer.confirmation
+    found = [*_cautions(answer, last), *last.best.notices] if last else []
+    return list(dict.fromkeys([*found, *_left_out(answer), *answer.notices]))
 
 
 def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
@@ -69,18 +175,17 @@ def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
                 f"{counted(last.outages[rarest], 'outage')} of the fault {rarest}, "
                 f"and it takes {outages.ENOUGH_OF_EACH} of each"
             )
-        more = f"--confirm to {last.seeds_to_decide}" if last.seeds_to_decide else "--seeds"
+        more = f"Raise --confirm to {last.seeds_to_decide}, or make" if last.seeds_to_decide else ""
         yield (
             f"Too few outages to decide: the unseen seeds held {lack}. "
-            f"Raise {more}, or make the work last longer (`for`, `count` or `until`)."
+            f"{more or 'Make'} the work last longer (`for`, `count` or `until`)."
         )
     for text, wanted in plan.requirements.items():
         found = best.score(wanted.name)
         within = wanted.met_by(found.low) and wanted.met_by(found.high)
         if within:
             continue
-        shown = show_estimate(wanted.name, found)
-        yield f"The nearest policy is limited by {text}: it has {shown}."
+        yield f"The nearest policy is limited by {text}: it has {shown(plan, wanted.name, found)}."
         means = (each.score(wanted.name).mean for each in answer.trials)
         if not (able := sum(map(wanted.met_by, means))):
             yield f"No policy met {text} in the search. Widen the ranges, or vary another key."
@@ -93,29 +198,42 @@ def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
             yield "It is too near the bound for more seeds to confirm it. Loosen the bound."
 
 
+def _harm(answer: Answer, last: Confirmation) -> Iterator[str]:
+    """Of the policy that the operator would then run."""
+    plan, policy = answer.plan, answer.recommended or last.best
+    which = f"The {best_or_nearest(answer) if policy.setting else 'present'} policy"
+    required = {each.metric for each in plan.requirements.values()}
+    bounds = {text: Expectation.parse(text).metric for text in policy.seeds_beyond}
+    lost = policy.metrics.get(_LOST)
+    if lost and lost.mean and not any(each.what == "lost" for each in bounds.values()):
+        yield (
+            f"{which} loses {show_value(_LOST, lost.mean)} of the files, and no requirement "
+            f'limits that. Add one, such as --require "{_LOST} < 1%".'
+        )
+    for text, seeds in policy.seeds_beyond.items():
+        if seeds and bounds[text] not in required:
+            yield f"{which} misses the scenario's expectation {text} on {_of(seeds, last)}."
+    if policy.unfinished:
+        yield f"{which} left work unfinished on {_of(policy.unfinished, last)}."
+
+
+def _of(seeds: int, last: Confirmation) -> str:
+    return f"{seeds:,} of {last.seeds:,} seeds"
+
+
 def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
-    plan, best, present = answer.plan, last.best, last.present
-    for key in at_edge(plan, best):
+    best, present = last.best, last.present
+    for key in at_edge(answer, best):
         yield (
             f"{key} = {best.setting[key]} is at the edge of its range, "
             "so a better value may lie beyond it."
         )
-    searched = next((each for each in answer.closest if each.setting == best.setting), None)
-    alike = [t for t in answer.closest if searched and t.metrics == searched.metrics]
-    for key, value in best.setting.items():
-        if others := {each.setting[key]: None for each in alike if each.setting[key] != value}:
+    for key in best.setting:
+        if others := equal_values(answer, best, key):
             yield f"{key} = {listed(others, conjunction='or')} did exactly as well in the search."
-    aim = plan.objectives[0]
-    gain = Change.HIGHER if aim.maximize else Change.LOWER
-    if (
-        present.outcome is RequirementOutcome.MEETS
-        and best.differences[aim.metric].change is not gain
-    ):
-        meets = "meets the requirements, and " if plan.requirements else ""
-        yield f"The present policy {meets}is not measurably worse in {aim.metric}."
-    lost = best.differences.get("file.lost.share")
+    lost = best.differences.get(_LOST)
     if lost and lost.change is Change.HIGHER:
-        yield "This policy loses more files than the present one."
+        yield f"The {best_or_nearest(answer)} policy loses more files than the present one."
     for name, late in answer.late.items():
         if any(each.score(name) != each.metrics[name] for each in (*answer.trials, present, best)):
             yield (
@@ -124,14 +242,13 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
                 f"and at least {show_value(name, late)}."
             )
     for text, seeds in best.seeds_beyond.items():
-        if seeds and text not in plan.requirements:
-            yield f"It misses the scenario's expectation {text} on {seeds:,} of the seeds."
-        elif seeds and best.outcome is RequirementOutcome.MEETS:
-            yield f"{text} holds for the mean over seeds, but not on {counted(seeds, 'seed')}."
-    if best.unfinished:
-        yield f"It left work unfinished on {best.unfinished:,} of the seeds."
+        if seeds and best.requirements.get(text) is RequirementOutcome.MEETS:
+            yield f"{text} holds for the mean over seeds, but not on {_of(seeds, last)}."
     if not last.outages:
-        yield "No fault is drawn by chance, so this holds only for the scenario's own outages."
+        yield (
+            "No outage is drawn by chance, so the unseen seeds have only those that the search "
+            "saw. The answer is fitted to them, and says nothing of a longer one."
+        )
     for failed in answer.confirmations[:-1]:
         yield (
             f"The search's first choice, {spell(failed.best.setting)}, was not confirmed on other "

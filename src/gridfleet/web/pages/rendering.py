@@ -112,18 +112,8 @@ def results_page(database: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _tuning_context(answer: Answer) -> dict[str, Any]:
-    return {
-        "name": answer.plan.name,
-        "answer": answer,
-        "question": wording.question(answer.plan),
-        "engine": wording.engine(answer),
-        "headline": wording.headline(answer),
-        "remarks": wording.remarks(answer),
-        "recommended": wording.is_recommended(answer),
-        "confirmed_on": wording.confirmed_on,
-        "trade_offs": list(tuning.trade_offs(answer)),
-        "by_key": list(tuning.by_key(answer)),
-    }
+    drawn = tuning.draw(answer)
+    return {"name": answer.plan.name, "answer": answer, "wording": wording, "plots": drawn}
 
 
 def _sweep_context(sweep: Sweep) -> dict[str, Any]:

@@ -4,24 +4,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gridfleet.common.formatting import number
+from gridfleet.analysis.verdict import Tone
+from gridfleet.common.formatting import counted, listed, number
 from gridfleet.sweep.aggregate import show_value
+from gridfleet.tune import wording
 from gridfleet.tune.answer import Answer, Trial
 from gridfleet.tune.plan import Objective
 from gridfleet.tune.ranges import Varied
-from gridfleet.tune.wording import is_recommended
 from gridfleet.web.pages import colours
-from gridfleet.web.pages.plots import Figure, plain
-from gridfleet.web.pages.sweeps import category_axis, unit_of
+from gridfleet.web.pages.plots import Figure, figure, plain
+from gridfleet.web.pages.sweeps import category_axis, in_order, titled, unit_of
 
 _WIDE = 10
 """An axis whose values differ by more than this factor is logarithmic."""
 _OUTLINE = {"color": "white", "width": 1.5}
-
-
-class Plot(NamedTuple):
-    title: str
-    figure: Figure
+_STARS = {Tone.GOOD: colours.GREEN, Tone.WARN: colours.VIOLET, Tone.BAD: colours.RED}
 
 
 class _Group(NamedTuple):
@@ -30,7 +27,13 @@ class _Group(NamedTuple):
     trials: list[Trial]
 
 
-def trade_offs(answer: Answer) -> Iterator[Plot]:
+def draw(answer: Answer) -> list[Figure]:
+    if not answer.trials:
+        return []
+    return [*_trade_offs(answer), *(_along(answer, axis) for axis in answer.plan.axes)]
+
+
+def _trade_offs(answer: Answer) -> Iterator[Figure]:
     """The first objective against each other one, and against each requirement's metric."""
     plan = answer.plan
     first, *others = plan.objectives
@@ -40,69 +43,87 @@ def trade_offs(answer: Answer) -> Iterator[Plot]:
     for name in plan.metrics if not across else ():
         across[name] = Objective(name)
     across.pop(first.metric, None)
-    for other in across.values() if answer.trials else ():
-        yield Plot(f"against {other.metric}", _trade_off(answer, first, other))
-
-
-def by_key(answer: Answer) -> Iterator[Plot]:
-    """The first objective against each varied key."""
-    for axis in answer.plan.axes if answer.trials else ():
-        yield Plot(f"by {axis.key}", _along(answer, axis))
+    return (_trade_off(answer, first, other) for other in across.values())
 
 
 def _trade_off(answer: Answer, first: Objective, other: Objective) -> Figure:
-    plan = answer.plan
-    bounds = [each.bound for each in plan.requirements.values() if each.name == other.metric]
-    x, y = _Axis(answer, other.metric, bounds), _Axis(answer, first.metric)
+    x, y = _Axis(answer, other.metric), _Axis(answer, first.metric)
     allowed = [each for each in answer.trials if _is_within(answer, each, but=other.metric)]
     front = _front(allowed, first, other)
     line = {"name": "front", "mode": "lines", "x": x.of(front), "y": y.of(front)}
     traces = [line | {"line": {"color": colours.BLUE, "width": 1.5}, "hoverinfo": "skip"}]
     traces += [_points(answer, g, x.of(g.trials), y.of(g.trials)) for g in _groups(answer)]
-    shapes = [
-        {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1}
-        | {"line": {"color": colours.RED, "width": 1, "dash": "dot"}}
-        for at in (bound / x.unit for bound in bounds)
-    ]
-    layout = {"height": 400, "showlegend": True, "legend": {"y": 1.02, "yanchor": "bottom"}}
-    layout |= {"xaxis": x.layout, "yaxis": y.layout | {"fixedrange": False}, "shapes": shapes}
-    return {"data": traces, "layout": layout}
+    layout = {"height": 340, "showlegend": True, "shapes": x.lines("x", "y") + y.lines("y", "x")}
+    layout |= {"xaxis": x.layout, "yaxis": y.layout | {"fixedrange": False}}
+    title = f"{first.metric} against {other.metric}"
+    return figure(title, traces, layout, x=x.title, y=y.title, note=_note(answer, x, y))
 
 
 def _along(answer: Answer, axis: Varied) -> Figure:
     """The present policy is a level line where its value is not among those tried."""
-    y, traces = _Axis(answer, answer.plan.objectives[0].metric), []
+    metric, ordered = answer.plan.objectives[0].metric, in_order(axis.values)
+    y, along, traces = _Axis(answer, metric), ordered or axis.values, []
     for group in _groups(answer):
         values = [(t.setting or answer.plan.present)[axis.key] for t in group.trials]
-        if all(value in axis.values for value in values):
-            places = [float(axis.values.index(value)) for value in values]
+        if all(value in along for value in values):
+            places = [float(along.index(str(value))) for value in values]
             traces.append(_points(answer, group, places, y.of(group.trials)))
         else:
             style = {"color": colours.AMBER, "width": 1.5, "dash": "dash"}
-            level = {"x": [-0.5, len(axis.values) - 0.5], "y": y.of(group.trials) * 2}
+            level = {"name": group.name, "x": [-0.5, len(along) - 0.5], "y": y.of(group.trials) * 2}
             traces.append(level | {"mode": "lines", "line": style, "hoverinfo": "skip"})
-    layout = {"height": 280, "xaxis": category_axis(axis.values), "yaxis": y.layout}
-    return {"data": traces, "layout": layout}
+    layout = {"height": 280, "showlegend": True, "shapes": y.lines("y", "x")}
+    layout |= {"xaxis": category_axis(along), "yaxis": y.layout}
+    x = f"{axis.key} (in order, not to scale)" if ordered else axis.key
+    return figure(f"{metric} by {axis.key}", traces, layout, x=x, y=y.title, note=_note(answer, y))
+
+
+def _note(answer: Answer, *axes: "_Axis") -> str:
+    seeds = counted(answer.seeds, "seed")
+    parts = [f"A point is a policy's mean on {seeds} of the search, not its confirmed figure."]
+    if any(each.counts_losses for each in axes):
+        parts.append("With losses, what is lost counts as late.")
+    if drawn := [text for each in axes for text in each.bounds]:
+        parts.append(f"Dotted: {listed(drawn)}.")
+    return " ".join(parts)
 
 
 class _Axis:
-    def __init__(self, answer: Answer, metric: str, bounds: Sequence[float] = ()) -> None:
+    def __init__(self, answer: Answer, metric: str) -> None:
         self._metric = metric
         trials = [*answer.trials, *filter(None, [answer.present])]
         means = [mean for each in trials if (mean := each.score(metric).mean) is not None]
-        least, most = min([*means, *bounds], default=0), max([*means, *bounds], default=0)
-        self.unit, suffix = unit_of(metric, most)
-        title = f"{metric}, with losses" if metric in answer.late else metric
-        self.layout: Figure = {"title": {"text": plain(title, 60)}, "ticksuffix": suffix}
+        least, most = min(means, default=0), max(means, default=0)
+        self.bounds = {
+            text: wanted.bound
+            for text, wanted in answer.plan.requirements.items()
+            if wanted.name == metric and wanted.bound <= _WIDE * most
+        }
+        """Those that are drawn. One far above every policy would squeeze them together."""
+        least, most = min([least, *self.bounds.values()]), max([most, *self.bounds.values()])
+        self._unit, suffix = unit_of(metric, most)
+        self.counts_losses = any(each.score(metric) != each.metrics[metric] for each in trials)
+        self.title = titled(metric, suffix) + (", with losses" if self.counts_losses else "")
+        self.layout: Figure = {"ticksuffix": suffix}
         if most > _WIDE * least > 0:
             figures = (1, 2, 5) if most < 1000 * least else (1,)
-            ticks = [float(f"{figure}e{power}") for power in range(-6, 16) for figure in figures]
+            ticks = [float(f"{first}e{power}") for power in range(-6, 16) for first in figures]
             labels = [f"{number(tick)}{suffix}" for tick in ticks]
             self.layout |= {"type": "log", "tickvals": ticks, "ticktext": labels, "ticksuffix": ""}
+            self.title += ", log scale"
+
+    def lines(self, own: str, other: str) -> list[Figure]:
+        """Of its bounds. `own` is "x" or "y"."""
+        return [
+            {f"{own}0": bound / self._unit, f"{own}1": bound / self._unit}
+            | {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
+            | {"type": "line", "line": {"color": colours.RED, "width": 1, "dash": "dot"}}
+            for bound in self.bounds.values()
+        ]
 
     def of(self, trials: Sequence[Trial]) -> list[float | None]:
         means = (each.score(self._metric).mean for each in trials)
-        return [None if mean is None else mean / self.unit for mean in means]
+        return [None if mean is None else mean / self._unit for mean in means]
 
 
 def _groups(answer: Answer) -> Iterator[_Group]:
@@ -122,10 +143,9 @@ def _groups(answer: Answer) -> Iterator[_Group]:
         marker = {"color": colours.VIOLET, "size": 11, "line": _OUTLINE}
         chosen = [each for each in answer.trials if each.setting in others]
         groups.append(_Group("run on unseen seeds", marker, chosen))
-        good = is_recommended(answer)
-        marker = {"color": colours.GREEN if good else colours.RED, "size": 19, "symbol": "star"}
+        marker = {"color": _STARS[wording.tone(answer)], "size": 19, "symbol": "star"}
         best = [each for each in answer.trials if each.setting == last.best.setting]
-        groups.append(_Group("best" if good else "nearest", marker | {"line": _OUTLINE}, best))
+        groups.append(_Group(wording.best_or_nearest(answer), marker | {"line": _OUTLINE}, best))
     return (each for each in groups if each.trials)
 
 
@@ -160,5 +180,9 @@ def _points(
 
 def _hover_text(answer: Answer, trial: Trial) -> str:
     setting = [f"<b>{plain(f'{key} = {value}', 80)}</b>" for key, value in trial.setting.items()]
-    figures = [f"{plain(n, 80)}: {show_value(n, each.mean)}" for n, each in trial.metrics.items()]
+    figures, bounds = [], list(answer.plan.requirements)
+    for name, found in trial.metrics.items():
+        figures.append(f"{plain(name, 80)}: {show_value(name, found.mean, bounds)}")
+        if (score := trial.score(name)) != found:
+            figures.append(f"with losses: {show_value(name, score.mean, bounds)}")
     return "<br>".join([*(setting or ["<b>the present policy</b>"]), *figures])
