@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gridfleet.analysis.history import Entity, Transition
     from gridfleet.analysis.summary import Summary
+    from gridfleet.api.batches import run_sweep, run_tuning
     from gridfleet.api.fleet import Fleet, load
     from gridfleet.api.fleet import open as open
     from gridfleet.api.importing import import_logs
+    from gridfleet.api.results import Results, open_results
     from gridfleet.common.errors import BadInput, RunFailed
 
 # Without `open`, which `from gridfleet import *` would put in place of Python's own.
@@ -23,11 +25,15 @@ __all__ = [
     "BadInput",
     "Entity",
     "Fleet",
+    "Results",
     "RunFailed",
     "Summary",
     "Transition",
     "import_logs",
     "load",
+    "open_results",
+    "run_sweep",
+    "run_tuning",
 ]
 
 # Imported on first use, so that a daemon's process and `--help` load only what they need.
@@ -35,12 +41,16 @@ _HOMES = {
     "BadInput": "common.errors",
     "Entity": "analysis.history",
     "Fleet": "api.fleet",
+    "Results": "api.results",
     "RunFailed": "common.errors",
     "Summary": "analysis.summary",
     "Transition": "analysis.history",
     "import_logs": "api.importing",
     "load": "api.fleet",
     "open": "api.fleet",
+    "open_results": "api.results",
+    "run_sweep": "api.batches",
+    "run_tuning": "api.batches",
 }
 
 

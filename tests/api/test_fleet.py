@@ -35,6 +35,26 @@ async def test_an_opened_run_carries_on_as_if_it_had_not_been_closed():
         fleet.frame("files")
 
 
+@pytest.mark.parametrize("db", [None, "a.db"])
+async def test_a_setting_holds_from_when_it_is_changed(db):
+    async with gridfleet.load(HOPELESS, db=db) as fleet:
+        await fleet.soak("1h")
+        with pytest.raises(BadInput, match="max_attempts"):
+            await fleet.set({"grid.fts.failure_rate": 0, "retry.transfer.max_attempts": 0})
+        await fleet.set({"retry.transfer.max_attempts": 5})
+        assert (await fleet.soak()).attempts["transfer"] == {"5": 2}
+
+
+async def test_an_outage_holds_from_its_start_to_its_end():
+    async with gridfleet.load(HOPELESS, overrides={"grid.fts.failure_rate": 0}) as fleet:
+        name = await fleet.start_outage("T2_US_MIT", error="on fire")
+        await fleet.soak("1h")
+        assert list(fleet.frame("transfers").reason) == ["on fire"] * 2
+        await fleet.end_outage(name)
+        summary = await fleet.soak()
+    assert (summary.states["transfer"], summary.attempts["transfer"]) == ({"DONE": 2}, {"2": 2})
+
+
 async def test_an_old_file_is_migrated_only_when_something_changes():
     old = lzma.decompress((ROOT / "tests/formats/run-1.db.xz").read_bytes())
     Path("a.db").write_bytes(old)

@@ -10,10 +10,7 @@ from typing import Any
 
 from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.units import parse_duration
-from gridfleet.scenario.plugins import Plugin, read_plugins
 from gridfleet.scenario.tables import read_value
-
-Plugins = str | Path | Iterable[str | Path]
 
 _SAME_NAME = "budget by confirm db engine jobs maximize minimize require scheduler seed seeds vary"
 _ARGUMENTS = {
@@ -41,10 +38,6 @@ def naming_arguments() -> Iterator[None]:
     except (BadInput, RunFailed) as error:
         error.args = (without_flags(str(error)),)
         raise
-
-
-def plugins_of(given: Plugins) -> tuple[Plugin, ...]:
-    return read_plugins([given] if isinstance(given, str | Path) else given)
 
 
 def milliseconds(text: str) -> int:

@@ -1,5 +1,6 @@
 """One run: a fleet on virtual time, driven step by step, and its database."""
 
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
@@ -18,10 +19,11 @@ from gridfleet.analysis.history import Entity, Transition
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import Summary, summarise
 from gridfleet.api import frames
-from gridfleet.api.arguments import Plugins, items, milliseconds, naming_arguments, plugins_of
+from gridfleet.api.arguments import items, milliseconds, naming_arguments
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import StoredClock
 from gridfleet.common.errors import BadInput
+from gridfleet.common.formatting import listed
 from gridfleet.common.logs import Logging
 from gridfleet.common.session import Runtime
 from gridfleet.common.states import machine_of
@@ -29,9 +31,12 @@ from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.store.formats import RUN_APPLICATION_ID, SWEEP_APPLICATION_ID, application_of
 from gridfleet.common.units import SECOND
-from gridfleet.run import database, step
+from gridfleet.run import database, steering, step
 from gridfleet.run.soak import Soak
+from gridfleet.scenario.changes import rates_that_override
 from gridfleet.scenario.loader import Source, load_scenario
+from gridfleet.scenario.plugins import Plugins, read_plugins
+from gridfleet.settings.actions import dotted
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -89,6 +94,27 @@ class Fleet:
         """Do one pass of a daemon now, and return what it changed. Its errors come through."""
         async with self._stepping() as runtime:
             return (await step.cycle_once(self._run_db, runtime, daemon)).transitions
+
+    async def set(self, settings: Mapping[str, object]) -> None:
+        """Change all of these dotted keys from now on, or none. The run records the change."""
+        if not (given := dict(items("settings", settings))):
+            return
+        async with self._stepping() as runtime:
+            done = await steering.set_keys(self._run_db, runtime, dotted(given))
+        for key in done.values:
+            if others := list(rates_that_override(done.after, key)):
+                warnings.warn(f"{key} is overridden in part by {listed(others, 5)}", stacklevel=2)
+
+    async def start_outage(self, target: str, **keys: object) -> str:
+        """`keys` are `duration`, `effect`, `affects` and `error`. Returns the fault's name."""
+        async with self._stepping() as runtime:
+            done = await steering.start_outage(self._run_db, runtime, target, **keys)
+        return done.after.faults[-1].name
+
+    async def end_outage(self, target: str) -> None:
+        """`target` is what is out, or the name of its fault."""
+        async with self._stepping() as runtime:
+            await steering.end_outage(self._run_db, runtime, target)
 
     async def soak(self, until: str | None = None) -> Summary:
         """Run all daemons from here to the end, or until that long after the start.
@@ -193,7 +219,7 @@ def load(
             if db is not None and not force and Path(db).exists():
                 refuse_database(Path(db), ", and a new run needs another `db`")
                 raise BadInput(f"{db}: exists; a new run needs another `db`")
-            code = plugins_of(plugins)
+            code = read_plugins(plugins)
             loaded = load_scenario(scenario, items("overrides", overrides), plugins=code)
             if db is None:
                 run_db = RunDatabase(schema.connect(None), None, code)
@@ -213,7 +239,7 @@ def open(db: str | Path, *, plugins: Plugins = ()) -> Fleet:
     with naming_arguments():
         if application_of(path := Path(db)) != RUN_APPLICATION_ID:
             refuse_database(path)
-        return Fleet(database.open_run(path, plugins_of(plugins)), writable=False)
+        return Fleet(database.open_run(path, read_plugins(plugins)), writable=False)
 
 
 @contextmanager

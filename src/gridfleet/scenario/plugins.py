@@ -40,6 +40,7 @@ _TAKEN = {
 
 PluginSource = str | Path | type[Daemon[Any]] | Curve
 """A file, a daemon's class, or a function with `@backoff`."""
+Plugins = PluginSource | Iterable[PluginSource]
 
 
 class _Definitions(NamedTuple):
@@ -89,7 +90,7 @@ def curves(plugins: Iterable[Plugin]) -> dict[str, Curve]:
     return {name: partial(each._wait, name) for each in plugins for name in each.backoffs}
 
 
-def read_plugins(sources: PluginSource | Iterable[PluginSource]) -> tuple[Plugin, ...]:
+def read_plugins(sources: Plugins) -> tuple[Plugin, ...]:
     """Run each file, to learn what it defines. A plugin that is given twice counts once."""
     listed = (
         sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
