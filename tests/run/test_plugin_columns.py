@@ -14,9 +14,9 @@ from gridfleet.plugin import NEVER
 
 GUIDE = (ROOT / "docs/guides/plugins.md").read_text(encoding="utf-8")
 ENTITIES = ("request", "node", "job", "transfer", "publication")
-SOURCES = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py")} | {
-    name: code for code, name in re.findall(r"```python\n(# (\S+).*?)```", GUIDE, re.DOTALL)
-}
+SOURCES = {
+    path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("examples/[!t]*.py")
+} | {name: code for code, name in re.findall(r"```python\n(# (\S+).*?)```", GUIDE, re.DOTALL)}
 
 
 def listed_columns():

@@ -102,18 +102,20 @@ ARRIVAL = "name count at rate for arrivals attempt age state"
 TRACE = "trace columns trace_summary"
 ACTING = {
     "jobs": f"""{ARRIVAL} queue file inputs outputs submit local external stall_timers auto_remove
-        commands {TRACE}""",
+        commands result {TRACE}""",
     "jobs.inputs": "type path",
     **{
         f"{kind}.trace_summary.places": "sites rows first last mean largest"
         for kind in ("jobs", "transfers")
     },
-    "tasks": f"{ARRIVAL} queue user jobs outputs_per_job release_every job_state transfer_state",
+    "tasks": f"""{ARRIVAL} queue user jobs outputs_per_job release_every job_state transfer_state
+        job_result transfer_result""",
     "tasks.inputs": "type path",
-    "transfers": f"{ARRIVAL} user source destination publication {TRACE}",
+    "transfers": f"""{ARRIVAL} user source destination publication result fts_result submitted
+        {TRACE}""",
     "requests": f"""{ARRIVAL} site_whitelist site_blacklist priority queue user destination runs
         filter_efficiency time_per_event file events input_dataset resubmits initial_task costs
-        task chain team""",
+        task chain team placed""",
     "requests.chain": """name input splitting runs filter_efficiency time_per_event size_per_event
         cores keep_output""",
     "requests.costs": "task time_per_event cores",

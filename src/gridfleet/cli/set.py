@@ -48,7 +48,8 @@ async def set(changes: tuple[str, ...], db: Path, as_json: bool) -> None:
         print_json({"db": str(db), "simulated_seconds": now / SECOND, "changes": rows})
     else:
         for row in rows:
-            was, value = json.dumps(row["was"]), json.dumps(row["value"])
+            was = "not set" if row["was"] is None else json.dumps(row["was"])
+            value = json.dumps(row["value"])
             click.echo(f"{row['key']} = {value} from {timestamp(now)} on; it was {was}")
     for key in values_set:
         if others := list(rates_that_override(after, key)):
