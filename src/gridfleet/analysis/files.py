@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum, auto
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from gridfleet.analysis.statistics import statistic
@@ -143,7 +144,8 @@ def peak(times: Sequence[int]) -> int:
 
 
 def _selected(times: dict[Labels, list[int]], filters: Filters) -> list[int]:
-    return sorted(time for labels, each in times.items() if labels.match(filters) for time in each)
+    selected = (each for labels, each in times.items() if labels.match(filters))
+    return sorted(chain.from_iterable(selected))
 
 
 def read_files(db: sqlite3.Connection) -> Iterator[OwedFile]:

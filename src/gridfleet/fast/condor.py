@@ -1,11 +1,10 @@
 """Condor in the fast engine: free slots go to idle jobs. See services/negotiator.py."""
 
 from collections import defaultdict, deque
-from heapq import heappop
 
 from gridfleet.common.units import NEVER
 from gridfleet.fast.rows import JobRow
-from gridfleet.fast.state import RunState, Timers
+from gridfleet.fast.state import Events, RunState
 from gridfleet.services.job_run import Interruption
 
 
@@ -19,7 +18,7 @@ class FastCondor:
         self._idle: defaultdict[tuple[int, frozenset[str]], deque[JobRow]] = defaultdict(deque)
         """Oldest first, by `TaskDraws.cluster`. None is empty."""
         self._reopens: dict[str, int] = {}
-        self.events = Timers[JobRow | str]()
+        self.events = Events[JobRow | str]()
         """When a job leaves its slot, or a site reopens."""
         self.started: list[JobRow] = []
         self.ended: list[JobRow] = []
@@ -48,20 +47,21 @@ class FastCondor:
         self.advance(now)
 
     def advance(self, now: int) -> None:
-        times, events, free = self.events.times, self.events.rows, self._free
-        while times and times[0] <= now:
-            time, offered = heappop(times), {}
-            for event in events.pop(time):
-                if isinstance(event, str):
-                    if free[event]:
-                        offered[event] = free[event]
-                elif event.ends == time and (site := event.slot):  # unless it was removed
-                    offered[site] = free[site] = free[site] + 1
-                    self.ended.append(event)
+        following, free, offered = self.events.current, self._free, dict[str, int]()
+        for time, event in self.events.take(now):
+            if isinstance(event, str):
+                if free[event]:
+                    offered[event] = free[event]
+            elif event.ends == time and (site := event.slot):  # unless it was removed
+                offered[site] = free[site] = free[site] + 1
+                self.ended.append(event)
+            if following and following[0][0] == time:
+                continue  # the slots of one instant are offered together
             if self._idle:
                 if self._idle_timeout < NEVER:
                     self._expire(time)
                 self._match(time, dict(sorted(offered.items())) if len(offered) > 1 else offered)
+            offered.clear()
         if self._idle_timeout < NEVER:
             self._expire(now)
 
@@ -84,20 +84,20 @@ class FastCondor:
         if self._can_close:
             offered = {site: slots for site, slots in offered.items() if self._is_open(site, time)}
         while offered and (job := self._take_first(offered)):
-            if len(offered) == 1:
-                (site,) = offered
-            else:
-                site = self._choose(job, offered)
+            site = self._choose(job, offered) if len(offered) > 1 else next(iter(offered))
             offered[site] = self._free[site] = offered[site] - 1
             if not offered[site]:
                 del offered[site]
-            timeline = job.timeline = self._sites[site].run(
-                job.task.ad, job.key, job.attempt, time, job.forced_exit_code
-            )
-            job.slot, job.started, job.cut = site, time, timeline.cut
-            job.ends = timeline.ends - timeline.started + time
-            self.started.append(job)
-            self.events.add(job.ends, job)
+            self._start(job, site, time)
+
+    def _start(self, job: JobRow, site: str, time: int) -> None:
+        timeline = job.timeline = self._sites[site].run(
+            job.task.ad, job.key, job.attempt, time, job.forced_exit_code
+        )
+        job.slot, job.started, job.cut = site, time, timeline.cut
+        job.ends = timeline.ends - timeline.started + time
+        self.started.append(job)
+        self.events.add(job.ends, job)
 
     def _take_first(self, offered: dict[str, int]) -> JobRow | None:
         """Of the idle jobs that may run in one of these slots."""

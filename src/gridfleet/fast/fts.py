@@ -8,7 +8,7 @@ from itertools import count
 from gridfleet.common.units import NEVER
 from gridfleet.fast.draws import LinkDraws
 from gridfleet.fast.rows import TransferRow
-from gridfleet.fast.state import Timers
+from gridfleet.fast.state import Events, Timers
 from gridfleet.services.bandwidth import Bottleneck, CopyProgress
 from gridfleet.services.fts import CANCELED, EXPIRED
 from gridfleet.services.fts_link import Copy
@@ -59,11 +59,13 @@ class _Shared:
 
 
 class FastFts:
-    def __init__(self) -> None:
+    def __init__(self, *, sharing: bool) -> None:
+        self._sharing = sharing
+        """Whether any link has a bandwidth."""
         self.ended: list[FtsFile] = []
         """Those that FTSMonitor has yet to take."""
         self._steps = Timers[FtsFile]()
-        self._ends = Timers[FtsFile]()
+        self._ends = Events[FtsFile]()
         """A time in either of these may have become out of date."""
         self._serial = count()
         self.lanes: dict[LinkDraws, _Lane] = {}
@@ -97,17 +99,22 @@ class FastFts:
 
     def advance(self, now: int) -> None:
         """Within a millisecond, steps come before ends."""
-        steps, ends = self._steps.times, self._ends.times
-        while True:
-            if steps and steps[0] <= now and not (ends and ends[0] < steps[0]):
-                for file in self._steps.rows.pop(time := heappop(steps)):
+        if not self._sharing:
+            self._end_copies(now)
+            return
+        while (time := min(self._steps.first(), self._ends.first())) <= now:
+            while self._steps.first() == time:
+                for file in self._steps.rows.pop(heappop(self._steps.times)):
                     self._step(file, time)
-            elif ends and ends[0] <= now:
-                for file in self._ends.rows.pop(time := heappop(ends)):
-                    if file.ends == time and not file.ended:
-                        self._end(file, time)
-            else:
-                return
+            self._end_copies(time)
+
+    def _end_copies(self, now: int) -> None:
+        for time, file in self._ends.take(now):
+            if file.ends == time and not file.ended:
+                file.ended, file.job.last_change = True, time
+                self.ended.append(file)
+                if file.has_slot:
+                    self._free_slot(file, time)
 
     def _start(self, file: FtsFile, link: LinkDraws, time: int) -> None:
         job, transfer = file.job, file.transfer
@@ -127,12 +134,9 @@ class FastFts:
         file.ends, file.failure = time, failure
         self._ends.add(time, file)
 
-    def _end(self, file: FtsFile, time: int) -> None:
-        """Its slot goes to the first file in the queue that has not expired or been cancelled."""
-        file.ended, file.job.last_change, lane = True, time, file.job.lane
-        self.ended.append(file)
-        if not file.has_slot:
-            return
+    def _free_slot(self, file: FtsFile, time: int) -> None:
+        """It goes to the first file in the queue that has not expired or been cancelled."""
+        lane = file.job.lane
         if file.progress:
             shared = self._shared[lane.link.rules.bottleneck]
             shared.bottleneck.leave(file.progress, time)

@@ -1,10 +1,10 @@
 """dagman, submitd and the job wrapper in the fast engine."""
 
+from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from copy import copy
 from functools import cache, partial
-from heapq import heappop, heappush
 
 from gridfleet.common.rng import key_of
 from gridfleet.common.states import NODE, TRANSFER, Job, Node, State
@@ -28,16 +28,18 @@ QUEUED, SUBMITTED, IN_A_SLOT, DONE = Job.QUEUED, Job.SUBMITTED, Job.IMPORTING, J
 JOB_KILLED, JOB_RETRY, SUCCEEDED = Job.KILLED, Job.RETRY, RunOutcome.DONE
 RUNNING, NODE_KILLED = Node.RUNNING, Node.KILLED
 
-_MOST_JOBS = 2**40
-"""A job's rank in its queue is its id, less its priority times this."""
+
+def _rank(job: JobRow) -> tuple[int, int]:
+    """In its queue, the highest priority and then the oldest is first."""
+    return -job.task.priority, job.id
 
 
 class _Pool:
     """The jobs that may run at the same sites, by their queue."""
 
     def __init__(self) -> None:
-        self.queued: defaultdict[str, list[int]] = defaultdict(list)
-        """Heaps of ranks: the highest priority and then the oldest is first. None is empty."""
+        self.queued: defaultdict[str, list[JobRow]] = defaultdict(list)
+        """In the order of their ranks. None is empty."""
         self.idle: defaultdict[str, int] = defaultdict(int)
 
 
@@ -120,9 +122,8 @@ class Jobs:
                 if job.state in KILLABLE:
                     self._end(job, Job.KILLED, reason, None)
                 self._stage_out.kill(job, reason, TRANSFER.live)
-        queued, jobs = self._pools[task.sites].queued, self._run.jobs
-        ranks = queued.pop(task.queue, ())
-        if left := sorted(rank for rank in ranks if jobs[rank % _MOST_JOBS].state is QUEUED):
+        queued = self._pools[task.sites].queued
+        if left := [job for job in queued.pop(task.queue, ()) if job.state is QUEUED]:
             queued[task.queue] = left
         self._run.wake(SUBMITD, 0)
 
@@ -138,8 +139,11 @@ class Jobs:
                 if job.timeline:
                     _begin_next_run(job)
                 job.state, task = QUEUED, job.task
-                rank = job.id - task.priority * _MOST_JOBS
-                heappush(self._pools[task.sites].queued[task.queue], rank)
+                queue = self._pools[task.sites].queued[task.queue]
+                if not queue or (queue[-1].task is task and queue[-1].id < job.id):
+                    queue.append(job)
+                else:
+                    insort(queue, job, key=_rank)
         self._created = []
         admitted = []
         for sites, pool in self._pools.items():
@@ -171,7 +175,7 @@ class Jobs:
                 active[queue] += count
         scaling = self._submitd.q_empty, self._submitd.q_full
         room = queue_target(slots, active.total() - idle, *scaling) - idle
-        places = {queue: len(ranks) for queue, ranks in pool.queued.items()}
+        places = {queue: len(jobs) for queue, jobs in pool.queued.items()}
         if room < sum(places.values()):
             run.held_back = True
         if room <= 0:
@@ -180,10 +184,11 @@ class Jobs:
             places = allot(room, places, active, self._priorities)
         admitted = []
         for queue, count in places.items():
-            ranks, count = pool.queued[queue], min(count, room)
-            admitted += [run.jobs[heappop(ranks) % _MOST_JOBS] for _ in range(count)]
+            jobs, count = pool.queued[queue], min(count, room)
+            admitted += jobs[:count]
+            del jobs[:count]
             pool.idle[queue] += count
-            if not ranks:
+            if not jobs:
                 del pool.queued[queue]
         return admitted
 

@@ -58,7 +58,7 @@ class StageOut:
         self._earliest_timeout = self._monitor.earliest_timeout
         self._poisoned = bool(run.scenario.faults_of(FaultKind.POISON))
         self._retries = RetryDecisions(run.scenario)
-        self.fts = FastFts()
+        self.fts = FastFts(sharing=any(link.bandwidth for link in run.scenario.links))
         self._new: list[TransferRow] = []
         self.writers: dict[int, FtsFile] = {}
         """The input dropbox, by destination file."""

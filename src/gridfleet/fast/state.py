@@ -1,16 +1,17 @@
 """What the stages of one fast run share: whose turn it is, and the rows that have been made."""
 
 from array import array
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Generic, TypeVar
 
 from gridfleet.analysis.files import Labels
 from gridfleet.analysis.history import Transition
 from gridfleet.common.states import State
-from gridfleet.common.units import NEVER, SECOND
+from gridfleet.common.units import MINUTE, NEVER, SECOND
 from gridfleet.fast.draws import Draws, LinkDraws, TaskRoute
 from gridfleet.fast.rows import JobRow, NodeRow, TransferRow
 from gridfleet.run.components import interval, time_limit
@@ -25,6 +26,8 @@ STAGES = (
 ARRIVALS, DAGMAN, POST_JOB, SUBMITD, WRAPPER, ASYNCH, MONITOR, REPORTER, RETRY_MANAGER = range(9)
 
 BY_ID = attrgetter("id")
+_TIME = itemgetter(0)
+_BUCKET = MINUTE
 
 T = TypeVar("T")
 
@@ -52,6 +55,42 @@ class Timers(Generic[T]):
         while self.times and self.times[0] <= now:
             due += sorted(self.rows.pop(heappop(self.times)), key=BY_ID)
         return due
+
+
+class Events(Generic[T]):
+    """A calendar queue: only the current bucket is sorted, which beats a heap of thousands."""
+
+    def __init__(self) -> None:
+        self.current: deque[tuple[int, T]] = deque()
+        self._end = 0
+        """Of the current bucket."""
+        self._later = Timers[tuple[int, T]]()
+
+    def add(self, time: int, row: T) -> None:
+        if time < self._end:
+            insort(self.current, (time, row), key=_TIME)
+        elif bucket := self._later.rows.get(start := time - time % _BUCKET):
+            bucket.append((time, row))
+        elif time < NEVER:
+            self._later.add(start, (time, row))
+
+    def first(self) -> int:
+        if self.current:
+            return self.current[0][0]
+        later = self._later
+        return min(map(_TIME, later.rows[later.times[0]])) if later.times else NEVER
+
+    def take(self, now: int) -> Iterator[tuple[int, T]]:
+        """Those that are due, or fall due meanwhile, by time and then as they were added."""
+        current, starts = self.current, self._later.times
+        while True:
+            while current and current[0][0] <= now:
+                yield current.popleft()
+            if not starts or starts[0] > now:
+                return
+            start = heappop(starts)
+            current += sorted(self._later.rows.pop(start), key=_TIME)
+            self._end = start + _BUCKET
 
 
 class RunState:
