@@ -26,6 +26,8 @@ class Hit(NamedTuple):
 def exact(db: sqlite3.Connection, text: str) -> list[Hit]:
     """What has this very name, or is the job with this number."""
     rows = {each: history.lookup(db, MACHINES[each], text) for each in _WITH_IDS}
+    if file := re.fullmatch(r"(.+)/out\d+", text):  # as the view `files` names a node's output
+        rows["node"] = rows["node"] or history.lookup(db, MACHINES["node"], file[1])
     if rows["transfer"]:
         del rows["output_file"]  # the transfer is named after it, and their timeline is the same
     found = [Hit(entity, row["public_id"]) for entity, row in rows.items() if row]

@@ -46,6 +46,7 @@ ASSETS = {
     "plotly.js": ("plotly", "package_data/plotly.min.js"),
     "plots.js": ("gridfleet.web", "static/plots.js"),
     "pages.js": ("gridfleet.web", "static/pages.js"),
+    "print.js": ("gridfleet.web", "static/print.js"),
     "pages.css": ("gridfleet.web", "static/pages.css"),
 }
 SCRIPTS = [name for name in ASSETS if name.endswith(".js")]

@@ -48,7 +48,7 @@ function fitted({ title = "", note, layout }, source, width) {
   ];
   const top = Math.ceil(heading.length * LINE_HEIGHT) + 20 + (layout.margin?.t ?? 0);
   const height = layout.height ?? 220;
-  for (const [axis, room] of [[layout.xaxis, width - 90], [layout.yaxis, height - 20]]) {
+  for (const [axis, room] of [[layout.xaxis, width - 90], [layout.yaxis, height - 60]]) {
     if (axis?.title) axis.title.text = wrap(axis.title.text, room).join("<br>");
   }
   return {

@@ -1,0 +1,95 @@
+"""A run's pages say what its command says, and every name and cause on them leads somewhere."""
+
+import re
+from urllib.parse import urlencode
+
+import pytest
+from support import ROOT, query, servers
+from support.commands import ask, run, scenario_file
+from support.html import Page, visitor
+
+INCIDENTS = (ROOT / "docs/guides/faults.md").read_text().partition("## Incidents")[2]
+WRONG = {
+    row[1]: re.findall(r"`(\S+=\S+)`", row[0])
+    for row in re.finditer(r"^\| \[?`([\w-]+)`.*", INCIDENTS, re.MULTILINE)
+}
+
+
+def words(text):
+    return re.findall(r"[\w%]+(?:[.,/]\w+)*", text.lower())
+
+
+def is_within(line, shown):
+    """Whether its words are on the page in that order, with hardly any others between them."""
+    return re.search(r"(?: \S+){0,3}? ".join(map(re.escape, words(line))), shown)
+
+
+@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.mostly_campaign
+def test_the_page_of_an_incident_has_every_line_of_the_terminal(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    changes = [word for change in WRONG[name] for word in ("--set", change)]
+    headline, *lines, last = run("soak", name, *changes, status=3).stdout.splitlines()
+    page = visitor()("")
+    assert 'class="card verdict bad"' in servers.client().get("/").text
+    assert words(page.text("verdict"))[: len(words(headline))] == words(headline)
+    shown = " ".join(words(" ".join([*page.sections.values(), *map(" ".join, page.rows)])))
+    labels = r"^(Note:|Expectations$| +(next|chain|such as|remedy|holds up) )"
+    # A violation's history is on the timeline that the page links to.
+    lines = [line for line in lines if not re.match(r" +(\d+d \d\d:|\(\d+ earlier )", line)]
+    assert [line for line in lines if not is_within(re.sub(labels, "", line), shown)] == []
+    assert last.split()[-1] in page.text("summary")
+
+
+def test_one_failure_in_2501_is_not_rounded_away():
+    source = """
+    expect = "transfer.DONE.share >= 100%"
+    transfers = [{ count = 2500, state = "DONE", publish = false }, { state = "FAILED" }]
+    """
+    said = run("soak", scenario_file(source), status=3).stdout
+    for text in (said, visitor()("").text("verdict")):
+        assert re.search(r">= 100%\s+99\.96%", text)
+        assert "0.04%" in text
+
+
+@pytest.fixture
+def _midway():
+    run("soak", "demo", "--until", "100m", status=4)
+
+
+@pytest.mark.usefixtures("_midway")
+def test_search_finds_every_kind_of_name_and_id():
+    names = {id_ for (id_,) in query("t.db", "SELECT min(id) FROM history GROUP BY entity")}
+    shown = {"files WHERE attempts": "id user destination", "jobs": "site queue task"}
+    for view, columns in shown.items():
+        for column in columns.split():
+            rows = query("t.db", f"SELECT DISTINCT {column} FROM {view} ORDER BY 1 DESC LIMIT 5")
+            names.update(name for (name,) in rows if name)
+    names |= {"relval-zmm/GenSim", "mit-storage", "/Muon/Run2024C-v1/RAW", "retry_manager"}
+    names |= {"retry.transfer.cooloff", "outage of T2_US_MIT", "RETRY", ask("status")["digest"]}
+    get = visitor()
+
+    def is_found(name):
+        sections = get(f"find?{urlencode({'id': name})}").sections
+        return "Nothing in this run" not in sections.get("found", "")
+
+    assert [name for name in sorted(names) if not is_found(name)] == []
+    assert not is_found("relval-zmm/Nothing")
+
+
+@pytest.mark.usefixtures("_midway")
+def test_each_cause_links_to_all_its_rows(monkeypatch):
+    monkeypatch.setattr("gridfleet.web.pages.routes.PAGE_SIZE", 1000)
+    get, groups = visitor(), ask("why")["groups"]
+    counts = [n for each in groups for key in ("counts", "holds_up") for n in each[key].values()]
+    links = [link for link in get("why").links if link.startswith("cause?")]
+    assert len(groups) > 2
+    assert [len(get(link).rows) - 1 for link in links] == counts
+
+
+@pytest.mark.parametrize("path", ["nothing", "no/such/page", "timeline?entity=request&id=nothing"])
+def test_an_unknown_path_or_request_gets_the_pages_own_refusal(path):
+    run("init", scenario_file(""))
+    reply = servers.client().get(f"/{path}", headers={"Accept": "text/html"})
+    assert reply.status_code == 404
+    assert Page(reply.text).text(None).startswith("Not found")
