@@ -47,6 +47,8 @@ async def test_a_setting_holds_from_when_it_is_changed(db):
 
 async def test_an_outage_holds_from_its_start_to_its_end():
     async with gridfleet.load(HOPELESS, overrides={"grid.fts.failure_rate": 0}) as fleet:
+        with pytest.raises(BadInput, match=r"^at: is no key of an outage by hand"):
+            await fleet.start_outage("T2_US_MIT", at="3h")
         name = await fleet.start_outage("T2_US_MIT", error="on fire")
         await fleet.soak("1h")
         assert list(fleet.frame("transfers").reason) == ["on fire"] * 2

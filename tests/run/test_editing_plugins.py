@@ -1,8 +1,12 @@
 """The loop of a plugin's developer: edit it, and carry on with the same database."""
 
 import hashlib
+import threading
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 
+import numpy
 import pytest
 from support import HOUR, MINUTE, ROOT, query, soak
 from support.commands import ask, init, refusal, run, scenario_file
@@ -10,6 +14,7 @@ from support.commands import ask, init, refusal, run, scenario_file
 import gridfleet
 from gridfleet import BadInput
 from gridfleet.plugin import NEVER, SECOND, Daemon, Transfer, backoff, ids
+from gridfleet.scenario.plugins import read_plugins
 
 SITE_IS_BACK = ROOT / "examples/site_is_back.py"
 
@@ -239,3 +244,46 @@ async def test_the_example_retries_as_soon_as_another_file_has_reached_the_site(
     assert result.summary.ended_early == [
         {"entity": "transfer", "daemon": "site_watch", "count": 1}
     ]
+
+
+def test_a_finished_sweep_does_not_answer_for_an_edited_plugin():
+    asked = scenario_file(HOPELESS), "--set", "retry.transfer.backoff=mine", "--jobs", 1
+    run("sweep", *asked, "--seeds", 1, *curve("cooloff"))
+    run("sweep", "--resume", *curve("cooloff"))
+    assert "not as it was" in run("sweep", "--resume", *curve("9 * cooloff"), status=2).stderr
+
+
+def test_a_renamed_file_is_recorded_under_its_new_name():
+    init(HOPELESS, *releaser("'mine'"))
+    run("daemon", "retry_manager", "--once", *releaser("'mine'", name="other.py"))
+    assert "add --plugin other.py" in refusal("daemon", "retry_manager", "--once")
+
+
+async def test_a_run_that_is_opened_from_python_can_go_back_to_the_built_in_daemon():
+    async with gridfleet.load(scenario_file(HOPELESS), db="t.db", plugins=Impatient):
+        pass
+    with gridfleet.open("t.db", unplug="impatient") as fleet:
+        assert (await fleet.soak()).metrics["transfer.cooloff.min"] >= 2 * HOUR
+
+
+class Factors:
+    def __init__(self):
+        self.factor, self.many, self.lock = 1, numpy.ones(5000), threading.Lock()
+
+
+@pytest.mark.parametrize("kind", ["attribute", "array", "module", "cached function"])
+def test_a_functions_version_follows_every_value_that_it_uses(kind):
+    def version(factor):
+        factors, module = Factors(), ModuleType("helper")
+        factors.factor = factor if kind == "attribute" else 1
+        factors.many[2500] = factor if kind == "array" else 1
+        module.FACTOR = factor if kind == "module" else 1
+        cached = cache(lambda value=factor if kind == "cached function" else 1: value)
+
+        @backoff("mine")
+        def wait(attempt, cooloff, reason, draw):
+            return cooloff * factors.factor * factors.many.max() * module.FACTOR * cached()
+
+        return read_plugins(wait)[0].sha256
+
+    assert version(1) == version(1) != version(3)

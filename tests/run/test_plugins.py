@@ -90,8 +90,8 @@ async def test_a_replacement_has_its_own_settings_and_says_which_of_the_original
     own = {"daemons.reporter.permanent_classes": "network,other"}
     result = await soak(HOPELESS, own | {"daemons.reporter.retry_timeouts": True}, plugins=CLASSES)
     assert result.path("transfer", "file") == ["NEW", "ACQUIRED", "FAILED"]
-    notice = "daemons.reporter.retry_timeouts has no effect: error_classes.py has no such setting."
-    assert notice in result.summary.notices
+    notice = "daemons.reporter.retry_timeouts has no effect under error_classes.py (sha256 "
+    assert any(each.startswith(notice) for each in result.summary.notices)
 
 
 def test_a_replacement_keeps_the_originals_interval_unless_it_declares_one():
@@ -186,7 +186,8 @@ def test_a_database_has_the_hash_and_not_the_code_and_does_not_resume_without_th
 
     run("soak", "--resume", "--until", "30m", "--plugin", CLASSES, "--plugin", BREAKER, status=4)
     resumed = ask("soak", "--resume", "--plugin", BREAKER, "--plugin", CLASSES)
-    assert query("t.db", "SELECT name, sha256 FROM plugin") == recorded  # under whatever name
+    renamed = (BREAKER.name, recorded[0][1])
+    assert query("t.db", "SELECT name, sha256 FROM plugin") == [*recorded, renamed]
     whole = ask("soak", "s.toml", "--force", "--plugin", BREAKER, "--plugin", CLASSES)
     assert resumed["digest"] == whole["digest"]
 
@@ -309,6 +310,8 @@ def test_a_live_fleet_runs_a_plugin_and_takes_up_a_setting_that_is_set_by_hand()
             ),
             "a retry",
         )
+        joining = run("daemon", "reporter", "--once", "--plugin", LOSSY, status=2)
+        assert "not started --without reporter" in joining.stderr
         run("set", "retry.transfer.cooloff=30m")
         fleet.wait_for(lambda: query("t.db", cooloffs)[-1][0], "a retry after the change")
         fleet.send(signal.SIGINT)

@@ -62,7 +62,7 @@ def busy_with(db, *faults):
 
 def flags(outage):
     yield outage["target"]
-    for key in outage.keys() - {"target"}:
+    for key in sorted(outage.keys() - {"target"}):
         for value in outage[key] if key == "affects" else [outage[key]]:
             yield from (f"--{key}", value)
 
@@ -139,6 +139,15 @@ def test_the_summary_and_why_know_an_outage_that_has_no_end_yet():
     assert "no end yet" not in run("status").stdout
     finish()
     assert minutes("transfer", "DONE") == [60 + 5]
+
+
+def test_ending_an_outage_names_those_that_still_hold_and_why_names_none_that_is_to_come():
+    init(ONE_COPY + 'faults = [{ name = "later", target = "B", at = "9h", duration = "1h" }]')
+    for target in ("*", "B"):
+        run("outage", "start", target, "--effect", "hang")
+    assert run("outage", "end", "B").stdout.endswith("still out: * (fault manual-1)\n")
+    soak_to(HOUR)
+    assert "everything is out until it is ended by hand (fault manual-1)" in run("why").stdout
 
 
 def test_the_checker_holds_a_copy_to_an_outage_by_hand_for_as_long_as_it_lasted():

@@ -13,6 +13,7 @@ from gridfleet.common.units import show_duration
 from gridfleet.daemons import DAEMONS
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
+from gridfleet.scenario.tables import problem_of
 
 _UNPLUGGED = ""
 """The name of a version that takes daemons from their plugins, and puts nothing in their place."""
@@ -63,9 +64,8 @@ def joining(db: sqlite3.Connection, given: Iterable[Plugin], unplug: Sequence[st
     known = {*DAEMONS, *(name for each in versions for name in each.daemons)}
     for name in (each for each in unplug if each not in known):
         raise BadInput(f"--unplug: unknown daemon {name!r}; {suggest(name, sorted(known))}")
-    same = {(each.sha256, each.daemons, each.backoffs) for each in current}
     brought = in_force([_without(each, unplug) for each in given])
-    new = [each for each in brought if (each.sha256, each.daemons, each.backoffs) not in same]
+    new = [each for each in brought if replace(each, code=None) not in current]
     if names := tuple(name for each in current for name in each.daemons if name in unplug):
         new.append(Plugin(_UNPLUGGED, "", names, ()))
     return new
@@ -89,7 +89,8 @@ def scenario_with(
     except ValidationError as failure:
         error, names = failure.errors()[0], ", ".join(each.name or "--unplug" for each in new)
         key = ".".join(map(str, error["loc"]))
-        raise BadInput(f"{names} cannot take this run's {key}: {error['msg']}") from None
+        problem = f"{names} cannot take this run's {key}: {problem_of(error)}"
+        raise BadInput(f"{problem}; give that setting a new name, or start a new run") from None
 
 
 def notices(db: sqlite3.Connection) -> Iterator[str]:

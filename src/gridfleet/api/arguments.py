@@ -20,6 +20,7 @@ _ARGUMENTS = {
     "--plugin": "`plugins`",
     "--resume": "`gridfleet.open`",
     "--set": "`overrides`",
+    "--unplug": "`unplug`",
     "--until": "`until`",
     "-o": "`output`",
 }

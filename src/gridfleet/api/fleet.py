@@ -1,7 +1,15 @@
 """One run: a fleet on virtual time, driven step by step, and its database."""
 
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -19,7 +27,7 @@ from gridfleet.analysis.history import Entity, Transition
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.analysis.summary import Summary, summarise
 from gridfleet.api import frames
-from gridfleet.api.arguments import items, milliseconds, naming_arguments
+from gridfleet.api.arguments import items, milliseconds, naming_arguments, texts
 from gridfleet.common.bus import Bus
 from gridfleet.common.clock import StoredClock
 from gridfleet.common.errors import BadInput
@@ -161,7 +169,7 @@ class Fleet:
         with self._reading() as run_db:
             if not self._writable:
                 database.require_in_place(run_db)
-                opening = database.open_run(self._file, run_db.plugins, write=True)
+                opening = database.open_run(self._file, run_db.plugins, run_db.unplug, write=True)
                 self._run_db, self._writable = self._open.enter_context(opening), True
             yield self._run_db
             database.require_in_place(self._run_db)
@@ -231,15 +239,15 @@ def load(
     return Loading(make)
 
 
-def open(db: str | Path, *, plugins: Plugins = ()) -> Fleet:
+def open(db: str | Path, *, plugins: Plugins = (), unplug: str | Iterable[str] = ()) -> Fleet:
     """Open the database of a run, stopped or live. Reading leaves the file as it is.
 
-    To carry it on takes the `plugins` that it has run with.
+    To carry it on takes the `plugins` that it has run with, or `unplug` for their daemons.
     """
     with naming_arguments():
         if application_of(path := Path(db)) != RUN_APPLICATION_ID:
             refuse_database(path)
-        return Fleet(database.open_run(path, read_plugins(plugins)), writable=False)
+        return Fleet(database.open_run(path, read_plugins(plugins), texts(unplug)), writable=False)
 
 
 @contextmanager

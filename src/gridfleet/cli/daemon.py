@@ -9,6 +9,7 @@ from gridfleet.analysis.plugin_versions import recorded
 from gridfleet.analysis.run_db import RunDatabase
 from gridfleet.cli import options
 from gridfleet.cli.output import print_json, transition_line
+from gridfleet.common.clock import Mode
 from gridfleet.common.errors import BadInput
 from gridfleet.common.formatting import counted, timestamp
 from gridfleet.common.logs import Logging
@@ -86,12 +87,15 @@ async def daemon(
 
 
 def _refuse_new_plugins_while_live(run_db: RunDatabase, name: str) -> None:
-    """A live fleet would never learn of a new version, so one may only replace this daemon."""
+    """A live fleet never learns of a new version, so one may only stand in for a daemon."""
     known = {*DAEMONS, *(n for each in recorded(run_db.db) for n in each.plugin.daemons)}
     for plugin in run_db.joining:
         if plugin.daemons != (name,) or name not in known or plugin.backoffs:
             doing = f"add {plugin.name}" if plugin.code else "use this --unplug"
             run_db.clock_state.require_stopped(f"{doing}, which does more than replace {name}")
+        elif run_db.clock_state.mode == Mode.UP and name not in run_db.left_out:
+            doing = f"replace {name} in a fleet that was not started --without {name}"
+            run_db.clock_state.require_stopped(doing)
 
 
 def _print_cycle(name: str, cycle: step.Cycle, now: int, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from gridfleet.daemons import SERVICES
 from gridfleet.run import steering
 from gridfleet.run.database import open_run
 from gridfleet.run.step import attach
-from gridfleet.scenario.outages import END
+from gridfleet.scenario.outages import END, out_at
 from gridfleet.settings.faults import Effect, SiteResource
 
 
@@ -93,3 +93,4 @@ async def end(target: str, db: Path, as_json: bool) -> None:
     else:
         for name, targets in ended.items():
             click.echo(f"outage of {listed(targets)} ended at {timestamp(done.at)} (fault {name})")
+        click.echo(f"still out: {out_at(done.after, done.at)}")

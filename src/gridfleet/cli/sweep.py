@@ -116,7 +116,9 @@ async def sweep(
         db = options.db_to_resume(db)
         stored = results.read(db)
         to_check = engine is Engine.DAEMONS and stored.fast_runs
-        if arguments == SweepArguments() and not (stored.outstanding or force or to_check):
+        if arguments == SweepArguments() and not (
+            stored.outstanding or force or to_check or plugins
+        ):
             _print_and_exit(stored, db, as_csv, as_json)  # which needs none of the scenario's files
         batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan)

@@ -124,7 +124,7 @@ async def tune(
         db = options.db_to_resume(db)
         stored = results.read(db)
         is_settled = stored.finished and stored.exit_status != 1  # a crashed run is done again
-        if arguments == TuneArguments() and is_settled and not (force or engine):
+        if arguments == TuneArguments() and is_settled and not (force or engine or plugins):
             _print_and_exit(stored, db, as_json)  # which needs none of the scenario's files
         batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan.arguments)

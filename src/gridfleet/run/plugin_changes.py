@@ -118,4 +118,5 @@ def _unread_settings(scenario: Scenario, plugin: Plugin, daemon: str) -> Iterato
     defaults = dict(DAEMONS[daemon].settings_type()) if daemon in DAEMONS else {}
     for key, value in scenario.settings_of(daemon):
         if key not in read and value != defaults.get(key):
-            yield f"daemons.{daemon}.{key} has no effect: {plugin.name} has no such setting."
+            version = f"{plugin.name} (sha256 {plugin.sha256[:12]})"
+            yield f"daemons.{daemon}.{key} has no effect under {version}, which lacks that key."

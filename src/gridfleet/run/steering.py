@@ -44,7 +44,7 @@ async def set_keys(run_db: RunDatabase, runtime: Runtime, values: Mapping[str, o
 async def start_outage(
     run_db: RunDatabase, runtime: Runtime, target: str, **keys: object
 ) -> Steered:
-    """The keys are those of a `[[faults]]` entry. One that is None is left out."""
+    """A key that is None is left out."""
     given = {key: value for key, value in keys.items() if value is not None}
     async with _by_hand(runtime) as (session, tx):
         fault = outages.start_of(run_db.in_force(), {"target": target, **given})

@@ -84,7 +84,7 @@ def resolve_target(
     if syntax.target is _Target.NAME or word == "*":
         return fault.target
     if word in daemons:
-        raise BadKey(at, f'{word} is a daemon; to take it away, say kind = "down"')
+        raise BadKey(at, f'{word} is a daemon, which takes a [[faults]] entry of kind = "down"')
     ends = fault.link if fault.link and syntax.target is _Target.LINK else [fault.target]
     return "->".join(end if "*" in end else site(end, at) for end in ends)
 

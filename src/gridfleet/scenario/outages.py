@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gridfleet.common.errors import BadInput
+from gridfleet.common.errors import BadInput, suggest
 from gridfleet.common.formatting import listed
 from gridfleet.common.units import NEVER, show_duration
 from gridfleet.scenario import tables
@@ -25,11 +25,14 @@ END = "outage.end"
 """The key of a change whose value has, by the name of a fault, the targets that are back."""
 
 _CAN_END = (FaultKind.OUTAGE, FaultKind.STORAGE_FULL, FaultKind.DRAIN)
+_KEYS = ("duration", "effect", "affects", "error")
 _MOST_NAMED = 5
 
 
 def start_of(scenario: Scenario, keys: Mapping[str, object]) -> Table:
     """The value of START, from keys of a `[[faults]]` entry."""
+    for key in sorted(keys.keys() - {"target", *_KEYS}):
+        raise BadInput(f"{key}: is no key of an outage by hand; {suggest(key, _KEYS)}")
     taken = {fault.name for fault in scenario.faults}
     name = next(name for number in count(1) if (name := f"manual-{number}") not in taken)
     where = f"faults.{name}"
@@ -69,9 +72,13 @@ def end_of(scenario: Scenario, name: str, now: int) -> dict[str, list[str]]:
         window.start for each in calendars if is_named(each) and (window := each.next(now))
     ]:
         problem += f", and its next begins at {show_duration(min(starts))}"
-    holding = [f"{c.fault.target} (fault {c.fault.name})" for c in calendars if c.at(now)]
-    out = listed(dict.fromkeys(holding), _MOST_NAMED) if holding else "nothing"
-    raise BadInput(f"{problem}; out now: {out}")
+    raise BadInput(f"{problem}; out now: {out_at(scenario, now)}")
+
+
+def out_at(scenario: Scenario, now: int) -> str:
+    faults = (each.fault for each in scenario.calendars_of(*_CAN_END) if each.at(now))
+    holding = dict.fromkeys(f"{fault.target} (fault {fault.name})" for fault in faults)
+    return listed(holding, _MOST_NAMED) if holding else "nothing"
 
 
 def _spelling(name: str) -> list[str]:

@@ -21,6 +21,7 @@ from gridfleet.common.errors import BadInput, describe, is_users
 
 MAX_BYTES = 1_000_000
 _NEVER_BESIDE = {*sys.stdlib_module_names, "gridfleet"}
+_USE_A_FILE = "put it in a file, and give that as the plugin"
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class Definition:
 
     @cached_property
     def sha256(self) -> str:
-        return _sha256("\0".join(_contents(self.thing, set())).encode())
+        return _sha256("\0".join(_contents(self.thing, {})).encode())
 
     def definitions(self) -> list[Any]:
         return [self.thing]
@@ -175,34 +176,43 @@ class Definition:
             return _unpickle, (cloudpickle.dumps(self.thing),)
         except (pickle.PicklingError, TypeError) as error:
             problem = f"{self.thing.__name__} cannot be sent to a worker: {error}"
-            raise BadInput(f"{problem}; put it in a file, and give that as the plugin") from None
+            raise BadInput(f"{problem}; {_USE_A_FILE}") from None
         finally:
             if module:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
 def _unpickle(pickled: bytes) -> Definition:
-    return Definition(pickle.loads(pickled))
+    try:
+        return Definition(pickle.loads(pickled))
+    except (AttributeError, ImportError) as error:
+        raise BadInput(f"a plugin cannot be sent to a worker: {error}; {_USE_A_FILE}") from None
 
 
-def _contents(thing: object, seen: set[object]) -> Iterator[str]:
+def _contents(thing: object, seen: dict[int, object]) -> Iterator[str]:
     """The text of a class or a function, and of the user's code and values that it refers to.
 
     A notebook's classes have no source to read, and their pickles differ in every process.
     """
+    if isinstance(thing, str | bytes | int | float | ModuleType | None):
+        yield repr(thing)
+        return
+    if id(thing) in seen and not isinstance(thing, tuple | CodeType):  # Python may share those
+        yield "again"
+        return
+    seen[id(thing)] = thing  # which keeps another object from getting its id
     parts: Iterable[object] = ()
     match thing:
         case type() | FunctionType():
             yield thing.__qualname__
-            file = getattr(sys.modules.get(thing.__module__), "__file__", None)
-            builtin = thing.__module__ in sys.builtin_module_names
-            if thing not in seen and not builtin and (file is None or is_users(file)):
-                seen.add(thing)
+            if _is_users(sys.modules.get(thing.__module__)):
                 parts = _attributes(thing) if isinstance(thing, type) else _references(thing)
         case CodeType():
             parts = thing.co_code, thing.co_names, thing.co_consts
-        case staticmethod(__func__=inner) | classmethod(__func__=inner) | property(fget=inner):
-            parts = [inner]
+        case property():
+            parts = [thing.fget]
+        case _ if hasattr(thing, "__wrapped__"):  # such as a static method, or one with a cache
+            parts = [thing.__wrapped__]
         case dict():
             parts = thing.items()
         case list() | tuple():
@@ -210,9 +220,19 @@ def _contents(thing: object, seen: set[object]) -> Iterator[str]:
         case set() | frozenset():
             parts = sorted(map(repr, thing))
         case _:
-            yield repr(thing)
+            yield type(thing).__qualname__
+            with suppress(TypeError, pickle.PicklingError):  # a lock, say, has no state to read
+                parts = [thing.__reduce_ex__(4)]
     for part in parts:
         yield from _contents(part, seen)
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    """A notebook's module has no file."""
+    if module and module.__name__ in sys.builtin_module_names:
+        return False
+    file = getattr(module, "__file__", None)
+    return file is None or is_users(file)
 
 
 def _attributes(cls: type) -> list[object]:
@@ -226,6 +246,9 @@ def _references(function: FunctionType) -> list[object]:
     codes = [function.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-    used = [function.__globals__.get(name) for code in codes for name in code.co_names]
-    closure = [cell.cell_contents for cell in function.__closure__ or ()]
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, used, closure]
+    names = [name for code in codes for name in code.co_names]
+    used = [function.__globals__.get(name) for name in names]
+    used += [cell.cell_contents for cell in function.__closure__ or ()]
+    modules = [each for each in used if isinstance(each, ModuleType) and _is_users(each)]
+    used += [vars(module).get(name) for module in modules for name in names]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, used]

@@ -78,7 +78,7 @@ class Plugin:
         give = "pass it in plugins=" if self.name.isidentifier() else f"add --plugin {self.name}"
         return MissingPlugin(
             f"this run has {what} from {self.name}, and no plugin that is given defines it; "
-            f"{give}, or {way_back}"
+            f"{give} if that still does, or {way_back}"
         )
 
     def _wait(self, backoff: str, *arguments: Any) -> float:

@@ -49,11 +49,14 @@ OK = "ok"
 
 
 def _result(value: object) -> object:
-    return OK if str(value).strip().lower() in (OK, "success", "done", "0") else str(value)
+    if isinstance(value, bool):
+        raise ValueError(f'expected an error in quotes, or "{OK}"')
+    successes = (OK, "success", "succeeded", "done", "finished", "0")
+    return OK if str(value).strip().lower() in successes else str(value)
 
 
 Result = Annotated[Name, BeforeValidator(_result)]
-JobResult = Annotated[Result, AfterValidator(lambda text: re.sub("[ -]", "_", text.lower()))]
+JobResult = Annotated[Result, AfterValidator(lambda text: re.sub(r"\b[ -]", "_", text.lower()))]
 
 
 class Dataset(Settings):

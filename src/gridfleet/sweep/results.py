@@ -19,7 +19,7 @@ from gridfleet.common.store.formats import SWEEP_APPLICATION_ID, Format, applica
 from gridfleet.common.store.schema import explaining
 from gridfleet.run.database import PRIVATE, RUNS, reserve
 from gridfleet.sweep.aggregate import RunResult, Sweep, tabulate
-from gridfleet.sweep.plan import Axis, Setting, SweepPlan
+from gridfleet.sweep.plan import Axis, Setting, SweepPlan, spell
 
 _TABLES = """
     BEGIN IMMEDIATE;
@@ -139,10 +139,12 @@ class StoredRuns(ABC):
             self._refuse(f"it holds the results of `gridfleet {self.command}`")
         if (maker := self._meta("version")) != version("gridfleet"):
             self._refuse(f"its runs were made by gridfleet {maker}")
-        if any(known.get(_key(setting), new) != new for setting, new in fingerprints):
+        changed = [each for each, new in fingerprints if known.get(_key(each), new) != new]
+        if changed:
+            which = f" with {spell(changed[0])}" if len(changed) < len(known) and changed[0] else ""
             self._refuse(
                 f"the scenario, a file that it names, or a plugin is not as it was for its runs "
-                f"({shlex.join(self._arguments())})"
+                f"({shlex.join(self._arguments())}{which})"
             )
 
     @abstractmethod

@@ -38,7 +38,13 @@ class Outage:
         calendars = list(dict.fromkeys(calendars))
         self.end = Outages(calendars, all_hang=True).finish(now, 0)
         windows = {each: each.next(now) for each in calendars if now < self.end}
-        starts = {each: w.start for each, w in windows.items() if w and w.start < self.end}
+        # Once a window that never ends has begun, those that come and go add nothing.
+        last = min((w.start for w in windows.values() if w and w.end >= NEVER), default=NEVER)
+        starts = {
+            each: w.start
+            for each, w in windows.items()
+            if w and w.start < self.end and (w.start <= max(last, now) or w.end >= NEVER)
+        }
         self.start = min(starts.values(), default=now)
         self.calendars = list(starts)
         self.faults = [each.fault for each in starts]
