@@ -211,7 +211,7 @@ async def test_naming_a_site_in_a_fault_adds_no_capacity():
     work = {"tasks": [{"jobs": 250, "outputs_per_job": 0}]}
     calm, run = await soak(work), await soak(work | {"faults": [{"target": "ELSEWHERE"}]})
     assert run.summary.digest == calm.summary.digest
-    assert "Only a fault or a link names ELSEWHERE" in run.summary.notices[0]
+    assert "The fault fault tests nothing, since no work uses ELSEWHERE." in run.summary.notices
 
 
 async def test_a_fault_that_never_struck_is_named():

@@ -40,7 +40,7 @@ def thrice(latency, lost):
 
 def test_the_quickest_that_meets_the_expectations_is_best_with_its_lead_and_interval():
     slower = [(69, 0), (71, 0), (73, 0)]  # by 10, 11 and 12 s: 11 ± 4.303 / sqrt(3)
-    found = answer(sweep_of({"a": slower, "b": thrice(60, 0.005), "c": thrice(5, 0.5)}, [FEW_LOST]))
+    found = answer(sweep_of({"a": slower, "b": thrice(60, 0), "c": thrice(5, 0.5)}, [FEW_LOST]))
     assert (found.tone, found.headline, found.best) == ("good", "Best: k=b", {"k": "b"})
     assert found.findings[:2] == [
         f"{LATENCY} is 1m with k=b, and 1m11s with the next best, k=a.",
@@ -98,3 +98,30 @@ def test_runs_that_lack_a_new_metric_keep_their_columns_and_name_no_best():
     assert [cell.metrics[LATENCY].mean for cell in partial.cells] == [5, 9]
     found = answer(partial)
     assert (found.headline, found.best) == ("The sweep is not finished: 0 of 6 runs", None)
+
+
+def test_a_lead_over_the_next_is_no_clear_best_while_another_is_within_noise():
+    lossy = [(21, 0.010), (21, 0.016), (21, 0.013)]  # it loses 0.1 ± 0.75 points more than b
+    found = answer(sweep_of({"a": lossy, "b": thrice(52, 0.012), "c": thrice(90, 0.012)}))
+    assert found.headline == "No clear best: k=b leads, but within noise"
+    assert "with the next best, k=a" in found.findings[0]
+    assert f"k=b is worse in {LATENCY}: 52s, against 21s with k=a." in found.findings
+
+
+def test_a_best_that_is_quick_by_losing_more_is_marked_and_not_green():
+    found = answer(sweep_of({"a": thrice(60, 0.005), "b": thrice(90, 0.001)}, [FEW_LOST]))
+    assert (found.tone, found.headline) == ("warn", "Best: k=a")
+    assert found.findings[0].startswith(f"{LATENCY} is 1m † with k=a")
+    assert found.warnings == [f"k=a is worse in {LOST}: 0.5%, against 0.1% with k=b."]
+
+
+def test_if_no_policy_meets_under_every_condition_the_status_is_3_and_the_nearest_leads():
+    good, bad, poor = thrice(60, 0), thrice(60, 0.5), thrice(60, 0.02)
+    sweep = sweep_of({"a1": poor, "a2": poor, "b1": good, "b2": bad}, [FEW_LOST], by=True)
+    assert (sweep.exit_status, answer(sweep).best) == (3, {"k": "b"})
+
+
+def test_a_tie_is_counted_in_the_headline_and_listed_below():
+    found = answer(sweep_of(dict.fromkeys("abc", thrice(60, 0)) | {"d": thrice(90, 0)}, [FEW_LOST]))
+    assert found.headline == "Best: k=a (tied with 2 more)"
+    assert "It does exactly as well with k=b or k=c." in found.findings

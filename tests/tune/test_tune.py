@@ -198,7 +198,7 @@ def test_seeds_without_outages_decide_nothing_though_nothing_is_lost():
     found = tuned(*asked, *rare, scenario=RANDOM, status=3)
     assert found["best"]["metrics"][LOST]["high"] < 0.6
     assert (found["best"]["verdict"], found["confirmation"]["outages"]) == ("undecided", 0)
-    assert "Too few outages to decide" in found["remarks"][0]
+    assert "held 0 outages while there was work, and it takes 100" in found["remarks"][0]
     assert "Raise --confirm to " in found["remarks"][0]
 
 

@@ -103,6 +103,10 @@ def test_every_time_is_in_the_bin_that_names_it_and_uneven_bins_are_called_so(si
 def test_long_names_that_differ_get_labels_that_differ():
     names = [f"a long beginning, {middle}, and a long ending" for middle in ("1h", "2h", "2h1")]
     assert short_labels(names, 20) == ["…1h…", "…2h…", "…2h1…"]
+    tables = [
+        f"{{lognormal = {{sigma = {n}, median = 10m, at most ten hours}}}}" for n in (0.5, 0.9)
+    ]
+    assert short_labels(tables, 20) == ["…sigma = 0.5…", "…sigma = 0.9…"]
     assert len(set(short_labels([f"{'x' * 30}{n}{'x' * 30}" for n in range(3)], 20))) == 3
 
 

@@ -1,6 +1,8 @@
 """A run's pages say what its command says, and every name and cause on them leads somewhere."""
 
 import re
+from operator import itemgetter
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -93,3 +95,54 @@ def test_an_unknown_path_or_request_gets_the_pages_own_refusal(path):
     reply = servers.client().get(f"/{path}", headers={"Accept": "text/html"})
     assert reply.status_code == 404
     assert Page(reply.text).text(None).startswith("Not found")
+
+
+# B is down for good, so its file is lost. The file to C arrives.
+HALF_LOST = """
+sites = [{ name = "A" }, { name = "B" }, { name = "C" }, { name = "IDLE", slots = 0 }]
+transfers = [{ source = "A", destination = "B" }, { source = "A", destination = "C" }]
+faults = [{ name = "down", target = "B", duration = "9d" }]
+"""
+FEW = "--vary", "retry.transfer.cooloff=1h,2h", "--seeds", 2, "--jobs", 1
+
+
+def verdict_of_report():
+    run("report", "-o", "r.html")
+    html = Path("r.html").read_text(encoding="utf-8")
+    return re.search(r'class="card verdict (\w+)"', html)[1], Page(html).text("verdict")
+
+
+@pytest.mark.parametrize("command", [("soak",), ("sweep", *FEW), ("tune", *FEW)], ids=itemgetter(0))
+@pytest.mark.parametrize("expect", ["file.latency.max < 1h", "file[destination=C].lost.share < 1%"])
+@pytest.mark.mostly_campaign
+def test_a_loss_that_the_expectations_do_not_cover_is_never_green(command, expect):
+    said = run(command[0], scenario_file(f'expect = "{expect}"{HALF_LOST}'), *command[1:]).stdout
+    tone, shown = verdict_of_report()
+    assert tone == "warn"
+    for text in (" ".join(said.split()), shown):
+        assert re.search(r"los(t|es)( as much as)? 50% of (its|the) files", text)
+
+
+@pytest.mark.parametrize("command", ["sweep", "tune"])
+@pytest.mark.parametrize("target", ["IDLE", "A->IDLE"])
+def test_an_answer_whose_fault_meets_no_work_is_not_green(command, target):
+    source = scenario_file(f'expect = "file.lost.share < 1%"{HALF_LOST}')
+    run(command, source, "--set", f"faults.down.target={target}", *FEW)
+    tone, shown = verdict_of_report()
+    assert (tone, shown.count("The fault down tests nothing, since no work uses IDLE.")) == (
+        "warn",
+        1,
+    )
+
+
+def test_a_percentile_of_latency_is_not_met_by_files_that_never_arrive():
+    asked = scenario_file(HALF_LOST), *FEW, "--require", "file.latency.p95 < 1d"
+    assert "limited by file.lost.share < 5%" in " ".join(
+        run("tune", *asked, status=3).stdout.split()
+    )
+
+
+def test_a_long_table_of_tasks_begins_with_those_that_failed():
+    tasks = [{"name": "good", "count": 60, "state": "DONE"}, {"name": "bad", "state": "FAILED"}]
+    run("init", scenario_file({"tasks": [each | {"jobs": 1} for each in tasks]}))
+    assert visitor()("").row("bad")["failure"] == "1"

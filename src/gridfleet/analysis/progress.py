@@ -94,6 +94,11 @@ class Progress:
     tasks: list["Progress"] = field(default_factory=list)
 
     @property
+    def concern(self) -> tuple[int, int]:
+        """Its failures, and then all its work that has not succeeded."""
+        return self.counts[Column.FAILURE], self.counts.total() - self.counts[Column.SUCCESS]
+
+    @property
     def measured(self) -> Counter[Column]:
         """The counts, without a request's log collection and cleanup."""
         auxiliary = (task.counts for task in self.tasks if task.kind == TaskKind.AUXILIARY)

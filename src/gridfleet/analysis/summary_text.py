@@ -1,6 +1,7 @@
 """A run's summary in words and tables. The terminal and the pages only lay these out."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from gridfleet.analysis.summary import PERCENTILES, RETRIED, SPREAD, TIMED, Summ
 from gridfleet.analysis.verdict import End, Tone
 from gridfleet.common.formatting import counted, listed, number, percent, seconds
 from gridfleet.common.states import MACHINES
-from gridfleet.scenario.expectations import Expectation, Metric
+from gridfleet.scenario.expectations import Expectation, Metric, judges_losses
 
 MOVES_SHOWN = 16
 """How many of the last transitions before a violation are shown."""
@@ -33,7 +34,7 @@ _ENDS = {
 
 
 def headline(summary: Summary) -> Statement:
-    """It is good only if all work has ended, and either as expected or with none lost."""
+    """It is good only if all work has ended, as expected, and with no loss that is not judged."""
     end, expected = End(summary.end), summary.expectations
     tone, text = _ENDS[end]
     if summary.finished and not summary.transitions:
@@ -52,12 +53,21 @@ def headline(summary: Summary) -> Statement:
     if summary.why:
         return Statement(Tone.WARN, f"{text}, but some work needs an operator")
     if expected:
-        return Statement(Tone.GOOD, f"{text}, as expected")
-    if lost := summary.metrics["file.lost.share"]:
-        return Statement(Tone.WARN, f"{text}, and lost {percent(lost)} of its files")
-    if failed := [counted(n, entity) for entity, n in summary.failed_for_good.items()]:
-        return Statement(Tone.WARN, f"{text}, and {listed(failed)} did not succeed")
+        text = f"{text}, as expected"
+    if loss := _unjudged_loss(summary):
+        return Statement(Tone.WARN, f"{text}, {'but' if expected else 'and'} {loss}")
     return Statement(Tone.GOOD, text)
+
+
+def _unjudged_loss(summary: Summary) -> str | None:
+    """What it lost, unless an expectation is about that."""
+    judged = partial(judges_losses, [each["expect"] for each in summary.expectations])
+    if lost := summary.metrics["file.lost.share"]:
+        return None if judged("file") else f"lost {percent(lost)} of its files"
+    failed = [
+        counted(n, entity) for entity, n in summary.failed_for_good.items() if not judged(entity)
+    ]
+    return f"{listed(failed)} did not succeed" if failed else None
 
 
 def unchecked_headline(end: End) -> Statement:

@@ -99,7 +99,7 @@ async def sweep(
     """Soak every combination of some settings on several seeds, and compare them.
 
     Each setting is compared with the first, seed by seed, and the best is named. Exits 3 if none
-    meets the scenario's expectations on every seed.
+    meets the scenario's expectations on every seed and under every condition.
 
     \b
     gridfleet sweep retry-soak --vary retry.transfer.cooloff=2h,5h --seeds 5

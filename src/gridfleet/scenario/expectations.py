@@ -58,6 +58,9 @@ _NAME = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\.([\w.-]+)\s*", re.DOTALL)
 _STATISTIC = re.compile(r"min|max|mean|median|total|p(100|\d\d?(\.\d+)?)")
 
 
+LOSSES = ("lost", "unsuccessful", "unfinished")
+
+
 class Dimension(Enum):
     NUMBER = auto()
     SHARE = auto()
@@ -112,6 +115,18 @@ class Metric:
         timed = self.what in ("latency", "cooloff", "duration", "wait")
         return Dimension.TIME if timed else Dimension.NUMBER
 
+    @property
+    def percentile(self) -> float | None:
+        """Its level from 0 to 100, if it is one. The median and the maximum are."""
+        how = {"median": "p50", "max": "p100"}.get(self.how, self.how)
+        return float(how[1:]) if re.fullmatch(r"p[\d.]+", how) else None
+
+    @property
+    def counts_outcomes(self) -> bool:
+        """Whether it is the share or the number of items that ended in some way, such as lost."""
+        machine = MACHINES.get(self.entity)
+        return self.what in LOSSES or bool(machine and machine.find(self.what))
+
     def show(self, value: float | None, expect: Iterable[str] = (), *, rough: bool = True) -> str:
         """A value, or a difference of two, to about three figures.
 
@@ -127,6 +142,12 @@ class Metric:
                 return percent(value, bounds)
             case Dimension.NUMBER:
                 return number(value, bounds=bounds)
+
+
+def judges_losses(expect: Iterable[str], entity: str) -> bool:
+    """Whether one of these is about the outcomes of that entity, and not only of a part of it."""
+    metrics = (Expectation.parse(text).metric for text in expect)
+    return any(m.counts_outcomes and m.entity == entity and not m.filters for m in metrics)
 
 
 def _distributions(entity: str) -> list[str]:

@@ -24,7 +24,7 @@ from gridfleet.scenario.schema import Scenario, scenario_model
 from gridfleet.scenario.sites import resolve_sites
 from gridfleet.scenario.tables import BadKey, Table, errors_from
 from gridfleet.scenario.traces import load_traces, with_absolute_traces
-from gridfleet.scenario.unused import unused_keys
+from gridfleet.scenario.unused import idle_faults, unused_keys
 from gridfleet.scenario.workfiles import KIND_OF_SUFFIX, WorkFiles
 from gridfleet.settings.samples import Samples
 from gridfleet.settings.traces import Trace
@@ -120,6 +120,7 @@ def load_scenario(
 
         # 6. Read the measurements that it names.
         scenario = load_calendars(scenario, notices)
+        notices += idle_faults(scenario)
         scenario, samples = load_samples(scenario, notices, samples)
     return Loaded(name, scenario, notices, samples, traces)
 

@@ -108,11 +108,14 @@ def resolve_sites(
 
     lists = {key: resolved(key) for key in _WORK}
     with_work = set(sites.all)
-    lists |= {key: resolved(key) for key in ("links", "faults")}
+    lists["links"] = resolved("links")
+    linked = set(sites.all)
+    lists["faults"] = resolved("faults")
     for key in sorted(sites.all.keys() - with_work) if with_work else ():
         # Otherwise adding an outage would add slots, and speed the work up.
         site = sites.all[key] = sites.all[key].replace(slots=0)
-        notices.append(f"Only a fault or a link names {site.name}, so no work goes there.")
+        if key in linked:  # a fault there gets a notice of its own
+            notices.append(f"Only a link names {site.name}, so no work goes there.")
         announced = (*announced, site.name)
     if not sites.all:
         sites.name(DEFAULT_SITE, "sites")

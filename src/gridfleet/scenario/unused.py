@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from itertools import takewhile
 
+from gridfleet.common.formatting import listed
 from gridfleet.common.retry import Override
 from gridfleet.common.settings import Settings
 from gridfleet.common.states import Job, Node, Request, Transfer
@@ -15,9 +16,11 @@ from gridfleet.core import splitting
 from gridfleet.daemons.job_wrapper import JobWrapper
 from gridfleet.scenario.schema import Scenario
 from gridfleet.scenario.tables import join, label, shapes
-from gridfleet.settings.faults import Fault, FaultKind
+from gridfleet.scenario.workload import unused_sites
+from gridfleet.settings.faults import AT_SITES, Fault, FaultKind
 from gridfleet.settings.grid import Link, Site, host_of
 from gridfleet.settings.work import (
+    KINDS,
     Algorithm,
     Dataset,
     Input,
@@ -43,6 +46,8 @@ _JOBS_ENDED = (
     *(Request.REJECTED, Request.REJECTED_ARCHIVED),
     *(Request.ABORTED_COMPLETED, Request.ABORTED_ARCHIVED),
 )
+_IDLE = "tests nothing, since no work uses"
+
 ONLY_DELAY = ("rucio", "diracx")
 """The services whose outage makes nothing fail."""
 
@@ -193,3 +198,19 @@ def _staging(spec: JobSpec | TaskSpec) -> Reasons:
 def _splitting(step: Processing, *, has_input: bool) -> Reasons:
     reason = f"is split by {step.splitting}" if has_input else "has no input"
     yield reason, splitting.unused_keys(step, has_input=has_input)
+
+
+def idle_faults(scenario: Scenario) -> Iterator[str]:
+    """A notice for each fault that is aimed only at sites which no work uses."""
+    if not scenario.faults or not any(getattr(scenario, kind) for kind in KINDS):
+        return
+    unused, sites = unused_sites(scenario), [site.name for site in scenario.sites]
+    for fault in scenario.faults:
+        idle = [unused.intersection(target.split("->")) for target in fault.targets(sites)]
+        if fault.kind in AT_SITES and idle and all(idle) and not fault.windows:
+            where = listed(sorted(set[str]().union(*idle)), 5, "or")
+            yield f"The fault {fault.name} {_IDLE} {where}."
+
+
+def is_about_idle_fault(notice: str) -> bool:
+    return _IDLE in notice

@@ -8,7 +8,7 @@ from gridfleet.common.units import parse_rate
 from gridfleet.core.plans import DEFAULT_EVENTS
 from gridfleet.core.splitting import File, count_jobs, generator_shape
 from gridfleet.scenario.schema import Scenario
-from gridfleet.settings.grid import link_name
+from gridfleet.settings.grid import host_of, link_name
 from gridfleet.settings.work import AnyWork, JobSpec, RequestSpec, TaskSpec, TransferSpec, Work
 
 
@@ -72,6 +72,17 @@ def usable_sites(scenario: Scenario) -> list[str]:
 def usable_links(scenario: Scenario) -> list[str]:
     """The links that the scenario's transfers can take."""
     return sorted({link_name(*ends) for _, pairs in transfer_ends(scenario) for ends in pairs})
+
+
+def unused_sites(scenario: Scenario) -> set[str]:
+    """Those at which no job can run, no transfer can begin or end, and no dataset lies."""
+    used = {end for _, pairs in transfer_ends(scenario) for ends in pairs for end in ends}
+    if scenario.tasks or scenario.requests or scenario.jobs:
+        used.update(scenario.farm)
+    if scenario.requests:
+        used.update(site for dataset in scenario.datasets for site in dataset.sites)
+    hosts = set(map(host_of, used))
+    return {site.name for site in scenario.sites if host_of(site.name) not in hosts}
 
 
 def transfer_ends(

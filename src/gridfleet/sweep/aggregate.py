@@ -159,11 +159,13 @@ class Sweep:
 
     @property
     def exit_status(self) -> int:
-        """Finding settings that miss is a sweep's work, so one that meets is enough."""
+        """Finding policies that miss is a sweep's work, so one that always meets is enough."""
         verdicts = {cell.verdict for cell in self.cells}
         if SettingVerdict.CRASHED in verdicts:
             return 1
-        may_meet = verdicts & {SettingVerdict.MEETS, SettingVerdict.INCOMPLETE}
+        hopeful = SettingVerdict.MEETS, SettingVerdict.INCOMPLETE
+        policies = zip(*self.groups, strict=True)
+        may_meet = any(all(cell.verdict in hopeful for cell in cells) for cells in policies)
         if SettingVerdict.VIOLATES in verdicts or (
             SettingVerdict.MISSES in verdicts and not may_meet
         ):

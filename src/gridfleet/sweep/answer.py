@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from gridfleet.analysis.verdict import Tone
 from gridfleet.common.formatting import counted, in_points, listed, percent, plural
 from gridfleet.scenario.expectations import Metric
+from gridfleet.scenario.unused import is_about_idle_fault
 from gridfleet.sweep.aggregate import (
     Cell,
     Change,
@@ -59,7 +61,7 @@ class SweepAnswer:
 
 
 def answer(sweep: Sweep) -> SweepAnswer:
-    remarks = [*_remarks(sweep, _problems), *_remarks(sweep, lambda run: run.notices)]
+    remarks = [*_remarks(sweep, _problems), *_remarks(sweep, _notices)]
     if flattered := flattered_times(sweep):
         remarks.insert(0, FLATTERED_MEANS)
     warnings = []
@@ -70,13 +72,21 @@ def answer(sweep: Sweep) -> SweepAnswer:
 
     ranking = rank(sweep)
     first = ranking.best[0]
-    warnings += _unjudged_loss(sweep, first)
+    notices = (each for cell in sweep.cells for run in cell.runs for each in run.notices)
+    warnings += [
+        *filter(is_about_idle_fault, dict.fromkeys(notices)),
+        *_unjudged_loss(sweep, first),
+    ]
+    comparison = list(_comparison(sweep, ranking, flattered))
+    for cost in ranking.costs:
+        is_loss = cost.metric == loss_metric(sweep)
+        (warnings if is_loss else comparison).append(_cost(sweep, first, cost))
     if failure := _failure(sweep, first):
         tone, headline = failure
     else:
         tone = Tone.WARN if warnings else Tone.GOOD if first.meets else Tone.IDLE
         headline = _success(sweep, ranking)
-    findings = [*_comparison(sweep, ranking), *_expectations(sweep)]
+    findings = [*comparison, *_equals(ranking), *_expectations(sweep)]
     best = first.setting if len(policies(sweep)) > 1 else None
     return SweepAnswer(tone, headline, best, findings, warnings, remarks, flattered)
 
@@ -108,27 +118,54 @@ def _failure(sweep: Sweep, best: SweptPolicy) -> tuple[Tone, str] | None:
 
 
 def _success(sweep: Sweep, ranking: Ranking) -> str:
-    best, lead = ranking
+    best, lead, _ = ranking
+    name = spell(best[0].setting)
+    if len(best) > 1:
+        name += f" (tied with {len(best) - 1:,} more)"
     if len(best) == len(policies(sweep)):
         if len(best) > 1:
             return "No setting is better than another in the metrics shown"
         return "The expectations are met on every seed" if best[0].meets else "Every run finished"
     if len(sweep.plan.seeds) == 1:
-        return f"Best on this one seed: {_names(best)}"
+        return f"Best on this one seed: {name}"
     if lead and lead.by.change is Change.UNKNOWN:
-        return f"No clear best: {_names(best)} leads, but too few seeds have a {lead.metric}"
+        return f"No clear best: {name} leads, but too few seeds have a {lead.metric}"
     if lead and not lead.is_clear:
-        return f"No clear best: {_names(best)} leads, but within noise"
-    return f"Best: {_names(best)}"
+        return f"No clear best: {name} leads, but within noise"
+    return f"Best: {name}"
 
 
-def _comparison(sweep: Sweep, ranking: Ranking) -> Iterator[str]:
+def _equals(ranking: Ranking) -> Iterator[str]:
+    first, *others = ranking.best
+    if others and ranking.lead:
+        changes = (
+            spell({k: v for k, v in e.setting.items() if v != first.setting[k]}) for e in others
+        )
+        yield f"It does exactly as well with {listed(changes, _MOST_NAMED, 'or')}."
+
+
+def _cost(sweep: Sweep, best: SweptPolicy, cost: Lead) -> str:
+    ours, theirs = (
+        show_value(cost.metric, each.mean(cost.metric), sweep.expectations)
+        for each in (best, cost.over)
+    )
+    other = spell(cost.over.setting)
+    return (
+        f"{spell(best.setting)} is worse in {cost.metric}: {ours}, against {theirs} with {other}."
+    )
+
+
+def _comparison(sweep: Sweep, ranking: Ranking, flattered: set[tuple[str, str]]) -> Iterator[str]:
     if not (lead := ranking.lead):
         return
     first, metric, by = ranking.best[0], lead.metric, sweep.plan.by
-    ours, theirs = (
-        show_value(metric, each.mean(metric), sweep.expectations) for each in (first, lead.over)
-    )
+
+    def shown(policy: SweptPolicy) -> str:
+        marked = any((spell(cell.setting), metric) in flattered for cell in policy.cells)
+        value = show_value(metric, policy.mean(metric), sweep.expectations)
+        return f"{value} {FLATTERED}" if marked else value
+
+    ours, theirs = shown(first), shown(lead.over)
     averaged = f", averaged over {listed(by)}," if by else ""
     yield (
         f"{metric}{averaged} is {ours} with {spell(first.setting)}, "
@@ -194,6 +231,10 @@ def _remarks(sweep: Sweep, about: Callable[[RunResult], Iterable[str]]) -> Itera
             for row, count in counts.items()
         ]
         yield f"{_rows(where, len(sweep.cells) if counts == runs else 0)}: {remark}"
+
+
+def _notices(run: RunResult) -> Iterable[str]:
+    return filterfalse(is_about_idle_fault, run.notices)
 
 
 def _problems(run: RunResult) -> Iterator[str]:

@@ -1,18 +1,18 @@
 """Which of a sweep's policies is best, and by how much it leads the next.
 
-Policies that meet the expectations come first. Next comes losing less work, unless those
-expectations already bound the loss. Then the other metrics count, in the order in which they are
-shown. With `--by`, each metric is averaged over the conditions.
+Policies that meet the expectations under the most conditions come first. Next comes losing less
+work, unless those expectations bound the loss. Then the other metrics count, in the order in which
+they are shown. With `--by`, each metric is averaged over the conditions.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 from gridfleet.common.states import MACHINES, Category
-from gridfleet.scenario.expectations import Dimension, Expectation, Metric
+from gridfleet.scenario.expectations import LOSSES, Dimension, Expectation, Metric, judges_losses
 from gridfleet.sweep.aggregate import (
     Cell,
     Change,
@@ -26,7 +26,6 @@ from gridfleet.sweep.plan import Setting, spell
 LOWER, HIGHER = 1, -1
 """Which is better, as the factor by which a metric sorts the best first."""
 
-_LOSSES = ("lost", "unsuccessful", "unfinished")
 _NEITHER_GOOD_NOR_BAD = ("count", "measured", "cooloff")
 _NOTABLE_LOSS = 0.01
 
@@ -39,8 +38,12 @@ class SweptPolicy:
     """One for each condition."""
 
     @property
+    def conditions_met(self) -> int:
+        return sum(cell.verdict is SettingVerdict.MEETS for cell in self.cells)
+
+    @property
     def meets(self) -> bool:
-        return all(cell.verdict is SettingVerdict.MEETS for cell in self.cells)
+        return self.conditions_met == len(self.cells)
 
     def values(self, metric: str) -> dict[int, float]:
         """By seed, for the seeds that have a value under every condition."""
@@ -70,6 +73,8 @@ class Ranking(NamedTuple):
     """More than one only if they are equal in every metric that counts."""
     lead: Lead | None
     """Over the next best, if any is worse by a metric."""
+    costs: list[Lead]
+    """Where it is clearly behind another that passes: in the first two metrics, or in its loss."""
 
 
 def policies(sweep: Sweep) -> list[SweptPolicy]:
@@ -81,25 +86,41 @@ def policies(sweep: Sweep) -> list[SweptPolicy]:
 
 def rank(sweep: Sweep) -> Ranking:
     everyone = policies(sweep)
-    candidates = [each for each in everyone if each.meets] or everyone
+    most = max(each.conditions_met for each in everyone)
+    candidates = [each for each in everyone if each.conditions_met == most]
     criteria = _criteria(sweep, loss_first=not (candidates[0].meets and bounds_the_loss(sweep)))
     first = min(candidates, key=lambda each: _scores(each, criteria))
     best = [each for each in candidates if _scores(each, criteria) == _scores(first, criteria)]
     others = [each for each in candidates if each not in best]
+    costs = list(_costs(first, others, [*criteria[:2], *filter(None, [loss_metric(sweep)])]))
     if not others:  # any others miss an expectation, so they are measured by the expectations
         others = [each for each in everyone if each not in best]
         missed = {text for each in others for cell in each.cells for text in cell.missed}
         wanted = {Expectation.parse(text).metric for text in missed}
         criteria.sort(key=lambda name: Metric.parse(name) not in wanted)
-    if not others:
-        return Ranking(best, None)
-    second = min(others, key=lambda each: _scores(each, criteria))
-    scores = zip(criteria, _scores(first, criteria), _scores(second, criteria), strict=True)
+    others.sort(key=lambda each: _scores(each, criteria))
+    leads = [lead for each in others if (lead := _lead(first, each, criteria))]
+    # It is the best only if it leads them all, so a lead that may be noise is the one to show.
+    unclear = (each for each in leads if not each.is_clear)
+    closest = min(unclear, key=lambda each: _scores(each.over, criteria[1:]), default=None)
+    return Ranking(best, closest or next(iter(leads), None), costs)
+
+
+def _lead(best: SweptPolicy, other: SweptPolicy, criteria: Sequence[str]) -> Lead | None:
+    scores = zip(criteria, _scores(best, criteria), _scores(other, criteria), strict=True)
     metric = next((name for name, ours, theirs in scores if ours < theirs), None)
-    if metric is None:
-        return Ranking(best, None)
-    by = difference(first.values(metric), second.values(metric))
-    return Ranking(best, Lead(second, metric, by))
+    return _compared(best, other, metric) if metric else None
+
+
+def _costs(best: SweptPolicy, others: list[SweptPolicy], metrics: list[str]) -> Iterator[Lead]:
+    for metric in dict.fromkeys(metrics):
+        rival = min([best, *others], key=lambda each: _scores(each, [metric]))
+        if (behind := _compared(best, rival, metric)).is_clear:
+            yield behind
+
+
+def _compared(best: SweptPolicy, other: SweptPolicy, metric: str) -> Lead:
+    return Lead(other, metric, difference(best.values(metric), other.values(metric)))
 
 
 def _scores(policy: SweptPolicy, criteria: Sequence[str]) -> list[float]:
@@ -111,7 +132,7 @@ def _scores(policy: SweptPolicy, criteria: Sequence[str]) -> list[float]:
 def _criteria(sweep: Sweep, *, loss_first: bool) -> list[str]:
     loss = loss_metric(sweep) if loss_first else None
     names = [name for name in sweep.plan.metrics if better(Metric.parse(name))]
-    return sorted(names, key=lambda name: (name != loss, _counts_outcomes(Metric.parse(name))))
+    return sorted(names, key=lambda name: (name != loss, Metric.parse(name).counts_outcomes))
 
 
 def better(metric: Metric) -> int:
@@ -131,17 +152,13 @@ def _category(metric: Metric) -> Category | None:
     return state.category if state else None
 
 
-def _counts_outcomes(metric: Metric) -> bool:
-    return metric.what in _LOSSES or _category(metric) is not None
-
-
 def loss_metric(sweep: Sweep) -> str | None:
     """The share of the work that was lost: of the files if there are any, and unfiltered."""
     metrics = {name: Metric.parse(name) for name in sweep.plan.metrics}
-    shares = [name for name, m in metrics.items() if m.what in _LOSSES and m.how == "share"]
+    shares = [name for name, m in metrics.items() if m.what in LOSSES and m.how == "share"]
     return min(
         shares,
-        key=lambda name: (_LOSSES.index(metrics[name].what), len(metrics[name].filters)),
+        key=lambda name: (LOSSES.index(metrics[name].what), len(metrics[name].filters)),
         default=None,
     )
 
@@ -149,11 +166,7 @@ def loss_metric(sweep: Sweep) -> str | None:
 def bounds_the_loss(sweep: Sweep) -> bool:
     """Whether an expectation is about the outcomes of the entity whose loss is shown."""
     loss = loss_metric(sweep)
-    expected = (Expectation.parse(text).metric for text in sweep.expectations)
-    return any(
-        _counts_outcomes(each) and (loss is None or each.entity == Metric.parse(loss).entity)
-        for each in expected
-    )
+    return loss is None or judges_losses(sweep.expectations, Metric.parse(loss).entity)
 
 
 def flattered_times(sweep: Sweep) -> set[tuple[str, str]]:

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from gridfleet.common.errors import BadInput
 from gridfleet.scenario.expectations import Dimension, Expectation, Metric
 from gridfleet.sweep.aggregate import RunResult
 from gridfleet.sweep.intervals import Estimate, estimate, student_t, unseen_share
@@ -35,13 +34,8 @@ def is_latency(name: str) -> bool:
     return _parse(name).what == "latency"
 
 
-@cache
 def counts_outcomes(name: str) -> bool:
-    """Whether it is the share or the number of items that ended in some way, such as lost."""
-    try:
-        return _parse(name).how == "share" or bool(_parse(f"{name}.share"))
-    except BadInput:
-        return False
+    return _parse(name).counts_outcomes
 
 
 def metrics_to_measure(shown: Iterable[str]) -> list[str]:
@@ -60,10 +54,8 @@ def metrics_to_measure(shown: Iterable[str]) -> list[str]:
 @cache
 def _percentiles_from(name: str) -> list[tuple[float, str]]:
     """A percentile and some higher ones, each with its level. Other statistics have none."""
-    how = {"median": "p50", "max": "p100"}.get(_parse(name).how, _parse(name).how)
-    if not how.startswith("p"):
+    if (level := _parse(name).percentile) is None:
         return []
-    level = float(how[1:])
     higher = {round(level + (100 - level) * part, 4) for part in _HIGHER_PERCENTILES}
     named = [(each, _sibling(name, f"latency.p{each:g}")) for each in sorted(higher - {100})]
     return [(level, name), *named]

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from gridfleet.common.units import HORIZON, SECOND, parse_rate
 from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.workload import transfer_ends
+from gridfleet.scenario.workload import unused_sites
 from gridfleet.settings.faults import Fault
-from gridfleet.settings.grid import host_of
 from gridfleet.settings.work import KINDS, TraceableWork, Work
 from gridfleet.sweep.aggregate import RunResult
 
@@ -50,11 +49,7 @@ class OutageCount:
         last = max((_last_arrival(each) for each in work), default=0) + round(latency * SECOND)
         self._start = min((each.at for each in work), default=0)
         self._end = min(last, scenario.until or HORIZON)
-        links = (link for _, pairs in transfer_ends(scenario) for link in pairs)
-        used = {host_of(end) for link in links for end in link}
-        if scenario.tasks or scenario.requests or scenario.jobs:
-            used.update(scenario.farm)
-        self._unused = {site.name for site in scenario.sites} - used
+        self._unused = unused_sites(scenario)
         self._faults = {
             fault.name
             for fault in drawn_faults(scenario)

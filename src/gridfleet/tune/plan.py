@@ -4,7 +4,7 @@ Bad input is found here, before any run.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from gridfleet.sweep.plan import (
     Setting,
     SweepPlan,
     choose_metrics,
+    lost_share_of,
     normal_key,
     read_axis,
     spell,
@@ -90,6 +91,7 @@ class TunePlan:
         """By their text, each with its metric as `metrics` spells it."""
         names = {Metric.parse(name): name for name in self.metrics}
         parsed = {text.strip(): Expectation.parse(text) for text in self.arguments.require}
+        parsed |= {text: Expectation.parse(text) for text in _implied(list(parsed.values()))}
         return {text: replace(each, name=names[each.metric]) for text, each in parsed.items()}
 
     @property
@@ -109,6 +111,22 @@ class TunePlan:
         scenario, changes = self.arguments.scenario or "demo", self.arguments.changes
         sweep = SweepPlan(self.name, scenario, changes, self.plugins, (), (), range(0), ())
         return sweep.command(setting, seed)
+
+
+def _implied(requirements: Sequence[Expectation]) -> Iterator[str]:
+    """95% of the work cannot be done within any time if more than 5% of it is lost."""
+    for each in requirements:
+        level = each.metric.percentile
+        if each.metric.what == "latency" and "<" in each.comparison and level and level < 100:
+            text = f"{lost_share_of(each.name)} < {100 - level:.6g}%"
+            limit = Expectation.parse(text)
+            if not any(
+                other.metric == limit.metric
+                and "<" in other.comparison
+                and other.bound <= limit.bound
+                for other in requirements
+            ):
+                yield text
 
 
 class Scenarios:

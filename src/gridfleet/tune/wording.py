@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gridfleet.analysis.verdict import Tone
 from gridfleet.common.formatting import MISSING, counted, listed
-from gridfleet.scenario.expectations import Expectation
+from gridfleet.scenario.expectations import Expectation, judges_losses
+from gridfleet.scenario.unused import is_about_idle_fault
 from gridfleet.sweep.aggregate import Change, Engine, show_difference, show_estimate, show_value
 from gridfleet.sweep.intervals import Estimate
 from gridfleet.sweep.plan import spell
@@ -42,6 +43,8 @@ def effort(answer: Answer) -> str:
 
 def headline(answer: Answer) -> str:
     tried = len(answer.trials)
+    if not answer.finished and tried >= answer.plan.budget:
+        return "Not finished: no policy is confirmed yet"
     if not answer.finished:
         return f"Not finished: {tried:,} of {counted(answer.plan.budget, 'policy')} tried"
     if not (last := answer.confirmation):
@@ -153,13 +156,15 @@ def remarks(answer: Answer) -> list[str]:
 def warnings(answer: Answer) -> list[str]:
     """Why no policy is recommended, and the harm that the requirements did not rule out."""
     last = answer.confirmation
-    return [*_limits(answer, last), *_harm(answer, last)] if last else []
+    idle = filter(is_about_idle_fault, answer.notices)
+    return [*_limits(answer, last), *_harm(answer, last), *idle] if last else []
 
 
 def notes(answer: Answer) -> list[str]:
     last = answer.confirmation
     found = [*_cautions(answer, last), *last.best.notices] if last else []
-    return list(dict.fromkeys([*found, *_left_out(answer), *answer.notices]))
+    found += [*_left_out(answer), *answer.notices]
+    return [each for each in dict.fromkeys(found) if each not in warnings(answer)]
 
 
 def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
@@ -177,7 +182,7 @@ def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
             )
         more = f"Raise --confirm to {last.seeds_to_decide}, or make" if last.seeds_to_decide else ""
         yield (
-            f"Too few outages to decide: the unseen seeds held {lack}. "
+            f"The unseen seeds held {lack} to decide. "
             f"{more or 'Make'} the work last longer (`for`, `count` or `until`)."
         )
     for text, wanted in plan.requirements.items():
@@ -205,11 +210,13 @@ def _harm(answer: Answer, last: Confirmation) -> Iterator[str]:
     required = {each.metric for each in plan.requirements.values()}
     bounds = {text: Expectation.parse(text).metric for text in policy.seeds_beyond}
     lost = policy.metrics.get(_LOST)
-    if lost and lost.mean and not any(each.what == "lost" for each in bounds.values()):
+    if lost and lost.mean and not judges_losses(bounds, "file"):
         yield (
             f"{which} loses {show_value(_LOST, lost.mean)} of the files, and no requirement "
             f'limits that. Add one, such as --require "{_LOST} < 1%".'
         )
+    if (more := policy.differences.get(_LOST)) and more.change is Change.HIGHER:
+        yield f"{which} loses more files than the present one."
     for text, seeds in policy.seeds_beyond.items():
         if seeds and bounds[text] not in required:
             yield f"{which} misses the scenario's expectation {text} on {_of(seeds, last)}."
@@ -231,9 +238,6 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
     for key in best.setting:
         if others := equal_values(answer, best, key):
             yield f"{key} = {listed(others, conjunction='or')} did exactly as well in the search."
-    lost = best.differences.get(_LOST)
-    if lost and lost.change is Change.HIGHER:
-        yield f"The {best_or_nearest(answer)} policy loses more files than the present one."
     for name, late in answer.late.items():
         if any(each.score(name) != each.metrics[name] for each in (*answer.trials, present, best)):
             yield (

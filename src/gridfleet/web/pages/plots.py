@@ -63,12 +63,13 @@ def figure(
 def short_labels(texts: Sequence[str], most: int) -> list[str]:
     """Markup for texts cut to `most` characters, or as few more as it takes to tell them apart.
 
-    Where cutting out the middle would lose the difference, the words that all share are cut first.
+    Where cutting out the middle would lose the difference, the parts that all share are cut first.
+    A part such as `sigma = 0.5` is kept whole, or the label would not say what differs.
     """
     texts = [redact(text) for text in texts]
     different = len(set(texts))
     if len({plain(text, most) for text in texts}) < different:
-        words = [re.findall(r"[^\W_]+|.", text, re.DOTALL) for text in texts]
+        words = [re.findall(r"(?:\w+ ?= ?)?[^\W_]+(?:\.\d+)?|.", text, re.DOTALL) for text in texts]
         shared = set(words[0]).intersection(*words)
         cut = [_without(each, shared) for each in words]
         texts = cut if len(set(cut)) == different else texts
