@@ -99,12 +99,12 @@ def test_a_fleet_is_steered_while_it_runs_and_resumes_as_it_was_stopped():
         fleet.ends(4)
     assert "A->B is out until it is ended by hand" in fleet.output
     program, *resume = shlex.split(fleet.log.splitlines()[-1])
-    assert (program, resume) == ("gridfleet", ["up", "--resume", "--db", str(Path(db).resolve())])
+    whole = str(Path(db).resolve())
+    assert (program, resume) == ("gridfleet", ["up", "--resume", "--db", whole, "--fail-fast"])
 
     with Live(*resume, "--json") as fleet:
         fleet.says("fleet is up, at speed 3600")
         assert "keeping from before: --speed 3600, --without retry_manager" in fleet.log
-        assert "--fail-fast" in fleet.log
         ended = ask("outage", "end", "A->B", db=db)["simulated_seconds"]
         done = "SELECT time FROM history WHERE to_state = 'DONE'"
         assert fleet.wait_for(lambda: value(db, done), "the copy") > ended + HOUR / 2

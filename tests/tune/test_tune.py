@@ -287,6 +287,11 @@ def test_only_the_search_imports_optuna():
 @pytest.mark.campaign
 def test_both_engines_give_the_same_answer():
     fast, daemons = (tuned(*SEARCH, "--engine", e, "--force") for e in ("fast", "daemons"))
+    for found in (fast, daemons):
+        digests = [
+            each.pop("digest") for each in (found["best"], found["present"], *found["front"])
+        ]
+        assert {bool(each) for each in digests} == {found is daemons}
     assert fast | {"engine": "daemons"} == daemons
 
 

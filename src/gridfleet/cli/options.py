@@ -83,8 +83,11 @@ scenario = combined(
     click.option("--until", type=duration, help="Stop at this simulated time, such as 30d."),
     changes,
 )
-FAIL_FAST = "Check the invariants during the run, and stop at the first violation."
-fail_fast = click.option("--fail-fast", is_flag=True, help=FAIL_FAST)
+fail_fast = click.option(
+    "--fail-fast",
+    is_flag=True,
+    help="Check the invariants during the run, and stop at the first violation.",
+)
 speed = click.option(
     "--speed",
     type=number,

@@ -55,8 +55,8 @@ _COUNTING_SHARE = 0.1
 @options.listening
 @options.without
 @click.option(
-    "--keep-running/--no-keep-running",
-    default=None,
+    "--keep-running",
+    is_flag=True,
     help="Keep running when the work is done, so that more can be submitted.",
 )
 @click.option(
@@ -65,7 +65,7 @@ _COUNTING_SHARE = 0.1
     help="Stop after this much wall time, counted from the start of the clock.",
 )
 @options.resume
-@click.option("--fail-fast/--no-fail-fast", default=None, help=options.FAIL_FAST)
+@options.fail_fast
 @options.json_output
 @options.logging(_LOG_LEVEL)
 @options.asynchronous
@@ -79,10 +79,10 @@ async def up(
     port: int,
     token_file: Path | None,
     without: tuple[str, ...] | None,
-    keep_running: bool | None,
+    keep_running: bool,
     wall_limit: int | None,
     resume: bool,
-    fail_fast: bool | None,
+    fail_fast: bool,
     as_json: bool,
     logs: Logging,
 ) -> None:
@@ -90,7 +90,7 @@ async def up(
 
     SCENARIO is a bundled name, a scenario file, a ReqMgr2 request or a CRS job description file.
     The default is `demo`. Ctrl-C stops the fleet, and --resume continues from there. It keeps
-    --speed, --without, --keep-running and --fail-fast, unless they are given anew.
+    --speed and --without, unless they are given anew.
 
     The exit status is 3 if an invariant or an expectation failed. It is 4 if work was left, unless
     the scenario says `unfinished = "ok"`.
@@ -111,12 +111,10 @@ async def up(
             broker=address,
             listener=listener,
             without=run_db.left_out if without is None else without,
-            keep_running=bool(
-                run_db.kept("keep_running") if keep_running is None else keep_running
-            ),
+            keep_running=keep_running,
             until=run.until,
             wall_limit=None if wall_limit is None else wall_limit / SECOND,
-            fail_fast=bool(run_db.kept("fail_fast") if fail_fast is None else fail_fast),
+            fail_fast=fail_fast,
             logging=logs,
         )
         supervisor = Supervisor(run_db, launch)
@@ -142,10 +140,6 @@ def _kept_options(run_db: RunDatabase, launch: Launch) -> Iterator[str]:
     if given["without"] is None and launch.without:
         names = " ".join(f"--without {name}" for name in launch.without)
         yield f"{names} (--without none clears that)"
-    if given["keep_running"] is None and launch.keep_running:
-        yield "--keep-running"
-    if given["fail_fast"] is None and launch.fail_fast:
-        yield "--fail-fast"
 
 
 def _resume_command(
@@ -163,6 +157,10 @@ def _resume_command(
         yield from ("--unplug", name)
     if launch.until is not None and launch.until > run_db.clock_state.now():
         yield from ("--until", spell_duration(launch.until))
+    if launch.keep_running:
+        yield "--keep-running"
+    if launch.fail_fast:
+        yield "--fail-fast"
     if launch.broker:
         yield from ("--broker", str(launch.broker))  # without its password
     if host != options.LOOPBACK:

@@ -42,12 +42,12 @@ class ClockLease:
         async with ThreadedConnection.open(path, _LOCK_TIMEOUT) as connection:
             yield cls(connection, until)
 
-    async def claim(self, mode: Mode, left_out: Sequence[str], speed: float, **kept: bool) -> None:
-        """The clock stays at rest until `renew`. `kept` are more options for a resume to keep."""
+    async def claim(self, mode: Mode, left_out: Sequence[str], speed: float) -> None:
+        """The clock stays at rest until `renew`."""
         async with self._writing():
             await self._clock.claim(self._connection, mode)
             await metadata.record_start(self._connection, left_out)
-            await metadata.keep(self._connection, speed=speed, **kept)
+            await metadata.keep(self._connection, speed=speed)
 
     async def announce(self, broker: Broker) -> None:
         """Tell other processes where the fleet listens."""

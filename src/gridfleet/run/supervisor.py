@@ -102,8 +102,7 @@ class Supervisor:
 
     async def _run(self, plugins: int, on_progress: Callable[[], None]) -> None:
         async with ClockLease.open(Path(self.run_db.file), self._until) as lease:
-            kept = {"keep_running": self.launch.keep_running, "fail_fast": self.launch.fail_fast}
-            await lease.claim(Mode.UP, self.outside, self.launch.speed, **kept)
+            await lease.claim(Mode.UP, self.outside, self.launch.speed)
             end = End.STOPPED
             try:
                 await self._start_broker(lease)

@@ -231,7 +231,9 @@ def as_json(answer: Answer, path: Path, remarks: Sequence[str]) -> dict[str, obj
         return asdict(each) | {"verdict": each.outcome}
 
     def confirmed(each: Finalist, of: Confirmation) -> dict[str, object]:
-        return described(each) | {"command": plan.command(each.setting, of.first_seed)}
+        found = {key: value for key, value in described(each).items() if key != "first_run"}
+        command = plan.command(each.setting, of.first_seed)
+        return found | {"command": command, "digest": each.first_run and each.first_run.digest}
 
     return {
         "db": str(path),
