@@ -8,7 +8,7 @@ import gc
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
@@ -34,8 +34,8 @@ from gridfleet.settings.work import TaskSpec, TransferSpec
 
 T = TypeVar("T")
 
-AttemptKeys = tuple[int, list[tuple[int, int, int]]]
-"""Of an attempt of a node: its job's key, and the number, key and file of each transfer."""
+AttemptKeys = tuple[int, tuple[int, ...]]
+"""Of an attempt of a node: its job's key, and those of its transfers."""
 
 MOST_KEPT = 500_000
 """The jobs and transfers whose draws a process keeps, unless one run has more."""
@@ -180,11 +180,12 @@ class TaskDraws:
         self.cluster = self.priority, self.sites
         """Condor takes the idle jobs that have the same in their order."""
         self.node_keys = [child_key(key, number) for number in range(1, spec.jobs + 1)]
-        self.first_keys = [self.keys(node, 1) for node in self.node_keys]
+        self.first_keys = [self._keys(node, 1) for node in self.node_keys]
+        self.later_keys = cache(self._keys)
 
-    def keys(self, node: int, attempt: int) -> AttemptKeys:
+    def _keys(self, node: int, attempt: int) -> AttemptKeys:
         job, outputs = child_key(node, attempt), range(1, self.spec.outputs_per_job + 1)
-        return job, [(n, child_key(job, n), child_key(node, -n)) for n in outputs]
+        return job, tuple([child_key(job, n) for n in outputs])
 
     def route(self, site: str) -> TaskRoute:
         if site not in self._routes:

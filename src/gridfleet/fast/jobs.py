@@ -53,6 +53,8 @@ class Jobs:
         self._wrapper = scenario.table_of(JobWrapper)
         self._sequence = cache(partial(self._wrapper.sequence, scenario))
         self._poisoned = bool(scenario.faults_of(FaultKind.POISON))
+        self._drains = bool(scenario.faults_of(FaultKind.DRAIN))
+        self._sites_for = cache(scenario.sites_for)
         self._priorities = {queue.name: queue.priority for queue in scenario.queues}
         self._condor = FastCondor(run)
         self._pools = {ad.site_set: _Pool() for ad in run.draws.ads}
@@ -100,7 +102,7 @@ class Jobs:
                 run.cooloffs["node"].append((task.labels, now - node.since))
                 node.attempt += 1
                 node.deadline, node.deferrals = None, 0
-                key, outputs = task.keys(node.key, node.attempt)
+                key, outputs = task.later_keys(node.key, node.attempt)
             else:
                 key, outputs = task.first_keys[node.number - 1]
             node.job = JobRow(len(jobs), key, node, task, node.attempt, now, now, last, outputs)
@@ -196,7 +198,7 @@ class Jobs:
         """Tell Condor which site the job avoids, and whether it is bound to fail."""
         scenario, last = self._run.scenario, job.earlier
         if last and last.site and includes(self._dagman.change_site_after, last.exit_code):
-            allowed = scenario.sites_for(job.task.ad.sites, last.site, now)
+            allowed = self._sites_for(job.task.ad.sites, last.site, now if self._drains else 0)
             job.avoid = None if last.site in allowed else last.site
         if self._poisoned:
             identity = key_of(job.node.name)
@@ -219,14 +221,15 @@ class Jobs:
                 sequence = self._sequence(end, bool(job.outputs), job.attempt < most_runs)
                 if sequence.outcome is SUCCEEDED:
                     self._end(job, DONE, None, 0)
-                    if settings.injects(scenario, job.key, job.attempt):
-                        done.append(job)
+                    done.append(job)
                 elif sequence.outcome is RunOutcome.FAILED:
                     error = crs_error(timeline.ending, sequence, timeline.exit_code)
                     self._end(job, Job.ERROR, error, timeline.exit_code or None)
                 else:
                     self._end(job, JOB_RETRY, sequence.cause, None)
                     self._rescheduled.add(now + settings.delay(job.attempt - 1), job)
+        if settings.injection_failure_rate:
+            done = [job for job in done if settings.injects(scenario, job.key, job.attempt)]
         self._stage_out.inject(done, now)
         condor.started, condor.ended = [], []
         if self._lost or any(pool.queued for pool in self._pools.values()):

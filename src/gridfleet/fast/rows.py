@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+from gridfleet.common.rng import child_key
 from gridfleet.common.states import Job, Node, State, Transfer
 from gridfleet.common.units import NEVER
 from gridfleet.fast.draws import TaskDraws, TaskRoute
 from gridfleet.services.job_run import Interruption, RunTimeline
+
+if TYPE_CHECKING:
+    from gridfleet.fast.fts import FtsFile
 
 
 @dataclass(slots=True, eq=False)
@@ -52,8 +56,8 @@ class JobRow:
     since: int
     earlier: "JobRow | None"
     """The job of its node's attempt before."""
-    outputs: list[tuple[int, int, int]]
-    """The number, key and file of each transfer that it would have."""
+    outputs: tuple[int, ...]
+    """The key of each transfer that it would have."""
     state: State = Job.CREATED
     """In a slot it stays IMPORTING until the run is over, since nothing depends on its step."""
     attempt: int = 1
@@ -98,7 +102,6 @@ class TransferRow:
 
     id: int
     key: int
-    file: int
     route: TaskRoute
     size: int
     number: int
@@ -109,6 +112,13 @@ class TransferRow:
     state: State = Transfer.NEW
     attempt: int = 1
     reason: str | None = None
+    copy: "FtsFile | None" = None
+    """The attempt that FTSMonitor follows."""
+
+    @property
+    def file(self) -> int:
+        """The key of its destination file, which every attempt of a node writes again."""
+        return child_key(self.job.node.key, -self.number) if self.job else self.key
 
     @property
     def name(self) -> str:

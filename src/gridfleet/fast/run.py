@@ -83,7 +83,7 @@ def _take_turns(run: RunState, work: DrawnWork) -> End:
         while transfers and transfers[0].time <= now:
             _, key, route, size, number = transfers.popleft()
             id_ = len(run.transfers) + len(made)
-            made.append(TransferRow(id_, key, key, route, size, number, None, now, now))
+            made.append(TransferRow(id_, key, route, size, number, None, now, now))
         stage_out.add(made)
         for coming in (tasks, transfers):
             if coming:
@@ -99,7 +99,7 @@ def _take_turns(run: RunState, work: DrawnWork) -> End:
     )
     run.most_in_flight = {link: lane.most_active for link, lane in stage_out.fts.lanes.items()}
     states = {row.state for rows in (run.nodes, run.transfers) for row in rows}
-    if run.draws.more_arrives or stage_out.writers or jobs.withdrawals:
+    if run.draws.more_arrives or stage_out.abandoned or jobs.withdrawals:
         finished = False
     else:
         finished = states.isdisjoint((*NODE.live, *TRANSFER.live))

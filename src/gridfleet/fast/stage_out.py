@@ -14,7 +14,7 @@ from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.daemons.reporter import Reporter
 from gridfleet.fast.fts import FastFts, FtsFile, FtsJob
 from gridfleet.fast.rows import JobRow, TransferRow
-from gridfleet.fast.state import ASYNCH, MONITOR, REPORTER, RETRY_MANAGER, RunState, Timers
+from gridfleet.fast.state import ASYNCH, BY_ID, MONITOR, REPORTER, RETRY_MANAGER, RunState, Timers
 from gridfleet.scenario.schema import Scenario
 from gridfleet.services.fts import poison_error
 from gridfleet.settings.faults import FaultKind
@@ -23,7 +23,7 @@ NEW, ACQUIRED, RETRY = Transfer.NEW, Transfer.ACQUIRED, Transfer.RETRY
 DONE, FAILED, KILLED = Transfer.DONE, Transfer.FAILED, Transfer.KILLED
 TRANSFERRING = Node.TRANSFERRING
 
-_OLDEST_FIRST = attrgetter("since", "id")
+_SINCE = attrgetter("since")
 
 
 class RetryDecisions:
@@ -60,13 +60,13 @@ class StageOut:
         self._retries = RetryDecisions(run.scenario)
         self.fts = FastFts(sharing=any(link.bandwidth for link in run.scenario.links))
         self._new: list[TransferRow] = []
-        self.writers: dict[int, FtsFile] = {}
-        """The input dropbox, by destination file."""
+        self.abandoned: dict[int, FtsFile] = {}
+        """By destination file, the copies that were given up on, and that FTS has yet to end."""
         self._recent: deque[FtsJob] = deque()
         self._old: list[FtsJob] = []
         """The FTS jobs that are old enough to time out."""
         self._unwanted: list[FtsFile] = []
-        self._results: list[tuple[FtsFile, str | None]] = []
+        self._results: list[tuple[TransferRow, str | None]] = []
         """The output dropbox."""
         self._cooling_off = Timers[TransferRow]()
 
@@ -83,8 +83,8 @@ class StageOut:
         for job in jobs:
             assert job.site
             route, job.pending = job.task.route(job.site), len(job.outputs)
-            for number, key, file in job.outputs:
-                transfer = TransferRow(id_, key, file, route, route.size, number, job, now, now)
+            for number, key in enumerate(job.outputs, 1):
+                transfer = TransferRow(id_, key, route, route.size, number, job, now, now)
                 job.transfers += (transfer,)
                 made.append(transfer)
                 id_ += 1
@@ -94,21 +94,23 @@ class StageOut:
         for transfer in job.transfers:
             if transfer.state in states:
                 self._run.move(transfer, KILLED, reason)
-                if file := self.writers.get(transfer.file):
-                    self._stop_following(file)
+                if transfer.copy:
+                    self._abandon(transfer.copy)
+                if file := self.abandoned.get(transfer.file):
                     self._unwanted.append(file)
                     self._run.wake(MONITOR, 0)
 
     def asynch_transfer(self, now: int) -> None:
-        run, fts, writers = self._run, self.fts, self.writers
+        run, fts, abandoned = self._run, self.fts, self.abandoned
         new, self._new = self._new, []
-        new.sort(key=_OLDEST_FIRST)
+        new.sort(key=BY_ID)
+        new.sort(key=_SINCE)
         groups: defaultdict[object, list[TransferRow]] = defaultdict(list)
         for transfer in new:
             if transfer.state is not NEW:  # it was killed
                 continue
-            if transfer.file in writers:
-                writers[transfer.file].next_writer = transfer
+            if abandoned and transfer.file in abandoned:
+                abandoned[transfer.file].next_writer = transfer
             else:
                 groups[transfer.route.group].append(transfer)
         fts.advance(now)
@@ -123,7 +125,7 @@ class StageOut:
         for transfer in transfers:
             if self._poisoned:
                 doom = poison_error(run.scenario, transfer.name, transfer.file, now)
-            file = self.writers[transfer.file] = FtsFile(transfer, transfer.attempt, job, doom)
+            file = transfer.copy = FtsFile(transfer, transfer.attempt, job, doom)
             job.files.append(file)
             run.move(transfer, ACQUIRED)
             run.submissions[transfer.route].append(now)
@@ -136,11 +138,12 @@ class StageOut:
         fts = self.fts
         fts.advance(now)
         for file in fts.ended:
-            del self.writers[file.transfer.file]
             if not file.reported:
                 self._stop_following(file)
-                self._results.append((file, file.failure))
-            elif file.next_writer:
+                self._results.append((file.transfer, file.failure))
+                continue
+            del self.abandoned[file.transfer.file]
+            if file.next_writer:
                 self._new.append(file.next_writer)
                 self._run.wake(ASYNCH, now)
         fts.ended.clear()
@@ -168,24 +171,26 @@ class StageOut:
                 continue
             for file in job.files:
                 if not file.reported:
-                    self._stop_following(file)
-                    self._results.append((file, FILE_TIMEOUT))
+                    self._abandon(file)
+                    self._results.append((file.transfer, FILE_TIMEOUT))
                     if self._monitor.cancel_on_timeout:
                         self._unwanted.append(file)
         self._old = [job for job in self._old if job.unreported]
         return due
 
+    def _abandon(self, file: FtsFile) -> None:
+        self.abandoned[file.transfer.file] = file
+        self._stop_following(file)
+
     def _stop_following(self, file: FtsFile) -> None:
-        if not file.reported:
-            file.reported = True
-            file.job.unreported -= 1
-            if not file.job.unreported:
-                file.job.files = []  # which frees them without the garbage collector
+        file.reported, file.transfer.copy, job = True, None, file.job
+        job.unreported -= 1
+        if not job.unreported:
+            job.files = []  # which frees them without the garbage collector
 
     def reporter(self, now: int) -> None:
         run = self._run
-        for file, error in self._results:
-            transfer = file.transfer
+        for transfer, error in self._results:
             if transfer.state is not ACQUIRED:  # it was killed
                 continue
             if error is None:

@@ -65,14 +65,15 @@ class Events(Generic[T]):
         self._end = 0
         """Of the current bucket."""
         self._later = Timers[tuple[int, T]]()
+        """By the number of the bucket."""
 
     def add(self, time: int, row: T) -> None:
         if time < self._end:
             insort(self.current, (time, row), key=_TIME)
-        elif bucket := self._later.rows.get(start := time - time % _BUCKET):
+        elif bucket := self._later.rows.get(time // _BUCKET):
             bucket.append((time, row))
         elif time < NEVER:
-            self._later.add(start, (time, row))
+            self._later.add(time // _BUCKET, (time, row))
 
     def first(self) -> int:
         if self.current:
@@ -82,15 +83,15 @@ class Events(Generic[T]):
 
     def take(self, now: int) -> Iterator[tuple[int, T]]:
         """Those that are due, or fall due meanwhile, by time and then as they were added."""
-        current, starts = self.current, self._later.times
+        current, buckets = self.current, self._later.times
         while True:
             while current and current[0][0] <= now:
                 yield current.popleft()
-            if not starts or starts[0] > now:
+            if not buckets or buckets[0] * _BUCKET > now:
                 return
-            start = heappop(starts)
-            current += sorted(self._later.rows.pop(start), key=_TIME)
-            self._end = start + _BUCKET
+            bucket = heappop(buckets)
+            current += sorted(self._later.rows.pop(bucket), key=_TIME)
+            self._end = (bucket + 1) * _BUCKET
 
 
 class RunState:
@@ -163,9 +164,10 @@ class RunState:
 
     def release(self) -> None:
         """Unlink the rows that refer to each other, so that freeing them needs no collector."""
-        for job in self.jobs:
+        self.nodes, self.transfers = [], []
+        while self.jobs:
+            job = self.jobs.pop()
             job.node.job, job.transfers = None, ()
-        self.nodes, self.jobs, self.transfers = [], [], []
 
     def _record(self, row: NodeRow | TransferRow, source: str | None) -> None:
         assert self.history is not None

@@ -25,7 +25,7 @@ def follow(run: RunState, arrivals: list[BareTransfer]) -> End | None:
     starts: defaultdict[LinkDraws, list[int]] = defaultdict(list)
     ends: defaultdict[LinkDraws, list[int]] = defaultdict(list)
     for time, key, route, size, number in arrivals:
-        transfer, link = TransferRow(0, key, key, route, size, number, None, time, time), route.link
+        transfer, link = TransferRow(0, key, route, size, number, None, time, time), route.link
         run.transfers.append(transfer)
         run.now, run.stage = time, ARRIVALS
         run.created([transfer])
