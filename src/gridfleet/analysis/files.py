@@ -104,7 +104,8 @@ class FileMetrics:
 
     def _sorted_latencies(self, filters: Filters = ()) -> list[float]:
         """In seconds."""
-        own = [time / SECOND for time in _selected(self._latencies, filters)]
+        in_seconds = cache(lambda time: time / SECOND)  # equal values share an object: it is faster
+        own = list(map(in_seconds, _selected(self._latencies, filters)))
         return sorted(self._others.latency(filters) + own) if self._others else own
 
 

@@ -3,6 +3,8 @@
 import statistics
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import count, repeat
+from operator import sub
 
 
 def statistic(name: str, ordered: Sequence[float]) -> float | None:
@@ -19,6 +21,5 @@ def statistic(name: str, ordered: Sequence[float]) -> float | None:
 
 def most_at_once(starts: Iterable[int], ends: Iterable[int]) -> int:
     """The most periods that overlap. One that ends at the instant when another starts does not."""
-    ended = sorted(ends)
-    begun = enumerate(sorted(starts), 1)
-    return max((count - bisect_right(ended, time) for count, time in begun), default=0)
+    ended_before_each = map(bisect_right, repeat(sorted(ends)), sorted(starts))
+    return max(map(sub, count(1), ended_before_each), default=0)

@@ -84,20 +84,20 @@ class FastCondor:
         if self._can_close:
             offered = {site: slots for site, slots in offered.items() if self._is_open(site, time)}
         while offered and (job := self._take_first(offered)):
-            site = self._choose(job, offered) if len(offered) > 1 else next(iter(offered))
+            if len(offered) == 1:
+                (site,) = offered
+            else:
+                site = self._choose(job, offered)
             offered[site] = self._free[site] = offered[site] - 1
             if not offered[site]:
                 del offered[site]
-            self._start(job, site, time)
-
-    def _start(self, job: JobRow, site: str, time: int) -> None:
-        timeline = job.timeline = self._sites[site].run(
-            job.task.ad, job.key, job.attempt, time, job.forced_exit_code
-        )
-        job.slot, job.started, job.cut = site, time, timeline.cut
-        job.ends = timeline.ends - timeline.started + time
-        self.started.append(job)
-        self.events.add(job.ends, job)
+            timeline = job.timeline = self._sites[site].run(
+                job.task.ad, job.key, job.attempt, time, job.forced_exit_code
+            )
+            job.slot, job.started, job.cut = site, time, timeline.cut
+            job.ends = timeline.ends - timeline.started + time
+            self.started.append(job)
+            self.events.add(job.ends, job)
 
     def _take_first(self, offered: dict[str, int]) -> JobRow | None:
         """Of the idle jobs that may run in one of these slots."""

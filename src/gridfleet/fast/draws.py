@@ -122,6 +122,7 @@ class SiteDraws:
         self._faultless = _Faultless(compute)
         storage = scenario.site_calendars(name, SiteResource.STORAGE)
         self._faultless_with_storage = _Faultless(compute + storage)
+        self._has_faults = bool(compute or storage)
         self._replicas = [[Outages(storage)]]
         alike = name if scenario.grid.condor.samples else self._worker.failure_rate
         self._timelines = draws.timelines[alike]
@@ -136,6 +137,8 @@ class SiteDraws:
             timelines = self._timelines[attempt]
             if (timeline := timelines.get(key)) is None:
                 timeline = timelines[key] = self._draw(ad, key, attempt, 0, faults=False)
+            if not self._has_faults:
+                return timeline
             faultless = self._faultless_with_storage if ad.reads else self._faultless
             if faultless.between(start, start + timeline.ends):
                 return timeline

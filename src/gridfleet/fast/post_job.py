@@ -117,7 +117,8 @@ class FastPostJob:
             elif job.pending:
                 self._stage_out.kill(job, post_job.TIMED_OUT, post_job.killable(self._run.scenario))
                 failures.append(NodeFailure(node, post_job.TIMED_OUT, recoverable=False))
-            elif errors := [each.reason for each in job.transfers if each.reason]:
+            elif job.lost_output:
+                errors = [each.reason for each in job.transfers if each.reason]
                 failures.append(settings.transfer_failure(node, errors))
             elif rate and self._rng(node).happens("metadata", rate):
                 failures.append(NodeFailure(node, post_job.METADATA_FAILED))

@@ -67,6 +67,8 @@ class JobRow:
     transfers: "tuple[TransferRow, ...]" = ()
     pending: int = 0
     """How many of its transfers have yet to end."""
+    lost_output: bool = False
+    """Whether one of them has failed for good."""
     earlier_runs: "tuple[JobRow, ...]" = ()
     """A copy of this row for each run that was rescheduled."""
 

@@ -204,6 +204,7 @@ class StageOut:
                 continue
             if job := transfer.job:
                 job.pending -= 1
+                job.lost_output |= error is not None
                 if job.node.state is TRANSFERRING:
                     run.wake_node(job.node)
         self._results.clear()

@@ -3,9 +3,9 @@
 Such transfers do not affect each other, so each is followed alone through the daemons' turns.
 """
 
-from bisect import bisect_right
 from collections import defaultdict
 
+from gridfleet.analysis.statistics import most_at_once
 from gridfleet.analysis.verdict import End
 from gridfleet.daemons.fts_monitor import FtsMonitor
 from gridfleet.fast.draws import BareTransfer, LinkDraws
@@ -28,7 +28,7 @@ def follow(run: RunState, arrivals: list[BareTransfer]) -> End | None:
         transfer, link = TransferRow(0, key, route, size, number, None, time, time), route.link
         run.transfers.append(transfer)
         run.now, run.stage = time, ARRIVALS
-        run.created([transfer])
+        run.created((transfer,))
         while (start := time + -time % acquire) <= until:
             run.now, run.stage = start, ASYNCH
             run.move(transfer, ACQUIRED)
@@ -58,14 +58,8 @@ def follow(run: RunState, arrivals: list[BareTransfer]) -> End | None:
             time = released + 1  # AsynchTransfer has had its turn at this instant
         if transfer.state is not DONE and transfer.state is not FAILED:
             end_of_run = End.LIMIT
-    run.most_in_flight = {link: _most_at_once(starts[link], ends[link]) for link in starts}
+    run.most_in_flight = {link: most_at_once(starts[link], ends[link]) for link in starts}
     # One slot must stay free, for the copies that end as soon as they start.
     if any(most >= link.slots for link, most in run.most_in_flight.items()):
         return None
     return End.LIMIT if run.draws.more_arrives else end_of_run
-
-
-def _most_at_once(starts: list[int], ends: list[int]) -> int:
-    starts.sort()
-    ends.sort()
-    return max([0, *[begun - bisect_right(ends, time) for begun, time in enumerate(starts, 1)]])
