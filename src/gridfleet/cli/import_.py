@@ -108,4 +108,5 @@ def _parts(report: ImportSummary) -> Parts:
     for title, lines in sections.items():
         if lines:
             yield from section(title, *(f"- {line}" for line in lines))
-    yield from ("", f"Next: gridfleet soak {shlex.quote(report.written[0])}")
+    command = "soak" if report.has_work else "check"
+    yield from ("", f"Next: gridfleet {command} {shlex.quote(report.written[0])}")

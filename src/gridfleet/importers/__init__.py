@@ -19,6 +19,7 @@ from gridfleet.importers.source import Source
 from gridfleet.importers.swf import SwfReader
 from gridfleet.importers.wmagent import WmagentReader
 from gridfleet.scenario.loader import load_scenario
+from gridfleet.settings.work import KINDS
 
 READERS: list[type[Reader]] = [
     FtsReader,
@@ -41,6 +42,7 @@ class ImportSummary(NamedTuple):
     inferred: list[str]
     left_out: list[str]
     written: list[str]
+    has_work: bool
 
 
 def import_files(
@@ -79,7 +81,8 @@ def import_files(
             problem = str(error).removeprefix(f"{staged}: ").replace(f"{folder.absolute()}/", "")
             raise BadInput(f"{listed(inputs)}: no valid scenario follows: {problem}") from None
         write_texts(staged, draft.files(heading, own_settings(scenario)))
-    return ImportSummary(read, draft.inferred, draft.left_out, list(map(str, written)))
+    has_work = any(getattr(scenario, kind) for kind in KINDS)
+    return ImportSummary(read, draft.inferred, draft.left_out, list(map(str, written)), has_work)
 
 
 def importable_kind(path: Path) -> str | None:
