@@ -1,5 +1,6 @@
 """The `gridfleet` command."""
 
+import gc
 import importlib
 import keyword
 import sqlite3
@@ -57,6 +58,7 @@ class _LazyGroup(click.Group):
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         protect_streams()
+        gc.set_threshold(20_000)  # at Python's 700, the collector takes 2% of a soak and of a start
         try:
             try:
                 return super().main(*arguments, **options)

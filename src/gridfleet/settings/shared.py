@@ -153,6 +153,8 @@ class SharedSettings(Settings):
 
     def poison(self, entity: TargetEntity, id_: str, identity: int, time: int) -> Fault | None:
         """The fault that makes an item always fail. `identity` is the same on all its attempts."""
+        if FaultKind.POISON not in self._calendars_by_kind:
+            return None
         for calendar in self.poisons(entity, id_, identity):
             if calendar.at(time):
                 return calendar.fault
