@@ -1,9 +1,10 @@
 """The service that adds the scenario's work to the store, each item at its time of arrival."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import cached_property, lru_cache, partial
 from sqlite3 import Row
+from typing import Any
 
 from gridfleet.common.rng import key_of
 from gridfleet.common.store.transaction import Transaction
@@ -13,7 +14,7 @@ from gridfleet.core.plans import RequestPlan
 from gridfleet.services import Grid
 from gridfleet.services.service import Service
 from gridfleet.settings.shared import SharedSettings
-from gridfleet.settings.work import JobSpec, Spacing, TaskSpec, TransferSpec, Work
+from gridfleet.settings.work import JobSpec, Spacing, TaskSpec, TraceableWork, TransferSpec, Work
 
 Entry = RequestPlan | TaskSpec | JobSpec | TransferSpec
 
@@ -24,6 +25,14 @@ _KINDS: dict[str, type[Entry]] = {
     "transfer": TransferSpec,
 }
 _CHUNK = 10_000
+
+
+_ADDERS: dict[type, Callable[[WorkLoader, Any, range], Awaitable[None]]] = {
+    RequestPlan: WorkLoader.add_requests,
+    TaskSpec: WorkLoader.add_tasks,
+    JobSpec: WorkLoader.add_jobs,
+    TransferSpec: WorkLoader.add_transfers,
+}
 
 
 class Arrivals(Service):
@@ -68,16 +77,7 @@ class Arrivals(Service):
                 made += 1
         loader = WorkLoader(tx, self.scenario, self._grid)
         for first in range(stream["made"] + 1, made + 1, _CHUNK):
-            numbers = range(first, min(first + _CHUNK, made + 1))
-            match entry:
-                case RequestPlan():
-                    await loader.add_requests(entry, numbers)
-                case TaskSpec():
-                    await loader.add_tasks(entry, numbers)
-                case JobSpec():
-                    await loader.add_jobs(entry, numbers)
-                case TransferSpec():
-                    await loader.add_transfers(entry, numbers)
+            await _ADDERS[type(entry)](loader, entry, range(first, min(first + _CHUNK, made + 1)))
         update = "UPDATE stream SET made = :made, due = :due WHERE id = :id"
         await tx.execute(update, made=made, due=due, id=stream["id"])
 
@@ -108,7 +108,7 @@ def _read(kind: str, text: str) -> Entry:
 
 
 def _is_traced(entry: Entry) -> bool:
-    return isinstance(entry, JobSpec | TransferSpec) and bool(entry.trace)
+    return isinstance(entry, TraceableWork) and bool(entry.trace)
 
 
 async def _time_in_trace(tx: Transaction, kind: str, name: str, number: int) -> int | None:

@@ -62,13 +62,14 @@ class DbsPublisher(Daemon[PublisherSettings]):
     async def cycle(self) -> int:
         await self.batch("release", Publication, _COOLED_OFF, _release)
         async with self.transaction("acquire") as tx:
-            looked = tx.now
-            for dataset in await tx.rows(READY_DATASETS):
+            looked, datasets = tx.now, await tx.rows(READY_DATASETS)
+            for dataset in datasets:
                 await tx.batch(PUBLICATION, await self._publishable(tx, dataset), self._acquire)
-        due = await self._publish()
-        flushes = (
-            each["since"] + self.settings.max_wait for each in await self.read(READY_DATASETS)
-        )
+        acquired = await self.read(_ACQUIRED)
+        due = await self._publish(acquired)
+        if acquired or tx.changed:
+            datasets = await self.read(READY_DATASETS)
+        flushes = (each["since"] + self.settings.max_wait for each in datasets)
         coming = min((time for time in flushes if time > looked), default=NEVER)
         return min(due, coming, await self.next_due(Publication.RETRY))
 
@@ -91,10 +92,10 @@ class DbsPublisher(Daemon[PublisherSettings]):
             in_block = ids(files[start : start + size])
             await tx.move(Publication.NEW, Publication.ACQUIRED, in_block, block=block)
 
-    async def _publish(self) -> int:
+    async def _publish(self, acquired: list[Row]) -> int:
         """Insert the acquired blocks. Returns when to try again, should DBS hang."""
         blocks = defaultdict(list)
-        for file in await self.read(_ACQUIRED):
+        for file in acquired:
             blocks[file["block"]].append(file)
         if blocks:
             try:

@@ -111,7 +111,7 @@ class Fts(SlotQueues):
             return await tx.rows(_RESULTS)
 
     async def acknowledge(self, files: list[int]) -> None:
-        async with self.call("acknowledge") as tx:
+        async with self.call("acknowledge", advance=False) as tx:
             await tx.execute_many(_ACKNOWLEDGE, [(id_,) for id_ in files])
 
     async def activity(self, tx: Transaction, job: str, file: int) -> Row:

@@ -17,12 +17,13 @@ class CallFailed(Exception):
 
 
 class _Call(Step):
-    def __init__(self, service: "Service", name: str) -> None:
+    def __init__(self, service: "Service", name: str, *, advance: bool) -> None:
         super().__init__(service.session, f"{service.name}.{name}")
-        self._service = service
+        self._service = service if advance else None
 
     async def prepare(self, tx: Transaction) -> None:
-        await self._service.advance(tx)
+        if self._service:
+            await self._service.advance(tx)
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         await super().__aexit__(kind, error, trace)
@@ -51,8 +52,9 @@ class Service(Component):
     async def advance(self, tx: Transaction) -> None:
         """Let everything happen that was due by now."""
 
-    def call(self, name: str) -> Step:
-        return _Call(self, name)
+    def call(self, name: str, *, advance: bool = True) -> Step:
+        """`advance` may be off for a call that neither reads nor changes what is under way."""
+        return _Call(self, name, advance=advance)
 
     async def cycle(self) -> int:
         async with self.call("advance") as tx:

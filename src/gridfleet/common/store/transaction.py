@@ -23,9 +23,10 @@ IDS = "(SELECT value FROM json_each(:ids))"
 # Whoever catches an error rolls back, so SQLite need not keep a journal for each statement too.
 _INSERT, _UPDATE = "INSERT OR FAIL", "UPDATE OR FAIL"
 
+# 0 stands for None, which sqlite3 is slow to bind.
 _RECORD = f"""
-    {_INSERT} INTO move
-    VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+    {_INSERT} INTO move VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6,
+                                ?1, ?2, nullif(?3, 0), ?4, ?5, ?6, nullif(?7, 0), ?8)
 """
 
 Sources = State | tuple[State, ...]
@@ -149,8 +150,8 @@ class Transaction:
         self.changed = False
         self.topics: dict[str, int] = {}
 
-    async def rows(self, query: str, **parameters: Any) -> list[Row]:
-        return await self._connection.fetch(*_prepare(query, parameters, self.now))
+    def rows(self, query: str, **parameters: Any) -> Awaitable[list[Row]]:
+        return self._connection.fetch(*_prepare(query, parameters, self.now))
 
     async def value(self, query: str, **parameters: Any) -> Any:
         """The first column of the first row, or None."""
@@ -271,7 +272,8 @@ class Transaction:
     ) -> None:
         """Write the history of a move that these rows have made."""
         count, listed = len(subjects), to_json(subjects).decode()
-        row = self.now, attempt, source, int(target), self.actor, count, reason, listed
+        why = 0 if reason is None else reason
+        row = self.now, attempt, source or 0, int(target), self.actor, count, why, listed
         await self._connection.execute(_RECORD, row)
         self.changed = True
         self.announce(target, count)
