@@ -32,7 +32,7 @@ def can_be_apart(run: RunState) -> bool:
     """
     scenario = run.scenario
     return not (
-        any(link.bandwidth for link in scenario.links)
+        run.shares_bandwidth
         or scenario.table_of(FtsMonitor).timeout_restarts
         or any(task.failure_limit is not None for task in scenario.tasks)
         or any(len(ad.sites) != 1 for ad in run.draws.ads)

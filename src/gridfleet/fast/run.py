@@ -63,7 +63,7 @@ def _simulate(new_run: Callable[[], RunState], metrics: Iterable[str]) -> FastRu
 
 def _run(new_run: Callable[[], RunState], work: DrawnWork) -> tuple[RunState, End]:
     run = new_run()
-    if not work.tasks and not any(link.bandwidth for link in run.scenario.links):
+    if not work.tasks and not run.shares_bandwidth:
         if end := unqueued.follow(run, work.transfers):
             return run, end
         run = new_run()

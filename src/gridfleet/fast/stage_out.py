@@ -58,7 +58,7 @@ class StageOut:
         self._earliest_timeout = self._monitor.earliest_timeout
         self._poisoned = bool(run.scenario.faults_of(FaultKind.POISON))
         self._retries = RetryDecisions(run.scenario)
-        self.fts = FastFts(sharing=any(link.bandwidth for link in run.scenario.links))
+        self.fts = FastFts(sharing=run.shares_bandwidth)
         self._new: list[TransferRow] = []
         self.abandoned: dict[int, FtsFile] = {}
         """By destination file, the copies that were given up on, and that FTS has yet to end."""
@@ -104,7 +104,7 @@ class StageOut:
         run, fts, abandoned = self._run, self.fts, self.abandoned
         new, self._new = self._new, []
         new.sort(key=BY_ID)
-        new.sort(key=_SINCE)
+        new.sort(key=_SINCE)  # oldest first; two sorts on integers beat one on tuples
         groups: defaultdict[object, list[TransferRow]] = defaultdict(list)
         for transfer in new:
             if transfer.state is not NEW:  # it was killed

@@ -102,6 +102,7 @@ class RunState:
         self.draws = draws
         self.until = time_limit(scenario, None, 0)
         self.intervals = [interval(scenario, name) or 1 for name in STAGES]
+        self.shares_bandwidth = any(link.bandwidth for link in scenario.links)
         self.now = 0
         self.stage = -1
         self._turns = [NEVER] * len(STAGES)

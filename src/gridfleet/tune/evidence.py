@@ -34,16 +34,12 @@ def is_latency(name: str) -> bool:
     return _parse(name).what == "latency"
 
 
-def counts_outcomes(name: str) -> bool:
-    return _parse(name).counts_outcomes
-
-
 def metrics_to_measure(shown: Iterable[str]) -> list[str]:
     """Those that are shown, and those that their scores and intervals need."""
     names = []
     for name in shown:
         names.append(name)
-        if is_latency(name) or counts_outcomes(name):
+        if is_latency(name) or _parse(name).counts_outcomes:
             names.append(_sibling(name, "measured"))
         if is_latency(name):
             names += [_lost_share(name), _sibling(name, "latency.max")]
@@ -132,7 +128,7 @@ class Evidence:
     def __init__(self, shown: Sequence[str]) -> None:
         self._runs: defaultdict[Policy, dict[int, RunResult]] = defaultdict(dict)
         self._ranges: dict[str, dict[Policy, tuple[float, float]]] = {
-            name: {} for name in shown if counts_outcomes(name)
+            name: {} for name in shown if _parse(name).counts_outcomes
         }
         self._widest = dict.fromkeys(self._ranges, 0.0)
         self._slowest: dict[str, dict[int, float]] = {n: {} for n in shown if is_latency(n)}
