@@ -47,6 +47,14 @@ state = "RETRY"
 destination = "T2_US_MIT"
 """
 
+REFUSED = """
+[[transfers]]
+name = "refused"
+state = "ACQUIRED"
+result = "Permission denied"
+destination = "T2_US_MIT"
+"""
+
 
 @pytest.mark.campaign
 async def test_the_whole_fleet_starts_together_and_ends_where_a_soak_does():
@@ -103,7 +111,20 @@ async def test_two_fleets_share_a_mosquitto_and_log_json():
     assert "cannot keep up with --speed 1000000" in notice
     assert notice in hasty.log
     assert ask("status", "--db", second["db"])["notices"] == second["notices"]
-    assert second["simulated_seconds"] == value(second["db"], "SELECT max(time) FROM history")
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("work", "daemon", "end", "status"),
+    [(COOLING, "retry_manager", "stuck", 4), (REFUSED, "reporter", "finished", 0)],
+    ids=["stuck", "finished"],
+)
+def test_the_time_that_it_takes_to_see_the_end_is_not_part_of_a_run(work, daemon, end, status):
+    # With more daemons, the last change may be one without history, such as an acknowledgement.
+    with Live("up", live_scenario(work, [daemon]), "--json", "--speed", 1e5) as fleet:
+        summary = fleet.summary(status)
+    moved = value(summary["db"], f"SELECT max(time) FROM history WHERE actor = '{daemon}'")
+    assert (summary["end"], summary["simulated_seconds"]) == (end, moved)
 
 
 @pytest.mark.campaign
