@@ -22,6 +22,7 @@ MARKUP = {
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
+        self.html = html
         self.figures, self.links, self.tags = {}, [], set()
         self.sections, self.rows = {}, []
         self._section, self._in_cell = None, False

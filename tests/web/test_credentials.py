@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from support import servers
 from support.commands import ask, run, scenario_file
+from support.html import visitor
 
 from gridfleet.common.redaction import redact
 
@@ -66,7 +66,7 @@ def test_no_page_report_or_comparison_shows_a_credential():
     shown = {"report": Path("r.html").read_text()}
     shown["compare"] = run("compare", "other.db", "t.db", "--json", db=None).stdout
     pages = ("settings", "list?entity=transfer", "timeline?entity=transfer&id=t", "find?id=reco")
-    shown |= {page: servers.client("t.db").get(f"/{page}").text for page in pages}
+    shown |= {page: visitor()(page).html for page in pages}
     assert [name for name, text in shown.items() if "hunter2" in text] == []
     assert "door.example/raw/a.daq" in shown["report"]
     assert "se.example/f?(hidden)" in shown["timeline?entity=transfer&id=t"]

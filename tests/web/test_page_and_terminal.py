@@ -33,7 +33,7 @@ def test_the_page_of_an_incident_has_every_line_of_the_terminal(name, monkeypatc
     changes = [word for change in WRONG[name] for word in ("--set", change)]
     headline, *lines, last = run("soak", name, *changes, status=3).stdout.splitlines()
     page = visitor()("")
-    assert 'class="card verdict bad"' in servers.client().get("/").text
+    assert 'class="card verdict bad"' in page.html
     assert words(page.text("verdict"))[: len(words(headline))] == words(headline)
     shown = " ".join(words(" ".join([*page.sections.values(), *map(" ".join, page.rows)])))
     labels = r"^(Note:|Expectations$| +(next|chain|such as|remedy|holds up) )"
