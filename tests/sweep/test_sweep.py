@@ -22,11 +22,12 @@ HOUR = 3600
 LATENCY = "file.latency.p95"
 ONE_RUN = ("s.toml", "--vary", f"{COOLOFF}=5h", "--seeds", 1, "--db", "r.db")
 
-# Does what the file `faulty` says, once the worker has seen two waits.
+# Does what the file `faulty` says in the worker's third run, once the first two are stored.
 FAULTY_PLUGIN = """
 import os, signal, time
 from pathlib import Path
 from gridfleet.plugin import backoff
+from support.fleets import wait_for
 
 waits = set()
 
@@ -34,6 +35,7 @@ waits = set()
 def faulty(attempt, cooloff, reason, draw):
     waits.add(cooloff)
     if len(waits) > 2 and Path("faulty").exists():
+        wait_for(Path("added-2").exists, "two stored runs")
         exec(Path("faulty").read_text())
     return cooloff
 """
@@ -54,12 +56,13 @@ def grid(tmp_path_factory):
 
 @pytest.fixture
 def added(monkeypatch):
-    """The cooloff and seed of each run that is done."""
+    """The cooloff and seed of each run that is done. A worker can count them by the files."""
     runs, add = [], SweepStore.add
 
     def spy(self, setting, run, command):
         runs.append((setting[COOLOFF], run.seed))
         add(self, setting, run, command)
+        Path(f"added-{len(runs)}").touch()
 
     monkeypatch.setattr(SweepStore, "add", spy)
     return runs
@@ -200,14 +203,14 @@ def test_a_sweep_that_is_cut_short_says_how_to_carry_on(added, faulty, status):
     Path("p.py").write_text(FAULTY_PLUGIN)
     Path("faulty").write_text(faulty)
     advice = shlex.split(sweep(*WITH_FAULTY_PLUGIN, status=status).stderr.splitlines()[-1])
-    assert (added, multiprocessing.active_children()) == ([("5h", 1), ("6h", 1)], [])
+    assert (sorted(added), multiprocessing.active_children()) == ([("5h", 1), ("6h", 1)], [])
     Path("faulty").unlink()
     assert "--plugin p.py" in sweep(*advice[2:5], status=2).stderr
     Path("p.py").write_text(FAULTY_PLUGIN + "# edited")
     assert "plugin" in sweep(*advice[2:], status=2).stderr
     Path("p.py").write_text(FAULTY_PLUGIN)
     assert swept(*advice[2:])["finished"]
-    assert added[2:] == [("7h", 1), ("9h", 1)]
+    assert sorted(added[2:]) == [("7h", 1), ("9h", 1)]
 
 
 def test_a_run_that_crashes_is_reported_and_the_others_go_on(monkeypatch, added):
