@@ -2,21 +2,19 @@
 
 import json
 import math
-import os
 import shlex
 import signal
 import sqlite3
 import statistics
 import subprocess
 import sys
-import time
 import tomllib
-from contextlib import chdir, closing, suppress
+from contextlib import chdir, closing
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, query
-from support.commands import argv, ask, run, scenario_file
+from support import PATIENCE, query, value
+from support.commands import ask, run, scenario_file
 
 from gridfleet.common.units import HOUR, parse_duration
 from gridfleet.sweep.aggregate import RunResult
@@ -59,12 +57,6 @@ def tuned(*arguments, scenario=STEADY, **options):
 
 def printed(*arguments, scenario=STEADY, **options):
     return run("tune", scenario_file(scenario), *arguments, **options)
-
-
-def count_runs(db):
-    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{db}?mode=ro", uri=True)) as rows:
-        return rows.execute("SELECT count(*) FROM run").fetchone()[0]
-    return 0
 
 
 @pytest.fixture(scope="module")
@@ -275,7 +267,7 @@ def test_a_results_file_takes_neither_a_sweep_nor_a_changed_scenario(steady):
     changed = printed("--vary", f"{COOLOFF}=2h", "--set", "faults.down.duration=9h", status=2)
     assert "is not as it was for its runs (s.toml)" in changed.stderr
     assert "holds the results of `gridfleet tune`" in run("sweep", "s.toml", status=2).stderr
-    assert count_runs("t.db") == steady[1]["runs"]
+    assert value("t.db", "SELECT count(*) FROM run") == steady[1]["runs"]
 
 
 @pytest.mark.campaign
@@ -309,17 +301,36 @@ def test_under_random_outages_the_winner_truly_meets_its_bound_and_is_near_the_o
     assert found["confirmation"]["outages"] >= 100
 
 
+# The command signals its own process group, since another process might do so too late.
+SIGNALLED_AFTER_30_RUNS = """
+import os
+from gridfleet.cli.main import main
+from gridfleet.sweep.results import StoredRuns
+
+add_all, added = StoredRuns.add_all, []
+
+def add_and_signal(self, runs):
+    runs = list(runs)
+    add_all(self, runs)
+    added.extend(runs)
+    if len(added) >= 30:
+        StoredRuns.add_all = add_all
+        os.killpg(os.getpid(), {signal})
+
+StoredRuns.add_all = add_and_signal
+main()
+"""
+
+
 @pytest.mark.campaign
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_tuning_resumes_to_the_same_answer_and_keeps_its_runs(stop):
     asked = *SEARCH, "--confirm", 12
     whole = tuned(*asked, scenario=RANDOM, db="whole.db")
-    process = subprocess.Popen(argv("tune", "s.toml", *asked, "--db", "t.db"), process_group=0)
-    deadline = time.monotonic() + PATIENCE
-    while count_runs("t.db") < 30 and time.monotonic() < deadline:
-        time.sleep(0.005)
-    os.killpg(process.pid, stop)
-    assert process.wait(PATIENCE) == (4 if stop is signal.SIGINT else -stop)
+    program = sys.executable, "-c", SIGNALLED_AFTER_30_RUNS.format(signal=int(stop))
+    command = [*program, "tune", "s.toml", *map(str, asked), "--db", "t.db"]
+    ended = subprocess.run(command, process_group=0, timeout=PATIENCE, check=False)
+    assert ended.returncode == (4 if stop is signal.SIGINT else -stop)
     kept = query("t.db", "SELECT rowid, * FROM run")
     assert 30 <= len(kept) < whole["runs"]
     assert ask("tune", "--resume") | {"db": "whole.db"} == whole
