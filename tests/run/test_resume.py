@@ -89,13 +89,15 @@ def test_work_that_is_submitted_to_a_stopped_soak_wakes_its_daemons():
 
 
 def start_soak(db):
-    """Returns once it has committed some of its work."""
+    """Returns once it has committed some of its work.
+
+    It cannot finish meanwhile: its log is many times the size of a pipe, and is read slowly.
+    """
     Path("s.toml").write_text(STREAM)
-    process = subprocess.Popen(
-        argv("soak", "s.toml", "--db", db), stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    )
-    while process.poll() is None:
-        time.sleep(0.05)
+    command = argv("soak", "s.toml", "--db", db, "--log-level", "info")
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    while process.stderr.read1(4096):
+        time.sleep(0.1)
         if Path(db).exists() and Path(db).stat().st_size:
             with closing(sqlite3.connect(db)) as reader:
                 if reader.execute("SELECT seen FROM clock").fetchone()[0]:
@@ -145,7 +147,7 @@ def test_a_live_fleet_stops_when_its_database_is_moved():
         out, err = process.communicate(timeout=60)
     assert process.returncode == 1 and b"Finished" not in out
     assert b"x.db: was moved or deleted during the run" in err
-    assert ask("status", "--db", "y.db")["states"]["transfer"]["ACQUIRED"] > 0
+    assert "ACQUIRED" in {row["to_state"] for row in ask("history", "transfer", "--db", "y.db")}
 
 
 @pytest.mark.parametrize(
