@@ -7,10 +7,11 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 from support import HOUR, PATIENCE, value
 from support.commands import ask, init, run
-from support.fleets import Live, live_scenario, running, until
+from support.fleets import Live, live_scenario, running, until, wait_for
 
 from gridfleet.common.live_timer import LiveTimer
 from gridfleet.common.store.connection import ThreadedConnection
@@ -120,6 +121,7 @@ def test_a_fleet_is_steered_while_it_runs_and_resumes_as_it_was_stopped():
 def stop_outside_a_transaction(process, db):
     """Whether it was: a process that stops with the write lock holds up the whole fleet."""
     process.suspend()
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the signal to take effect")
     with closing(sqlite3.connect(db, timeout=2)) as connection:
         try:
             connection.execute("BEGIN IMMEDIATE")
