@@ -297,6 +297,7 @@ def test_a_live_fleet_runs_a_plugin_and_takes_up_a_setting_that_is_set_by_hand()
     bus.enabled = false
     transfers = [{ rate = "6/h", for = "100d", state = "ACQUIRED" }]
     grid.fts = { duration = "1m", failure_rate = 1, errors = { "connection lost" = 1 } }
+    daemons.fts_monitor.timeout = "never"
     """
     name = live_scenario(source, ("fts_monitor", "reporter"))
     cooloffs = """SELECT DISTINCT (SELECT count(*) FROM setting_change WHERE event < e.id),
