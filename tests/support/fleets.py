@@ -1,11 +1,13 @@
 """Live fleets and brokers as real processes, for the tests that need them."""
 
 import asyncio
+import atexit
 import json
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from itertools import count
@@ -180,9 +182,19 @@ async def running(broker, speed=14400, text=STAGE_OUT, daemons=ASO):
 
 
 def closed_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It refuses connections until a server is told to listen there.
+
+    On Linux it stays bound, so that no other test that asks for a free port is given it.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        atexit.register(holder.close)
+    else:
+        holder.close()
+    return port
 
 
 def lacks(reason):
