@@ -56,16 +56,18 @@ class WorkerPool:
 
         `on_result` gets each result as it arrives. `on_progress` is called a few times a second.
         """
+
+        async def do(item: T) -> None:
+            on_result(item, unpack(await self._workers.call(execute, pack(function, item))))
+
         waiting = iter(items)
-        sent: dict[asyncio.Task[bytes], T] = {}
+        sent: set[asyncio.Task[None]] = set()
         try:
             while True:
                 self.size = await self._workers.count()
                 # Twice their number: none waits for us, and an adaptive cluster sees a backlog.
                 room = (self._limit or 2 * max(self.size, 1)) - len(sent)
-                for item in islice(waiting, max(room, 0)):
-                    call = self._workers.call(execute, pack(function, item))
-                    sent[asyncio.create_task(call)] = item
+                sent |= {asyncio.create_task(do(item)) for item in islice(waiting, max(room, 0))}
                 if not sent:
                     return
                 on_progress()
@@ -73,7 +75,8 @@ class WorkerPool:
                     sent, timeout=_PROGRESS_EVERY, return_when=asyncio.FIRST_COMPLETED
                 )
                 for task in ended:
-                    on_result(sent.pop(task), unpack(task.result()))
+                    sent.remove(task)
+                    task.result()
         finally:
             for task in sent:
                 task.cancel()
