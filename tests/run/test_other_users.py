@@ -94,6 +94,13 @@ def test_the_embedded_broker_admits_its_own_user_and_no_other():
         assert refused.returncode != 0
         assert "not authori" in refused.stderr.lower()
         assert run_as(None, *subscribe).returncode == 0
+        silent = f"od -An -tx1 </dev/tcp/127.0.0.1/{port}"  # as a slow client is at first
+        assert run_as(OTHER_UID, "/bin/bash", "-c", silent).stdout.split() == [
+            "20",
+            "02",
+            "00",
+            "05",
+        ]
 
 
 @on_linux

@@ -60,7 +60,7 @@ async def _refuse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) ->
     """It reads the client's greeting first, since closing with unread data loses the answer."""
     with suppress(OSError):
         await asyncio.wait_for(reader.read(4096), 1)
-        writer.write(_NOT_AUTHORIZED)
+    writer.write(_NOT_AUTHORIZED)
 
 
 if __name__ == "__main__":
