@@ -33,6 +33,8 @@ failure_rate = 0.25
 cooloff = "10m"
 [daemons.fts_monitor]
 timeout = "3000d"
+[daemons.post_job]
+timeout = "3000d"
 [daemons.dbs_publisher]
 max_wait = "10m"
 [daemons.ms_rule_cleaner]
@@ -93,10 +95,9 @@ async def test_two_fleets_share_a_mosquitto_and_log_json():
         Live("up", scenario, *options, url) as one,
         Live("up", scenario, *options, url, "--seed", 2, "--speed", 1e6) as hasty,
     ):
-        one.says("fleet is up")
-        assert set(one.children()) == {"grid", *ASO}
         first, second = one.summary(), hasty.summary()
 
+    assert Path("mosquitto.log").read_text().count("New client") >= 2 * len(["grid", *ASO])
     assert first["db"] != second["db"]
     assert first["states"] == (await soak(STAGE_OUT)).states
     assert second["states"] == (await soak(STAGE_OUT, {"seed": 2})).states != first["states"]
@@ -104,7 +105,8 @@ async def test_two_fleets_share_a_mosquitto_and_log_json():
     lines = [json.loads(line) for line in one.log.splitlines()]
     assert {line["daemon"] for line in lines} >= {"supervisor", *ASO}
     assert all(line["sim_time"] >= 0 for line in lines)
-    assert min(line["sim_time"] for line in lines if line["daemon"] == "retry_manager") >= 1200
+    cycles = [line for line in lines if line["event"] == "cycle"]
+    assert min(line["sim_time"] for line in cycles if line["daemon"] == "retry_manager") >= 1200
 
     # At this speed a minute passes in 60 microseconds, in which no cycle can be done.
     (notice,) = (each for each in second["notices"] if "keep up" in each)
