@@ -7,13 +7,29 @@ which polling would have found the work too. So history does not depend on the b
 
 import asyncio
 import heapq
+import time
+from collections.abc import Coroutine, Generator, Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass
+from functools import partial
+from types import coroutine
 
 from gridfleet.common.errors import RunFailed
 from gridfleet.common.store.connection import Connection
 from gridfleet.common.units import NEVER, next_multiple
 
 MAX_TURNS_PER_INSTANT = 50_000
+_STANDS_STILL = (
+    "simulated time stands still: work goes round and round in no time; "
+    'give a cooloff or an interval that is now "0s" some length, or limit the attempts'
+)
+
+_YIELD_EVERY = 0.01
+"""Wall seconds after which signal handlers and other tasks may run, between two turns."""
+_END_OF_TURN = object()
+
+Loop = Coroutine[object, None, None]
+"""A component's loop, which sleeps on a `VirtualTimer`."""
 
 
 def next_slot(earliest: int, interval: int, place: int, last_turn: tuple[int, int]) -> int:
@@ -56,7 +72,7 @@ class Booking:
 
 
 class Schedule:
-    """Hands the turn from component to component until nothing is left or `until` is passed.
+    """Gives the components their turns until nothing is left or `until` is passed.
 
     Between two turns, its whole state is `last_turn` and each timer's `booking`.
     """
@@ -71,59 +87,58 @@ class Schedule:
         """No further turn is given."""
         self.exhausted = False
         """The run ended because nothing more can happen."""
-        self.over = asyncio.Event()
         self._timers: list[VirtualTimer] = []
         self._turns: list[tuple[int, int]] = []
-        self._awake = 0
-        self._this_instant = 0
 
     def timer(self, interval: int, booking: Booking | None = None) -> "VirtualTimer":
         """Add a component, behind those already added. With a booking, it is already asleep."""
         timer = VirtualTimer(self, len(self._timers), interval, booking)
         self._timers.append(timer)
-        self._awake += 1
         if timer.booking.slot < NEVER:
             heapq.heappush(self._turns, (timer.booking.slot, timer.place))
         return timer
 
     def book(self, timer: "VirtualTimer", earliest: int, interval: int) -> None:
+        """`earliest` is not in the past."""
         if earliest >= timer.booking.slot:
             return
-        slot = next_slot(max(earliest, self.clock.now), interval, timer.place, self.last_turn)
+        slot = next_slot(earliest, interval, timer.place, self.last_turn)
         if slot < timer.booking.slot:
             timer.booking.slot = slot
             heapq.heappush(self._turns, (slot, timer.place))
 
-    def begin_turn(self, timer: "VirtualTimer") -> None:
-        slot, timer.booking.slot = timer.booking.slot, NEVER
-        self._this_instant = self._this_instant + 1 if slot == self.clock.now else 0
-        self.clock.now = slot
-        self.last_turn = max(self.last_turn, (slot, timer.place))
-        self.in_turn = True
+    async def run(self, loops: Sequence[Loop]) -> None:
+        """Run each timer's loop in its turns. They are left asleep, for the caller to close.
 
-    def end_turn(self) -> None:
-        self.in_turn = False
-        self._awake -= 1
-        if self._awake:
-            return
-        if self._this_instant > MAX_TURNS_PER_INSTANT:
-            raise RunFailed(
-                "simulated time stands still: work goes round and round in no time; "
-                'give a cooloff or an interval that is now "0s" some length, or limit the attempts'
-            )
-        if self.stopped or (timer := self._next()) is None:
-            self.over.set()
-        else:
-            self._awake = 1
-            timer.give_turn()
+        The loops are not tasks, since a pass of the event loop for each turn slows a soak.
+        """
+        resumers = [partial(_resume, loop, copy_context()) for loop in loops]
+        for resume in resumers:
+            await resume()
+        this_instant, yield_at = 0, 0.0
+        while True:
+            if time.monotonic() > yield_at:
+                await asyncio.sleep(0)
+                yield_at = time.monotonic() + _YIELD_EVERY
+            if self.stopped or (turn := self._next()) is None:
+                return
+            slot, place = turn
+            this_instant = this_instant + 1 if slot == self.clock.now else 0
+            self._timers[place].booking.slot, self.clock.now = NEVER, slot
+            self.last_turn = max(self.last_turn, turn)
+            self.in_turn = True
+            await resumers[place]()
+            self.in_turn = False
+            if this_instant > MAX_TURNS_PER_INSTANT:
+                raise RunFailed(_STANDS_STILL)
 
-    def _next(self) -> "VirtualTimer | None":
+    def _next(self) -> tuple[int, int] | None:
         if self.polling:
             self._poll()
         while self._turns:
-            slot, place = heapq.heappop(self._turns)
+            slot, place = turn = heapq.heappop(self._turns)
             if self._timers[place].booking.slot == slot:  # else it was rebooked to an earlier slot
-                return self._timers[place] if slot <= self.until else None
+                return turn if slot <= self.until else None
         self.exhausted = True
         return None
 
@@ -144,66 +159,72 @@ class Schedule:
 
 
 class VirtualTimer:
-    """A component sleeps on when the run is over, until its task is cancelled."""
+    """How one component sleeps in a schedule."""
 
     def __init__(
         self, schedule: Schedule, place: int, interval: int, booking: Booking | None
     ) -> None:
         self._schedule = schedule
+        self._clock = schedule.clock
         self.place = place
         self.interval = interval
         self.booking = booking or Booking()
         self.booked = booking is not None
         """Its first sleep has been booked, by this run or by the one that it resumes."""
         self._resumed = self.booked
-        self._turn: asyncio.Future[None] | None = None
 
-    def wake(self) -> None:
-        self.wake_in(0)
-
-    def wake_in(self, delay: int) -> None:
-        time = self._schedule.clock.now + delay
+    def wake_in(self, delay: int = 0) -> None:
         if self.booking.paused:
-            self.booking.missed = min(self.booking.missed, time)
+            self.booking.missed = min(self.booking.missed, self._clock.now + delay)
         else:
-            self._schedule.book(self, time, self.interval)
+            self._schedule.book(self, self._clock.now + delay, self.interval)
+
+    wake = wake_in
 
     async def wait(self, due: int) -> bool:
-        schedule, booking = self._schedule, self.booking
+        schedule, booking, clock = self._schedule, self.booking, self._clock
         if self._resumed:
             self._resumed = False
         else:
             self.booked = True
             booking.due, booking.missed = min(due, booking.missed), NEVER
             polls = schedule.polling and self.interval
-            schedule.book(self, 0 if polls else booking.due, self.interval)
-        await self._sleep()
+            schedule.book(self, clock.now if polls else max(booking.due, clock.now), self.interval)
+        await _end_turn()
         if booking.paused:  # when the run was stopped; that cycle now goes on
             booking.paused = False
         else:
-            booking.seen, booking.began = schedule.clock.changes, schedule.clock.now
+            booking.seen, booking.began = clock.changes, clock.now
         return True
 
     async def pause(self, duration: int) -> bool:
         """Stand still within a cycle, while the others go on."""
         booking = self.booking
         booking.missed, booking.slot = min(booking.missed, booking.slot), NEVER
-        booking.due = self._schedule.clock.now + duration
+        booking.due = self._clock.now + duration
         self._schedule.book(self, booking.due, 0)
         booking.paused = True
-        await self._sleep()
+        await _end_turn()
         booking.paused = False
         return True
 
-    async def _sleep(self) -> None:
-        self._turn = asyncio.get_running_loop().create_future()
-        self._schedule.end_turn()
-        await self._turn
-        self._schedule.begin_turn(self)
-
-    def give_turn(self) -> None:
-        if self._turn and not self._turn.done():
-            self._turn.set_result(None)
-
     def survives(self, error: Exception) -> bool:
         return False
+
+
+@coroutine
+def _end_turn() -> Generator[object, None, None]:
+    yield _END_OF_TURN
+
+
+@coroutine
+def _resume(loop: Loop, context: Context) -> Generator[object, None, None]:
+    """Run a loop until its turn ends. Whatever else a plugin awaits is passed on to asyncio."""
+    awaited = context.run(loop.send, None)
+    while awaited is not _END_OF_TURN:
+        try:
+            yield awaited
+        except (Exception, asyncio.CancelledError) as error:
+            awaited = context.run(loop.throw, error)
+        else:
+            awaited = context.run(loop.send, None)

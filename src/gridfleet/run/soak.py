@@ -22,7 +22,7 @@ from gridfleet.common.session import Hook, Runtime
 from gridfleet.common.store import schema
 from gridfleet.common.store.connection import InlineConnection
 from gridfleet.common.units import HORIZON, NEVER
-from gridfleet.common.virtual_clock import Booking, Schedule, VirtualClock, VirtualTimer
+from gridfleet.common.virtual_clock import Booking, Loop, Schedule, VirtualClock, VirtualTimer
 from gridfleet.core.actions import SETTING_CHANGED
 from gridfleet.daemons import SERVICES
 from gridfleet.run import components, diracx_forwarder, metadata
@@ -90,19 +90,18 @@ class Soak:
     async def run(self, on_progress: Callable[[], None] = lambda: None) -> None:
         """`on_progress` is called a few times a wall second, between two cycles."""
         self._run_db.clock_state.require_stopped("soak this database")
-        tasks: list[asyncio.Task[None]] = []
+        loops: list[Loop] = []
         try:
             await self._claim_clock()
-            tasks = await self._start()
+            loops = await self._make_loops()
             with schema.room_for(self._run_db.db, sum(self._run_db.scenario.farm.values())):
-                await self._run_to_end(tasks, on_progress)
+                await self._run_to_end(loops, on_progress)
         except BaseException:
             await self._abandon()
             raise
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            for loop in loops:
+                loop.close()
 
     async def _claim_clock(self) -> None:
         async with self._connection.transaction():
@@ -110,11 +109,9 @@ class Soak:
             await self._stored.claim(self._connection, Mode.SOAK)
             await metadata.record_start(self._connection, self._left_out)
 
-    async def _run_to_end(
-        self, tasks: list[asyncio.Task[None]], on_progress: Callable[[], None]
-    ) -> None:
+    async def _run_to_end(self, loops: list[Loop], on_progress: Callable[[], None]) -> None:
         try:
-            await self._watch(tasks, on_progress)
+            await self._watch(loops, on_progress)
         except sqlite3.OperationalError:  # such as a full disk, which may have cut a cycle short
             raise
         except BaseException:
@@ -132,8 +129,8 @@ class Soak:
         if self._hook:
             await self._hook(point)
 
-    async def _start(self) -> list[asyncio.Task[None]]:
-        scenario, loops = self._run_db.scenario, []
+    async def _make_loops(self) -> list[Loop]:
+        scenario, made = self._run_db.scenario, []
         checkpoint = self._stored_checkpoint()
         self._schedule.last_turn = checkpoint.last_turn
         self.clock.changes, self.clock.last_change = checkpoint.changes, checkpoint.last_change
@@ -143,12 +140,12 @@ class Soak:
         twins = components.twins(scenario, self._daemons)
         for name in (*SERVICES, *self._daemons):
             for twin in (False, True) if name in twins else (False,):
-                loops.append(await self._make_loop(factory, checkpoint, name, twin=twin))
+                made.append(await self._make(factory, checkpoint, name, twin=twin))
         if checkpoint.version != self._version():
             await self._announce_outside_change()
-        return [asyncio.create_task(serve(*loop), name=loop[0].session.actor) for loop in loops]
+        return [serve(component, timer) for component, timer in made]
 
-    async def _make_loop(
+    async def _make(
         self, factory: components.ComponentFactory, checkpoint: Checkpoint, name: str, *, twin: bool
     ) -> tuple[Component, VirtualTimer]:
         scenario, label = self._run_db.scenario, components.label(name, twin=twin)
@@ -168,26 +165,23 @@ class Soak:
         for name in SERVICES:
             self._timers[name].wake()
 
-    async def _watch(
-        self, tasks: list[asyncio.Task[None]], on_progress: Callable[[], None]
-    ) -> None:
-        commit_at, over = 0.0, asyncio.ensure_future(self._schedule.over.wait())
+    async def _watch(self, loops: list[Loop], on_progress: Callable[[], None]) -> None:
+        commit_at, turns = 0.0, asyncio.create_task(self._schedule.run(loops))
         try:
-            while not over.done():
+            while not turns.done():
                 if (began := time.monotonic()) > commit_at:
                     await self._commit()
                     work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
                     commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
-                done, _ = await asyncio.wait(
-                    [over, *tasks], timeout=_PROGRESS_EVERY, return_when=asyncio.FIRST_COMPLETED
-                )
-                for task in done:
-                    task.result()
+                await asyncio.wait([turns], timeout=_PROGRESS_EVERY)
+                if turns.done():
+                    turns.result()
                 if self._run_db.moved:
                     self.stop()
                 on_progress()
         finally:
-            over.cancel()
+            turns.cancel()
+            await asyncio.gather(turns, return_exceptions=True)
 
     def _settle_clock(self) -> End:
         """Idle cycles after the last change are not part of the run."""
