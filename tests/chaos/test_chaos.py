@@ -150,7 +150,8 @@ async def test_a_row_set_aside_or_an_exception_fails(monkeypatch, method, kind):
 async def test_a_daemon_that_spins_fails(monkeypatch):
     async def spin(self):
         while True:
-            await self.session.passes("report")
+            async with self.transaction("report"):
+                pass
 
     monkeypatch.setattr(reporter.Reporter, "cycle", spin)
     assert [each.kind for each in (await trial.attempt(Case(1, ONE_RETRY))).failures] == [

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cache
 from sqlite3 import Row
 from typing import Any
 
@@ -53,10 +54,6 @@ class Session:
         """The time of the latest transaction or read."""
         return self.runtime.clock.now
 
-    async def passes(self, point: str) -> None:
-        if self.runtime.hook:
-            await self.runtime.hook(point)
-
     def transaction(self, step: str) -> "Step":
         return Step(self, step)
 
@@ -65,23 +62,45 @@ class Session:
         connection = self.runtime.connection
         async with connection.exclusive():
             now = await self.runtime.clock.read(connection)
-            return await connection.fetch(query, bind(parameters, now))
+            return await connection.fetch(*bind(query, parameters, now))
 
     async def next_due(self, *states: State) -> int:
         """The earliest due time of the rows in these states."""
-        query = " UNION ALL ".join(
-            f"SELECT min(due) FROM {state.machine.entity} WHERE state = {state} AND due IS NOT NULL"
-            for state in states
-        )
-        return min((due for (due,) in await self.read(query) if due is not None), default=NEVER)
+        return earliest(await self.read(_next_due_query(states)))
+
+
+def earliest(times: list[Row]) -> int:
+    """Of rows that each hold a time or null."""
+    first = NEVER
+    for (time,) in times:
+        if time is not None and time < first:
+            first = time
+    return first
+
+
+@cache
+def _next_due_query(states: tuple[State, ...]) -> str:
+    return " UNION ALL ".join(
+        f"SELECT min(due) FROM {state.machine.entity} WHERE state = {state} AND due IS NOT NULL"
+        for state in states
+    )
 
 
 class Step:
     """One transaction of a session. It is a class, since a generator costs much more."""
 
-    def __init__(self, session: Session, point: str) -> None:
+    def __init__(
+        self,
+        session: Session,
+        point: str,
+        first: Callable[[Transaction], Awaitable[None]] | None = None,
+        point_after: str | None = None,
+    ) -> None:
+        """`first` is done at the start of the transaction."""
         self.session = session
         self.point = point
+        self._first = first
+        self._point_after = point_after
 
     async def __aenter__(self) -> Transaction:
         runtime = self.session.runtime
@@ -97,23 +116,21 @@ class Step:
             tx = self._tx = Transaction(
                 connection, now, self.session.actor_id, strict=runtime.strict
             )
-            await self.prepare(tx)
+            if self._first:
+                await self._first(tx)
         except BaseException as error:
             await self._roll_back(error)
             raise
         return tx
 
-    async def prepare(self, tx: Transaction) -> None:
-        """What a subclass does first in the transaction."""
-
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error:
             await self._roll_back(error)
             return
-        tx, session = self._tx, self.session
+        tx, session, runtime = self._tx, self.session, self.session.runtime
         try:
             if tx.changed:
-                await session.runtime.clock.note_change(self._connection)
+                await runtime.clock.note_change(self._connection)
         except BaseException as failure:
             await self._roll_back(failure)
             raise
@@ -121,7 +138,9 @@ class Step:
         if tx.topics:
             for topic, count in tx.topics.items():
                 session.announced[topic] += count
-            session.runtime.bus.publish(tx.topics, tx.now)
+            runtime.bus.publish(tx.topics, tx.now)
+        if runtime.hook and self._point_after:
+            await runtime.hook(self._point_after)
 
     async def _roll_back(self, error: BaseException) -> None:
         await self._locked.__aexit__(type(error), error, error.__traceback__)

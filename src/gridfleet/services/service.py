@@ -3,9 +3,8 @@
 from typing import ClassVar
 
 from gridfleet.common.loop import Component
-from gridfleet.common.session import Session, Step
+from gridfleet.common.session import Session, Step, earliest
 from gridfleet.common.store.transaction import Transaction
-from gridfleet.common.units import NEVER
 from gridfleet.settings.shared import SharedSettings
 
 REPLY = ".reply"
@@ -14,21 +13,6 @@ REPLY = ".reply"
 
 class CallFailed(Exception):
     """A call gave no answer. It may or may not have happened, so it is made again."""
-
-
-class _Call(Step):
-    def __init__(self, service: "Service", name: str, *, advance: bool) -> None:
-        super().__init__(service.session, f"{service.name}.{name}")
-        self._service = service if advance else None
-
-    async def prepare(self, tx: Transaction) -> None:
-        if self._service:
-            await self._service.advance(tx)
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await super().__aexit__(kind, error, trace)
-        if not error:
-            await self.session.passes(self.point + REPLY)
 
 
 class Service(Component):
@@ -54,15 +38,15 @@ class Service(Component):
 
     def call(self, name: str, *, advance: bool = True) -> Step:
         """`advance` may be off for a call that neither reads nor changes what is under way."""
-        return _Call(self, name, advance=advance)
+        point = f"{self.name}.{name}"
+        return Step(self.session, point, self.advance if advance else None, point + REPLY)
 
     async def cycle(self) -> int:
         async with self.call("advance") as tx:
             return await self.next_event(tx)
 
     async def next_event(self, tx: Transaction) -> int:
-        times = await tx.rows(self.NEXT_EVENT)
-        return min([NEVER] + [time for (time,) in times if time is not None])
+        return earliest(await tx.rows(self.NEXT_EVENT))
 
     def reschedule(self, tx: Transaction) -> None:
         """Wake the service's own loop, since a call has changed the time of its next event."""

@@ -153,12 +153,12 @@ class WhyContext:
         yield self.db.execute(_LAST_FREEZE).fetchone()[0]
 
     def rows(self, query: str, **parameters: Any) -> list[sqlite3.Row]:
-        return self.db.execute(query, bind(parameters, self.now)).fetchall()
+        return self.db.execute(*bind(query, parameters, self.now)).fetchall()
 
     def tuples(self, query: str, **parameters: Any) -> sqlite3.Cursor:
         cursor = self.db.cursor()
         cursor.row_factory = None
-        return cursor.execute(query, bind(parameters, self.now))
+        return cursor.execute(*bind(query, parameters, self.now))
 
     def settings(self, daemon: type[Daemon[S]]) -> S:
         settings: Any = self.scenario.settings_of(daemon.name)

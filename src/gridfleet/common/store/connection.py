@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
+from types import NoneType
 from typing import Any, Protocol
 
 import aiosqlite
@@ -22,6 +23,9 @@ BUSY_TIMEOUT = 15.0
 PAGE_SIZE = 4096
 SIZE_LIMIT = "GRIDFLEET_MAX_DB_SIZE"
 """The environment variable that caps a database, such as "2GB". Beyond it the disk seems full."""
+
+# This changes no value. Without an adapter, sqlite3 searches for one each time that it binds None.
+sqlite3.register_adapter(NoneType, lambda _: None)
 
 _PRAGMAS = """
     PRAGMA synchronous = NORMAL;

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from itertools import repeat
 from operator import itemgetter
 from sqlite3 import Row
-from typing import Any, NamedTuple
+from typing import Any
 
 import structlog
 from pydantic_core import to_json
@@ -23,10 +23,9 @@ IDS = "(SELECT value FROM json_each(:ids))"
 # Whoever catches an error rolls back, so SQLite need not keep a journal for each statement too.
 _INSERT, _UPDATE = "INSERT OR FAIL", "UPDATE OR FAIL"
 
-# 0 stands for None, which sqlite3 is slow to bind.
 _RECORD = f"""
-    {_INSERT} INTO move VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6,
-                                ?1, ?2, nullif(?3, 0), ?4, ?5, ?6, nullif(?7, 0), ?8)
+    {_INSERT} INTO move
+    VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
 """
 
 Sources = State | tuple[State, ...]
@@ -47,60 +46,53 @@ def change(row: Row, **columns: Any) -> dict[str, Any]:
     return {"id": row["id"], "expected": row["attempt"], **columns}
 
 
-def bind(parameters: dict[str, Any], now: int) -> dict[str, Any]:
+def bind(statement: str, parameters: dict[str, Any], now: int) -> tuple[str, dict[str, Any]]:
     """Every statement may use :now, and a list or a dict is passed as JSON."""
     for name, value in parameters.items():
-        if isinstance(value, (list, dict)):
+        if type(value) is int or not isinstance(value, (list, dict)):
+            continue
+        if name == "ids" and len(value) == 1 and (simpler := _for_one_id(statement)):
+            statement, (parameters[name],) = simpler, value
+        else:
             parameters[name] = to_json(value).decode()
     parameters["now"] = now
-    return parameters
+    return statement, parameters
 
 
-def _prepare(statement: str, parameters: dict[str, Any], now: int) -> tuple[str, dict[str, Any]]:
+@lru_cache(maxsize=1024)
+def _for_one_id(statement: str) -> str | None:
     """SQLite builds a temporary table for IDS, which costs more than the work on a single row."""
-    if not parameters:
-        return statement, {"now": now}
-    listed = parameters.get("ids")
-    if isinstance(listed, list) and len(listed) == 1:
-        statement, parameters["only_id"] = _for_one_id(statement), listed[0]
-        if ":ids" not in statement:
-            del parameters["ids"]
-    return statement, bind(parameters, now)
+    only_as_ids = statement.count(":ids") == statement.count(IDS)
+    return statement.replace(IDS, "(:ids)") if only_as_ids else None
 
 
-@lru_cache(maxsize=1024)
-def _for_one_id(statement: str) -> str:
-    return statement.replace(IDS, "(:only_id)")
+def _positional(rows: Sequence[Columns], defaults: Columns) -> tuple[tuple[str, ...], list[Any]]:
+    """The columns of these rows, and each row's values for them. A later one overrides a default.
 
-
-class _Layout(NamedTuple):
-    bound: tuple[str, ...]
-    """The columns that each row has a value for, in order."""
-    defaults: tuple[str, ...]
-    """Those of these that are not bound are null."""
-
-    def placeholders(self) -> dict[str, str]:
-        marks = {name: f"?{number}" for number, name in enumerate(self.bound, start=1)}
-        return dict.fromkeys(self.defaults, "NULL") | marks
-
-
-def _positional(rows: Sequence[Columns], defaults: Columns) -> tuple[_Layout, list[Any]]:
-    """The columns of these rows, and each row's values for them.
-
-    sqlite3 binds by position much faster than by name, and None slowest of all.
+    sqlite3 binds by position much faster than by name.
     """
-    first = rows[0]
-    shared = {k: v for k, v in defaults.items() if k not in first and v is not None}
-    own, tail = tuple(first), tuple(shared.values())
-    values = map(itemgetter(*own), rows) if len(own) > 1 else ((row[own[0]],) for row in rows)
-    return _Layout((*own, *shared), tuple(defaults)), [each + tail for each in values]
+    own, shared = tuple(rows[0]), tuple(defaults.values())
+    pick = itemgetter(*own) if len(own) > 1 else lambda row: (row[own[0]],)
+    return (*defaults, *own), [shared + pick(row) for row in rows]
+
+
+def _placeholders(columns: tuple[str, ...]) -> dict[str, str]:
+    return {name: f"?{number}" for number, name in enumerate(columns, start=1)}
 
 
 @lru_cache(maxsize=1024)
-def _insert_statement(table: str, layout: _Layout, *, if_new: bool) -> str:
-    marks = layout.placeholders()
+def _insert_statement(table: str, columns: tuple[str, ...], *, if_new: bool) -> str:
+    marks = _placeholders(columns)
     statement = f"{_INSERT} INTO {table} ({', '.join(marks)}) VALUES ({', '.join(marks.values())})"
     return f"{statement} ON CONFLICT DO NOTHING" if if_new else statement
+
+
+@lru_cache(maxsize=1024)
+def _move_each_statement(target: State, columns: tuple[str, ...]) -> str:
+    marks = _placeholders(columns)
+    where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
+    assignments = ", ".join(f"{name} = {mark}" for name, mark in marks.items())
+    return f"{_UPDATE} {target.machine.entity} SET state = {target}, {assignments} WHERE {where}"
 
 
 @lru_cache(maxsize=1024)
@@ -128,7 +120,7 @@ def _group_by(
 
 
 @cache
-def _movable_query(sources: Sources, target: State, where: str) -> str:
+def _movable_query(sources: Sources, target: State, by: str, where: str) -> str:
     """A query for the rows that can make a move, in no order."""
     sources = sources if isinstance(sources, tuple) else (sources,)
     for source in sources:
@@ -137,7 +129,7 @@ def _movable_query(sources: Sources, target: State, where: str) -> str:
     in_a_source = " OR ".join(f"+state = {source}" for source in sources)  # IN would build a table
     return f"""
         SELECT state, attempt, id FROM {target.machine.entity}
-        WHERE {where} AND ({in_a_source}) AND error IS NULL
+        WHERE {by} IN {IDS} AND {where} AND ({in_a_source}) AND error IS NULL
     """
 
 
@@ -151,15 +143,18 @@ class Transaction:
         self.topics: dict[str, int] = {}
 
     def rows(self, query: str, **parameters: Any) -> Awaitable[list[Row]]:
-        return self._connection.fetch(*_prepare(query, parameters, self.now))
+        query, bound = bind(query, parameters, self.now)
+        return self._connection.fetch(query, bound)
 
     async def value(self, query: str, **parameters: Any) -> Any:
         """The first column of the first row, or None."""
-        rows = await self._connection.fetch(*_prepare(query, parameters, self.now))
+        query, bound = bind(query, parameters, self.now)
+        rows = await self._connection.fetch(query, bound)
         return rows[0][0] if rows else None
 
     async def execute(self, statement: str, **parameters: Any) -> int:
-        count = await self._connection.execute(*_prepare(statement, parameters, self.now))
+        statement, bound = bind(statement, parameters, self.now)
+        count = await self._connection.execute(statement, bound)
         self.changed |= count > 0
         return count
 
@@ -179,8 +174,8 @@ class Transaction:
         """Insert rows that all have the same columns; `if_new` skips those whose key exists."""
         if not rows:
             return 0
-        layout, values = _positional(rows, defaults)
-        return await self.execute_many(_insert_statement(table, layout, if_new=if_new), values)
+        columns, values = _positional(rows, defaults)
+        return await self.execute_many(_insert_statement(table, columns, if_new=if_new), values)
 
     async def create(self, state: State, rows: Sequence[Columns], **defaults: Any) -> list[int]:
         """Create entities, and return their ids."""
@@ -215,7 +210,7 @@ class Transaction:
         """Move together the rows in a source state whose `by` is in `ids`. Counts them."""
         if not ids:
             return 0
-        query, moved = _movable_query(sources, target, f"{by} IN {IDS} AND {where}"), 0
+        query, moved = _movable_query(sources, target, by, where), 0
         for source, attempt, subjects in await self._groups(query, ids=ids):
             values = self._entry(target)
             values |= {"attempt": attempt + 1 if next_attempt else attempt, **columns}
@@ -230,7 +225,7 @@ class Transaction:
         """Move rows with values of their own, made by `change`. Counts them."""
         if not changes:
             return 0
-        query, moved = _movable_query(sources, target, f"id IN {IDS} AND attempt = :expected"), 0
+        query, moved = _movable_query(sources, target, "id", "attempt = :expected"), 0
         values = {"attempt": None} | self._entry(target) | defaults
         for kind, group in _group_by(changes, values, "expected", "attempt", "reason"):
             expected, attempt, reason = kind[0], kind[1] or kind[0], kind[2]
@@ -239,28 +234,22 @@ class Transaction:
                 query, ids=list(wanted), expected=expected
             ):
                 rows = [wanted[id_] for id_ in subjects]
-                await self._update(target, rows, values | {"attempt": attempt})
+                columns, each = _positional(rows, values | {"attempt": attempt})
+                await self.execute_many(_move_each_statement(target, columns), each)
                 await self.record(source, target, attempt, reason, subjects)
                 moved += len(subjects)
         return moved
 
     async def _groups(self, query: str, **parameters: Any) -> list[tuple[int, int, list[int]]]:
         """The rows in groups that leave one state on one attempt: each one's, with its ids."""
+        rows = await self.rows(query, **parameters)
+        if len(rows) == 1:
+            ((state, attempt, id_),) = rows
+            return [(state, attempt, [id_])]
         groups = defaultdict(list)
-        for state, attempt, id_ in await self.rows(query, **parameters):
+        for state, attempt, id_ in rows:
             groups[state, attempt].append(id_)
         return sorted([(*kind, sorted(subjects)) for kind, subjects in groups.items()])
-
-    async def _update(self, target: State, changes: Sequence[Columns], defaults: Columns) -> None:
-        layout, values = _positional(changes, defaults)
-        marks = layout.placeholders()
-        where = f"id = {marks.pop('id')} AND attempt = {marks.pop('expected')}"
-        assignments = ", ".join(f"{name} = {mark}" for name, mark in marks.items())
-        await self.execute_many(
-            f"""{_UPDATE} {target.machine.entity} SET state = {target.value}, {assignments}
-                WHERE {where}""",
-            values,
-        )
 
     async def record(
         self,
@@ -272,8 +261,7 @@ class Transaction:
     ) -> None:
         """Write the history of a move that these rows have made."""
         count, listed = len(subjects), to_json(subjects).decode()
-        why = 0 if reason is None else reason
-        row = self.now, attempt, source or 0, int(target), self.actor, count, why, listed
+        row = self.now, attempt, source, int(target), self.actor, count, reason, listed
         await self._connection.execute(_RECORD, row)
         self.changed = True
         self.announce(target, count)
