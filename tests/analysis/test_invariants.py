@@ -426,7 +426,7 @@ async def test_work_may_start_in_any_state():
 async def test_every_snapshot_between_two_transactions_is_clean():
     run_db, checked = await started(MIXED), set()
 
-    async def look(point):
+    async def look(*point):
         if (changes := run_db.db.total_changes) not in checked:
             checked.add(changes)
             assert verify(run_db, at_rest=False) == [], point

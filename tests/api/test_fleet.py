@@ -79,7 +79,8 @@ async def test_a_cell_that_is_run_again_replaces_the_run_of_a_fleet_that_is_stil
     assert query("a.db", "SELECT state FROM transfers") == [("RETRY",)] * 2
 
 
-async def test_a_soak_that_is_cancelled_carries_on_as_if_it_had_not_been():
+async def test_a_soak_that_is_cancelled_carries_on_as_if_it_had_not_been(monkeypatch):
+    monkeypatch.setattr("gridfleet.common.virtual_clock._YIELD_EVERY", -1)  # after every turn
     async with gridfleet.load(HOPELESS) as fleet:
         unbroken = await fleet.soak()
     async with gridfleet.load(HOPELESS) as fleet:

@@ -1,6 +1,5 @@
 """The status service's rules, and daemons that die between a service call and their commit."""
 
-import asyncio
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -104,9 +103,8 @@ async def test_dying_after_any_commit_changes_no_path_and_repeats_no_report(grid
     crashes, last, finished = set(), None, False
     with open_run(Path("crashing.db"), write=True) as run_db:
 
-        async def die_after_a_change(step):
+        async def die_after_a_change(actor, step):
             nonlocal last
-            actor = asyncio.current_task().get_name()
             before, last = last, (actor, run_db.db.total_changes)
             place = actor, step, soak.clock.now
             if before and before[0] == actor and before != last and place not in crashes:

@@ -1,6 +1,5 @@
 """The boundaries at which a daemon can crash, and the moments at which a run passed them."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -51,12 +50,10 @@ class PointRecorder:
         self._instant: list[_Pass] = []
         self._changes = 0
 
-    def note(self, name: str, clock: VirtualClock) -> None:
+    def note(self, point: Point, clock: VirtualClock) -> None:
         self._credit(clock)
         if self._instant and self._instant[-1].time != clock.now:
             self._close_instant()
-        task = asyncio.current_task()
-        point = Point(task.get_name() if task else "", name)
         self._instant.append(_Pass(point, clock.now))
         if len(self._instant) > _PASSES_PER_INSTANT:
             raise Livelock(f"time stands still while {point.daemon} cycles")

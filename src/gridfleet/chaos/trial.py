@@ -72,8 +72,8 @@ async def attempt(case: Case) -> CaseOutcome:
     loaded = case.load()
     recorder = PointRecorder(loaded.scenario.daemon_names)
 
-    async def note(point: str) -> None:
-        recorder.note(point, soak.clock)
+    async def note(daemon: str, point: str) -> None:
+        recorder.note(Point(daemon, point), soak.clock)
 
     with closing(schema.connect(None)) as db:
         run_db, moments = RunDatabase(db, None, case.inputs.plugins), {}
@@ -188,7 +188,7 @@ def _spell(row: Transition | None) -> str:
 async def _soak_until(run_db: RunDatabase, stop: _Stop) -> None:
     passed = count()
 
-    async def interrupt(point: str) -> None:
+    async def interrupt(*_: str) -> None:
         if soak.clock.now >= stop.time and next(passed) == stop.points:
             soak.stop()
 

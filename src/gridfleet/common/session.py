@@ -14,8 +14,8 @@ from gridfleet.common.store.connection import Connection
 from gridfleet.common.store.transaction import Transaction, bind
 from gridfleet.common.units import NEVER
 
-Hook = Callable[[str], Awaitable[None]]
-"""Called with the name of the point before every transaction, and around every service call.
+Hook = Callable[[str, str], Awaitable[None]]
+"""Called with the actor and the point, before every transaction and after every service call.
 
 It may sleep, which pauses the cycle there, or raise, which crashes it there.
 """
@@ -105,7 +105,7 @@ class Step:
     async def __aenter__(self) -> Transaction:
         runtime = self.session.runtime
         if runtime.hook:
-            await runtime.hook(self.point)
+            await runtime.hook(self.session.actor, self.point)
         connection = self._connection = runtime.connection
         self._locked = connection.transaction()
         await self._locked.__aenter__()
@@ -140,7 +140,7 @@ class Step:
                 session.announced[topic] += count
             runtime.bus.publish(tx.topics, tx.now)
         if runtime.hook and self._point_after:
-            await runtime.hook(self._point_after)
+            await runtime.hook(session.actor, self._point_after)
 
     async def _roll_back(self, error: BaseException) -> None:
         await self._locked.__aexit__(type(error), error, error.__traceback__)

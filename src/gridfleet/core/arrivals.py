@@ -63,37 +63,40 @@ class Arrivals(Service):
         return Grid(self.session, self.scenario)
 
     async def _admit(self, tx: Transaction, stream: Row) -> None:
-        entry = _read(stream["kind"], stream["spec"])
-        made, due = stream["made"] + 1, None
-        if _is_traced(entry):
+        entry, work, traced = _read(stream["kind"], stream["spec"])
+        before = stream["made"]
+        made, due = before + 1, None
+        if traced:
             time_of = partial(_time_in_trace, tx, stream["kind"], stream["name"])
             while (due := await time_of(made + 1)) is not None and due <= tx.now:
                 made += 1
         else:
-            for time in arrival_times(self.scenario, _work(entry), made, stream["due"]):
+            for time in arrival_times(self.scenario, work, made, stream["due"]):
                 if time > tx.now:
                     due = time
                     break
                 made += 1
         loader = WorkLoader(tx, self.scenario, self._grid)
-        for first in range(stream["made"] + 1, made + 1, _CHUNK):
+        for first in range(before + 1, made + 1, _CHUNK):
             await _ADDERS[type(entry)](loader, entry, range(first, min(first + _CHUNK, made + 1)))
-        update = "UPDATE stream SET made = :made, due = :due WHERE id = :id"
-        await tx.execute(update, made=made, due=due, id=stream["id"])
+        update = "UPDATE stream SET made = ?, due = ? WHERE id = ?"
+        await tx.execute_many(update, [(made, due, stream["id"])])
 
 
 def arrival_times(scenario: SharedSettings, work: Work, made: int, last: int) -> Iterator[int]:
     """When the items arrive that follow the first `made`, the last of which came at `last`."""
+    start, count, lasts = work.at, work.count, work.lasts
     if work.rate is None:
-        yield from (last for _ in range(made, 1 if work.count is None else work.count))
+        yield from (last for _ in range(made, 1 if count is None else count))
         return
-    rate = parse_rate(work.rate)
-    closes = scenario.until or NEVER if work.count is None else NEVER
-    if work.lasts is not None:
-        closes = work.at + work.lasts
-    for number in range(made, NEVER if work.count is None else work.count):
-        if work.arrivals is Spacing.EVEN:
-            last = work.at + number * rate.denominator // rate.numerator
+    rate, even = parse_rate(work.rate), work.arrivals is Spacing.EVEN
+    if lasts is not None:
+        closes = start + lasts
+    else:
+        closes = scenario.until or NEVER if count is None else NEVER
+    for number in range(made, NEVER if count is None else count):
+        if even:
+            last = start + number * rate.denominator // rate.numerator
         else:
             rng = scenario.rng(key_of(f"stream {work.name}"), number)
             last += round(-math.log(rng.uniform("gap")) / rate)
@@ -103,8 +106,10 @@ def arrival_times(scenario: SharedSettings, work: Work, made: int, last: int) ->
 
 
 @lru_cache(maxsize=1024)
-def _read(kind: str, text: str) -> Entry:
-    return _KINDS[kind].model_validate_json(text)
+def _read(kind: str, text: str) -> tuple[Entry, Work, bool]:
+    """The entry, its work, and whether that comes from a trace."""
+    entry = _KINDS[kind].model_validate_json(text)
+    return entry, _work(entry), _is_traced(entry)
 
 
 def _is_traced(entry: Entry) -> bool:

@@ -72,16 +72,23 @@ class WorkLoader:
         task = await tasks.create(
             tx, TaskKind.TRANSFERS, spec.name, None, user=spec.user, publish=spec.publish
         )
-        common = {"task": task, "source": spec.source, "destination": spec.destination}
-        common |= {"size": spec.size, "attempt": 1 if spec.publication else spec.attempt}
-        keys = {number: child_key(key_of(f"transfer {spec.name}"), number) for number in numbers}
-        rows = [
-            {"name": spec.id_of(n), "key": key, "file": key, **common} for n, key in keys.items()
-        ]
+        rows, stream_key = [], key_of(f"transfer {spec.name}")
+        for number in numbers:
+            key = child_key(stream_key, number)
+            rows.append({"name": spec.id_of(number), "key": key, "file": key})
         if spec.trace:
             traced = await self._traced("transfer", "source, destination, size", spec, numbers)
             rows = [row | dict(own) for row, own in zip(rows, traced, strict=True)]
-        made = await tx.create(state, rows, reason=_reason(state, spec.result))
+        made = await tx.create(
+            state,
+            rows,
+            task=task,
+            source=spec.source,
+            destination=spec.destination,
+            size=spec.size,
+            attempt=1 if spec.publication else spec.attempt,
+            reason=_reason(state, spec.result),
+        )
         await self._start_transfers(made, state, spec.age)
         if state is Transfer.ACQUIRED:
             await self._hand_over(made, spec.age, spec.result, spec.fts_result, spec.submitted)

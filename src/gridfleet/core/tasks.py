@@ -74,7 +74,7 @@ async def create(
     tx: Transaction, kind: TaskKind, name: str, profile: Profile | None, **columns: object
 ) -> int:
     """Returns the task's id, also if it exists already: a stream's arrivals share one task."""
-    identity = {"kind": kind, "name": name}
+    identity = {"kind": str(kind), "name": name}
     query = "SELECT id FROM task WHERE kind = :kind AND name = :name"
     if (found := await tx.value(query, **identity)) is not None:
         return int(found)

@@ -45,7 +45,7 @@ _OUTPUTS = f"""
 """
 # A result for an earlier attempt, or for a transfer that was killed, changes nothing.
 _RESULTS = f"""
-    SELECT t.*, o.failure
+    SELECT {{columns}}, o.failure
     FROM dropbox_output o CROSS JOIN transfer t ON t.id = o.transfer AND t.attempt = o.attempt
     WHERE t.state = {Transfer.ACQUIRED} AND t.error IS NULL
     ORDER BY o.transfer, o.attempt
@@ -102,9 +102,9 @@ async def hand_over(tx: Transaction, fts_jobs: Sequence[Sequence[Row | Columns]]
     )
 
 
-async def take_results(tx: Transaction) -> list[Row]:
-    """Empty the output dropbox. Each row is an `ACQUIRED` transfer, with its `failure`."""
-    results = await tx.rows(_RESULTS)
+async def take_results(tx: Transaction, columns: str = "t.*") -> list[Row]:
+    """Empty the output dropbox. Each row is an `ACQUIRED` transfer `t`, with its `failure`."""
+    results = await tx.rows(_RESULTS.format(columns=columns))
     await tx.execute("DELETE FROM dropbox_output WHERE transfer > 0")
     return results
 
@@ -123,8 +123,6 @@ async def retry_or_fail(
     recoverable: Callable[[str], bool],
 ) -> None:
     """A transfer cools off if its error is recoverable and it has attempts left. Else it fails."""
-    if not failures:
-        return
     policy, retries, failed = scenario.retry.transfer, [], []
     for transfer, error in failures:
         rng = scenario.rng(transfer["key"], transfer["attempt"])

@@ -11,6 +11,11 @@ from gridfleet.core.transfers import FILE_FREED, FILE_TIMEOUT, HANDED_OVER, RESU
 from gridfleet.services.fts import FILE_ENDED
 
 _REPORT = "INSERT OR IGNORE INTO dropbox_output VALUES (?, ?, ?)"
+_REPORT_ENDED = """
+    INSERT OR IGNORE INTO dropbox_output
+    SELECT transfer, attempt, ?2 FROM dropbox_input WHERE id = ?1 AND reported = 0
+"""
+_FORGET = "DELETE FROM dropbox_input WHERE id = ?"
 _OLD = """
     SELECT * FROM dropbox_input WHERE reported = 0 AND submitted <= :now - :age
     ORDER BY submitted, id
@@ -101,12 +106,7 @@ class FtsMonitor(Daemon[FtsMonitorSettings]):
 async def _report(tx: Transaction, results: list[Row]) -> None:
     if not results:
         return
-    failures = {result["id"]: result["failure"] for result in results}
-    ended = await tx.rows(
-        f"SELECT id, transfer, attempt, reported FROM dropbox_input WHERE id IN {IDS} ORDER BY id",
-        ids=list(failures),
-    )
-    reports = [(f["transfer"], f["attempt"], failures[f["id"]]) for f in ended if not f["reported"]]
-    await tx.execute_many("DELETE FROM dropbox_input WHERE id = ?", [(f["id"],) for f in ended])
-    tx.announce(RESULTS, await tx.execute_many(_REPORT, reports))
-    tx.announce(FILE_FREED, len(ended) - len(reports))
+    reported = await tx.execute_many(_REPORT_ENDED, results)
+    ended = await tx.execute_many(_FORGET, [(id_,) for id_, _ in results])
+    tx.announce(RESULTS, reported)
+    tx.announce(FILE_FREED, ended - reported)

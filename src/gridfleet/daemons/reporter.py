@@ -38,10 +38,11 @@ class Reporter(Daemon[ReporterSettings]):
 
     async def cycle(self) -> int:
         async with self.transaction("report") as tx:
-            await tx.batch(TRANSFER, await self.take_results(tx), self._report)
+            results = await transfers.take_results(tx, "t.id, t.attempt, t.key, t.job")
+            await tx.batch(TRANSFER, results, self._report)
         return NEVER
 
     async def _report(self, tx: Transaction, results: list[Row]) -> None:
         await transfers.succeed(tx, [row for row in results if row["failure"] is None])
-        failures = [(row, row["failure"]) for row in results if row["failure"] is not None]
-        await transfers.retry_or_fail(tx, self.scenario, failures, self.settings.recoverable)
+        if failures := [(row, row["failure"]) for row in results if row["failure"] is not None]:
+            await transfers.retry_or_fail(tx, self.scenario, failures, self.settings.recoverable)

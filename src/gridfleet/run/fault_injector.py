@@ -121,9 +121,9 @@ class FaultInjector(Component):
             self._next_cycle = first_cycle(calendars, time, self._interval, within=self._twin)
         return self._next_cycle
 
-    async def _at_point(self, point: str) -> None:
+    async def _at_point(self, actor: str, point: str) -> None:
         if self._outer_hook:
-            await self._outer_hook(point)
+            await self._outer_hook(actor, point)
         self._passes += 1
         for each in self._at_points:
             if _applies_at(each.fault, point) and await self._strikes(each, point):

@@ -119,7 +119,7 @@ class Soak:
             raise
         await self._commit(self._settle_clock())
 
-    async def _check(self, point: str) -> None:
+    async def _check(self, actor: str, point: str) -> None:
         """For `fail_fast`. It is timed by the count of changes, so every replay stops alike."""
         if self.clock.changes > self._check_at and not self._violations:
             self._check_at = self.clock.changes * _CHECK_GROWTH
@@ -127,7 +127,7 @@ class Soak:
             if self._violations:
                 self.stop()
         if self._hook:
-            await self._hook(point)
+            await self._hook(actor, point)
 
     async def _make_loops(self) -> list[Loop]:
         scenario, made = self._run_db.scenario, []

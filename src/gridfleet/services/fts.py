@@ -6,7 +6,7 @@ from sqlite3 import Row
 
 from gridfleet.common.bus import Signal
 from gridfleet.common.phases import Phase
-from gridfleet.common.store.transaction import IDS, Transaction, ids
+from gridfleet.common.store.transaction import IDS, Transaction, as_dicts, ids
 from gridfleet.common.units import NEVER
 from gridfleet.services.fts_link import NO_RECEIPT, Copy, FtsLink
 from gridfleet.services.fts_sharing import Sharing
@@ -48,6 +48,9 @@ def poison_error(scenario: SharedSettings, name: str, file: int, now: int) -> st
 class Fts(SlotQueues):
     name = "fts"
     table = "fts_file"
+    served_columns = """
+        id, lane, queued, ends, failure, key, attempt, size, sampled, doom, head_start, through
+    """
     listens = (Signal("fts/scheduled"),)
 
     async def submit(self, files: Sequence[Row]) -> None:
@@ -56,26 +59,22 @@ class Fts(SlotQueues):
             await self.enqueue(tx, files)
 
     async def enqueue(self, tx: Transaction, files: Sequence[Row], head_start: int = 0) -> None:
-        rows = []
-        for file in map(dict, files):
-            lane = link_name(file["source"], file["destination"])
+        scenario, rows = self.scenario, as_dicts(files)
+        overwrite, samples = scenario.safeguards.overwrite, scenario.grid.fts.samples
+        for file in rows:
+            lane = file["lane"] = link_name(file["source"], file["destination"])
             timeout = self._link(lane).settings.queue_timeout
-            expiry = None if timeout == NEVER else tx.now + max(timeout, 1)
-            file |= {"lane": lane, "phase": Phase.QUEUED, "queued": tx.now, "ends": expiry}
-            file["head_start"] = head_start
-            file["failure"] = None if expiry is None else EXPIRED
-            file["doom"] = poison_error(self.scenario, file.pop("name"), file["file"], tx.now)
-            if not self.scenario.safeguards.overwrite and await tx.value(
-                _AT_DESTINATION, file=file["file"]
-            ):
+            file["ends"] = None if timeout == NEVER else tx.now + max(timeout, 1)
+            file["failure"] = None if timeout == NEVER else EXPIRED
+            file["doom"] = poison_error(scenario, file.pop("name"), file["file"], tx.now)
+            if not overwrite and await tx.value(_AT_DESTINATION, file=file["file"]):
                 file["doom"] = EXISTS
-            if self.scenario.grid.fts.samples:
-                sample = await draw_transfer(tx, self.scenario, file)
-                file["sampled"], error = sample or (None, None)
+            if samples:
+                file["sampled"], error = await draw_transfer(tx, scenario, file) or (None, None)
                 file["doom"] = file["doom"] or error
-            rows.append(file)
-        await tx.insert(self.table, rows, if_new=True)
-        await self.admit(tx, (row["lane"] for row in rows))
+        queued = {"phase": int(Phase.QUEUED), "queued": tx.now, "head_start": head_start}
+        await tx.insert(self.table, rows, if_new=True, **queued)
+        await self.admit(tx, [row["lane"] for row in rows])
 
     async def adopt_ended(
         self, tx: Transaction, files: Sequence[Row], failure: str | None, *, acknowledged: bool

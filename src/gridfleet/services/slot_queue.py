@@ -27,9 +27,15 @@ class SlotQueues(Service):
     table: ClassVar[str]
     ended_columns: ClassVar[str] = "id, lane, phase, ends, failure"
     """What is read of the items that end."""
+    served_columns: ClassVar[str] = "*"
+    """What is read of the items that get a slot."""
     _ENDING: ClassVar[str]
     """The items that end by `time`. `awaited` says that others queue in their lane."""
     _END: ClassVar[str]
+    _LOAD: ClassVar[str]
+    """How many of a lane's items are active, and how many queue, counted up to `slots`."""
+    _QUEUE: ClassVar[str]
+    _START: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
         cls.NEXT_EVENT = f"SELECT min(ends) FROM {cls.table} WHERE {OPEN}"
@@ -41,6 +47,20 @@ class SlotQueues(Service):
             WHERE {OPEN} AND ends <= :time ORDER BY ends, id
         """
         cls._END = f"UPDATE {cls.table} SET phase = {Phase.ENDED} WHERE id = ?"
+        in_lane = f"FROM {cls.table} WHERE {OPEN} AND lane = :lane"
+        cls._LOAD = f"""
+            SELECT (SELECT count(*) {in_lane} AND phase > {Phase.QUEUED}) AS active,
+                   (SELECT count(*) FROM (
+                        SELECT 1 {in_lane} AND phase = {Phase.QUEUED} LIMIT :slots)) AS queued
+        """
+        cls._QUEUE = f"""
+            SELECT {cls.served_columns} {in_lane} AND +phase = {Phase.QUEUED}
+            ORDER BY phase, id LIMIT :count
+        """
+        cls._START = f"""
+            UPDATE {cls.table} SET phase = {Phase.ACTIVE}, started = ?, ends = ?, failure = ?
+            WHERE id = ?
+        """
 
     @abstractmethod
     def slots(self, lane: str) -> int: ...
@@ -67,25 +87,20 @@ class SlotQueues(Service):
         for item in items:
             if item["awaited"] and item["phase"] == Phase.ACTIVE:
                 freed[item["lane"]].append(item["ends"])
-        if any([await self._fill(tx, lane, times, time) for lane, times in freed.items()]):
+        if freed and any(
+            [await self._fill(tx, lane, times, time) for lane, times in freed.items()]
+        ):
             items = await tx.rows(self._ENDING, time=time)
         await tx.execute_many(self._END, [(item["id"],) for item in items])
         await self.ended(tx, items)
 
     async def admit(self, tx: Transaction, lanes: Iterable[str]) -> None:
         """Start newly queued items on the slots that are free."""
-        in_lane = f"FROM {self.table} WHERE {OPEN} AND lane = :lane"
         for lane in sorted(set(lanes)):
-            ((active, queued),) = await tx.rows(
-                f"""SELECT (SELECT count(*) {in_lane} AND phase > {Phase.QUEUED}),
-                           (SELECT count(*) FROM (
-                                SELECT 1 {in_lane} AND phase = {Phase.QUEUED} LIMIT :slots))""",
-                lane=lane,
-                slots=self.slots(lane),
-            )
+            slots = self.slots(lane)
+            ((active, queued),) = await tx.rows(self._LOAD, lane=lane, slots=slots)
             # If an item ends at once, `advance` gives its slot to the next one.
-            slots = [tx.now] * min(self.slots(lane) - active, queued)
-            await self._fill(tx, lane, slots, reuse_until=-1)
+            await self._fill(tx, lane, [tx.now] * min(slots - active, queued), reuse_until=-1)
         await self.advance(tx)
         self.reschedule(tx)
 
@@ -105,18 +120,10 @@ class SlotQueues(Service):
         statement = f"UPDATE {self.table} SET ends = ?, failure = ? WHERE id = ?"
         await tx.execute_many(statement, changes)
 
-    async def _queue(self, tx: Transaction, lane: str, count: int) -> list[Row]:
-        return await tx.rows(
-            f"SELECT * FROM {self.table} WHERE {OPEN} AND lane = :lane AND +phase = {Phase.QUEUED} "
-            "ORDER BY phase, id LIMIT :count",
-            lane=lane,
-            count=count,
-        )
-
     async def _fill(self, tx: Transaction, lane: str, free: list[int], reuse_until: int) -> int:
         """Give out slots that came free at the sorted times `free`, and again as items end."""
         taken = 0
-        while free and (queue := await self._queue(tx, lane, len(free))):
+        while free and (queue := await tx.rows(self._QUEUE, lane=lane, count=len(free))):
             starts, expired = [], []
             for item in queue:
                 if item["ends"] is not None and item["ends"] <= free[0]:
@@ -127,10 +134,6 @@ class SlotQueues(Service):
                 starts.append((start, end, failure, item["id"]))
                 if end <= reuse_until:
                     heapq.heappush(free, end)
-            taken += await tx.execute_many(
-                f"UPDATE {self.table} SET phase = {Phase.ACTIVE}, "
-                "started = ?, ends = ?, failure = ? WHERE id = ?",
-                starts + expired,
-            )
+            taken += await tx.execute_many(self._START, starts + expired)
             await self.started(tx, [start[-1] for start in starts])
         return taken

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from itertools import repeat
 from operator import itemgetter
 from sqlite3 import Row
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 from pydantic_core import to_json
@@ -28,6 +28,7 @@ _RECORD = f"""
     VALUES (coalesce((SELECT max(id) FROM move), 0) + ?6, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
 """
 
+T = TypeVar("T")
 Sources = State | tuple[State, ...]
 Columns = Mapping[str, Any]
 Handler = Callable[["Transaction", list[Row]], Awaitable[None]]
@@ -39,6 +40,12 @@ class IllegalTransition(Exception):
 
 def ids(rows: Iterable[Row], column: str = "id") -> list[int]:
     return [row[column] for row in rows]
+
+
+def as_dicts(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """Of the rows of one query. `dict(row)` is slow, since it searches for each column by name."""
+    names = rows[0].keys() if rows else []
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def change(row: Row, **columns: Any) -> dict[str, Any]:
@@ -104,18 +111,18 @@ def _move_statement(target: State, columns: tuple[str, ...]) -> str:
 
 
 def _group_by(
-    rows: Sequence[Columns], defaults: Columns, *names: str
-) -> Iterable[tuple[tuple[Any, ...], list[int]]]:
-    """The values that rows have in these columns, each with the places of the rows."""
-    if len(rows) == 1:
-        return [(tuple([rows[0][n] if n in rows[0] else defaults[n] for n in names]), [0])]
+    rows: Sequence[Columns], items: list[T], defaults: dict[str, Any], *names: str
+) -> Iterable[tuple[tuple[Any, ...], list[T]]]:
+    """The values that rows have in these columns, each with those rows' items."""
+    if len(rows) == 1 or rows[0].keys().isdisjoint(names):
+        return [(itemgetter(*names)({**defaults, **rows[0]}), items)]
     columns = [
         map(itemgetter(name), rows) if name in rows[0] else repeat(defaults[name], len(rows))
         for name in names
     ]
     groups = defaultdict(list)
-    for place, values in enumerate(zip(*columns, strict=True)):
-        groups[values].append(place)
+    for item, values in zip(items, zip(*columns, strict=True), strict=True):
+        groups[values].append(item)
     return groups.items()
 
 
@@ -187,12 +194,9 @@ class Transaction:
         else:
             first = await self.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
             made = list(range(first, first + len(rows)))
-        entry = {**self._entry(state), "state": int(state), "created": self.now, **defaults}
+        entry = self._entry(state, state=int(state), attempt=1, created=self.now) | defaults
         await self.insert(table, rows, **entry)
-        for (attempt, reason), group in _group_by(
-            rows, {"attempt": 1} | entry, "attempt", "reason"
-        ):
-            subjects = [made[place] for place in group]
+        for (attempt, reason), subjects in _group_by(rows, made, entry, "attempt", "reason"):
             await self.record(None, state, attempt, reason, subjects)
         return made
 
@@ -212,8 +216,7 @@ class Transaction:
             return 0
         query, moved = _movable_query(sources, target, by, where), 0
         for source, attempt, subjects in await self._groups(query, ids=ids):
-            values = self._entry(target)
-            values |= {"attempt": attempt + 1 if next_attempt else attempt, **columns}
+            values = self._entry(target, attempt=attempt + next_attempt) | columns
             await self.execute(_move_statement(target, tuple(values)), ids=subjects, **values)
             await self.record(source, target, values["attempt"], values["reason"], subjects)
             moved += len(subjects)
@@ -226,10 +229,10 @@ class Transaction:
         if not changes:
             return 0
         query, moved = _movable_query(sources, target, "id", "attempt = :expected"), 0
-        values = {"attempt": None} | self._entry(target) | defaults
-        for kind, group in _group_by(changes, values, "expected", "attempt", "reason"):
+        values = self._entry(target, attempt=None) | defaults
+        for kind, group in _group_by(changes, [*changes], values, "expected", "attempt", "reason"):
             expected, attempt, reason = kind[0], kind[1] or kind[0], kind[2]
-            wanted = {changes[place]["id"]: changes[place] for place in group}
+            wanted = {each["id"]: each for each in group}
             for source, _, subjects in await self._groups(
                 query, ids=list(wanted), expected=expected
             ):
@@ -315,6 +318,6 @@ class Transaction:
         await self._connection.execute("RELEASE batch")
         return failure
 
-    def _entry(self, state: State) -> dict[str, Any]:
-        due = state.machine.due(state, self.now)
-        return {"since": self.now, "actor": self.actor, "reason": None, "due": due}
+    def _entry(self, target: State, **others: Any) -> dict[str, Any]:
+        due = target.machine.due(target, self.now)
+        return {"since": self.now, "actor": self.actor, "reason": None, "due": due, **others}
