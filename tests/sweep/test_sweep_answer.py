@@ -125,3 +125,9 @@ def test_a_tie_is_counted_in_the_headline_and_listed_below():
     found = answer(sweep_of(dict.fromkeys("abc", thrice(60, 0)) | {"d": thrice(90, 0)}, [FEW_LOST]))
     assert found.headline == "Best: k=a (tied with 2 more)"
     assert "It does exactly as well with k=b or k=c." in found.findings
+
+
+def test_a_count_of_seeds_stands_beside_the_rows_that_it_is_true_of():
+    once = [(60, 0.5), (60, 0), (60, 0)]
+    found = answer(sweep_of({"a": thrice(60, 0.5), "b": thrice(60, 0.5), "c": once}, [FEW_LOST]))
+    assert f"Rows 1, 2 (3 of 3 seeds); row 3 (1 of 3 seeds): missed {FEW_LOST}" in found.remarks

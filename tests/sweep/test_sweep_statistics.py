@@ -43,6 +43,11 @@ def test_students_t_is_that_of_the_printed_tables(freedom, t):
     assert student_t(freedom) == pytest.approx(t, abs=5e-4)
 
 
+def test_values_that_differ_only_by_floating_point_rounding_have_no_interval():
+    found = estimate([0.1 + 0.2, 0.3])
+    assert found.low == found.high
+
+
 def test_nineteen_intervals_in_twenty_hold_the_true_mean():
     rng = random.Random(1)
     found = [estimate([rng.gauss(10, 3) for _ in range(4)]) for _ in range(1000)]

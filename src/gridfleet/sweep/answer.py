@@ -226,11 +226,14 @@ def _remarks(sweep: Sweep, about: Callable[[RunResult], Iterable[str]]) -> Itera
             rows[remark][number] = count
     for remark, counts in rows.items():
         runs = {number: len(sweep.cells[number - 1].runs) for number in counts}
-        where = [
-            row if count == runs[row] else f"{row} ({count} of {runs[row]} seeds)"
-            for row, count in counts.items()
-        ]
-        yield f"{_rows(where, len(sweep.cells) if counts == runs else 0)}: {remark}"
+        if counts == runs:
+            yield f"{_rows(list(counts), len(sweep.cells))}: {remark}"
+            continue
+        alike = defaultdict(list)
+        for row, count in counts.items():
+            alike[f"{count} of {counted(runs[row], 'seed')}"].append(row)
+        where = "; ".join(f"{_rows(group)} ({share})" for share, group in alike.items())
+        yield f"{where.capitalize()}: {remark}"
 
 
 def _notices(run: RunResult) -> Iterable[str]:

@@ -32,6 +32,8 @@ def estimate(values: Sequence[float]) -> Estimate:
         return Estimate(count, values[0] if values else None)
     mean = float(statistics.mean(values))  # exact, so that equal values have themselves as mean
     margin = student_t(count - 1) * statistics.stdev(values) / math.sqrt(count)
+    if margin < abs(mean) * 1e-12:  # the values differ only by floating-point rounding
+        margin = 0
     return Estimate(count, mean, mean - margin, mean + margin)
 
 
