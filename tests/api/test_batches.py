@@ -46,6 +46,15 @@ async def test_a_sweep_gives_frames_and_the_results_of_its_command():
         gridfleet.open("t.db")
 
 
+async def test_the_best_setting_includes_the_overrides_that_it_was_measured_with():
+    longer = {"retry.transfer.cooloff": "3h"}  # which a second attempt needs to outlast the outage
+    sweep = await gridfleet.run_sweep(
+        "s.toml", vary={ATTEMPTS: [1, 2]}, overrides=longer, seeds=2, jobs=1
+    )
+    async with gridfleet.load("s.toml", overrides=sweep.best) as fleet:
+        assert (await fleet.soak()).metrics["file.lost"] == 0
+
+
 @pytest.mark.campaign
 async def test_a_tuning_recommends_a_setting_that_a_run_takes_as_its_overrides():
     async def tune(attempts):

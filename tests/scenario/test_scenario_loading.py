@@ -212,6 +212,7 @@ def test_a_bad_set_is_refused_by_key(change, message):
         ('[retry.node]\ncooloff = "2GB"', "retry.node.cooloff: '2GB' has the unknown unit"),
         ("[retry.node]\ncooloff = 7200", "retry.node.cooloff: 7200 has no unit"),
         ("[retry.node]\ncooloff = 2h", "go in quotes"),
+        ("[retry.transfer]\n[retry.transfer]", "under one heading"),
         ("seed =\N{NO-BREAK SPACE}1", "no-break spaces"),
         ('[[jobs]]\nname = "j"\ncount = -1', "jobs.j.count: must be greater than or equal to 0"),
         ('[[sites]]\nname = "T2_A"\n[[tasks]]\ndestination = "T2_B"', "unknown site 'T2_B'"),

@@ -177,11 +177,14 @@ def test_whole_policies_are_compared_by_name_and_override_the_scenarios_own():
 
 def test_runs_of_different_scenarios_are_never_mixed(added):
     before = swept(*ONE_RUN)
+    assert not sweep("--resume", "--db", "r.db").stderr
     assert "over" in sweep("s.toml", "--vary", f"{OUTAGE}=1h", "--db", "r.db", status=2).stderr
     assert "--force" in sweep(*ONE_RUN, "--until", "9d", status=2).stderr
     Path("s.toml").write_text(ONE_FILE.replace('"8h"', '"1h"'))
     assert "--force" in sweep(*ONE_RUN, status=2).stderr
-    assert swept("--resume", "--db", "r.db") == before
+    stored = sweep("--resume", "--db", "r.db", "--json")
+    assert json.loads(stored.stdout) == before
+    assert "these results and their commands are outdated" in stored.stderr
     assert swept(*ONE_RUN, "--force")["runs"][0]["digest"] != before["runs"][0]["digest"]
 
 

@@ -57,11 +57,14 @@ def test_a_bad_range_is_refused_by_its_key(text):
 def test_the_toml_to_paste_gives_the_scenario_that_set_gives():
     setting = {
         "Retry.Transfer.max-attempts": "7",
+        "retry.transfer.cooloff": "5h",  # which the waits then replace
         "retry.transfer.waits": '["1m", "1h"]',
         "daemons.post_job.timeout": "3d",
     }
     plain = load_scenario({"extends": "retry-soak"}).scenario
-    pasted = load_scenario({"extends": "retry-soak", **tomllib.loads(as_toml(plain, setting))})
+    pasted = load_scenario(
+        {"extends": "retry-soak", **tomllib.loads(as_toml(plain, setting.items()))}
+    )
     assert pasted.scenario.retry.transfer.max_attempts == 7
     assert pasted.scenario.retry.transfer.waits == (60_000, 3_600_000)
     assert pasted.scenario.daemons.post_job.timeout == 3 * 86_400_000
@@ -69,5 +72,5 @@ def test_the_toml_to_paste_gives_the_scenario_that_set_gives():
 
 def test_a_key_within_a_list_is_given_with_its_entry():
     scenario = load_scenario("demo").scenario
-    text = as_toml(scenario, {"faults.mit-storage.duration": "3h"})
+    text = as_toml(scenario, [("faults.mit-storage.duration", "3h")])
     assert text == '# In the entry faults.mit-storage: duration = "3h"\n'

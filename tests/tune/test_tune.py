@@ -46,6 +46,7 @@ target = "B"
 every = "10d"
 duration = { exponential = { mean = "12h" } }
 """
+WITH_WAITS = 'cooloff = "30m"', 'waits = ["30m"]'
 FEW = ("--seeds", 2, "--confirm", 8, "--jobs", 1)
 SEARCH = ("--vary", f"{COOLOFF}=20m..12h", "--vary", f"{ATTEMPTS}=2..6", "--budget", 30)
 SEARCH += ("--require", f"{LOST} < 5%", "--seeds", 2, "--confirm", 8)
@@ -87,7 +88,7 @@ def test_all_meet_the_same_seeds_the_close_ones_more_and_only_the_winner_the_uns
 def test_the_toml_and_the_replay_command_give_the_winner(steady):
     with chdir(steady[0]):
         text = run("tune", "--resume").stdout
-        pasted, _, command = text.partition("in the scenario:")[2].partition("To replay")
+        pasted, _, command = text.partition("into the scenario:")[2].partition("To replay")
         assert tomllib.loads(pasted) == {"retry": {"transfer": {"cooloff": "2h"}}}
         replayed = ask(*shlex.split(command.splitlines()[1])[1:], db="replay.db")
     assert f"That seed gives {LATENCY} " in command
@@ -95,6 +96,46 @@ def test_the_toml_and_the_replay_command_give_the_winner(steady):
     assert replayed["metrics"][LATENCY] == pytest.approx(
         steady[1]["best"]["metrics"][LATENCY]["mean"]
     )
+
+
+@pytest.mark.parametrize("attempts", ["3,6", "6,7"], ids=["changed", "kept"])
+def test_the_toml_has_the_keys_of_set_without_which_the_winner_loses_files(attempts):
+    asked = "--vary", f"{ATTEMPTS}={attempts}", "--require", f"{LOST} < 4%", "--until", "30d"
+    changes = f"{COOLOFF}=2h", f"{ATTEMPTS}={attempts[0]}"
+    text = printed(*asked, "--set", changes[0], "--set", changes[1], *FEW).stdout
+    assert f"the present policy's too, are with --set {changes[0]}" in " ".join(text.split())
+    pasted = text.partition("into the scenario:")[2].partition("To replay")[0]
+    assert tomllib.loads(pasted) == {"retry": {"transfer": {"cooloff": "2h", "max_attempts": 6}}}
+
+
+def test_it_says_that_a_cooloff_replaces_the_present_waits():
+    found = tuned("--vary", f"{COOLOFF}=2h", *FEW, scenario=STEADY.replace(*WITH_WAITS))
+    assert "replaces the present policy's `waits`" in " ".join(found["remarks"])
+
+
+@pytest.mark.parametrize(("expected", "named"), [("< 1%", True), ("< 40%", False)])
+def test_a_missed_expectation_is_named_unless_a_requirement_is_as_strict(expected, named):
+    scenario = f'expect = ["{LOST} {expected}"]\n{STEADY}'
+    asked = "--vary", f"{COOLOFF}=1h", "--require", f"{LOST} < 40%", *FEW  # it loses 25%
+    remarks = " ".join(tuned(*asked, scenario=scenario)["remarks"])
+    assert (f"misses the scenario's expectation {LOST} {expected}" in remarks) == named
+
+
+def test_it_advises_a_larger_budget_only_if_some_policies_were_not_tried():
+    asked = "--vary", f"{COOLOFF}=10m,20m,30m,40m", "--require", f"{LOST} < 4%", *FEW
+    advice = "Only 2 of the 4 policies in the ranges were tried, so raise --budget first"
+    assert advice in " ".join(tuned(*asked, "--budget", 2, status=3)["remarks"])
+    assert "--budget" not in " ".join(tuned(*asked, status=3)["remarks"])
+
+
+def test_a_finished_tuning_does_not_answer_for_a_scenario_that_was_edited():
+    before = tuned("--vary", f"{COOLOFF}=2h", *FEW)
+    Path("s.toml").write_text(STEADY.replace('"10h"', '"20h"'))
+    assert "is not as it was for its runs" in run("tune", "--resume", status=2).stderr
+    Path("s.toml").unlink()
+    stored = run("tune", "--resume", "--json")
+    assert json.loads(stored.stdout) == before
+    assert "their scenario was not read again" in stored.stderr
 
 
 @pytest.mark.parametrize("metric", [LATENCY, "transfer.latency.p95"])
@@ -112,7 +153,7 @@ def test_when_nothing_meets_the_requirements_it_shows_the_nearest_and_its_limit(
     assert f"{ATTEMPTS} = 4 is at the edge of its range" in text
     assert f"limited by {LOST} < 4%: it has 35%" in text  # all but the last 3 hours of the 10
     assert "No policy meets the requirements" in text
-    assert "Put this in" not in text
+    assert "Merge this" not in text
 
 
 def test_a_present_policy_that_beats_every_value_offered_is_kept():
@@ -121,7 +162,7 @@ def test_a_present_policy_that_beats_every_value_offered_is_kept():
     assert (found["best"]["verdict"], found["recommended"]) == ("meets", "present")
     text = run("tune", "--resume").stdout
     assert "Keep the present policy" in text
-    assert "Put this in" not in text
+    assert "Merge this" not in text
 
 
 def test_several_objectives_give_the_front_in_the_order_of_the_first():
@@ -181,6 +222,22 @@ def test_a_policy_that_crashes_on_one_seed_is_named_and_does_not_win(monkeypatch
     found = tuned("--vary", f"{COOLOFF}=1h,5h", *FEW, status=1)
     assert found["best"]["setting"] == {COOLOFF: "5h"}
     assert f"--set {COOLOFF}=1h --seed 7" in " ".join(found["remarks"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the replacement")
+def test_no_policy_is_said_to_beat_a_present_one_that_crashed(monkeypatch):
+    pretend(monkeypatch, lambda cooloff, _: None if cooloff == "9h" else 0)
+    text = printed("--vary", f"{COOLOFF}=1h,5h", *FEW, status=1).stdout
+    assert "✗ The present policy crashed" in text
+    assert "beats" not in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the replacement")
+def test_a_winner_that_loses_more_files_says_what_a_loss_was_taken_to_cost(monkeypatch):
+    pretend(monkeypatch, lambda cooloff, _: 0.1 if cooloff == "1h" else 0)
+    found = tuned("--vary", f"{COOLOFF}=1h,5h", "--require", f"{LOST} < 20%", *FEW)
+    assert found["best"]["with_losses"][LATENCY]["mean"] == pytest.approx((0.9 + 0.1 * 9) * 3600)
+    assert "ranked as if a lost file were only 9h or so late" in " ".join(found["remarks"])
 
 
 def test_seeds_without_outages_decide_nothing_though_nothing_is_lost():
@@ -252,6 +309,8 @@ def test_values_that_the_scenario_refuses_together_are_left_out():
         (f"--vary {ATTEMPTS}=0..3", f"with {ATTEMPTS}=0: "),
         (f"--vary {COOLOFF}=1h --vary {COOLOFF}=2h", "given twice"),
         ("--vary extends=aso-2015,crab-today", "compare whole policies with `gridfleet sweep`"),
+        ("--vary faults.down.duration=1h,9h", "would only choose the mildest failures"),
+        ("--vary grid.fts.failure_rate=0..0.1", "would only choose the mildest failures"),
         (f"--vary {COOLOFF}=1h --require file.lost==0", "no number of seeds can show that"),
         (f"--vary {COOLOFF}=1h --minimize file[destination=C].lost", "unknown destination 'C'"),
         (f"--vary {COOLOFF}=1h --minimize {LOST} --maximize {LOST}", "given twice"),

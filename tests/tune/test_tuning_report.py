@@ -38,7 +38,7 @@ def assert_says_the_same(lines, html, tone):
     page = Page(html)
     rows = {" ".join(filter(None, row)) for row in page.rows}
     first = next(n for n, line in enumerate(lines) if line.startswith(f"{COOLOFF} 30m "))
-    last = next(n for n, line in enumerate(lines) if line.startswith(("Put this", "To replay")))
+    last = next(n for n, line in enumerate(lines) if line.startswith(("Merge this", "To replay")))
     for line in filter(None, lines[first:last]):
         unmarked = " ".join(word for word in line.split() if word not in "✓✗!?")
         assert unmarked in rows or unmarked.removesuffix(".") in page.text("verdict")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from gridfleet.analysis.verdict import Tone
 from gridfleet.api import frames
 from gridfleet.api.arguments import naming_arguments, without_flags
 from gridfleet.api.fleet import refuse_database
-from gridfleet.scenario.tables import read_value
+from gridfleet.scenario.tables import read_change, read_value
 from gridfleet.sweep import aggregate
 from gridfleet.sweep import results as sweep_results
 from gridfleet.sweep.aggregate import Sweep
@@ -37,7 +37,7 @@ class Results:
     remarks: list[str]
     """What a reader must know before acting on the figures."""
     best: dict[str, object] | None
-    """The recommended setting, as `overrides` takes it: empty to keep the present one, or None."""
+    """The `overrides` that give the recommended setting, or None if there is none."""
     exit_status: int
     _document: dict[str, object]
     _tables: dict[str, list[_Row]]
@@ -83,11 +83,12 @@ def _of_sweep(sweep: Sweep, path: Path) -> Results:
     }
     for row in tables["runs"]:
         row |= _values({axis.key: row[axis.key] for axis in sweep.plan.axes})
+    advised = found.best if found.tone is not Tone.BAD else None
     return Results(
         path,
         found.headline,
         list(map(without_flags, [*found.findings, *found.warnings, *found.remarks])),
-        _values(found.best) if found.best and found.tone is not Tone.BAD else None,
+        _overrides(sweep.plan.changes, advised) if advised else None,
         sweep.exit_status,
         aggregate.as_json(sweep, path) | {"answer": found.as_json()},
         tables,
@@ -103,7 +104,7 @@ def _of_tuning(tuning: Answer, path: Path) -> Results:
         own = {key: value for key, value in tuning.plan.present.items() if value is not None}
         tables["settings"].append({"policy": "present"} | _values(own) | _trial(last.present))
         if advised := tuning.recommended:
-            best = _values(advised.setting)
+            best = _overrides(tuning.plan.arguments.changes, advised.setting)
         for each in last.front:
             policy = {"policy": wording.best_or_nearest(tuning) if each is last.best else "front"}
             tables["settings"].append(policy | _trial(each))
@@ -141,3 +142,9 @@ def _intervals(estimates: Mapping[str, Estimate]) -> _Row:
         for name, found in estimates.items()
         for end, value in (("", found.mean), (" low", found.low), (" high", found.high))
     }
+
+
+def _overrides(changes: Iterable[str], setting: Setting) -> dict[str, object]:
+    """A setting was measured on top of the changes, and may be a bad one without them."""
+    varied = _values(setting)
+    return {key: value for key, value in map(read_change, changes) if key not in varied} | varied

@@ -3,8 +3,8 @@
 import asyncio
 import shlex
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -17,8 +17,11 @@ from gridfleet.common.errors import BadInput, RunFailed
 from gridfleet.common.formatting import counted
 from gridfleet.run.subprocesses import stop_on_signal
 from gridfleet.run.workers import WorkerPool
+from gridfleet.scenario.loader import Loaded
 from gridfleet.sweep.aggregate import Engine
-from gridfleet.sweep.runner import ProgressListener
+from gridfleet.sweep.plan import Setting
+from gridfleet.sweep.results import StoredRuns
+from gridfleet.sweep.runner import ProgressListener, fingerprint
 
 jobs = click.option(
     "--jobs",
@@ -53,6 +56,16 @@ results_file = options.combined(
     ),
     click.option("--force", is_flag=True, help="Discard the runs that --db holds."),
 )
+
+
+class Plan(Protocol):
+    """Of a sweep or a tuning."""
+
+    @property
+    def directory(self) -> str | None: ...
+
+    @property
+    def plugins(self) -> Sequence[str]: ...
 
 
 class Resumable(Protocol):
@@ -101,6 +114,17 @@ def require_plugins(db: Path, stored: Sequence[str], given: Sequence[object]) ->
     if stored and not given:
         needs = " ".join(f"--plugin {shlex.quote(path)}" for path in stored)
         raise BadInput(f"{db}: only the command line can name code to run; add {needs}")
+
+
+def change_since(
+    results: StoredRuns, plan: Plan, load: Callable[[], Iterable[tuple[Setting, Loaded]]]
+) -> str | None:
+    """What has changed since the stored runs. They are shown without their files or plugins too."""
+    if plan.directory and not plan.plugins:
+        with suppress(BadInput, OSError), chdir(plan.directory):
+            return results.change([(setting, fingerprint(loaded)) for setting, loaded in load()])
+    click.echo("These are stored results, and their scenario was not read again.", err=True)
+    return None
 
 
 async def unless_stopped(work: Coroutine[None, None, None]) -> bool:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn
 
 import click
 from rich.text import Text
@@ -22,6 +21,7 @@ from gridfleet.cli.output import (
 )
 from gridfleet.common.formatting import counted
 from gridfleet.common.units import spell_duration
+from gridfleet.scenario.loader import Loaded
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.sweep import aggregate, results
 from gridfleet.sweep.aggregate import (
@@ -39,7 +39,9 @@ from gridfleet.sweep.answer import SweepAnswer, answer
 from gridfleet.sweep.plan import (
     MAX_RUNS,
     SEEDS,
+    Setting,
     SweepArguments,
+    SweepPlan,
     prepare,
     read_axis,
     spell,
@@ -119,7 +121,9 @@ async def sweep(
         if arguments == SweepArguments() and not (
             stored.outstanding or force or to_check or plugins
         ):
-            _print_and_exit(stored, db, as_csv, as_json)  # which needs none of the scenario's files
+            _print(stored, db, as_csv, as_json)
+            _say_if_outdated(stored.plan, db)
+            sys.exit(stored.exit_status)
         batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan)
     with options.suggesting_import(scenario):
@@ -133,12 +137,22 @@ async def sweep(
             "sweep", runner, plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
         )
         found = runner.results.tabulate(plan)
-    _print_and_exit(found, runner.path, as_csv, as_json, runner.choice.why)
+    _print(found, runner.path, as_csv, as_json, runner.choice.why)
+    sys.exit(found.exit_status)
 
 
-def _print_and_exit(
-    found: Sweep, db: Path, as_csv: bool, as_json: bool, why: str | None = None
-) -> NoReturn:
+def _say_if_outdated(plan: SweepPlan, db: Path) -> None:
+    def load() -> Iterable[tuple[Setting, Loaded]]:
+        _, scenarios = prepare(SweepArguments().continuing(plan), ())
+        return zip(plan.settings, scenarios, strict=True)
+
+    with results.opened(db) as store:
+        if change := batch.change_since(store, plan, load):
+            advice = "So these results and their commands are outdated; --force sweeps anew."
+            click.echo(f"! {db}: {change}. {advice}", err=True)
+
+
+def _print(found: Sweep, db: Path, as_csv: bool, as_json: bool, why: str | None = None) -> None:
     if as_json:
         print_json(aggregate.as_json(found, db) | {"answer": answer(found).as_json()})
     elif as_csv:
@@ -146,7 +160,6 @@ def _print_and_exit(
         print_csv(map(str, header), rows)
     else:
         print_sweep(found, db, why)
-    sys.exit(found.exit_status)
 
 
 def print_sweep(sweep: Sweep, path: Path, why: str | None = None) -> None:

@@ -11,6 +11,7 @@ from rich.text import Text
 from gridfleet.analysis.verdict import Tone
 from gridfleet.cli import batch, options
 from gridfleet.cli.output import STYLES, Parts, print_json, show, table
+from gridfleet.common.errors import BadInput
 from gridfleet.common.units import spell_duration
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.sweep.aggregate import Engine
@@ -125,7 +126,8 @@ async def tune(
         stored = results.read(db)
         is_settled = stored.finished and stored.exit_status != 1  # a crashed run is done again
         if arguments == TuneArguments() and is_settled and not (force or engine or plugins):
-            _print_and_exit(stored, db, as_json)  # which needs none of the scenario's files
+            _require_unchanged(stored.plan, db)
+            _print_and_exit(stored, db, as_json)
         batch.require_plugins(db, stored.plan.plugins, plugins)
         arguments = arguments.continuing(stored.plan.arguments)
     with options.suggesting_import(scenario):
@@ -137,6 +139,14 @@ async def tune(
             "tune", tuning, prepared.plan.plugins, engine=engine, jobs=jobs, scheduler=scheduler
         )
     _print_and_exit(tuning.answer, tuning.path, as_json)
+
+
+def _require_unchanged(plan: TunePlan, db: Path) -> None:
+    with results.opened(db) as store:
+        if change := batch.change_since(store, plan, lambda: prepare(plan.arguments, ()).probes):
+            raise BadInput(
+                f"{db}: {change}; `gridfleet report` shows the old answer, and --force tunes anew"
+            )
 
 
 def _objectives(minimize: Sequence[str], maximize: Sequence[str]) -> tuple[Objective, ...]:

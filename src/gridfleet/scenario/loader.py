@@ -234,6 +234,8 @@ def _kind_of_work(path: Path) -> str | None:
 def _toml_hint(text: str, error: ValueError) -> str:
     if "\N{NO-BREAK SPACE}" in text:
         return "; the file has no-break spaces, which must be plain ones"
+    if "Cannot declare" in str(error):
+        return "; put all the keys of a table under one heading"
     if "Expected newline" in str(error) or "Invalid value" in str(error):
         return '; text and durations go in quotes, like "2h"'
     return ""

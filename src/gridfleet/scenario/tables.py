@@ -18,7 +18,8 @@ from gridfleet.scenario.schema import Scenario
 
 Table = dict[str, Any]
 
-_CURVE = {"cooloff", "backoff"}
+CURVE = {"cooloff", "backoff"}
+"""The keys of a retry policy that replace its `waits`, and that `waits` replaces."""
 _PLAIN_WORDS = {
     "missing": "is required",
     "model_type": "expected a table",
@@ -124,7 +125,7 @@ def respell(model: type[Settings], table: Mapping[Any, Any], path: str = "") -> 
         elif inner and isinstance(value, Mapping):
             value = respell(inner, value, where)
         result[key] = value
-    if model in (RetryPolicy, Override) and result.get("waits") and result.keys() & _CURVE:
+    if model in (RetryPolicy, Override) and result.get("waits") and result.keys() & CURVE:
         raise BadKey(path, "give either waits, or cooloff and backoff")
     return result
 
@@ -143,8 +144,8 @@ def merge(model: type[Settings], base: Table, over: Table) -> Table:
     result = dict(base)
     if issubclass(model, Distribution):
         result = {kind: table for kind, table in base.items() if kind in over}
-    elif model is RetryPolicy and (over.get("waits") or over.keys() & _CURVE):
-        replaced = _CURVE if over.get("waits") else {"waits"}
+    elif model is RetryPolicy and (over.get("waits") or over.keys() & CURVE):
+        replaced = CURVE if over.get("waits") else {"waits"}
         result = {key: value for key, value in base.items() if key not in replaced}
     for key, value in over.items():
         (inner, many), old = shapes(model)[key], result.get(key)

@@ -133,19 +133,25 @@ class StoredRuns(ABC):
         return bool(self._db.execute("SELECT 1 FROM run").fetchone())
 
     def _require_same(self, fingerprints: Sequence[tuple[Setting, str]]) -> None:
-        used = "SELECT * FROM setting WHERE setting IN (SELECT setting FROM run)"
-        known = dict(self._db.execute(used))
         if self.command != self.COMMAND:
             self._refuse(f"it holds the results of `gridfleet {self.command}`")
         if (maker := self._meta("version")) != version("gridfleet"):
             self._refuse(f"its runs were made by gridfleet {maker}")
+        if change := self.change(fingerprints):
+            self._refuse(change)
+
+    def change(self, fingerprints: Sequence[tuple[Setting, str]]) -> str | None:
+        """What has changed since the runs were made. Another version's runs cannot be compared."""
+        used = "SELECT * FROM setting WHERE setting IN (SELECT setting FROM run)"
+        known = dict(self._db.execute(used))
         changed = [each for each, new in fingerprints if known.get(_key(each), new) != new]
-        if changed:
-            which = f" with {spell(changed[0])}" if len(changed) < len(known) and changed[0] else ""
-            self._refuse(
-                f"the scenario, a file that it names, or a plugin is not as it was for its runs "
-                f"({shlex.join(self._arguments())}{which})"
-            )
+        if not changed or self._meta("version") != version("gridfleet"):
+            return None
+        which = f" with {spell(changed[0])}" if len(changed) < len(known) and changed[0] else ""
+        return (
+            f"the scenario, a file that it names, or a plugin is not as it was for its runs "
+            f"({shlex.join(self._arguments())}{which})"
+        )
 
     @abstractmethod
     def _arguments(self) -> Sequence[str]:

@@ -4,7 +4,7 @@ Bad input is found here, before any run.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from gridfleet.scenario.expectations import Dimension, Expectation, Metric, miss
 from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.tables import read_change, read_value
+from gridfleet.scenario.tables import CURVE, read_change, read_value
 from gridfleet.scenario.workload import usable_links
 from gridfleet.sweep.plan import (
     Axis,
@@ -35,6 +35,9 @@ BUDGET = 200
 MAX_BUDGET = 2_000
 MAX_SEEDS = 1_000
 MAX_CONFIRM = 100_000
+
+_NOT_PASTED = ("extends", "seed", "until")
+"""In a file, `extends` goes under the other keys. The other two only say what to run."""
 
 Policy = tuple[str, ...]
 """A value for each varied key, in the order of the keys."""
@@ -103,6 +106,12 @@ class TunePlan:
         """How many policies are tried."""
         return min(self.arguments.budget or BUDGET, self.combinations)
 
+    @property
+    def changes(self) -> list[tuple[str, str]]:
+        """The keys of `--set` that belong with a policy when it is put in the scenario."""
+        pairs = (change.partition("=") for change in self.arguments.changes)
+        return [(k.strip(), v.strip()) for k, _, v in pairs if normal_key(k) not in _NOT_PASTED]
+
     def setting(self, policy: Policy) -> Setting:
         return {axis.key: value for axis, value in zip(self.axes, policy, strict=False)}
 
@@ -119,14 +128,18 @@ def _implied(requirements: Sequence[Expectation]) -> Iterator[str]:
         level = each.metric.percentile
         if each.metric.what == "latency" and "<" in each.comparison and level and level < 100:
             text = f"{lost_share_of(each.name)} < {100 - level:.6g}%"
-            limit = Expectation.parse(text)
-            if not any(
-                other.metric == limit.metric
-                and "<" in other.comparison
-                and other.bound <= limit.bound
-                for other in requirements
-            ):
+            if not is_required(Expectation.parse(text), requirements):
                 yield text
+
+
+def is_required(bound: Expectation, requirements: Iterable[Expectation]) -> bool:
+    """Whether one of the requirements is as strict as this bound, or stricter."""
+    return any(
+        each.metric == bound.metric
+        and each.comparison[0] == bound.comparison[0]
+        and (each.bound == bound.bound or bound.met_by(each.bound))
+        for each in requirements
+    )
 
 
 class Scenarios:
@@ -202,10 +215,15 @@ def _read_axes(arguments: TuneArguments) -> list[Axis]:
     for axis, key in zip(axes, keys, strict=True):
         if key == "seed":
             raise BadInput("--vary seed: every policy is run on each seed; use --seed and --seeds")
-        if key == "extends":  # in a file it goes under the other keys, so it could not be pasted
+        if key == "extends":  # it could not be pasted
             raise BadInput(
                 "--vary extends: compare whole policies with `gridfleet sweep`, "
                 "or tune one of them with --set extends=NAME"
+            )
+        if key.partition(".")[0] == "faults" or key.endswith("failure_rate"):
+            raise BadInput(
+                f"--vary {axis.key}: the search would only choose the mildest failures; give one "
+                "value with --set, or compare policies under several with `gridfleet sweep --by`"
             )
         if keys.count(key) > 1:
             raise BadInput(f"--vary {axis.key}: the key is given twice; list all its values once")
@@ -258,7 +276,7 @@ def locate(table: Mapping[str, Any], key: str) -> Location:
         if not found:
             return Location([*path, *key.split(".")], None)
         name = max(found, key=len)
-        if isinstance(at, Mapping) and at.get("waits") and name in ("cooloff", "backoff"):
+        if isinstance(at, Mapping) and at.get("waits") and name in CURVE:
             return Location([*path, name], None)  # its list of waits is what holds
         path.append(steps[name])
         at, key = at[steps[name]], key[len(name) + 1 :]
@@ -273,22 +291,31 @@ def _as_typed(value: object) -> str | None:
     return str(value) if isinstance(value, str | int) else None
 
 
-def as_toml(scenario: Scenario, setting: Setting) -> str:
+def as_toml(scenario: Scenario, changes: Iterable[tuple[str, str]]) -> str:
     """What to paste into the scenario. A comment says which entry of a list a key belongs in."""
     table = scenario.model_dump(mode="json")
     tables: dict[str, Any] = {}
-    in_lists = []
-    for key, text in setting.items():
+    in_lists = {}
+    for key, text in changes:
         path = locate(table, key).path
         place = max((i for i, step in enumerate(path) if isinstance(step, int)), default=-1)
-        *outer, last = map(str, path[place + 1 :])
+        steps = list(map(str, path[place + 1 :]))
         if place < 0:
-            inner = tables
-            for step in outer:
-                inner = inner.setdefault(step, {})
-            inner[last] = read_value(text)
+            _put(tables, steps, read_value(text))
         else:
-            own = ".".join([*outer, last])
+            own = ".".join(steps)
             value = f'"{text}"' if read_value(text) == text else text
-            in_lists.append(f"# In the entry {key[: -len(own) - 1]}: {own} = {value}\n")
-    return "\n".join(filter(None, [tomli_w.dumps(tables), "".join(in_lists)]))
+            in_lists[tuple(path)] = f"# In the entry {key[: -len(own) - 1]}: {own} = {value}\n"
+    return "\n".join(filter(None, [tomli_w.dumps(tables), "".join(in_lists.values())]))
+
+
+def _put(table: dict[str, Any], steps: Sequence[str], value: object) -> None:
+    """As with `--set`, the later of two keys that exclude each other holds."""
+    *outer, last = steps
+    for step in outer:
+        if not isinstance(table.get(step), dict):
+            table[step] = {}
+        table = table[step]
+    for excluded in CURVE if last == "waits" else ["waits"] if last in CURVE else []:
+        table.pop(excluded, None)
+    table[last] = value

@@ -300,7 +300,8 @@ class Tuning:
         return [trial(self._plan, self._evidence, policy, seeds, seen) for policy in usable]
 
     def _finalist(self, policy: Policy, seeds: range, seen: dict[str, int]) -> Finalist:
-        toml = as_toml(self._present.scenario, self._plan.setting(policy))
+        keys = [*self._plan.changes, *self._plan.setting(policy).items()]
+        toml = as_toml(self._present.scenario, keys)
         return finalist(self._plan, self._evidence, policy, seeds, seen, toml)
 
     def _left_out(self) -> Iterator[LeftOutPolicy]:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from gridfleet.analysis.verdict import Tone
 from gridfleet.common.formatting import MISSING, counted, listed
 from gridfleet.scenario.expectations import Expectation, judges_losses
+from gridfleet.scenario.tables import CURVE
 from gridfleet.scenario.unused import is_about_idle_fault
 from gridfleet.sweep.aggregate import Change, Engine, show_difference, show_estimate, show_value
 from gridfleet.sweep.intervals import Estimate
 from gridfleet.sweep.plan import spell
 from gridfleet.tune import outages
 from gridfleet.tune.answer import Answer, Confirmation, RequirementOutcome, at_edge, equal_values
-from gridfleet.tune.plan import TunePlan
+from gridfleet.tune.plan import TunePlan, is_required
 
 _LOST = "file.lost.share"
 
@@ -49,6 +50,8 @@ def headline(answer: Answer) -> str:
         return f"Not finished: {tried:,} of {counted(answer.plan.budget, 'policy')} tried"
     if not (last := answer.confirmation):
         return "No policy gave a result"
+    if any(not each.setting for each in answer.left_out):
+        return "The present policy crashed or broke an invariant, so no comparison with it holds"
     if answer.recommended is last.present:
         if not answer.is_confirmed:
             return "Keep the present policy: no other is shown to meet the requirements"
@@ -129,11 +132,13 @@ def _counts_losses(last: Confirmation, name: str) -> bool:
 
 
 def how_to_apply(answer: Answer) -> str:
-    if answer.recommended and answer.recommended.setting:
-        return "Put this in the scenario:"
-    if answer.confirmation and answer.confirmation.best.setting == answer.plan.present:
+    plan, last = answer.plan, answer.confirmation
+    is_present = last and last.best.setting == plan.present
+    if is_present and not plan.changes:
         return "The scenario already has this:"
-    return "To try the best found all the same, put this in the scenario:"
+    if is_present or (answer.recommended and answer.recommended.setting):
+        return "Merge this into the scenario:"
+    return "To try the best found all the same, merge this into the scenario:"
 
 
 def replay_gives(plan: TunePlan, last: Confirmation) -> str:
@@ -193,21 +198,31 @@ def _limits(answer: Answer, last: Confirmation) -> Iterator[str]:
         yield f"The nearest policy is limited by {text}: it has {shown(plan, wanted.name, found)}."
         means = (each.score(wanted.name).mean for each in answer.trials)
         if not (able := sum(map(wanted.met_by, means))):
-            yield f"No policy met {text} in the search. Widen the ranges, or vary another key."
+            remedy = _remedy(plan, "widen the ranges, or vary another key")
+            yield f"No policy met {text} in the search. {remedy}"
         elif len(plan.requirements) > 1:
             yield f"{counted(able, 'policy')} met {text} by itself in the search, on the mean."
     if best.outcome is RequirementOutcome.UNDECIDED and not last.too_few_outages:
         if last.seeds_to_decide:
             yield f"These seeds are too few to decide. Raise --confirm to {last.seeds_to_decide}."
         else:
-            yield "It is too near the bound for more seeds to confirm it. Loosen the bound."
+            remedy = _remedy(plan, "loosen the bound")
+            yield f"It is too near the bound for more seeds to confirm it. {remedy}"
+
+
+def _remedy(plan: TunePlan, otherwise: str) -> str:
+    if plan.budget == plan.combinations:
+        return f"{otherwise.capitalize()}."
+    return (
+        f"Only {plan.budget:,} of the {plan.combinations:,} policies in the ranges were tried, "
+        f"so raise --budget first. Then {otherwise}."
+    )
 
 
 def _harm(answer: Answer, last: Confirmation) -> Iterator[str]:
     """Of the policy that the operator would then run."""
     plan, policy = answer.plan, answer.recommended or last.best
     which = f"The {best_or_nearest(answer) if policy.setting else 'present'} policy"
-    required = {each.metric for each in plan.requirements.values()}
     bounds = {text: Expectation.parse(text).metric for text in policy.seeds_beyond}
     lost = policy.metrics.get(_LOST)
     if lost and lost.mean and not judges_losses(bounds, "file"):
@@ -216,12 +231,22 @@ def _harm(answer: Answer, last: Confirmation) -> Iterator[str]:
             f'limits that. Add one, such as --require "{_LOST} < 1%".'
         )
     if (more := policy.differences.get(_LOST)) and more.change is Change.HIGHER:
-        yield f"{which} loses more files than the present one."
+        yield f"{which} loses more files than the present one.{_price_of_losses(answer, last)}"
     for text, seeds in policy.seeds_beyond.items():
-        if seeds and bounds[text] not in required:
+        if seeds and not is_required(Expectation.parse(text), plan.requirements.values()):
             yield f"{which} misses the scenario's expectation {text} on {_of(seeds, last)}."
     if policy.unfinished:
         yield f"{which} left work unfinished on {_of(policy.unfinished, last)}."
+
+
+def _price_of_losses(answer: Answer, last: Confirmation) -> str:
+    name = answer.plan.objectives[0].metric
+    if name not in answer.late or not _counts_losses(last, name):
+        return ""
+    return (
+        f" It is ranked as if a lost file were only {show_value(name, answer.late[name])} or so "
+        f"late. If a loss costs you more, tighten the requirement on {_LOST}."
+    )
 
 
 def _of(seeds: int, last: Confirmation) -> str:
@@ -229,7 +254,12 @@ def _of(seeds: int, last: Confirmation) -> str:
 
 
 def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
-    best, present = last.best, last.present
+    plan, best, present = answer.plan, last.best, last.present
+    if changes := [f"--set {change}" for change in plan.arguments.changes]:
+        yield f"All figures, the present policy's too, are with {listed(changes)}."
+    for key, own in plan.present.items():
+        if own is None and key.rpartition(".")[2] in CURVE:
+            yield f"{key} replaces the present policy's `waits`, so take those out of the scenario."
     for key in at_edge(answer, best):
         yield (
             f"{key} = {best.setting[key]} is at the edge of its range, "
@@ -242,7 +272,7 @@ def _cautions(answer: Answer, last: Confirmation) -> Iterator[str]:
         if any(each.score(name) != each.metrics[name] for each in (*answer.trials, present, best)):
             yield (
                 f"{name} leaves out what never arrived. So policies are judged by it with losses: "
-                "each counts as late as the slowest arrival on its seed, "
+                "each counts as late as the slowest arrival on its seed under any policy tried, "
                 f"and at least {show_value(name, late)}."
             )
     for text, seeds in best.seeds_beyond.items():
