@@ -81,12 +81,12 @@ class DbsPublisher(Daemon[PublisherSettings]):
 
     async def _acquire(self, tx: Transaction, ready_files: list[Row]) -> None:
         size, dbs = self.settings.files_per_block, self.grid.dbs
+        bad = {file["id"] for file in ready_files if not dbs.has_metadata(file, tx.now)}
         if self.scenario.safeguards.drop_bad_rows:
-            bad = [file["id"] for file in ready_files if not dbs.has_metadata(file, tx.now)]
-            await tx.move(Publication.NEW, Publication.FAILED, bad, reason="it has no metadata")
+            await tx.move(Publication.NEW, Publication.FAILED, [*bad], reason="it has no metadata")
         else:
             ready_files = ready_files[:size]
-        files = [file for file in ready_files if dbs.has_metadata(file, tx.now)]
+        files = [file for file in ready_files if file["id"] not in bad]
         for start in range(0, len(files), size):
             block = f"{files[start]['id']}.{files[start]['attempt']}"
             in_block = ids(files[start : start + size])
@@ -110,10 +110,11 @@ class DbsPublisher(Daemon[PublisherSettings]):
     ) -> None:
         published, retries, failed = [], [], []
         for file in (file for file in files if file["block"] in failures):
-            rng = self.scenario.rng(file["key"], file["attempt"])
             if (failure := failures[file["block"]]) is None:
                 published.append(file)
-            elif (wait := self.scenario.retry.publication.wait(rng, failure)) is None:
+                continue
+            rng = self.scenario.rng(file["key"], file["attempt"])
+            if (wait := self.scenario.retry.publication.wait(rng, failure)) is None:
                 failed.append(change(file, reason=failure))
             else:
                 retries.append(change(file, reason=failure, due=tx.now + wait))

@@ -171,14 +171,16 @@ class Replay:
     def _differences(
         self, machine: StateMachine, positions: _Positions
     ) -> Iterator[tuple[int, str]]:
-        unseen = positions.states[:]
+        states, attempts = positions.states, positions.attempts
+        unseen, size = states[:], len(states)
         query = f"SELECT id, state, attempt FROM {machine.entity}"
         for id_, state, attempt in self._context.tuples(query):
-            if (position := positions.of(id_)) is None:
+            if not (0 <= id_ < size and states[id_]):
                 yield id_, "it has no history"
                 continue
             unseen[id_] = 0
-            if position[0] != state or position[1] != attempt:
+            if states[id_] != state or attempts[id_] != attempt:
                 stored = f"it is stored as {label(state)} on attempt {attempt}"
-                yield id_, f"{stored}, but history leaves it {label(position[0])} on {position[1]}"
+                replayed = f"{label(states[id_])} on {attempts[id_]}"
+                yield id_, f"{stored}, but history leaves it {replayed}"
         yield from ((id_, _VANISHED) for id_ in compress(count(), unseen))
