@@ -69,6 +69,40 @@ async def test_a_reporter_made_of_the_public_operations_has_the_history_of_the_b
     assert (await soak(source, plugins=LOSSY)).summary.digest == (await soak(source)).summary.digest
 
 
+WAITING_REPORTER = """
+import asyncio
+from contextlib import suppress
+
+class Waiting(Daemon):
+    name, listens = "reporter", (RESULTS,)
+
+    async def cycle(self):
+        await asyncio.sleep(0)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.001):
+                await asyncio.Event().wait()
+        async with self.transaction("report") as tx:
+            results = await asyncio.create_task(self.take_results(tx))
+            await tx.batch(Transfer.NEW.machine, results, self.report)
+        return NEVER
+
+    async def report(self, tx, results):
+        for transfer in results:
+            await asyncio.sleep(0.001)
+            if transfer["failure"]:
+                await self.retry(tx, transfer, transfer["failure"])
+            else:
+                await self.succeed(tx, transfer)
+"""
+
+
+async def test_a_daemon_may_await_asyncio_in_a_soak_and_simulated_time_waits_for_it(monkeypatch):
+    for name in ("_COMMIT_EVERY", "_WORK_PER_COMMIT", "_PROGRESS_EVERY"):
+        monkeypatch.setattr(f"gridfleet.run.soak.{name}", 0)  # it commits whenever it may
+    waiting = await soak(FLAKY, plugins=write(WAITING_REPORTER))
+    assert waiting.summary.digest == (await soak(FLAKY)).summary.digest
+
+
 @pytest.mark.parametrize(
     ("error", "reason", "expected"),
     [

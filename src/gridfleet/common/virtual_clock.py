@@ -8,7 +8,7 @@ which polling would have found the work too. So history does not depend on the b
 import asyncio
 import heapq
 import time
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -107,9 +107,10 @@ class Schedule:
             timer.booking.slot = slot
             heapq.heappush(self._turns, (slot, timer.place))
 
-    async def run(self, loops: Sequence[Loop]) -> None:
+    async def run(self, loops: Sequence[Loop], attend: Callable[[], Awaitable[None]]) -> None:
         """Run each timer's loop in its turns. They are left asleep, for the caller to close.
 
+        `attend` is called between two turns, many times a wall second.
         The loops are not tasks, since a pass of the event loop for each turn slows a soak.
         """
         resumers = [partial(_resume, loop, copy_context()) for loop in loops]
@@ -118,6 +119,7 @@ class Schedule:
         this_instant, yield_at = 0, 0.0
         while True:
             if time.monotonic() > yield_at:
+                await attend()
                 await asyncio.sleep(0)
                 yield_at = time.monotonic() + _YIELD_EVERY
             if self.stopped or (turn := self._next()) is None:

@@ -4,11 +4,11 @@ Each commit stores a checkpoint of what otherwise lives in memory. So a soak tha
 killed, and then resumed, has the history of one that was not.
 """
 
-import asyncio
 import sqlite3
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -66,6 +66,7 @@ class Soak:
         self._run_db = run_db
         self._hook = hook
         self._check_at = 0.0
+        self._commit_at = self._progress_at = 0.0
         self._violations: list[invariants.Violation] = []
         self._daemons = components.enabled(run_db.scenario, without)
         require_plugins(run_db, self._daemons)
@@ -111,7 +112,7 @@ class Soak:
 
     async def _run_to_end(self, loops: list[Loop], on_progress: Callable[[], None]) -> None:
         try:
-            await self._watch(loops, on_progress)
+            await self._schedule.run(loops, partial(self._attend, on_progress))
         except sqlite3.OperationalError:  # such as a full disk, which may have cut a cycle short
             raise
         except BaseException:
@@ -165,23 +166,16 @@ class Soak:
         for name in SERVICES:
             self._timers[name].wake()
 
-    async def _watch(self, loops: list[Loop], on_progress: Callable[[], None]) -> None:
-        commit_at, turns = 0.0, asyncio.create_task(self._schedule.run(loops))
-        try:
-            while not turns.done():
-                if (began := time.monotonic()) > commit_at:
-                    await self._commit()
-                    work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
-                    commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
-                await asyncio.wait([turns], timeout=_PROGRESS_EVERY)
-                if turns.done():
-                    turns.result()
-                if self._run_db.moved:
-                    self.stop()
-                on_progress()
-        finally:
-            turns.cancel()
-            await asyncio.gather(turns, return_exceptions=True)
+    async def _attend(self, on_progress: Callable[[], None]) -> None:
+        if (began := time.monotonic()) > self._commit_at:
+            await self._commit()
+            work = min((time.monotonic() - began) * _WORK_PER_COMMIT, LEASE / 2)
+            self._commit_at = time.monotonic() + max(work, _COMMIT_EVERY)
+        if began > self._progress_at:
+            if self._run_db.moved:
+                self.stop()
+            on_progress()
+            self._progress_at = time.monotonic() + _PROGRESS_EVERY
 
     def _settle_clock(self) -> End:
         """Idle cycles after the last change are not part of the run."""
