@@ -40,7 +40,7 @@ def files():
             "the gzip file is cut off, at or after line 1",
         ),
         (b"\xff\xfe{\x00", "is not UTF-8"),
-        (b'{"a":' * 5000, "line 1: has a record that is nested too deeply"),
+        (b'{"a":' + b"[" * 200_000, "line 1: has a record that is nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
