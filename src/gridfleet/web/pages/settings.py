@@ -1,13 +1,16 @@
 """A run's settings, arranged to be read: what the scenario chose, and then all the rest."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeGuard
 
 from pydantic import BaseModel
 
+from gridfleet.common.formatting import counted, number
 from gridfleet.common.redaction import HIDDEN, is_private
+from gridfleet.common.units import show_duration
 from gridfleet.scenario.schema import Scenario
+from gridfleet.settings.work import JobSpec, TracePlace, TransferSpec
 
 _MOST_ENTRIES = 50
 _MOST_WINDOWS = 3
@@ -15,6 +18,7 @@ _ALWAYS = {"faults": ["name", "kind", "target", "at", "duration"]}
 _SHOWN_ELSEWHERE = ("description", "expect", "measured")
 _RECORDS = {"trace_summary"}
 """What gridfleet notes about an entry's file, which is no setting."""
+_FROM_TRACE = "from the trace"
 
 
 class SettingRow(NamedTuple):
@@ -30,12 +34,13 @@ class SettingRow(NamedTuple):
 
 
 class EntryTable(NamedTuple):
-    """A list such as `sites`, with the keys that some entry sets."""
+    """A list such as `sites`, with the keys that some entry sets, or the places of a trace."""
 
     name: str
     columns: list[str]
     rows: list[list[str]]
     more: int
+    note: str = ""
 
 
 def settings(scenario: Scenario) -> list[SettingRow]:
@@ -53,18 +58,84 @@ def entries(scenario: Scenario, containing: str = "") -> Iterator[EntryTable]:
         listed = [each for each in every if _mentions(each, containing)] if containing else every
         if shown := listed[:_MOST_ENTRIES]:
             wanted = {*_ALWAYS.get(name, ["name"])}.union(*map(_non_default, shown)) - _RECORDS
-            rows = [entry.model_dump(mode="json") | _non_default(entry) for entry in shown]
-            for row in rows:
-                if windows := row.get("windows"):  # each has a duration of its own
-                    row |= {"duration": None, "windows": _windows(windows)}
+            rows = list(map(_in_force, shown))
             columns = sorted((key for key in rows[0] if key in wanted), key=lambda k: k != "name")
             cells = [[_shown(key, row.get(key)) for key in columns] for row in rows]
             yield EntryTable(name, columns, cells, len(listed) - len(shown))
+            yield from (_trace_table(entry) for entry in shown if _is_traced(entry))
+
+
+def _in_force(entry: BaseModel) -> dict[str, Any]:
+    """An entry's keys, without the values that its windows or its trace replace."""
+    values = entry.model_dump(mode="json") | _non_default(entry)
+    if windows := values.get("windows"):  # each has a duration of its own
+        values |= {"duration": None, "windows": _windows(windows)}
+    if _is_traced(entry):
+        for key, in_every_row in _given_by_trace(entry).items():
+            fallback = "" if in_every_row or not values[key] else f", or else {_spell(values[key])}"
+            values[key] = _FROM_TRACE + fallback
+    return values
+
+
+def _is_traced(entry: BaseModel) -> TypeGuard[TransferSpec | JobSpec]:
+    return isinstance(entry, TransferSpec | JobSpec) and bool(entry.traced_places)
+
+
+def _given_by_trace(spec: TransferSpec | JobSpec) -> dict[str, bool]:
+    """The keys that a row may replace, each with whether every row is known to replace it."""
+    places, given = spec.traced_places, {"arrivals": True}
+    has_amounts = any(place.mean is not None for place in places)
+    if isinstance(spec, TransferSpec):
+        ends = zip(*(place.sites for place in places), strict=True)
+        for key, sites in zip(("source", "destination"), ends, strict=True):
+            if any(sites):
+                given[key] = all(sites)
+        if has_amounts:
+            given["size"] = False
+    else:
+        given["cores"] = False
+        if has_amounts:
+            given["runtime"] = True  # the reader leaves out rows with none
+        if spec.failure_rate is None:
+            given["exit_codes"] = False
+    return given
+
+
+def _trace_table(spec: TransferSpec | JobSpec) -> EntryTable:
+    """A row for each link or site, the busiest first."""
+    places = sorted(spec.traced_places, key=lambda place: -place.rows)
+    rows = [_place_cells(spec, place) for place in places[:_MOST_ENTRIES]]
+    total = sum(place.rows for place in places)
+    note = counted(total, "row")
+    if spec.count != total:
+        note += f", of which the run takes the first {spec.count:,}"
+    cells = [list(row.values()) for row in rows]
+    return EntryTable(f"the trace of {spec.name}", [*rows[0]], cells, len(places) - len(rows), note)
+
+
+def _place_cells(spec: TransferSpec | JobSpec, place: TracePlace) -> dict[str, str]:
+    show: Callable[[int], str]
+    if isinstance(spec, TransferSpec):
+        cells = dict(zip(("source", "destination"), spec.ends_of(place), strict=True))
+        amount, show = "size", lambda size: f"{number(size / 10**9)}GB"
+    else:
+        cells = {"site": place.sites[0] or "any"}
+        amount, show = "runtime", show_duration
+    return cells | {
+        "rows": number(place.rows),
+        "first at": show_duration(spec.at + place.first),
+        "last at": show_duration(spec.at + place.last),
+        f"mean {amount}": "-" if place.mean is None else show(place.mean),
+        f"max {amount}": "-" if place.largest is None else show(place.largest),
+    }
 
 
 def _mentions(entry: BaseModel, wanted: str) -> bool:
     values = entry.model_dump(mode="json", exclude=_RECORDS)
-    return any(contains(_shown(key, value), wanted) for key, value in values.items())
+    texts = [_shown(key, value) for key, value in values.items()]
+    if _is_traced(entry):
+        texts += [site for place in entry.traced_places for site in place.sites]
+    return any(contains(text, wanted) for text in texts)
 
 
 def contains(text: str, wanted: str) -> bool:
@@ -79,10 +150,14 @@ def _windows(windows: list[dict[str, Any]]) -> str:
 
 def _non_default(entry: BaseModel) -> dict[str, Any]:
     """The keys that do not have their default, also in a list of entries such as a chain."""
-    written, chosen = entry.model_dump(mode="json"), {}
+    written = entry.model_dump(mode="json")
+    chosen: dict[str, Any] = {}
     for name, field in type(entry).model_fields.items():
         key, value = field.alias or name, getattr(entry, name)
-        if written.get(key, field.default) != field.default:
+        if isinstance(value, BaseModel) and field.default == {}:
+            if within := _non_default(value):
+                chosen[key] = within
+        elif written.get(key, field.default) != field.default:
             chosen[key] = list(map(_non_default, value)) if _are_entries(value) else written[key]
     return chosen
 
