@@ -121,12 +121,35 @@ def test_a_wrong_address_gets_a_page_that_says_why():
         (timeline("node", "skim/7"), 404, "did you mean"),
         (timeline("nod", "x"), 404, "unknown entity"),
         ("list?entity=job&state=HAPPY", 404, "is not a state"),
-        (f"list?entity=job&after={10**30}", 400, "after:"),
-        ("timeline", 400, "entity:"),
+        (f"list?entity=job&after={10**30}", 400, "must be a whole number from 0"),
+        ("list?entity=job&request=zzz", 400, "In the address, `request` must be a whole number"),
+        ("list?entity=job&retried=zzz", 400, "must be true or false"),
+        ("list?entity=job&column=zzz", 400, "must be 'queued', 'pending'"),
+        (f"find?id={'z' * 2001}", 400, "must be at most 2,000 characters long"),
+        ("list?request=zzz", 400, "The address needs a value for `entity`."),
         ("static/app.py", 404, "no file"),
     ]:
         reply = client.get(f"/{address}")
         assert (reply.status_code, words in Page(reply.text).text(None)) == (status, True), address
+
+
+@pytest.mark.parametrize("path", [route.path for route in routes.router.routes])
+@pytest.mark.mostly_campaign
+def test_no_unknown_repeated_or_colliding_parameter_breaks_a_page(path, monkeypatch):
+    monkeypatch.setattr(routes, "PAGE_SIZE", 1)
+    run("soak", scenario_file(TASK), "--until", "1h", status=4)
+    client = servers.client()
+    enough = [("entity", "node"), ("id", "skim/1"), ("key", "k"), ("page", "p")]
+    declared = {
+        each.name for route in routes.router.routes for each in route.dependant.query_params
+    }
+    of_the_code = {"self", "template", "status", "served", "http_request", "database", "parameters"}
+    for name in sorted({"", "unknown", "site", *declared, *of_the_code}):
+        for values in (["1"], ["\0²<b>"], ["", "9" * 30]):
+            query = [*enough, *((name, value) for value in values)]
+            reply = client.get(path.format(name="pages.css"), params=query)
+            assert reply.status_code in (200, 400, 404), query
+            assert reply.is_success or "<h1>" in reply.text, query
 
 
 def test_a_page_does_not_wait_for_an_analysis_and_dates_an_old_one(monkeypatch):

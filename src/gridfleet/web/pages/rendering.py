@@ -68,7 +68,7 @@ def fingerprint(name: str) -> str:
     return base64.b64encode(hashlib.sha256(asset(name).encode()).digest()).decode()
 
 
-def address(page: str, **parameters: object) -> str:
+def address(page: str, /, **parameters: object) -> str:
     """Relative, so that pages work behind a proxy. A name goes in the query: it may hold `/..`."""
     query = urlencode({key: value for key, value in parameters.items() if value is not None})
     return f"{page}?{query}" if query else page

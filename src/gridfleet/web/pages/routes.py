@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -28,6 +28,7 @@ from gridfleet.web.pages import charts, rendering, search_results
 from gridfleet.web.pages.analyses import AnalysisCache, RunVersion
 
 PAGE_SIZE = 100
+_LARGEST = 10**15
 
 _HEADERS = {
     "Content-Security-Policy": f"{rendering.CONTENT_POLICY} 'self'; script-src 'self'; "
@@ -36,8 +37,8 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-RowId = Annotated[int | None, Query(ge=0, le=10**15)]
-Count = Annotated[int, Query(ge=0, le=10**15)]
+RowId = Annotated[int | None, Query(ge=0, le=_LARGEST)]
+Count = Annotated[int, Query(ge=0, le=_LARGEST)]
 Text = Annotated[str, Query(max_length=2000)]
 
 
@@ -53,6 +54,23 @@ def refusal(request: Request, status: int, message: str) -> Response:
     return _page("refusal.html", status, **context)
 
 
+def _what_is_wrong(error: Mapping[str, Any]) -> str:
+    """With a parameter of the address, in place of the validator's words."""
+    name, limits = error["loc"][-1], error.get("ctx", {})
+    match error["type"]:
+        case "missing":
+            return f"The address needs a value for `{name}`."
+        case "string_too_long":
+            wanted = f"at most {limits['max_length']:,} characters long"
+        case "enum":
+            wanted = limits["expected"]
+        case "bool_parsing":
+            wanted = "true or false"
+        case _:
+            wanted = f"a whole number from 0 to {_LARGEST:,}"
+    return f"In the address, `{name}` must be {wanted}."
+
+
 class _PageRoute(APIRoute):
     """Shows an error as a page, where the other routes give JSON."""
 
@@ -63,8 +81,7 @@ class _PageRoute(APIRoute):
             try:
                 return await handle(request)
             except RequestValidationError as invalid:
-                error = invalid.errors()[0]
-                return refusal(request, 400, f"{error['loc'][-1]}: {error['msg']}")
+                return refusal(request, 400, _what_is_wrong(invalid.errors()[0]))
             except (BadInput, RunFailed) as error:
                 status = 404 if isinstance(error, BadInput) else 503
                 return refusal(request, status, str(error))
