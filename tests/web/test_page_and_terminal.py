@@ -1,6 +1,7 @@
 """A run's pages say what its command says, and every name and cause on them leads somewhere."""
 
 import re
+from html import unescape
 from operator import itemgetter
 from pathlib import Path
 from urllib.parse import urlencode
@@ -26,6 +27,14 @@ def is_within(line, shown):
     return re.search(r"(?: \S+){0,3}? ".join(map(re.escape, words(line))), shown)
 
 
+def assert_backticks_became_code(said, page):
+    """Returns what the terminal has in backticks."""
+    quoted = set(re.findall("`(.+?)`", " ".join(said.split())))
+    assert quoted <= set(map(unescape, re.findall("<code[^>]*>(.*?)</code>", page.html)))
+    assert [name for name, text in page.sections.items() if "`" in text] == []
+    return quoted
+
+
 @pytest.mark.parametrize("name", WRONG)
 @pytest.mark.mostly_campaign
 def test_the_page_of_an_incident_has_every_line_of_the_terminal(name, monkeypatch):
@@ -41,6 +50,7 @@ def test_the_page_of_an_incident_has_every_line_of_the_terminal(name, monkeypatc
     lines = [line for line in lines if not re.match(r" +(\d+d \d\d:|\(\d+ earlier )", line)]
     assert [line for line in lines if not is_within(re.sub(labels, "", line), shown)] == []
     assert last.split()[-1] in page.text("summary")
+    assert_backticks_became_code("\n".join(lines), page)
 
 
 def test_one_failure_in_2501_is_not_rounded_away():
@@ -133,6 +143,22 @@ def test_an_answer_whose_fault_meets_no_work_is_not_green(command, target):
         "warn",
         1,
     )
+
+
+@pytest.mark.parametrize("command", ["sweep", "tune"])
+def test_what_an_answer_has_in_backticks_is_code_in_its_report(command):
+    rare = "--set", 'faults.down.every={ exponential = { mean = "100d" } }'
+    said = run(command, scenario_file(HALF_LOST), *rare, *FEW, status=(0, 3)).stdout
+    run("report", "-o", "r.html")
+    assert assert_backticks_became_code(said, Page(Path("r.html").read_text(encoding="utf-8")))
+
+
+def test_a_remedys_command_is_code_and_a_name_in_it_stays_text():
+    name = "<img src=x>a`b"
+    run("soak", scenario_file({"tasks": [{"name": name, "jobs": 1, "failure_rate": 1}]}))
+    page = visitor()(f"timeline?{urlencode({'entity': 'node', 'id': f'{name}/1'})}")
+    assert f">gridfleet task resubmit '{name}'</code>" in unescape(page.html)
+    assert "img" not in page.tags
 
 
 def test_a_percentile_of_latency_is_not_met_by_files_that_never_arrive():

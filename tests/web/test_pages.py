@@ -122,11 +122,11 @@ def test_a_wrong_address_gets_a_page_that_says_why():
         (timeline("nod", "x"), 404, "unknown entity"),
         ("list?entity=job&state=HAPPY", 404, "is not a state"),
         (f"list?entity=job&after={10**30}", 400, "must be a whole number from 0"),
-        ("list?entity=job&request=zzz", 400, "In the address, `request` must be a whole number"),
+        ("list?entity=job&request=zzz", 400, "In the address, request must be a whole number"),
         ("list?entity=job&retried=zzz", 400, "must be true or false"),
         ("list?entity=job&column=zzz", 400, "must be 'queued', 'pending'"),
         (f"find?id={'z' * 2001}", 400, "must be at most 2,000 characters long"),
-        ("list?request=zzz", 400, "The address needs a value for `entity`."),
+        ("list?request=zzz", 400, "The address needs a value for entity."),
         ("static/app.py", 404, "no file"),
     ]:
         reply = client.get(f"/{address}")

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 import shlex
 from dataclasses import asdict
 from functools import cache
@@ -55,6 +56,8 @@ CONTENT_POLICY = (
     "default-src 'none'; base-uri 'none'; img-src data: blob:; style-src 'unsafe-inline'"
 )
 """Under this policy, a browser loads nothing from anywhere. Plotly styles its plots inline."""
+
+_IN_BACKTICKS = re.compile(r"(?<![\w`])`([^`].*?)`(?![\w`])")
 
 
 @cache
@@ -132,6 +135,13 @@ def _breakable(key: str) -> Markup:
     return Markup(".<wbr>").join(key.split("."))
 
 
+def _prose(text: object) -> Markup:
+    """A sentence with what it has in backticks as code. All of it is escaped."""
+    parts = _IN_BACKTICKS.split(redact(str(text)))
+    code = Markup('<code class="verbatim">{}</code>')
+    return Markup().join(code.format(part) if n % 2 else part for n, part in enumerate(parts))
+
+
 def _without_credentials(value: object) -> object:
     """Every text in a page passes through here. Markup consists of texts that already did."""
     return redact(value) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -160,6 +170,7 @@ def _environment() -> jinja2.Environment:
         "plain": plots.plain,
         "plural": plural,
         "percent": percent,
+        "prose": _prose,
         "quote": shlex.quote,
         "seconds": seconds,
     }

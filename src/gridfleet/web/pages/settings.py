@@ -177,11 +177,7 @@ def _leaves(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]
         if isinstance(value, BaseModel) and written.get(key) == value.model_dump(mode="json"):
             yield from _leaves(value, f"{prefix}{key}.")
         elif key in written:
-            yield (
-                prefix + key,
-                _shown(key, written[key]),
-                (field.description or "").replace("`", ""),
-            )
+            yield prefix + key, _shown(key, written[key]), field.description or ""
 
 
 def _shown(key: str, value: Any) -> str:
