@@ -123,6 +123,21 @@ def test_every_chart_has_its_titles_and_no_text_is_hidden_at_any_width(opened, k
                 expect(tab).to_be_in_viewport(ratio=1)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_table_shows_all_its_rows_or_says_how_many_it_has(opened, kind):
+    cut_off = "boxes => boxes.filter((box) => box.scrollHeight > box.clientHeight + 1).length"
+    with opened(kind) as page:
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 900})
+            assert page.locator(".scrolls").evaluate_all(cut_off) == 0
+        for table in page.locator(".long").all():
+            rows = table.locator("tbody tr").count()
+            if table.locator("tbody tr:visible").count() < rows:
+                assert rows > 15
+                table.get_by_text(f"Show all {rows} rows").click()
+            expect(table.locator("tbody tr:visible")).to_have_count(rows)
+
+
 def figures_in(text):
     return Counter(re.findall(r"\d[\d.,]*\d|\d", text))
 
@@ -131,9 +146,11 @@ def figures_in(text):
 def test_a_printout_on_a4_has_every_figure_of_the_tables_and_every_command_and_chart(opened, kind):
     pdftotext = program("pdftotext", "poppler-utils")
     with opened(kind) as page:
+        page.locator("details").evaluate_all("all => all.forEach((each) => each.open = true)")
         cells = page.locator("tbody :is(th, td):not(:has(.command, code))").all_inner_texts()
         commands = page.locator(".command").all_inner_texts()
         axes = page.locator(".plot .xtitle").all_text_contents()
+        page.locator("details").evaluate_all("all => all.forEach((each) => each.open = false)")
         page.pdf(path="r.pdf", format="A4")
         page.wait_for_function(FITTED)  # and the screen is as it was
     subprocess.run([pdftotext, "-raw", "r.pdf"], check=True)
@@ -156,6 +173,7 @@ def test_a_sweeps_values_are_drawn_in_order_and_times_that_leave_out_losses_are_
 
 def test_a_copied_replay_command_gives_its_digest_in_the_folder_that_the_page_names(opened):
     with opened(sweep) as page:
+        page.locator("#replay").get_by_text("Show all 16 rows").click()
         row = page.locator("#replay tbody tr").last
         row.locator(".command").click()
         copied = page.evaluate("getSelection().toString()")
