@@ -103,8 +103,30 @@ CLASHES = """() => [...document.querySelectorAll(".plot")].flatMap((plot) => {
       .map((other) => [plot.id, text.textContent, other.textContent]),
   ]);
 })"""
-FITTED = """() => [...document.querySelectorAll(".plot")].every((plot) => plot.layout.width
-  === Math.max(plot.parentElement.clientWidth, JSON.parse(plot.dataset.figure).min_width ?? 0))"""
+FITTED = """() => [...document.querySelectorAll(".plot")].every(
+  (plot) => plot.drawn === plot.parentElement.clientWidth + plot.dataset.figure)"""
+# For each plot that is wider than its frame: what the frame says, and whether the heading fits.
+SCROLLING = """() => [...document.querySelectorAll(".frame")]
+  .filter((frame) => frame.scrollWidth > frame.clientWidth)
+  .map((frame) => [
+    getComputedStyle(frame, "::before").content,
+    frame.querySelector(".gtitle").getBoundingClientRect().right
+      <= frame.getBoundingClientRect().right,
+  ])"""
+# The short words in tables that are split between two lines.
+SPLIT_WORDS = """() => [...document.querySelectorAll("tbody")].flatMap((body) => {
+  const texts = document.createTreeWalker(body, NodeFilter.SHOW_TEXT), split = [];
+  while (texts.nextNode()) {
+    for (const word of texts.currentNode.data.matchAll(/(?<!\\S)([\\w.=*]|->){2,20}(?!\\S)/g)) {
+      const range = new Range();
+      range.setStart(texts.currentNode, word.index);
+      range.setEnd(texts.currentNode, word.index + word[0].length);
+      if (range.getClientRects().length > 1) split.push(word[0]);
+    }
+  }
+  return split;
+})"""
+OPEN = "(all, open) => all.forEach((each) => each.open = open)"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -121,6 +143,25 @@ def test_every_chart_has_its_titles_and_no_text_is_hidden_at_any_width(opened, k
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             for tab in page.locator("nav a").all():
                 expect(tab).to_be_in_viewport(ratio=1)
+
+
+def test_a_heat_map_that_is_wider_than_the_window_says_so_and_keeps_its_heading_in_view(opened):
+    with opened(sweep) as page:
+        assert page.evaluate(SCROLLING) == []
+        page.set_viewport_size({"width": 390, "height": 900})
+        page.wait_for_function(FITTED)
+        heat_maps = page.locator("[id^=plot-heat]").count()
+        cue = '"Scroll sideways to see all of this chart →"'
+        assert page.evaluate(SCROLLING) == [[cue, True]] * heat_maps
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_short_value_in_a_table_is_split_between_lines(opened, kind):
+    with opened(kind) as page:
+        page.locator("details").evaluate_all(OPEN, True)
+        for width in (1280, 900, 390):
+            page.set_viewport_size({"width": width, "height": 900})
+            assert page.evaluate(SPLIT_WORDS) == [], width
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -146,11 +187,11 @@ def figures_in(text):
 def test_a_printout_on_a4_has_every_figure_of_the_tables_and_every_command_and_chart(opened, kind):
     pdftotext = program("pdftotext", "poppler-utils")
     with opened(kind) as page:
-        page.locator("details").evaluate_all("all => all.forEach((each) => each.open = true)")
+        page.locator("details").evaluate_all(OPEN, True)
         cells = page.locator("tbody :is(th, td):not(:has(.command, code))").all_inner_texts()
         commands = page.locator(".command").all_inner_texts()
         axes = page.locator(".plot .xtitle").all_text_contents()
-        page.locator("details").evaluate_all("all => all.forEach((each) => each.open = false)")
+        page.locator("details").evaluate_all(OPEN, False)
         page.pdf(path="r.pdf", format="A4")
         page.wait_for_function(FITTED)  # and the screen is as it was
     subprocess.run([pdftotext, "-raw", "r.pdf"], check=True)

@@ -41,10 +41,11 @@ function wrap(text, width, font = "12px") {
 }
 
 // The figure's height is for the plot and its axes. The heading and the legend add to it.
-function fitted({ title = "", note, layout }, source, width) {
+// The heading keeps within the `visible` width, which is less than `width` if the plot scrolls.
+function fitted({ title = "", note, layout }, source, width, visible) {
   const heading = [
-    ...wrap(title, width - TOOLBAR_WIDTH, "bold 13px").map((line) => `<b style="font-size:13px;fill:#18212f">${line}</b>`),
-    ...wrap([source, note].filter(Boolean).join(" · "), width - 8),
+    ...wrap(title, visible - TOOLBAR_WIDTH, "bold 13px").map((line) => `<b style="font-size:13px;fill:#18212f">${line}</b>`),
+    ...wrap([source, note].filter(Boolean).join(" · "), visible - 8),
   ];
   const top = Math.ceil(heading.length * LINE_HEIGHT) + 20 + (layout.margin?.t ?? 0);
   const height = layout.height ?? 220;
@@ -68,11 +69,13 @@ function roomForLegend({ data, layout }, width) {
 // Nothing here waits, since a browser lays out a printout as soon as `beforeprint` returns.
 function drawPlot(plot) {
   const figure = JSON.parse(plot.dataset.figure);
-  const width = Math.max(plot.parentElement.clientWidth, figure.min_width ?? 0);
-  if (plot.drawn === width + plot.dataset.figure) return;
-  plot.drawn = width + plot.dataset.figure;
+  const visible = plot.parentElement.clientWidth;
+  const width = Math.max(visible, figure.min_width ?? 0);
+  if (plot.drawn === visible + plot.dataset.figure) return;
+  plot.drawn = visible + plot.dataset.figure;
+  plot.toggleAttribute("data-scrolls", width > visible);
   for (const trace of figure.data) trace.name &&= wrap(trace.name, width - 60).join("<br>");
-  const layout = fitted(figure, plot.dataset.source, width);
+  const layout = fitted(figure, plot.dataset.source, width, visible);
   const config = { ...CONFIG, toImageButtonOptions: { filename: plot.id, scale: 2 } };
   const redraw = (legend) => Plotly.react(plot, figure.data, { ...layout, height: layout.height + legend }, config);
   const room = roomForLegend(figure, width);
