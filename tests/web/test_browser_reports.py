@@ -179,28 +179,42 @@ def test_a_table_shows_all_its_rows_or_says_how_many_it_has(opened, kind):
             expect(table.locator("tbody tr:visible")).to_have_count(rows)
 
 
+def printed(page):
+    """The text of its printout on A4, with a form feed after each sheet."""
+    page.pdf(path="r.pdf", format="A4")
+    page.wait_for_function(FITTED)  # and the screen is as it was
+    subprocess.run([program("pdftotext", "poppler-utils"), "-raw", "r.pdf"], check=True)
+    return Path("r.txt").read_text(encoding="utf-8")
+
+
 def figures_in(text):
     return Counter(re.findall(r"\d[\d.,]*\d|\d", text))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_printout_on_a4_has_every_figure_of_the_tables_and_every_command_and_chart(opened, kind):
-    pdftotext = program("pdftotext", "poppler-utils")
     with opened(kind) as page:
         page.locator("details").evaluate_all(OPEN, True)
         cells = page.locator("tbody :is(th, td):not(:has(.command, code))").all_inner_texts()
         commands = page.locator(".command").all_inner_texts()
         axes = page.locator(".plot .xtitle").all_text_contents()
         page.locator("details").evaluate_all(OPEN, False)
-        page.pdf(path="r.pdf", format="A4")
-        page.wait_for_function(FITTED)  # and the screen is as it was
-    subprocess.run([pdftotext, "-raw", "r.pdf"], check=True)
-    printed = Path("r.txt").read_text(encoding="utf-8")
+        on_paper = printed(page)
     assert len(figures_in(" ".join(cells))) > 10
-    assert figures_in(" ".join(cells)) - figures_in(printed) == Counter()
-    unspaced = "".join(printed.split())
+    assert figures_in(" ".join(cells)) - figures_in(on_paper) == Counter()
+    unspaced = "".join(on_paper.split())
     for text, times in Counter("".join(each.split()) for each in commands + axes).items():
         assert unspaced.count(text) >= times, text
+
+
+def test_the_default_settings_are_printed_in_full_on_a_few_sheets(opened):
+    with opened(imported) as page:
+        rows = page.locator("#defaults tbody tr").all_text_contents()
+        _, defaults = printed(page).split("settings that have their default")
+    unspaced = "".join(defaults.split())
+    assert len(rows) > 100
+    assert [row for row in rows if "".join(row.split()) not in unspaced] == []
+    assert defaults.count("\f") <= 3
 
 
 def test_a_sweeps_values_are_drawn_in_order_and_times_that_leave_out_losses_are_marked(opened):
