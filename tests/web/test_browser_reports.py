@@ -145,6 +145,15 @@ def test_every_chart_has_its_titles_and_no_text_is_hidden_at_any_width(opened, k
                 expect(tab).to_be_in_viewport(ratio=1)
 
 
+@pytest.mark.parametrize("kind", [demo, years])
+def test_the_means_over_time_are_high_enough_to_read_whatever_the_peaks(opened, kind):
+    heights = """plots => plots.map((plot) => Math.max(
+      ...[...plot.querySelectorAll(".js-fill")].map((area) => area.getBBox().height)))"""
+    with opened(kind) as page:
+        plots = page.locator(".plot", has_text="peak of all")
+        assert min(plots.evaluate_all(heights)) > 50
+
+
 def test_a_heat_map_that_is_wider_than_the_window_says_so_and_keeps_its_heading_in_view(opened):
     with opened(sweep) as page:
         assert page.evaluate(SCROLLING) == []

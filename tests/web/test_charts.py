@@ -9,8 +9,8 @@ from support.html import visitor
 
 from gridfleet.analysis import timeseries
 from gridfleet.common.units import DAY, HOUR, NEVER, YEAR, parse_duration
-from gridfleet.web.pages.plots import histogram, short_labels
-from gridfleet.web.pages.time_plots import Mark, TimeAxis
+from gridfleet.web.pages.plots import Line, histogram, short_labels
+from gridfleet.web.pages.time_plots import Mark, TimeAxis, averages
 
 SITES = [{"name": "T2_A"}, {"name": "T2_B"}, {"name": "T2_C"}]
 
@@ -58,6 +58,29 @@ def test_means_and_peaks_are_those_of_a_count_at_every_millisecond(seed, monkeyp
         assert found.means["a"][n] == pytest.approx(sum(count(t, "a") for t in times) / len(times))
         assert found.peaks[n] == max(count(time, "ab") for time in times)
         assert found.counts["b"][n + 1] == count(stop, "b")
+
+
+@pytest.mark.parametrize(
+    ("peak", "slots", "axes"),
+    [
+        (4, 5, {"mean": "y", "peak of all": "y", "all slots": "y"}),
+        (40, 50, {"mean": "y", "peak of all": "y2", "all slots": "y2"}),
+        (4, 50, {"mean": "y", "peak of all": "y"}),
+    ],
+)
+def test_no_line_shares_an_axis_with_one_that_would_flatten_it(peak, slots, axes):
+    mean, ceiling = Line("mean", "blue", [2]), Line("all slots", "grey", [slots])
+    axis = TimeAxis(0, HOUR, [])
+    figure = averages("Slots", axis, [0, HOUR], [mean], [peak], of="slots", ceiling=ceiling)
+    assert {trace["name"]: trace.get("yaxis", "y") for trace in figure["data"]} == axes
+    assert ("all slots: 50" in figure["note"]) == ("all slots" not in axes)
+
+
+def test_one_high_mean_does_not_leave_all_the_others_flat_under_their_peaks():
+    times, means = [n * HOUR for n in range(6)], Line("mean", "blue", [0.5, 0.5, 7, 0.5, 0.5])
+    axis = TimeAxis(0, times[-1], [])
+    figure = averages("Transfers", axis, times, [means], [6, 6, 15, 6, 6], of="transfers")
+    assert figure["data"][-1]["yaxis"] == "y2"
 
 
 def test_the_area_under_slots_in_use_is_the_time_that_jobs_held_them():

@@ -34,6 +34,8 @@ _BINS = 120
 """A row with more marks than this is cut into as many bins."""
 _OPACITIES = (0.25, 0.45, 0.65, 0.85, 1)
 _MOST_PARTS = 14
+_FLATTENS = 2.5
+"""A line this many times as high as another would make that one too flat to read."""
 _WAITS = (Category.QUEUED, Category.PENDING, Category.COOLOFF, Category.FINISHING)
 
 
@@ -165,7 +167,10 @@ def averages(
     of: str,
     ceiling: Line | None = None,
 ) -> Figure:
-    """Stacked means over the intervals between `times`, under a line of their peaks."""
+    """Stacked means over the intervals between `times`, under a line of their peaks.
+
+    Peaks far above the means get a panel of their own. A ceiling far above the peaks is not drawn.
+    """
     x = [axis.length(time) for time in times]
 
     def steps(name: str, values: Sequence[float], **line: object) -> Figure:
@@ -179,19 +184,37 @@ def averages(
         | {"stackgroup": "all", "fillcolor": line.colour}
         for name, line in zip(names, lines, strict=True)
     ]
-    traces.append(steps("peak of all", peaks, color=colours.INK, width=0.8))
-    if ceiling:
-        traces.append(steps(ceiling.name, ceiling.counts, color=ceiling.colour, dash="dash"))
     lengths = [later - earlier for earlier, later in pairwise(times)]
     area = sum(mean * t for line in lines for mean, t in zip(line.counts, lengths, strict=True))
     notes = [
         f"each step is the mean over {show_duration(lengths[0])}",
         f"overall mean {number(area / times[-1])}, peak {max(peaks):,}",
     ]
-    top = max(*peaks, ceiling.counts[0] if ceiling else 0)
+    above, top = [steps("peak of all", peaks, color=colours.INK, width=0.8)], max(peaks)
+    if ceiling and ceiling.counts[0] > _FLATTENS * top:
+        notes.append(f"{ceiling.name}: {ceiling.counts[0]:,}")
+    elif ceiling:
+        above.append(steps(ceiling.name, ceiling.counts, color=ceiling.colour, dash="dash"))
+        top = max(top, int(ceiling.counts[0]))
     layout = axis.layout | {"hovermode": "x unified", "showlegend": True, "yaxis": count_axis(top)}
+    means = list(map(sum, zip(*(line.counts for line in lines), strict=True)))
+    if top > _FLATTENS * max(means) or sum(peaks) > _FLATTENS * sum(means):
+        layout |= _two_panels(top)
+        above = [trace | {"yaxis": "y2"} for trace in above]
     note = " · ".join(notes + axis.notes)
-    return figure(title, traces, layout, x=axis.title, y=f"{of} (mean number)", note=note)
+    return figure(title, traces + above, layout, x=axis.title, y=f"{of} (mean number)", note=note)
+
+
+def _two_panels(top: int) -> Figure:
+    """The layout for means, and above them on the axis `y2` for peaks that reach `top`."""
+    upper = {"domain": [0.76, 1], "range": [0, 1.2 * top], "tickvals": [0, top]}
+    return {
+        "height": 300,
+        "hoversubplots": "axis",
+        "yaxis": {"domain": [0, 0.68], "rangemode": "tozero"},
+        "yaxis2": upper
+        | {"title": {"text": "peak"}, "zeroline": True, "zerolinecolor": colours.GREY},
+    }
 
 
 def totals(
