@@ -1,6 +1,5 @@
 """Served pages in Chromium: they draw, show names as text, follow a run, and show its end."""
 
-import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,9 +7,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 from support import servers
-from support.browser import chromium, drawn
+from support.browser import PATIENCE, chromium, drawn
 from support.commands import ask, init, run, scenario_file
-from support.fleets import Live, live_scenario
+from support.fleets import Live, closed_port, live_scenario
 from support.html import ERROR, FAULT, MARKUP, REQUEST, SITE
 
 pytestmark = pytest.mark.campaign
@@ -101,18 +100,20 @@ def test_a_live_page_keeps_a_selection_and_the_focus_and_shows_how_the_run_ended
 
 def test_a_refused_token_is_told_from_a_server_that_does_not_answer():
     init(SLOW)
-    with (
-        Live("serve", "--db", "t.db") as server,
-        chromium(servers.url_of(server), errors=("401", "ERR_")) as page,
-    ):
-        page.route("**/following*", lambda route: route.fulfill(status=401))
-        page.reload()
-        expect(page.locator(".banner:visible")).to_contain_text("refuses this page's token")
-        page.unroute("**/following*")
-        page.reload()
-        expect(page.locator(".banner:visible")).to_have_count(0)
-        server.send(signal.SIGINT)
-        expect(page.locator(".banner:visible")).to_contain_text("The server does not answer")
+    serve = "serve", "--db", "t.db", "--port", closed_port()
+    with chromium("about:blank") as blank:
+        # Asked for a password, this page gives that one. Asked again, it cancels, as a user would.
+        login = {"username": "me", "password": servers.TOKEN}
+        page = blank.context.browser.new_page(http_credentials=login)
+        banner = page.locator(".banner:visible")
+        with Live(*serve, env={"GRIDFLEET_TOKEN": servers.TOKEN}) as server:
+            page.goto(servers.url_of(server), timeout=PATIENCE)
+            expect(page.locator("#verdict")).to_be_visible()
+            expect(banner).to_have_count(0)
+        expect(banner).to_contain_text("The server does not answer")
+        with Live(*serve, env={"GRIDFLEET_TOKEN": f"another-{servers.TOKEN}"}) as server:
+            servers.url_of(server)
+            expect(banner).to_contain_text("refuses this page's token")
 
 
 @pytest.mark.parametrize(
