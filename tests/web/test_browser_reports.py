@@ -209,10 +209,15 @@ def test_a_printout_on_a4_has_every_figure_of_the_tables_and_every_command_and_c
         axes = page.locator(".plot .xtitle").all_text_contents()
         page.locator("details").evaluate_all(OPEN, False)
         on_paper = printed(page)
-    assert len(figures_in(" ".join(cells))) > 10
-    assert figures_in(" ".join(cells)) - figures_in(on_paper) == Counter()
+    words = " ".join(cells).split()
+    may_wrap = [word for word in words if len(word) > 24]  # hashes and paths
+    figures = figures_in(" ".join(word for word in words if word not in may_wrap))
+    assert len(figures) > 10
+    assert figures - figures_in(on_paper) == Counter()
     unspaced = "".join(on_paper.split())
-    for text, times in Counter("".join(each.split()) for each in commands + axes).items():
+    for text, times in Counter(
+        "".join(each.split()) for each in commands + axes + may_wrap
+    ).items():
         assert unspaced.count(text) >= times, text
 
 
