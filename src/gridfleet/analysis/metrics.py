@@ -6,8 +6,9 @@ statistics leave out a request's log collection and cleanup, unless a filter nam
 
 import json
 import sqlite3
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -205,9 +206,9 @@ class Population:
             return used if what == "core_hours" else wasted
         if what == "bytes":
             done = f"SELECT total(x.size) {self._rows} AND x.state = {self.machine.success}"
-            return float(self._query(done)[0][0])
+            return float(self._query(done).fetchone()[0])
         if what == "backlog":
-            rows = self._query(f"SELECT x.created, x.since, x.state {self._rows}")
+            rows = self._query(f"SELECT x.created, x.since, x.state {self._rows}").fetchall()
             ends = (since for _, since, state in rows if state in self.machine.settled)
             peak = most_at_once((created for created, _, _ in rows), ends)
             return peak if rows or not self._filters else None
@@ -222,7 +223,8 @@ class Population:
         ((start, end),) = self._query(_SPAN.format(rows=self._jobs_anywhere))
         if not slots or end is None or end <= start:
             return None
-        return float(self._query(_SLOT_TIME.format(runs=self._runs))[0][0] / slots / (end - start))
+        ((held,),) = self._query(_SLOT_TIME.format(runs=self._runs))
+        return float(held / slots / (end - start))
 
     @cached_property
     def states(self) -> Counter[State]:
@@ -234,19 +236,19 @@ class Population:
         return self._count(self._measured) if has_auxiliaries else self.states
 
     @cached_property
-    def latency(self) -> list[float]:
+    def latency(self) -> Sequence[float]:
         """Work that started in its final state has none."""
         query = f"""SELECT x.since - x.created {self._measured}
                     AND x.state = {self.machine.success}
                     AND x.actor != (SELECT id FROM actor WHERE name = 'arrivals')"""
-        return sorted(time / SECOND for (time,) in self._query(query))
+        return _sorted_seconds(time for (time,) in self._query(query))
 
     @cached_property
-    def wait(self) -> list[float]:
+    def wait(self) -> Sequence[float]:
         """From a job's creation to its first start in a slot. One that has had none is left out."""
         started = "(SELECT min(started) FROM condor_run WHERE job = x.id)"
         waits = self._query(f"SELECT max(0, {started} - x.created) {self._measured}")
-        return sorted(time / SECOND for (time,) in waits if time is not None)
+        return _sorted_seconds(time for (time,) in waits if time is not None)
 
     @cached_property
     def attempts(self) -> list[int]:
@@ -289,7 +291,7 @@ class Population:
 
     @cached_property
     def _core_hours(self) -> tuple[float, float]:
-        used, wasted = self._query(_CORE_HOURS.format(runs=self._runs))[0]
+        ((used, wasted),) = self._query(_CORE_HOURS.format(runs=self._runs))
         stalls = Stalls(self._scenario)
         maybe_stalled = self._query(
             _MAYBE_STALLED.format(runs=self._runs), hung=json.dumps(stalls.sites)
@@ -329,8 +331,13 @@ class Population:
         counts = self._query(f"SELECT x.state, count(*) {rows} GROUP BY 1 ORDER BY 1")
         return Counter({STATES[state]: count for state, count in counts})
 
-    def _query(self, query: str, **parameters: str) -> list[sqlite3.Row]:
-        return self._db.execute(query, self._parameters | parameters).fetchall()
+    def _query(self, query: str, **parameters: str) -> sqlite3.Cursor:
+        return self._db.execute(query, self._parameters | parameters)
+
+
+def _sorted_seconds(times: Iterable[int]) -> Sequence[float]:
+    """An array, which takes a quarter of a list's memory."""
+    return array("d", (time / SECOND for time in sorted(times)))
 
 
 class Metrics:

@@ -106,6 +106,9 @@ def summarise(run_db: RunDatabase) -> Summary:
     with run_db.read_transaction():
         now, diagnosis = run_db.clock_state.now(), diagnose(run_db)
         done = diagnosis.finished
+        # These two come before the metrics, which hold on to their memory.
+        end, invariants, violations, failed_fast = verdict(run_db)
+        history_digest = digest(db)
         metrics = Metrics(db, now, run_db.in_force())
         values = {name: metrics.value(Metric.parse(name)) for name in STANDARD_METRICS}
         expectations = []
@@ -118,7 +121,6 @@ def summarise(run_db: RunDatabase) -> Summary:
             values[name] = metrics.value(Metric.parse(name))
             measured.append({"metric": name, "measured": figure, "simulated": values[name]})
         what_if = differences(scenario, run_db.changes)
-        end, invariants, violations, failed_fast = verdict(run_db)
         if violations or not all(each["ok"] for each in expectations):
             status = 3
         else:
@@ -131,7 +133,7 @@ def summarise(run_db: RunDatabase) -> Summary:
             end=end.value,
             simulated_seconds=now / SECOND,
             transitions=history.length(db),
-            digest=digest(db),
+            digest=history_digest,
             states={
                 entity: {state.label: n for state, n in metrics.of(entity).states.items()}
                 for entity in MACHINES

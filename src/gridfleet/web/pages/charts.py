@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -179,7 +179,7 @@ def _ended(db: sqlite3.Connection, work: Population, axis: TimeAxis, end: int) -
     return time_plots.totals(title, axis, found.times, lines, of=name, note=note)
 
 
-def _times(seconds: list[float], *statistics: str) -> dict[str, str]:
+def _times(seconds: Sequence[float], *statistics: str) -> dict[str, str]:
     found = {name: statistic(name, seconds) for name in statistics}
     return {name: show_duration(each * SECOND) for name, each in found.items() if each is not None}
 
@@ -194,7 +194,9 @@ def _file_latency(metrics: Metrics) -> Iterator[SpreadChart]:
         yield _time_taken("file", metrics.files.latency(), "did not arrive", lost)
 
 
-def _time_taken(entity: str, seconds: list[float], failed: str, share: float | None) -> SpreadChart:
+def _time_taken(
+    entity: str, seconds: Sequence[float], failed: str, share: float | None
+) -> SpreadChart:
     facts = _times(seconds, "p50", "p95", "max") | {failed: percent(share)}
     if not seconds:
         return SpreadChart(entity, None, facts)
