@@ -20,7 +20,6 @@ from gridfleet.sweep.aggregate import Engine
 from gridfleet.sweep.runner import RunSpec, run_one
 
 METRICS = ["file.lost.share", "file.latency.mean", "file.latency.p95", "fts.submissions"]
-SEEDS = (1, 2, 3)
 COOLOFFS = (7200, 3600, 10800, 14400)
 """In seconds. The first is the first run on its seed, which makes the draws."""
 
@@ -28,11 +27,11 @@ Model = Callable[[int, int], dict]
 
 
 def fast_soak() -> Iterator[str]:
-    yield from _side_by_side("retry-soak", lean_peer.retry_soak)
+    yield from _side_by_side("retry-soak", lean_peer.retry_soak, seeds=20)
 
 
 def fast_task() -> Iterator[str]:
-    yield from _side_by_side(HERE / "crab-task.toml", lean_peer.crab_task)
+    yield from _side_by_side(HERE / "crab-task.toml", lean_peer.crab_task, seeds=3)
 
 
 def fast_outages() -> Iterator[str]:
@@ -53,9 +52,9 @@ def fast_million() -> Iterator[str]:
         yield f"four runs of a million transfers on {slots} slots {usage}"
 
 
-def _side_by_side(scenario: str | Path, peer: Model) -> Iterator[str]:
+def _side_by_side(scenario: str | Path, peer: Model, seeds: int) -> Iterator[str]:
     model, ours, theirs, values = _engine(scenario), [], [], {}
-    for seed in SEEDS:
+    for seed in range(1, seeds + 1):
         ours.append([])
         for cooloff in COOLOFFS:
             seconds, values["SimPy"] = _timed(peer, seed, cooloff)

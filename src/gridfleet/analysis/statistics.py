@@ -1,10 +1,8 @@
 """The statistics that a metric can ask for."""
 
+import math
 import statistics
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import count, repeat
-from operator import sub
 
 
 def statistic(name: str, ordered: Sequence[float]) -> float | None:
@@ -21,5 +19,11 @@ def statistic(name: str, ordered: Sequence[float]) -> float | None:
 
 def most_at_once(starts: Iterable[int], ends: Iterable[int]) -> int:
     """The most periods that overlap. One that ends at the instant when another starts does not."""
-    ended_before_each = map(bisect_right, repeat(sorted(ends)), sorted(starts))
-    return max(map(sub, count(1), ended_before_each), default=0)
+    most, next_ends = 0, iter(sorted(ends))
+    first_end = next(next_ends, math.inf)
+    for start in sorted(starts):  # each takes over the slot that is free first, or else a new one
+        if first_end <= start:
+            first_end = next(next_ends, math.inf)
+        else:
+            most += 1
+    return most
