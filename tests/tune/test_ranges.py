@@ -70,6 +70,12 @@ def test_the_toml_to_paste_gives_the_scenario_that_set_gives():
     assert pasted.scenario.daemons.post_job.timeout == 3 * 86_400_000
 
 
+def test_an_empty_list_of_waits_leaves_the_cooloff_in_the_toml():
+    changes = [("retry.transfer.cooloff", "5h"), ("retry.transfer.waits", "[]")]
+    pasted = tomllib.loads(as_toml(load_scenario("demo").scenario, changes))
+    assert pasted == {"retry": {"transfer": {"cooloff": "5h", "waits": []}}}
+
+
 def test_a_key_within_a_list_is_given_with_its_entry():
     scenario = load_scenario("demo").scenario
     text = as_toml(scenario, [("faults.mit-storage.duration", "3h")])

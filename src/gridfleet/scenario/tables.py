@@ -139,13 +139,19 @@ def _require_distinct(entries: Sequence[object], path: str) -> None:
             seen.add(name.strip())
 
 
+def replaced_by(policy: Table) -> set[str]:
+    """The keys of an earlier retry policy that cannot stand beside these."""
+    if policy.get("waits"):
+        return CURVE
+    return {"waits"} if policy.keys() & CURVE else set()
+
+
 def merge(model: type[Settings], base: Table, over: Table) -> Table:
     """Tables merge key by key. The scenario's own lists merge by name, and append the rest."""
     result = dict(base)
     if issubclass(model, Distribution):
         result = {kind: table for kind, table in base.items() if kind in over}
-    elif model is RetryPolicy and (over.get("waits") or over.keys() & CURVE):
-        replaced = CURVE if over.get("waits") else {"waits"}
+    elif model is RetryPolicy and (replaced := replaced_by(over)):
         result = {key: value for key, value in base.items() if key not in replaced}
     for key, value in over.items():
         (inner, many), old = shapes(model)[key], result.get(key)

@@ -17,7 +17,7 @@ from gridfleet.scenario.expectations import Dimension, Expectation, Metric, miss
 from gridfleet.scenario.loader import Loaded, load_scenario
 from gridfleet.scenario.plugins import Plugin
 from gridfleet.scenario.schema import Scenario
-from gridfleet.scenario.tables import CURVE, read_change, read_value
+from gridfleet.scenario.tables import CURVE, read_change, read_value, replaced_by
 from gridfleet.scenario.workload import usable_links
 from gridfleet.sweep.plan import (
     Axis,
@@ -316,6 +316,6 @@ def _put(table: dict[str, Any], steps: Sequence[str], value: object) -> None:
         if not isinstance(table.get(step), dict):
             table[step] = {}
         table = table[step]
-    for excluded in CURVE if last == "waits" else ["waits"] if last in CURVE else []:
+    for excluded in replaced_by({last: value}):
         table.pop(excluded, None)
     table[last] = value
