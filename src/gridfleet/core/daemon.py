@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar, get_args
 from pydantic import ConfigDict
 
 from gridfleet.common.loop import Component
-from gridfleet.common.session import Session, Step
+from gridfleet.common.session import Session
 from gridfleet.common.settings import Duration, Settings, setting
 from gridfleet.common.states import State
 from gridfleet.common.store.transaction import Handler, Transaction
@@ -74,7 +74,7 @@ class Daemon(Component, Generic[S]):
 
     def transaction(self, step: str) -> AbstractAsyncContextManager[Transaction]:
         """Commits whole or not at all. A fault can crash the daemon just before it, at `step`."""
-        return Step(self.session, step)
+        return self.session.transaction(step)
 
     async def batch(
         self, step: str, entity: type[State], query: str, handle: Handler, **parameters: Any

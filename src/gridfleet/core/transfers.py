@@ -123,6 +123,8 @@ async def retry_or_fail(
     recoverable: Callable[[str], bool],
 ) -> None:
     """A transfer cools off if its error is recoverable and it has attempts left. Else it fails."""
+    if not failures:
+        return
     policy, retries, failed = scenario.retry.transfer, [], []
     for transfer, error in failures:
         rng = scenario.rng(transfer["key"], transfer["attempt"])

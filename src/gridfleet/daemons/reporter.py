@@ -44,5 +44,5 @@ class Reporter(Daemon[ReporterSettings]):
 
     async def _report(self, tx: Transaction, results: list[Row]) -> None:
         await transfers.succeed(tx, [row for row in results if row["failure"] is None])
-        if failures := [(row, row["failure"]) for row in results if row["failure"] is not None]:
-            await transfers.retry_or_fail(tx, self.scenario, failures, self.settings.recoverable)
+        failures = [(row, row["failure"]) for row in results if row["failure"] is not None]
+        await transfers.retry_or_fail(tx, self.scenario, failures, self.settings.recoverable)

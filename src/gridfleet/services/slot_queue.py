@@ -87,9 +87,7 @@ class SlotQueues(Service):
         for item in items:
             if item["awaited"] and item["phase"] == Phase.ACTIVE:
                 freed[item["lane"]].append(item["ends"])
-        if freed and any(
-            [await self._fill(tx, lane, times, time) for lane, times in freed.items()]
-        ):
+        if any([await self._fill(tx, lane, times, time) for lane, times in freed.items()]):
             items = await tx.rows(self._ENDING, time=time)
         await tx.execute_many(self._END, [(item["id"],) for item in items])
         await self.ended(tx, items)

@@ -171,16 +171,14 @@ class Replay:
     def _differences(
         self, machine: StateMachine, positions: _Positions
     ) -> Iterator[tuple[int, str]]:
-        states, attempts = positions.states, positions.attempts
-        unseen, size = states[:], len(states)
+        unseen = positions.states[:]
         query = f"SELECT id, state, attempt FROM {machine.entity}"
         for id_, state, attempt in self._context.tuples(query):
-            if not (0 <= id_ < size and states[id_]):
+            if (position := positions.of(id_)) is None:
                 yield id_, "it has no history"
                 continue
             unseen[id_] = 0
-            if states[id_] != state or attempts[id_] != attempt:
+            if position[0] != state or position[1] != attempt:
                 stored = f"it is stored as {label(state)} on attempt {attempt}"
-                replayed = f"{label(states[id_])} on {attempts[id_]}"
-                yield id_, f"{stored}, but history leaves it {replayed}"
+                yield id_, f"{stored}, but history leaves it {label(position[0])} on {position[1]}"
         yield from ((id_, _VANISHED) for id_ in compress(count(), unseen))

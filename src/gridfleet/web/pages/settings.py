@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from pydantic import BaseModel
 
-from gridfleet.common.formatting import counted, number
+from gridfleet.common.formatting import MISSING, counted, number
 from gridfleet.common.redaction import HIDDEN, is_private
 from gridfleet.common.units import show_duration
 from gridfleet.scenario.schema import Scenario
@@ -125,8 +125,8 @@ def _place_cells(spec: TransferSpec | JobSpec, place: TracePlace) -> dict[str, s
         "rows": number(place.rows),
         "first at": show_duration(spec.at + place.first),
         "last at": show_duration(spec.at + place.last),
-        f"mean {amount}": "-" if place.mean is None else show(place.mean),
-        f"max {amount}": "-" if place.largest is None else show(place.largest),
+        f"mean {amount}": MISSING if place.mean is None else show(place.mean),
+        f"max {amount}": MISSING if place.largest is None else show(place.largest),
     }
 
 
